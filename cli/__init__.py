@@ -1,0 +1,1 @@
+"""The `rollstore` command: a file for each subcommand, on the public API."""

@@ -1,0 +1,45 @@
+"""The entry point: it gathers the commands, and turns errors into one message."""
+
+import os
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+from rollstore_cli import info, ingest, query
+from rollstore_cli.output import say
+
+import rollstore as rs
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (ingest.ingest, query.query, info.info):
+    app.command()(command)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(rs.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Record, query and curate reinforcement-learning rollouts."""
+
+
+def _warn(message: Any, *_: Any, **__: Any) -> None:
+    say(f"warning: {message}")
+
+
+def main() -> None:
+    os.environ.setdefault("LANCE_LOG", "error")  # its warnings are about details that users cannot act on
+    warnings.showwarning = _warn
+    try:
+        app(prog_name="rollstore")
+    except (rs.RollstoreError, OSError) as error:
+        say(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,112 @@
+"""Printing rows. Stored text stays text: no control codes in a terminal, no formulas in a spreadsheet."""
+
+import csv
+import decimal
+import json
+import math
+import re
+import sys
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rollstore_cli.options import Format
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_CELL_WIDTH = 60
+
+
+def printable(text: str, keep: str = "") -> str:
+    """`text` with control characters, except those in `keep`, written as escapes."""
+    return _CONTROL.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    print(printable(message, "\n"), file=sys.stderr)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def plain(value: Any) -> Any:
+    """A value that strict JSON can hold. NaN and infinity become the strings that JavaScript and Python read back."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, decimal.Decimal):
+        return int(value) if value == value.to_integral_value() else float(value)
+    if isinstance(value, dict):
+        return {str(key): plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(part) for part in value]
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def print_rows(names: Sequence[str], rows: Iterable[Sequence[Any]], format: Format) -> None:
+    if format == Format.table:
+        _print_table(names, [list(row) for row in rows])
+    elif format == Format.csv:
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow(map(_csv_cell, names))
+        writer.writerows([_csv_cell(value) for value in row] for row in rows)
+    else:
+        keys = [name if name not in names[:at] else f"{name}_{at}" for at, name in enumerate(names)]
+        lines = (json.dumps(plain(dict(zip(keys, row, strict=True)))) for row in rows)
+        if format == Format.json:
+            print("[" + ",\n ".join(lines) + "]")
+        else:
+            sys.stdout.writelines(line + "\n" for line in lines)
+
+
+def print_arrow(table: Any, format: Format) -> None:
+    batches = table.to_batches(max_chunksize=4096)
+    rows = (row for batch in batches for row in zip(*(column.to_pylist() for column in batch.columns), strict=True))
+    print_rows(table.column_names, rows, format)
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, str):
+        text = printable(value, "\n\t\r") if sys.stdout.isatty() else value
+        return "'" + text if text.lstrip()[:1] in tuple("=+-@") or text[:1] in ("\t", "\r") else text
+    value = plain(value)
+    return json.dumps(value) if isinstance(value, list | dict | bool) else value
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_cell, value[:20]))}{', …' if len(value) > 20 else ''}]"
+    if hasattr(value, "strftime") and hasattr(value, "date"):
+        return str(value.strftime("%Y-%m-%d %H:%M:%S"))
+    return "NULL" if value is None else str(value).lower() if isinstance(value, bool) else printable(str(value)[:200])
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+
+
+def _print_table(names: Sequence[str], rows: list[list[Any]]) -> None:
+    columns = []
+    for at, name in enumerate(names):
+        cells = [printable(name), *(_cell(row[at]) for row in rows)]
+        cells = [cell if len(cell) <= _CELL_WIDTH else cell[: _CELL_WIDTH - 1] + "…" for cell in cells]
+        width = max(map(_width, cells))
+        cells.insert(1, "-" * width)
+        numeric = any(type(row[at]) in (int, float, decimal.Decimal) for row in rows)
+        gaps = (" " * (width - _width(cell)) for cell in cells)
+        columns.append([gap + cell if numeric else cell + gap for gap, cell in zip(gaps, cells, strict=True)])
+    for line in zip(*columns, strict=True):
+        print("  ".join(line).rstrip())

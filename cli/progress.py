@@ -1,0 +1,36 @@
+"""A progress bar on standard error."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+from rollstore_cli.output import counted, say
+
+
+def totals(summary: Any) -> str:
+    return f"{counted(summary.episodes, 'episode')}, {counted(summary.steps, 'step')}"
+
+
+@contextmanager
+def progress_bar(interrupted: str) -> Iterator[Callable[[Any, float | None], None]]:
+    """Yields the `progress` argument. After Ctrl-C it says `interrupted`, filled in with the totals."""
+    from rich import console, progress
+
+    columns = progress.BarColumn(), progress.TaskProgressColumn(), "{task.description}", progress.TimeRemainingColumn()
+    bar = progress.Progress(
+        *columns, console=console.Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    )
+    task = bar.add_task("starting", total=None)
+
+    def show(summary: Any, fraction: float | None) -> None:
+        bar.update(task, description=totals(summary), completed=fraction or 0, total=None if fraction is None else 1)
+
+    try:
+        with bar:
+            yield show
+    except KeyboardInterrupt:
+        done = bar.tasks[0].description
+        say("interrupted" if done == "starting" else f"interrupted: {interrupted.format(done)}")
+        raise typer.Exit(130) from None

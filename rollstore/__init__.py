@@ -1,0 +1,54 @@
+"""A persistent store for reinforcement-learning rollouts.
+
+The names here are the public API. Every module below is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rollstore.schema.errors import InputError, QueryError, RollstoreError, StorageError
+
+if TYPE_CHECKING:
+    from rollstore.interop.gymnasium import record as record
+    from rollstore.interop.ingest import ingest as ingest
+    from rollstore.read.snapshot import Snapshot as Snapshot
+    from rollstore.schema.field import Field as Field
+    from rollstore.store import Store as Store
+    from rollstore.store import open as open
+    from rollstore.train.collate import collate as collate
+    from rollstore.train.episodes import Episodes as Episodes
+    from rollstore.train.padding import Pad as Pad
+    from rollstore.train.transitions import Transitions as Transitions
+    from rollstore.train.windows import Windows as Windows
+    from rollstore.write.writer import Writer as Writer
+
+# Each loads on first use, so that a program which only records or queries never waits for torch or numba.
+_HOMES = {
+    "Episodes": "train.episodes",
+    "Field": "schema.field",
+    "Pad": "train.padding",
+    "Snapshot": "read.snapshot",
+    "Store": "store",
+    "Transitions": "train.transitions",
+    "Windows": "train.windows",
+    "Writer": "write.writer",
+    "collate": "train.collate",
+    "ingest": "interop.ingest",
+    "open": "store",
+    "record": "interop.gymnasium",
+}
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "QueryError", "RollstoreError", "StorageError"]
+__all__ += list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rollstore' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"rollstore.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

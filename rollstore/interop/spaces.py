@@ -1,0 +1,65 @@
+"""Gymnasium spaces and specs as plain data. Nothing read back from it is ever executed."""
+
+import json
+from typing import Any
+
+import gymnasium
+from gymnasium import spaces
+
+from rollstore.schema.errors import InputError
+
+
+def describe_space(space: spaces.Space) -> dict[str, Any]:
+    """A space as JSON data, with the keys that Minari uses. Bounds that are all equal are given once."""
+    if isinstance(space, spaces.Dict):
+        return {"type": "Dict", "subspaces": {str(key): describe_space(part) for key, part in space.items()}}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "subspaces": [describe_space(part) for part in space]}
+    if isinstance(space, spaces.Box):
+        low, high = (
+            b.flat[0].item() if b.size and (b == b.flat[0]).all() else b.tolist() for b in (space.low, space.high)
+        )
+        return {"type": "Box", "dtype": str(space.dtype), "shape": list(space.shape), "low": low, "high": high}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "dtype": str(space.dtype), "start": int(space.start), "n": int(space.n)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {
+            "type": "MultiDiscrete",
+            "dtype": str(space.dtype),
+            "nvec": space.nvec.tolist(),
+            "start": space.start.tolist(),
+        }
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "n": space.n if isinstance(space.n, int) else list(space.shape)}
+    if isinstance(space, spaces.Text):
+        return {
+            "type": "Text",
+            "max_length": space.max_length,
+            "min_length": space.min_length,
+            "charset": space.characters,
+        }
+    raise InputError(
+        f"cannot record the space {type(space).__name__}: "
+        "Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict and Tuple can be"
+    )
+
+
+def describe_env(env: gymnasium.Env | gymnasium.vector.VectorEnv) -> dict[str, Any]:
+    """The facts that a recording adds to its store."""
+    prefix = "single_" if isinstance(env, gymnasium.vector.VectorEnv) else ""
+    facts: dict[str, Any] = {
+        name: describe_space(getattr(env, prefix + name)) for name in ("observation_space", "action_space")
+    }
+    interval = getattr(env.unwrapped, "dt", None)
+    if fps := 1 / interval if isinstance(interval, float) and interval > 0 else env.metadata.get("render_fps"):
+        facts["fps"] = round(float(fps), 6)
+    if spec := env.spec:
+        wrappers = [wrapper.name for wrapper in spec.additional_wrappers]
+        described = {
+            "id": spec.id,
+            "max_episode_steps": spec.max_episode_steps,
+            "kwargs": spec.kwargs,
+            "wrappers": wrappers,
+        }
+        facts["env_spec"] = json.loads(json.dumps(described, default=lambda value: type(value).__name__, skipkeys=True))
+    return facts

@@ -1,0 +1,1 @@
+"""SQL views and selections. The only importer of DuckDB."""

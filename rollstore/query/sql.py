@@ -1,0 +1,66 @@
+"""Running SQL over one version of a store. It reads, and nothing else: no files, no settings, no extensions."""
+
+import tempfile
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from rollstore.query.views import EpisodesView, Source, StepsView
+from rollstore.schema.errors import QueryError
+from rollstore.schema.layout import find
+from rollstore.storage.database import Version
+from rollstore.storage.rows import Index
+
+_SETTINGS: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+}
+
+
+def run_sql(
+    version: Version, query: str, parameters: Sequence[Any] | None = None, seconds: float | None = None
+) -> pa.Table:
+    if not isinstance(query, str):
+        raise QueryError(f"expected SQL text, got {type(query).__name__}")
+    source = Source(version)
+    views = {"episodes": EpisodesView(source), "steps": StepsView(source)}
+    with tempfile.TemporaryDirectory(prefix="rollstore-") as spill, duckdb.connect(config=_SETTINGS) as connection:
+        timer = threading.Timer(seconds or 0, connection.interrupt)
+        try:
+            statements = connection.extract_statements(query)
+            if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
+                raise QueryError("expected one SELECT statement: SQL only reads the store")
+            for name, view in views.items():
+                connection.register(name, view)
+            spill_literal = spill.replace("'", "''")
+            connection.execute(
+                f"set temp_directory = '{spill_literal}'; set enable_progress_bar = false; set TimeZone = 'UTC';"
+                "set enable_external_access = false; set lock_configuration = true"
+            )
+            if seconds:
+                timer.start()
+            return connection.sql(query, params=parameters).to_arrow_table()
+        except duckdb.InterruptException:
+            raise QueryError(f"the query was stopped after {seconds} seconds") from None
+        except (duckdb.Error, pa.ArrowException, OSError) as error:
+            for view in views.values():
+                if view.failure:
+                    raise view.failure from None
+            raise QueryError(str(error).strip()) from None
+        finally:
+            timer.cancel()
+
+
+def matching(version: Version, where: str, parameters: Sequence[Any] | None = None) -> Index:
+    """The episodes for which an SQL condition holds."""
+    index = version.episodes.index
+    if not isinstance(where, str):
+        raise QueryError(f"expected an SQL condition, got {type(where).__name__}")
+    ids = run_sql(version, f"select id from episodes where ({where}\n)", parameters).column(0).to_numpy()
+    found = np.unique(find(index.ids, ids))
+    return index.take(found[found >= 0])

@@ -1,0 +1,224 @@
+"""The `episodes` and `steps` views, as Arrow datasets that read only the columns a query names."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset
+
+from rollstore.schema.arrow import leaves, list_counts, list_values, one_array
+from rollstore.schema.field import BUILTIN, CHECKSUM, EPISODE, TEXT, Spec, is_float
+from rollstore.schema.layout import ramps, spans, starts_of
+from rollstore.storage.database import Version
+
+_BATCH_BYTES = 16 << 20
+
+
+def entry_type(spec: Spec) -> pa.DataType:
+    """An entry's type in SQL, which has no 16-bit floats. A vector is a list."""
+    if spec.codec == TEXT or (spec.is_scalar and spec.dtype not in ("float16", "bfloat16")):
+        return spec.entry_type
+    dtype = np.dtype(np.int64) if spec.is_image else spec.numpy
+    leaf = pa.float32() if is_float(dtype) and dtype.itemsize == 2 else pa.from_numpy_dtype(dtype)
+    return pa.large_list(leaf) if spec.shape or spec.is_image else leaf
+
+
+def _entries(spec: Spec, array: pa.Array, nan_is_null: bool = False) -> pa.Array:
+    """Stored entries in their SQL type."""
+    kind = entry_type(spec)
+    if array.type == kind and not nan_is_null:
+        return array
+    leaf = leaves(array)
+    if spec.dtype == "bfloat16":
+        leaf = pc.shift_left(leaf.cast(pa.uint32()), pa.scalar(16, pa.uint32())).view(pa.float32())
+    leaf = leaf.cast(kind.value_type if pa.types.is_large_list(kind) else kind)
+    if nan_is_null and pa.types.is_floating(leaf.type):
+        leaf = pc.if_else(pc.is_nan(leaf), None, leaf)
+    if not pa.types.is_large_list(kind):
+        return leaf
+    return pa.LargeListArray.from_arrays(np.arange(len(array) + 1) * array.type.list_size, leaf)
+
+
+class Source:
+    """Stored columns by position in id order, with annotations laid over them."""
+
+    def __init__(self, version: Version) -> None:
+        self.version = version
+        self.specs = version.specs
+        self.annotations = version.annotations
+        self.recorded = {field.name: field for field in version.episodes.schema if field.name != CHECKSUM.name}
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self.version.episodes.index.ids
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return self.read(np.arange(len(self.ids)), ["length"])["length"].to_numpy()
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return starts_of(self.lengths)
+
+    def read(self, episodes: np.ndarray, names: list[str]) -> dict[str, pa.Array]:
+        rows, index = self.version.episodes, self.version.episodes.index.take(episodes)
+        table = rows.take(index.addresses, [name for name in names if name in self.recorded and name != "id"])
+        columns = dict(zip(table.column_names, map(one_array, table.columns), strict=True))
+        for name in names:
+            if name == "id":
+                columns[name] = pa.array(index.ids)
+            elif notes := self.annotations.get(name):
+                noted = one_array(notes.take(notes.index.lookup(index.ids), [name]).column(0))
+                if name in columns:
+                    picks = np.arange(len(noted)) + len(noted) * noted.is_null().to_numpy(zero_copy_only=False)
+                    noted = pa.concat_arrays([noted, columns[name].cast(noted.type)]).take(picks)
+                columns[name] = noted
+            elif name not in columns:
+                columns[name] = pa.nulls(len(episodes), self.specs[name].entry_type)
+        return columns
+
+    def is_light(self, name: str) -> bool:
+        """Whether a column is one number an episode."""
+        spec = self.specs.get(name)
+        return name in ("start", "stop") or (spec is not None and spec.is_scalar and spec.codec != TEXT)
+
+    def groups(self, episodes: np.ndarray, names: list[str]) -> list[np.ndarray]:
+        """Episodes in groups whose columns `names` take a few MB."""
+        specs = [self.specs[name] for name in names if name in self.specs and not self.is_light(name)]
+        sizes = np.full(len(episodes), 64)
+        if specs:
+            timed = sum(
+                64 if spec.codec == TEXT else spec.itemsize for spec in specs if spec.is_timed and not spec.is_image
+            )
+            sizes += self.lengths[episodes] * timed + 2048 * sum(not spec.is_timed for spec in specs)
+        return [episodes[span] for span in spans(sizes, _BATCH_BYTES)]
+
+
+class _View(pyarrow.dataset.Dataset):
+    """DuckDB calls `scanner` with the columns and the filter of each scan."""
+
+    def __init__(self, source: Source, fields: dict[str, pa.DataType]) -> None:
+        self._source = source
+        self._schema = pa.schema(fields)
+        self.failure: Exception | None = None
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._schema
+
+    def scanner(self, columns: list[str] | None = None, filter: Any = None, **_: Any) -> Any:
+        names = list(self._schema.names if columns is None else columns)
+        schema = pa.schema([self._schema.field(name) for name in names])
+        return pyarrow.dataset.Scanner.from_batches(self._batches(names, filter), schema=schema)
+
+    def _batches(self, names: list[str], condition: Any) -> Iterator[pa.RecordBatch]:
+        try:
+            episodes = np.arange(len(self._source.ids))
+            # An expression does not list its columns, but it prints their names.
+            tested = [] if condition is None else [name for name in self._schema.names if _mentions(condition, name)]
+            if condition is not None and (keys := self._episode_keys(episodes, tested)) is not None:
+                kept = keys.append_column("`row`", pa.array(episodes)).filter(condition)
+                episodes, condition, tested = kept["`row`"].to_numpy(), None, []
+            needed = list(dict.fromkeys([*names, *tested, self._schema.names[0]]))
+            for group in self._source.groups(episodes, needed):
+                table = pa.table(self._read(group, needed))
+                yield from (table if condition is None else table.filter(condition)).select(names).to_batches()
+        except Exception as error:
+            self.failure = error  # DuckDB would hand it on as text, with a traceback inside
+            raise
+
+    def _episode_keys(self, episodes: np.ndarray, names: list[str]) -> pa.Table | None:
+        """A row for each episode, if a filter on `names` can pick episodes before their arrays are read."""
+        raise NotImplementedError
+
+    def _read(self, episodes: np.ndarray, names: list[str]) -> dict[str, pa.Array]:
+        raise NotImplementedError
+
+
+def _mentions(condition: Any, name: str) -> bool:
+    text, at = f" {condition} ", 0
+    while (at := text.find(name, at + 1)) > 0:
+        if not (text[at - 1] + "a").replace("/", "_").isidentifier() and not f"a{text[at + len(name)]}".isidentifier():
+            return True
+    return False
+
+
+class EpisodesView(_View):
+    def __init__(self, source: Source) -> None:
+        specs = source.specs
+        self._means = {
+            name
+            for name in source.annotations
+            if name not in source.recorded
+            and specs[name].is_timed
+            and specs[name].codec != TEXT
+            and not specs[name].shape
+        }
+        fields = {name: entry_type(specs[name]) for name in BUILTIN} | {"start": pa.int64(), "stop": pa.int64()}
+        for name, spec in sorted(specs.items(), key=lambda item: item[1].axis != EPISODE):
+            is_list = spec.axis != EPISODE or spec.is_image
+            fields[name] = pa.large_list(entry_type(spec)) if is_list else entry_type(spec)
+        fields |= dict.fromkeys(self._means, pa.float64())
+        fields |= {name: field.type for name, field in source.recorded.items() if name not in specs}
+        super().__init__(source, fields)
+
+    def _episode_keys(self, episodes: np.ndarray, names: list[str]) -> pa.Table | None:
+        return pa.table(self._read(episodes, names or ["id"])) if all(map(self._source.is_light, names)) else None
+
+    def _read(self, episodes: np.ndarray, names: list[str]) -> dict[str, pa.Array]:
+        source = self._source
+        columns = source.read(episodes, [name for name in names if name not in ("start", "stop")])
+        for name, array in columns.items():
+            if spec := source.specs.get(name):
+                columns[name] = _mean(spec, array) if name in self._means else _whole(spec, array)
+        for name, shift in (("start", 0), ("stop", 1)):
+            if name in names:
+                columns[name] = pa.array(source.starts[episodes + shift])
+        return columns
+
+
+def _whole(spec: Spec, array: pa.Array) -> pa.Array:
+    if spec.is_scalar:
+        return _entries(spec, array)
+    starts = starts_of(np.maximum(list_counts(array), 0))
+    entries = _entries(spec, array.flatten())
+    if spec.axis == EPISODE and not spec.is_image:
+        return entries.take(pa.array(starts[:-1], mask=np.diff(starts) == 0))
+    return pa.LargeListArray.from_arrays(starts, entries, mask=array.is_null())
+
+
+def _mean(spec: Spec, array: pa.Array) -> pa.Array:
+    """The mean of the steps that have a value. NaN stands for none."""
+    values = list_values(spec, array).astype(np.float64)
+    owners = np.repeat(np.arange(len(array)), np.maximum(list_counts(array), 0))[~np.isnan(values)]
+    counts = np.bincount(owners, minlength=len(array))
+    return pa.array(
+        np.bincount(owners, values[~np.isnan(values)], len(array)) / np.maximum(counts, 1), mask=counts == 0
+    )
+
+
+class StepsView(_View):
+    def __init__(self, source: Source) -> None:
+        timed = {name: entry_type(spec) for name, spec in source.specs.items() if spec.is_timed and not spec.is_image}
+        super().__init__(source, {"episode_id": pa.int64(), "step": pa.int64()} | timed)
+
+    def _episode_keys(self, episodes: np.ndarray, names: list[str]) -> pa.Table | None:
+        return pa.table({"episode_id": self._source.ids}) if names == ["episode_id"] else None
+
+    def _read(self, episodes: np.ndarray, names: list[str]) -> dict[str, pa.Array]:
+        source = self._source
+        lengths = source.lengths[episodes]
+        steps = ramps(lengths)
+        columns = {"episode_id": pa.array(np.repeat(source.ids[episodes], lengths)), "step": pa.array(steps)}
+        for name, array in source.read(episodes, [name for name in names if name not in columns]).items():
+            counts = np.maximum(list_counts(array), 0)
+            entries = array.flatten()
+            values = _entries(source.specs[name], entries, nan_is_null=name not in source.recorded)
+            if not np.array_equal(counts, lengths):  # a final observation, or an episode without the field
+                picks = np.repeat(starts_of(counts)[:-1], lengths) + steps
+                values = values.take(pa.array(picks, mask=steps >= np.repeat(counts, lengths)))
+            columns[name] = values
+        return columns

@@ -1,0 +1,1 @@
+"""Snapshots, and gathering from memory-mapped files."""

@@ -1,0 +1,181 @@
+"""A snapshot's columns. Episodes are named by their position in the snapshot, not by id."""
+
+from functools import cached_property
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollstore.read.maps import Pages
+from rollstore.schema.errors import StorageError
+from rollstore.schema.field import TEXT, Spec
+from rollstore.schema.layout import COUNT, Layout, ramps
+
+HERE = np.zeros(1, np.int64)
+
+
+class Look(NamedTuple):
+    """How images are handed out."""
+
+    size: tuple[int, int] | None = None
+    channels_first: bool = False
+
+
+AS_STORED = Look()
+
+
+class Column:
+    """A subclass gives `counts`, `take` and `at`. The rest follows from them, and is overridden only for speed.
+
+    Text, and pictures of varying size, come as arrays of objects.
+    """
+
+    spec: Spec
+
+    @property
+    def counts(self) -> np.ndarray:
+        """Entries in each episode, and -1 where it lacks the column."""
+        raise NotImplementedError
+
+    def take(self, episodes: np.ndarray) -> "Column":
+        raise NotImplementedError
+
+    def at(self, episodes: np.ndarray, entries: np.ndarray, look: Look = AS_STORED) -> np.ndarray:
+        """`[N, ...]`: one entry of each episode. Entry -1 is a blank: zeros, or None."""
+        raise NotImplementedError
+
+    def window(
+        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, look: Look = AS_STORED
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`[B, K, ...]` entries at `steps + offsets`, clamped to the episode, and a mask of those not clamped."""
+        wanted = steps[:, None] + offsets
+        entries = np.minimum(np.maximum(wanted, 0), np.maximum(self.counts[episodes], 0)[:, None] - 1)
+        values = self.at(np.repeat(episodes, len(offsets)), entries.reshape(-1), look)
+        return values.reshape(*wanted.shape, *values.shape[1:]), (entries == wanted) & (entries >= 0)
+
+    def spread(
+        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, look: Look = AS_STORED
+    ) -> np.ndarray:
+        """`[total, ...]`: each episode's entries from its place on, and `fill` between them."""
+        counts = np.maximum(self.counts[episodes], 0)
+        ramp = ramps(counts)
+        slots = np.repeat(places, counts) + ramp
+        owners, entries = np.zeros(total, np.int64), np.full(total, -1)
+        owners[slots], entries[slots] = np.repeat(episodes, counts), ramp
+        values = self.at(owners, entries, look)
+        if fill and values.dtype != object:
+            values[entries < 0] = fill
+        return values
+
+    def run(self, episode: int, start: int, stop: int) -> np.ndarray:
+        """Consecutive entries of one episode. It needs no compiled kernel."""
+        return self.at(np.full(stop - start, episode), np.arange(start, stop))
+
+
+class ScalarColumn(Column):
+    """A numeric attribute, held in memory."""
+
+    def __init__(self, spec: Spec, values: np.ndarray, present: np.ndarray) -> None:
+        self.spec, self.values, self.present = spec, values, present
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return self.present.astype(np.int8) * 2 - 1
+
+    def take(self, episodes: np.ndarray) -> "ScalarColumn":
+        return ScalarColumn(self.spec, self.values[episodes], self.present[episodes])
+
+    def at(self, episodes: np.ndarray, entries: np.ndarray, look: Look = AS_STORED) -> np.ndarray:
+        return self.values[episodes]
+
+    def window(
+        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, look: Look = AS_STORED
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return self.values[episodes][:, None], self.present[episodes][:, None]
+
+
+class MappedColumn(Column):
+    def __init__(self, spec: Spec, pages: Pages, rows: np.ndarray) -> None:
+        self.spec, self.pages, self.rows = spec, pages, rows
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.spec, self.pages, self.rows)
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self.rows[:, COUNT]
+
+    def take(self, episodes: np.ndarray) -> "MappedColumn":
+        return type(self)(self.spec, self.pages, self.rows[episodes])
+
+
+class TextColumn(MappedColumn):
+    def at(self, episodes: np.ndarray, entries: np.ndarray, look: Look = AS_STORED) -> np.ndarray:
+        values = np.full(len(episodes), None, object)
+        decoded: dict[tuple[int, int], str] = {}
+        for slot, ((page, offset, _), entry) in enumerate(
+            zip(self.rows[episodes].tolist(), entries.tolist(), strict=True)
+        ):
+            if entry >= 0:
+                place = page, offset + entry
+                if place not in decoded:
+                    try:
+                        decoded[place] = str(self.pages.blob(*place), "utf-8")
+                    except UnicodeDecodeError:
+                        raise StorageError(f"{self.spec.label} is damaged; run `rollstore verify`") from None
+                values[slot] = decoded[place]
+        return values
+
+
+class ArrayColumn(MappedColumn):
+    @cached_property
+    def _kernels(self) -> ModuleType:
+        from rollstore.read import kernels  # numba takes a second to load
+
+        return kernels
+
+    @cached_property
+    def table(self) -> np.ndarray:
+        return self._kernels.page_table(self.pages.buffers, self.spec.itemsize)
+
+    def at(self, episodes: np.ndarray, entries: np.ndarray, look: Look = AS_STORED) -> np.ndarray:
+        values, mask = self.window(episodes, entries, HERE)
+        values[~mask] = 0
+        return values[:, 0]
+
+    def window(
+        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, look: Look = AS_STORED
+    ) -> tuple[np.ndarray, np.ndarray]:
+        spec, shape = self.spec, (len(episodes), len(offsets))
+        out, mask = np.empty(shape[0] * shape[1] * spec.itemsize, np.uint8), np.empty(shape, np.bool_)
+        if not self._kernels.gather_windows(self.rows, self.table, spec.itemsize, episodes, steps, offsets, out, mask):
+            raise self._damaged()
+        return np.ndarray(shape + spec.shape, spec.numpy, out), mask
+
+    def spread(
+        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, look: Look = AS_STORED
+    ) -> np.ndarray:
+        spec = self.spec
+        out = np.empty(total * spec.itemsize, np.uint8)
+        filler = np.full(spec.itemsize // spec.numpy.itemsize, fill, spec.numpy).view(np.uint8)
+        if not self._kernels.gather_rows(self.rows, self.table, spec.itemsize, episodes, places, filler, out):
+            raise self._damaged()
+        return np.ndarray((total, *spec.shape), spec.numpy, out)
+
+    def run(self, episode: int, start: int, stop: int) -> np.ndarray:
+        size = self.spec.itemsize
+        page, offset, _ = self.rows[episode].tolist()
+        out, skip, done = np.empty((stop - start) * size, np.uint8), (offset + start) * size, 0
+        while done < len(out):
+            content = self.pages.content(page)
+            part = content[skip : skip + len(out) - done]
+            out[done : done + len(part)] = part
+            page, skip, done = page + 1, max(skip - len(content), 0), done + len(part)
+        return np.ndarray((stop - start, *self.spec.shape), self.spec.numpy, out)
+
+    def _damaged(self) -> StorageError:
+        return StorageError(f"{self.spec.label} points outside its files; run `rollstore verify`")
+
+
+def mapped_column(spec: Spec, layout: Layout) -> MappedColumn:
+    return (TextColumn if spec.codec == TEXT else ArrayColumn)(spec, Pages(layout.pages), layout.rows)

@@ -1,0 +1,134 @@
+"""Image columns: each needed frame is decoded once, straight into the batch."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from rollstore import media
+from rollstore.media import encoded, pixels
+from rollstore.read.columns import AS_STORED, Column, Look
+from rollstore.read.maps import Pages
+from rollstore.schema.errors import RollstoreError, StorageError
+from rollstore.schema.field import Spec
+
+# Below this much decoded output for a chunk, handing it to a thread costs more than it saves.
+_THREAD_BYTES = {"lossless": 1 << 20, "jpeg": 32 << 10, "video": 0, "encoded": 16 << 10}
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_cores(), "rollstore_decode")
+
+
+@cache
+def _cores() -> int:
+    return min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+@dataclass(eq=False)
+class FrameColumn(Column):
+    """Frames are numbered end to end over all clips, a clip being a run of frames in one chunk.
+
+    bases, lengths: for each episode, its first frame's number, and how many it has (-1: none).
+    starts: for each clip, its first frame's number.
+    clips: int32 `[n, 3]`: the chunk's page (-1: missing) and offset, and the clip's first frame in the chunk.
+    """
+
+    spec: Spec
+    bases: np.ndarray
+    lengths: np.ndarray
+    starts: np.ndarray
+    clips: np.ndarray
+    pages: Pages
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self.lengths
+
+    def take(self, episodes: np.ndarray) -> "FrameColumn":
+        return replace(self, bases=self.bases[episodes], lengths=self.lengths[episodes])
+
+    def locate(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        """`[N, 3]`: the page and offset of each frame's chunk, and its number in the chunk."""
+        numbers = self.bases[episodes] + entries
+        clip = np.searchsorted(self.starts, numbers, "right") - 1
+        places = self.clips[clip].astype(np.int64)
+        places[:, 2] += numbers - self.starts[clip]
+        return places
+
+    def chunk(self, page: int, offset: int) -> memoryview:
+        if page < 0:
+            raise StorageError(f"{self.spec.label} refers to frames that are missing; run `rollstore verify`")
+        return self.pages.blob(page, offset)
+
+    def at(self, episodes: np.ndarray, entries: np.ndarray, look: Look = AS_STORED) -> np.ndarray:
+        shape = self.spec.shape or ((*look.size, 3) if look.size else ())
+        slots = np.flatnonzero(entries >= 0)
+        if shape:
+            out = np.empty((len(entries), *pixels.resized_shape(shape, look.size)), np.uint8)
+            if len(slots) < len(entries):
+                out[entries < 0] = 0
+        else:
+            out = np.full(len(entries), None, object)
+        # chunk -> frame -> the slots that want it
+        wanted: dict[tuple[int, int], dict[int, list[int]]] = {}
+        places = self.locate(episodes[slots], entries[slots]).tolist()
+        for slot, (page, offset, frame) in zip(slots.tolist(), places, strict=True):
+            wanted.setdefault((page, offset), {}).setdefault(frame, []).append(slot)
+        tasks = [(self.chunk(*place), frames) for place, frames in wanted.items()]
+
+        def decode(part: Sequence[tuple[memoryview, dict[int, list[int]]]]) -> None:
+            for chunk, frames in part:
+                self._decode(chunk, frames, out, look)
+
+        heavy = not shape or len(slots) * out[:1].nbytes >= len(tasks) * _THREAD_BYTES[self.spec.codec]
+        try:
+            _in_parallel(decode, tasks, _cores() if heavy or look.size else 1)
+        except RollstoreError:
+            raise
+        except Exception as error:
+            raise StorageError(f"cannot decode {self.spec.label}: {error}; run `rollstore verify`") from error
+        return arranged(out, shape, look)
+
+    def _decode(self, chunk: memoryview, slots: dict[int, list[int]], out: np.ndarray, look: Look) -> None:
+        spec, frames = self.spec, sorted(slots)
+        if out.dtype == object:
+            out[slots[0][0]] = encoded.decode_any(chunk)
+        elif spec.codec == "lossless" and look.size:  # the others resize as they decode
+            full = np.empty((len(frames), *spec.shape), np.uint8)
+            media.codec(spec.codec).decode(chunk, frames, full)
+            for frame, picture in zip(frames, full, strict=True):
+                out[slots[frame][0]] = pixels.resize(picture, look.size)
+        else:
+            media.codec(spec.codec).decode(chunk, frames, [out[slots[frame][0]] for frame in frames])
+        for first, *others in slots.values():
+            for other in others:
+                out[other] = out[first].copy() if out.dtype == object else out[first]
+
+
+def arranged(frames: np.ndarray, shape: tuple[int, ...], look: Look) -> np.ndarray:
+    """`[N, ...]` frames with their channels where `look` wants them."""
+    if not look.channels_first:
+        return frames
+    if frames.dtype != object:
+        return pixels.to_channels_first(frames, shape)
+    for slot, picture in enumerate(frames):
+        frames[slot] = None if picture is None else pixels.to_channels_first(picture, picture.shape)
+    return frames
+
+
+def _in_parallel(work: Callable[[list], None], tasks: list, threads: int) -> None:
+    threads = min(threads, len(tasks))
+    futures = [_pool().submit(work, tasks[part::threads]) for part in range(1, threads)]
+    try:
+        work(tasks[:: max(threads, 1)])
+    finally:
+        for future in futures:
+            future.result()

@@ -1,0 +1,106 @@
+"""`Snapshot`: a fixed set of episodes, read in place."""
+
+import datetime
+import hashlib
+import json
+import operator
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rollstore.read.columns import Column, ScalarColumn, mapped_column
+from rollstore.read.frames import FrameColumn
+from rollstore.read.maps import Pages
+from rollstore.schema.field import BUILTIN, EPISODE, TIMESTAMP, Spec
+from rollstore.schema.layout import COUNT, Layout
+
+
+class Snapshot:
+    """Made by `Store.select`. Later writes, deletes and compactions do not change it.
+
+    ids, lengths: int64 arrays, in id order.
+    """
+
+    def __init__(
+        self,
+        columns: Mapping[str, Column],
+        specs: Mapping[str, Spec],
+        facts: dict[str, Any],
+        origin: Any,
+        lease: object,
+    ) -> None:
+        # `_specs` has every column of the store, and `_columns` those that some selected episode has.
+        self._columns = columns
+        self._specs = specs
+        self._facts = facts
+        self._origin = origin
+        self._lease = lease
+        self.ids = self._scalars("id")
+        self.lengths = self._scalars("length")
+        self.ids.flags.writeable = self.lengths.flags.writeable = False
+
+    def _scalars(self, name: str) -> np.ndarray:
+        """A numeric attribute of every episode, with 0 where it is absent."""
+        column = self._columns.get(name)
+        return column.values if isinstance(column, ScalarColumn) else np.zeros(len(self), self._specs[name].numpy)
+
+    def _column(self, name: str) -> Column:
+        return self._columns.get(name) or absent_column(self._specs[name], len(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Snapshot, (self._columns, self._specs, self._facts, self._origin, self._lease)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """The episode at a position: its fields as numpy arrays (text as lists), and its attributes."""
+        if not -len(self) <= (index := operator.index(index)) < len(self):
+            raise IndexError(f"the snapshot has {len(self)} episodes, so there is none at position {index}")
+        index %= len(self)
+        episode: dict[str, Any] = dict.fromkeys(BUILTIN)
+        for name, column in self._columns.items():
+            if (count := int(column.counts[index])) >= 0:
+                episode[name] = _plain(column.spec, column.run(index, 0, count))
+        return episode
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[index] for index in range(len(self)))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for snapshots of the same episodes, wherever the store lies and however it was compacted."""
+        digest = hashlib.sha256()
+        for name in ("id", "length", "created_at"):
+            digest.update(np.ascontiguousarray(self._scalars(name)).view(np.uint8).data)
+        return digest.hexdigest()[:16]
+
+    def _take(self, episodes: np.ndarray) -> "Snapshot":
+        columns = {name: column.take(episodes) for name, column in self._columns.items()}
+        return Snapshot(columns, self._specs, self._facts, self._origin, self._lease)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(name for name in self._columns if self._specs[name].axis != EPISODE)
+        return f"Snapshot({len(self):,} episodes, {int(self.lengths.sum()):,} steps, fields: {fields or 'none'})"
+
+
+def _plain(spec: Spec, entries: np.ndarray) -> Any:
+    if spec.axis != EPISODE:
+        return entries.tolist() if entries.dtype == object else entries
+    if spec.name == "metadata":
+        return json.loads(entries[0])
+    if spec.dtype == TIMESTAMP:
+        return entries[0].item().replace(tzinfo=datetime.UTC)
+    return entries.tolist()[0] if spec.is_scalar else entries[0]
+
+
+def absent_column(spec: Spec, episodes: int) -> Column:
+    """A column that none of the episodes has."""
+    layout = Layout.absent(episodes)
+    if spec.is_image:
+        return FrameColumn(
+            spec, np.zeros(episodes, int), layout.rows[:, COUNT], np.zeros(0, int), layout.rows[:0], Pages([])
+        )
+    return mapped_column(spec, layout)

@@ -1,0 +1,1 @@
+"""Fields, names, dtypes and errors: what every other folder agrees on."""

@@ -1,0 +1,74 @@
+"""Between numpy entries and the Arrow arrays that tables hold."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rollstore.schema.field import TEXT, TIMESTAMP, Spec
+
+
+def build_column(spec: Spec, rows: Sequence[Any]) -> pa.Array:
+    """One Arrow value a row, from `[n, *shape]` arrays, lists of text or scalars. None is NULL."""
+    if spec.codec == TEXT:
+        return pa.array(rows, spec.to_arrow().type)
+    absent = np.array([row is None for row in rows], dtype=bool)
+    mask = absent if absent.any() else None
+    if spec.is_scalar:
+        scalars = np.array([0 if row is None else row for row in rows], spec.numpy)
+        return pa.array(scalars.view(_stored(spec.entry_type)), spec.entry_type, mask=mask)
+    offsets = np.cumsum([0, *(0 if row is None else len(row) for row in rows)], dtype=np.int64)
+    present = [row for row in rows if row is not None]
+    kind = spec.entry_type
+    leaf = kind.value_type if pa.types.is_fixed_size_list(kind) else kind
+    # Always a fresh array: Lance cuts a slice of a larger one into many tiny pages.
+    values = pa.array(np.concatenate(present).reshape(-1).view(_stored(leaf)) if present else [], leaf)
+    if leaf is not kind:
+        values = pa.FixedSizeListArray.from_arrays(values, kind.list_size)
+    return pa.LargeListArray.from_arrays(offsets, values, mask=None if mask is None else pa.array(mask))
+
+
+def _stored(kind: pa.DataType) -> np.dtype:
+    return np.dtype(TIMESTAMP if pa.types.is_timestamp(kind) else kind.to_pandas_dtype())
+
+
+def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def is_present(array: pa.Array) -> np.ndarray:
+    return array.is_valid().to_numpy(zero_copy_only=False)
+
+
+def list_counts(array: pa.Array) -> np.ndarray:
+    """Entries in each row of a list array, and -1 for NULL."""
+    return array.value_lengths().fill_null(-1).to_numpy().astype(np.int64)
+
+
+def leaves(entries: pa.Array) -> pa.Array:
+    """The plain values inside entries that may be vectors."""
+    if not pa.types.is_fixed_size_list(entries.type):
+        return entries
+    size = entries.type.list_size
+    return entries.values.slice(entries.offset * size, len(entries) * size)
+
+
+def list_values(spec: Spec, array: pa.Array) -> np.ndarray:
+    """The entries of all rows, end to end: `[n, *shape]`, or `[n, 3]` references for images."""
+    flat = leaves(array.flatten()).to_numpy(zero_copy_only=False)
+    if spec.is_image:
+        return flat.reshape(-1, 3)
+    return flat.view(spec.numpy).reshape(len(flat) // math.prod(spec.shape), *spec.shape)
+
+
+def scalar_values(spec: Spec, array: pa.Array) -> np.ndarray:
+    """A numeric attribute, with 0 for NULL."""
+    if array.null_count == len(array):
+        return np.zeros(len(array), spec.numpy)
+    if array.null_count:
+        array = array.fill_null(pa.array(np.zeros(1, _stored(array.type)), array.type)[0])
+    return array.to_numpy(zero_copy_only=False).view(spec.numpy)

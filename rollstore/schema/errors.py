@@ -1,0 +1,55 @@
+"""Every error that rollstore raises on purpose, and the checks that several folders share."""
+
+import difflib
+import importlib
+import numbers
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+
+class RollstoreError(Exception):
+    """The base class. The message names the cause and the place."""
+
+
+class InputError(RollstoreError, ValueError):
+    """Data or an argument does not fit. Nothing was changed."""
+
+
+class QueryError(RollstoreError):
+    """SQL could not be run."""
+
+
+class StorageError(RollstoreError):
+    """The store could not be opened, read or written."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or else all of them."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(str(name), names, n=1):
+        return f"; did you mean {close[0]!r}?"
+    return f"; there are: {', '.join(names)}" if names else ""
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """An argument that must be an integer of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, got {value!r}")
+    return int(value)
+
+
+def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
+    """An argument that must be one of a few words."""
+    words = list(choices)
+    if value not in words:
+        raise InputError(f"{name} must be one of {', '.join(map(repr, words))}, got {value!r}")
+    return str(value)
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise RollstoreError(f"this needs {module}, which is missing: pip install 'rollstore[{extra}]'") from error

@@ -1,0 +1,179 @@
+"""`Field`, which users declare, and `Spec`, the full description of a stored column."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rollstore.schema.errors import InputError, one_of, whole_number
+
+STEP, OBSERVATION, EPISODE = "step", "observation", "episode"
+RAW, TEXT = "raw", "text"
+IMAGE_CODECS = ("lossless", "jpeg", "video", "encoded")
+TIMESTAMP = "datetime64[us]"
+_KEY = b"rollstore"
+
+
+def numpy_dtype(dtype: Any) -> np.dtype:
+    """A numpy dtype from a name, a numpy type or a torch dtype."""
+    name = str(dtype).removeprefix("torch.")
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name if str(dtype).startswith("torch.") else dtype)
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype.name == "bfloat16"
+
+
+def is_storable(dtype: np.dtype) -> bool:
+    return dtype.kind in "biu" or (is_float(dtype) and dtype.itemsize <= 8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Field:
+    """How to store a field. Whatever is left out follows from its name and its first value.
+
+    axis: "step", "observation", "episode" (one value an episode) or a name of your own.
+    codec: "lossless", "jpeg", "video" or "encoded" for images; "raw" keeps uint8 grids as plain arrays.
+    dtype: the stored dtype. Values that it cannot hold exactly are refused.
+    quality: 1 to 100, for "jpeg" and "video".
+    names: a name for each dimension of a vector.
+    """
+
+    axis: str | None = None
+    codec: str | None = None
+    dtype: Any = None
+    quality: int | None = None
+    names: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.axis is not None and not (isinstance(self.axis, str) and self.axis):
+            raise InputError(f"axis must be a name, got {self.axis!r}")
+        if self.codec is not None:
+            one_of("codec", self.codec, (*IMAGE_CODECS, RAW))
+        is_lossy = self.codec in ("jpeg", "video")
+        if self.quality is not None and not (is_lossy and whole_number("quality", self.quality, 1) <= 100):
+            raise InputError("quality goes from 1 to 100, and needs codec='jpeg' or codec='video'")
+        if self.dtype is not None:
+            try:
+                dtype = numpy_dtype(self.dtype)
+            except TypeError:
+                raise InputError(f"{self.dtype!r} is not a dtype") from None
+            if not is_storable(dtype):
+                raise InputError(f"dtype {dtype} cannot be stored: use a bool, integer or float type")
+            object.__setattr__(self, "dtype", dtype.name)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A column. An attribute is a column on the episode axis.
+
+    `shape` is that of one entry. It is empty for scalars, text, and pictures of varying size.
+    """
+
+    name: str
+    axis: str
+    codec: str = RAW
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    names: tuple[str, ...] | None = None
+
+    @cached_property
+    def numpy(self) -> np.dtype:
+        return numpy_dtype(self.dtype)
+
+    @cached_property
+    def itemsize(self) -> int:
+        """Bytes in one entry, decoded."""
+        return self.numpy.itemsize * math.prod(self.shape)
+
+    @property
+    def is_image(self) -> bool:
+        return self.codec in IMAGE_CODECS
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether a step number picks an entry."""
+        return self.axis in (STEP, OBSERVATION)
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether the column holds one plain value a row, and not a list."""
+        return self.axis == EPISODE and not self.shape and not self.is_image
+
+    @property
+    def label(self) -> str:
+        return f"{'attribute' if self.axis == EPISODE else 'field'} {self.name!r}"
+
+    def describe(self) -> str:
+        kind = "text" if self.codec == TEXT else f"{self.dtype} {self.shape}"
+        return f"{kind}{f' as {self.codec}' if self.is_image else ''} on the {self.axis} axis"
+
+    def same_type(self, other: "Spec") -> bool:
+        return (self.axis, self.codec, self.dtype, self.shape) == (other.axis, other.codec, other.dtype, other.shape)
+
+    @property
+    def entry_type(self) -> pa.DataType:
+        """The Arrow type of one stored entry. In lists, bool is a byte so that it can be mapped."""
+        if self.codec == TEXT:
+            return pa.large_string()
+        if self.is_image:
+            return pa.list_(pa.int64(), 3)  # chunk, first frame, count
+        if self.dtype == TIMESTAMP:
+            return pa.timestamp("us", "UTC")
+        stored = {"bfloat16": "uint16", "bool": "bool" if self.is_scalar else "uint8"}.get(self.dtype, self.dtype)
+        leaf = pa.from_numpy_dtype(np.dtype(stored))
+        return pa.list_(leaf, math.prod(self.shape)) if self.shape else leaf
+
+    def to_arrow(self) -> pa.Field:
+        described = {key: value for key, value in asdict(self).items() if key != "name" and value}
+        kind = self.entry_type if self.is_scalar else pa.large_list(self.entry_type)
+        return pa.field(self.name, kind, metadata={_KEY: json.dumps(described)})
+
+    @staticmethod
+    def from_arrow(field: pa.Field) -> "Spec | None":
+        """The spec of a column. One that another tool added is an attribute if it is a number or text."""
+        if is_described(field):
+            described = json.loads(field.metadata[_KEY])
+            lists = {key: tuple(value) for key, value in described.items() if isinstance(value, list)}
+            return Spec(field.name, **described | lists)
+        if pa.types.is_string(field.type) or pa.types.is_large_string(field.type):
+            return Spec(field.name, EPISODE, TEXT)
+        if pa.types.is_integer(field.type) or pa.types.is_floating(field.type) or pa.types.is_boolean(field.type):
+            return Spec(field.name, EPISODE, RAW, np.dtype(field.type.to_pandas_dtype()).name)
+        return None
+
+
+def is_described(field: pa.Field) -> bool:
+    """Whether rollstore made this column."""
+    return bool(field.metadata) and _KEY in field.metadata
+
+
+ID = Spec("id", EPISODE, RAW, "int64")
+CHECKSUM = Spec("checksum", EPISODE, RAW, "uint32")
+
+# What every episode has. `group_id` is a number or text, whichever a store is given first.
+BUILTIN = {
+    spec.name: spec
+    for spec in (
+        ID,
+        Spec("length", EPISODE, RAW, "int64"),
+        Spec("total_reward", EPISODE, RAW, "float64"),
+        Spec("terminated", EPISODE, RAW, "bool"),
+        Spec("truncated", EPISODE, RAW, "bool"),
+        Spec("group_id", EPISODE, RAW, "int64"),
+        Spec("policy_version", EPISODE, RAW, "int64"),
+        Spec("source", EPISODE, TEXT),
+        Spec("created_at", EPISODE, RAW, TIMESTAMP),
+        Spec("source_key", EPISODE, TEXT),
+        Spec("metadata", EPISODE, TEXT),
+    )
+}

@@ -1,0 +1,77 @@
+"""Where a column's values lie in files: what storage finds out and readers map."""
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+PAGE, OFFSET, COUNT = range(3)
+
+
+class Page(NamedTuple):
+    """Consecutive entries in one file.
+
+    Fixed-width entries are the bytes at `position`. Text and chunks are too, and the uint64 end offset
+    of each, modulo `modulus`, lies at `ends`.
+    """
+
+    path: str
+    entries: int
+    position: int
+    size: int
+    ends: int = -1
+    modulus: int = 0
+
+
+@dataclass(frozen=True)
+class Layout:
+    """rows: int32 `[n, 3]`: each row's first page, its offset there, and its entry count (-1 for NULL).
+
+    A row that outgrows its page goes on in the next one.
+    """
+
+    pages: list[Page]
+    rows: np.ndarray
+
+    @staticmethod
+    def absent(count: int) -> "Layout":
+        rows = np.zeros((count, 3), np.int32)
+        rows[:, COUNT] = -1
+        return Layout([], rows)
+
+    def take(self, rows: np.ndarray) -> "Layout":
+        return Layout(self.pages, self.rows[rows])
+
+    def overlay(self, other: "Layout") -> "Layout":
+        """These rows, replaced by the other's wherever it has one."""
+        shifted = other.rows + np.array([len(self.pages), 0, 0], np.int32)
+        return Layout(self.pages + other.pages, np.where(other.rows[:, COUNT, None] >= 0, shifted, self.rows))
+
+
+def find(sorted_ids: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """The position of each of `ids` in `sorted_ids`, and -1 where it is missing."""
+    if not len(sorted_ids):
+        return np.full(len(ids), -1)
+    at = np.minimum(np.searchsorted(sorted_ids, ids), len(sorted_ids) - 1)
+    return np.where(sorted_ids[at] == ids, at, -1)
+
+
+def starts_of(counts: np.ndarray) -> np.ndarray:
+    """int64 `[n + 1]`: where each of the runs begins when they are laid end to end, then the total."""
+    starts = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=starts[1:])
+    return starts
+
+
+def ramps(counts: np.ndarray) -> np.ndarray:
+    """0, 1, ..., count - 1 for each count, end to end."""
+    starts = starts_of(counts)
+    return np.arange(starts[-1]) - np.repeat(starts[:-1], counts)
+
+
+def spans(sizes: np.ndarray, budget: int) -> list[slice]:
+    """Cut items into consecutive groups whose sizes add up to about `budget`, at least one item each."""
+    groups = starts_of(sizes)[:-1] // budget
+    edges = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(sizes)]
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges) if stop > start]

@@ -1,0 +1,67 @@
+"""Names of fields and attributes: flattening, checking and looking up."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from rollstore.schema.errors import InputError, suggest
+
+# Columns that the store, its SQL views or every batch fill in themselves.
+RESERVED = frozenset({"id", "length", "checksum", "start", "stop", "step", "episode_id", "key"})
+LANCE_RESERVED = ("_rowid", "_rowaddr", "_rowoffset", "_row_", "_distance", "_score")
+MAX_DEPTH = 32
+
+
+def clean(name: Any) -> str:
+    """The stored form of a name. Lance forbids dots, so they become slashes."""
+    if not isinstance(name, str):
+        raise InputError(f"names must be text, got {name!r}")
+    return name.replace(".", "/")
+
+
+def check_new(name: str, taken: Iterable[str]) -> None:
+    """Refuse a name that cannot become a column beside `taken`."""
+    if name.lower() in RESERVED or name.startswith(LANCE_RESERVED):
+        raise InputError(f"the name {name!r} is reserved for the store's own use; choose another")
+    if "`" in name or not name.isprintable() or name != name.strip() or "" in name.split("/") or len(name) > 200:
+        raise InputError(
+            f"{name!r} cannot be a name: it needs 1 to 200 printable characters, without backticks, "
+            "outer spaces or empty parts"
+        )
+    for other in taken:
+        if other != name and other.lower() == name.lower():
+            raise InputError(f"the name {name!r} clashes with {other!r}: SQL ignores case")
+
+
+def flatten(data: Mapping[Any, Any]) -> dict[str, Any]:
+    """Nested dicts and tuples as one dict, with names such as `observation/wrist` and `observation/0`."""
+    if not isinstance(data, Mapping):
+        raise InputError(f"expected a dict of fields, got {type(data).__name__}")
+    flat: dict[str, Any] = {}
+    for key, value in data.items():
+        _flatten_into(flat, clean(key), value)
+    return flat
+
+
+def _flatten_into(flat: dict[str, Any], name: str, value: Any) -> None:
+    if not isinstance(value, dict | tuple) and (hasattr(value, "dtype") or not isinstance(value, Mapping)):
+        if name in flat:
+            raise InputError(f"two values clash: both flatten to the name {name!r}")
+        flat[name] = value
+    elif name.count("/") > MAX_DEPTH:
+        raise InputError(f"{name!r} is nested more than {MAX_DEPTH} levels deep")
+    else:
+        for key, part in enumerate(value) if isinstance(value, tuple) else value.items():
+            _flatten_into(flat, f"{name}/{clean(str(key))}", part)
+
+
+def is_observation(name: str) -> bool:
+    return name == "observation" or name.startswith("observation/")
+
+
+def expand(name: str, known: Collection[str]) -> list[str]:
+    """The column called `name`, or else all that are nested under it."""
+    name = clean(name)
+    found = [name] if name in known else [other for other in known if other.startswith(name + "/")]
+    if not found:
+        raise InputError(f"no field or attribute {name!r}{suggest(name, known)}")
+    return found

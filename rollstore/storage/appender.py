@@ -1,0 +1,76 @@
+"""One writer's commits: chunks first, then the episodes that refer to them."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from rollstore.schema.arrow import build_column
+from rollstore.schema.field import Spec
+from rollstore.storage.checksums import with_checksums
+from rollstore.storage.database import MEDIA_SCHEMA, Database, lease_content
+from rollstore.storage.failures import reported
+from rollstore.storage.table import Table
+
+
+class ChunkRow(NamedTuple):
+    id: int
+    frames: int
+    data: bytes
+
+
+class Appender:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        # A chunk's id is its writer's number times 2**32 plus a count, so writers need not agree on them.
+        self.first_chunk = self.next_floor = database.reserve("writer", 1) << 32
+        self._since = time.time()
+        with reported(f"write to {database.folder.uri}"):
+            self._lease = database.lease(chunk=self.first_chunk, since=self._since)
+
+    def append(self, chunks: Sequence[ChunkRow], rows: Sequence[Mapping[str, tuple[Spec, Any]]], retry: bool) -> None:
+        """With `retry`, leave out whatever an attempt that seemed to fail did commit."""
+        database = self._database
+        if retry:
+            chunks = _missing(database.media, chunks, [chunk.id for chunk in chunks])
+            rows = _missing(database.episodes, rows, [row["id"][1] for row in rows])
+        self._since = time.time()
+        staged = []
+        if chunks:
+            table = pa.table(list(zip(*chunks, strict=True)), schema=MEDIA_SCHEMA.remove(3))
+            staged.append((database.media, database.media.stage(with_checksums(table))))
+        if rows:
+            staged.append((database.episodes, database.episodes.stage(self._table(rows))))
+        with reported(f"commit to {database.folder.uri}"), database.folder.lock():
+            for target, fragments in staged:
+                target.commit(fragments)
+            self.protect_from(self.next_floor)
+
+    def _table(self, rows: Sequence[Mapping[str, tuple[Spec, Any]]]) -> pa.Table:
+        """Only the columns that these episodes have. Lance reads the others as NULL."""
+        rows = sorted(rows, key=lambda row: row["id"][1])
+        specs = {name: spec for row in rows for name, (spec, _) in row.items()}
+        schema = pa.schema([field for field in self._database.episodes.latest().schema if field.name in specs])
+        columns = [
+            build_column(specs[name], [row[name][1] if name in row else None for row in rows]) for name in schema.names
+        ]
+        return with_checksums(pa.Table.from_arrays(columns, schema=schema))
+
+    def protect_from(self, chunk: int) -> None:
+        with self._database.folder.lock():
+            self.next_floor = max(chunk, self.next_floor)
+            self._lease.update(lease_content(chunk=self.next_floor, since=self._since))
+
+    def tidy(self, report: Callable[[str], None]) -> None:
+        pass
+
+    def close(self) -> None:
+        self._lease.release()
+
+
+def _missing(table: Table, items: Sequence[Any], ids: list[int]) -> list[Any]:
+    table.sync_latest()
+    addresses = table.latest().index.lookup(np.array(ids, np.int64))
+    return [item for item, address in zip(items, addresses, strict=True) if address < 0]

@@ -1,0 +1,55 @@
+"""A checksum for each row, since Lance has none.
+
+It is the sum, modulo 2**32, of a CRC-32 of each value that is not NULL, seeded with the CRC-32 of the column's
+name. So it depends neither on the order of columns nor on those that are added later.
+"""
+
+import itertools
+import zlib
+
+import numpy as np
+import pyarrow as pa
+
+from rollstore.schema.arrow import is_present, leaves, one_array
+from rollstore.schema.field import CHECKSUM, is_described
+from rollstore.storage.pages import entry_bytes
+
+
+def checksums(table: pa.Table) -> np.ndarray:
+    total = np.zeros(len(table), np.uint32)
+    for field, column in zip(table.schema, table.columns, strict=True):
+        if is_described(field) and field.name != CHECKSUM.name and column.null_count < len(column):
+            array = one_array(column)
+            present = is_present(array)
+            data, edges = _row_bytes(array.drop_null() if array.null_count else array)
+            seed, ends = zlib.crc32(field.name.encode()), edges.tolist()
+            crcs = [zlib.crc32(data[start:stop], seed) for start, stop in itertools.pairwise(ends)]
+            total[present] += np.array(crcs, np.uint32)
+    return total
+
+
+def with_checksums(table: pa.Table) -> pa.Table:
+    return table.append_column(CHECKSUM.to_arrow(), pa.array(checksums(table)))
+
+
+def _row_bytes(array: pa.Array) -> tuple[memoryview, np.ndarray]:
+    """The values' bytes, and where each row begins in them. Text in a list is ended by the byte 0xFF."""
+    kind = array.type
+    if pa.types.is_large_list(kind):
+        entries, offsets = array.flatten(), array.offsets.to_numpy()
+        data, edges = _row_bytes(entries) if not entry_bytes(entries.type) else (_bytes(leaves(entries)), None)
+        offsets = offsets - offsets[0]
+        if edges is None:
+            return data, offsets * entry_bytes(entries.type)
+        ended = np.insert(np.frombuffer(data, np.uint8), edges[1:], 0xFF)
+        return ended.data, edges[offsets] + offsets
+    if pa.types.is_large_string(kind) or pa.types.is_large_binary(kind):
+        _, offsets, values = array.buffers()
+        edges = np.frombuffer(offsets, np.int64)[array.offset :][: len(array) + 1] if len(array) else np.zeros(1, int)
+        return memoryview(values or b"")[edges[0] : edges[-1]], edges - edges[0]
+    data = _bytes(array)
+    return data, np.arange(len(array) + 1) * (len(data) // max(len(array), 1))
+
+
+def _bytes(array: pa.Array) -> memoryview:
+    return array.to_numpy(zero_copy_only=False).view(np.uint8).data

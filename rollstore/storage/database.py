@@ -1,0 +1,205 @@
+"""A store's tables as a whole: creating it, handing out ids, and pinning a version for readers."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from rollstore.schema import names
+from rollstore.schema.errors import InputError, StorageError
+from rollstore.schema.field import BUILTIN, CHECKSUM, EPISODE, ID, Spec
+from rollstore.schema.values import to_json
+from rollstore.storage.failures import reported
+from rollstore.storage.folder import HOME, Folder, Lease
+from rollstore.storage.rows import Rows
+from rollstore.storage.table import Table
+
+FORMAT_VERSION = 1
+MARKER = "rollstore.json"
+COUNTERS = f"{HOME}/counters.json"
+EPISODES, MEDIA, ANNOTATION = "episodes", "media", "annotation_"
+
+# `group_id` gets its column, and with it its type, from the first episode that has one.
+EPISODES_SCHEMA = pa.schema([spec.to_arrow() for spec in (*BUILTIN.values(), CHECKSUM) if spec.name != "group_id"])
+MEDIA_SCHEMA = pa.schema(
+    [
+        ID.to_arrow(),
+        Spec("frames", EPISODE, dtype="int64").to_arrow(),
+        Spec("data", EPISODE, dtype="uint8").to_arrow().with_type(pa.large_binary()),
+        CHECKSUM.to_arrow(),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Version:
+    """All tables at one moment. Clean-up spares their files while the lease lives."""
+
+    tables: dict[str, Rows]
+    lease: Lease | None
+
+    @property
+    def episodes(self) -> Rows:
+        return self.tables[EPISODES]
+
+    @property
+    def media(self) -> Rows:
+        return self.tables[MEDIA]
+
+    @property
+    def annotations(self) -> dict[str, Rows]:
+        return {rows.schema.names[1]: rows for name, rows in self.tables.items() if name.startswith(ANNOTATION)}
+
+    @property
+    def specs(self) -> dict[str, Spec]:
+        """Every field, attribute and annotation."""
+        return BUILTIN | self.episodes.specs | {name: rows.specs[name] for name, rows in self.annotations.items()}
+
+
+def lease_content(**content: Any) -> bytes:
+    """A reader's lease names `versions`. A writer's names the first `chunk` it may yet refer to, and `since`
+    when it may have staged files."""
+    return json.dumps(content).encode().ljust(128)
+
+
+class Database:
+    def __init__(self, folder: Folder, create: bool = False) -> None:
+        self.folder = folder
+        self._tables: dict[str, Table] = {}
+        self.episodes, self.media = self.table(EPISODES), self.table(MEDIA)
+        with reported(f"open {folder.uri}"):
+            marker = folder.read(MARKER) or self._create(create)
+        try:
+            found = int(json.loads(marker)["format_version"])
+        except (ValueError, KeyError, TypeError):
+            raise StorageError(f"{folder.path(MARKER)} is damaged: it names no format_version") from None
+        if found > FORMAT_VERSION:
+            raise StorageError(
+                f"{folder.uri} has format {found}, and this rollstore reads up to {FORMAT_VERSION}: upgrade rollstore"
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Database, (self.folder,)
+
+    def _create(self, allowed: bool) -> bytes:
+        folder = self.folder
+        present = [name for name in folder.names() if not name.startswith(".") and name != "lost+found"]
+        if os.path.isfile(folder.uri) or (present and HOME not in present):
+            raise StorageError(f"{folder.uri} is not a rollstore store: it has other content and no {MARKER}")
+        if not allowed:
+            raise StorageError(f"there is no store at {folder.uri}; `rollstore ingest` or create=True makes one")
+        folder.prepare()
+        marker = json.dumps({"format_version": FORMAT_VERSION}).encode()
+        with folder.lock():
+            if existing := folder.read(MARKER):
+                return existing
+            self.episodes.create(EPISODES_SCHEMA)
+            self.media.create(MEDIA_SCHEMA)
+            folder.write(MARKER, marker)
+            folder.sync([".."])
+        return marker
+
+    def table(self, name: str) -> Table:
+        return self._tables.get(name) or self._tables.setdefault(name, Table(self.folder, name))
+
+    def annotation(self, name: str) -> Table:
+        """LanceDB allows few characters in a table's name, so each other byte is written as `-` and hex."""
+        return self.table(ANNOTATION + re.sub(rb"\W", lambda byte: b"-%02x" % byte[0][0], name.encode()).decode())
+
+    def tables(self) -> list[Table]:
+        found = [name.removesuffix(".lance") for name in self.folder.names() if name.endswith(".lance")]
+        return [self.episodes, self.media, *(self.table(name) for name in found if name.startswith(ANNOTATION))]
+
+    def version(self, pinned: Mapping[str, int] | None = None) -> Version:
+        """The latest version of every table, or the given ones."""
+        with reported(f"open {self.folder.uri}"), ExitStack() as stack:
+            try:
+                writable = stack.enter_context(self.folder.lock())
+            except OSError:  # a read-only store is read without a lease
+                writable = False
+            if pinned is None:
+                tables = {table.name: table.latest() for table in self.tables()}
+            else:
+                tables = {name: self.table(name).at(number) for name, number in pinned.items()}
+            versions = {name: rows.version for name, rows in tables.items()}
+            try:
+                return Version(tables, self.lease(versions=versions) if writable else None)
+            except OSError:  # so is one on a full disk
+                return Version(tables, None)
+
+    def lease(self, **content: Any) -> Lease:
+        with self.folder.lock():
+            return self.folder.lease(lease_content(**content))
+
+    def reserve(self, counter: str, count: int) -> int:
+        """The first of `count` numbers that nobody else gets. The counters are "episode" and "writer"."""
+        with reported(f"write to {self.folder.uri}"), self.folder.lock():
+            counters = self._counters()
+            first = counters[counter]
+            self.folder.write(COUNTERS, json.dumps(counters | {counter: first + count}).encode())
+        return first
+
+    def give_back(self, counter: str, unused: range) -> None:
+        """Return the end of a reservation, unless a later one has been made."""
+        with reported(f"write to {self.folder.uri}"), self.folder.lock():
+            counters = self._counters()
+            if counters[counter] == unused.stop:
+                self.folder.write(COUNTERS, json.dumps(counters | {counter: unused.start}).encode())
+
+    def _counters(self) -> dict[str, int]:
+        try:
+            return dict(json.loads(self.folder.read(COUNTERS) or b""))
+        except ValueError:  # a new store, or the file is lost: go on from what the tables hold
+            episode, chunk = (int(table.latest().index.ids.max(initial=-1)) for table in (self.episodes, self.media))
+            return {"episode": episode + 1, "writer": (chunk >> 32) + 1}
+
+    def specs(self) -> dict[str, Spec]:
+        """The columns that exist now, annotations included."""
+        found: dict[str, Spec] = {}
+        with reported(f"open {self.folder.uri}"):
+            for table in self.tables():
+                if table is not self.media:
+                    found |= table.latest().specs
+        return found
+
+    def check_new(self, specs: Iterable[Spec]) -> None:
+        """Refuse columns that clash with existing ones. Hold the commit lock from here until they are added."""
+        known = self.specs()
+        for spec in specs:
+            if spec.name not in known:
+                names.check_new(spec.name, [*known, *BUILTIN])
+                known[spec.name] = spec
+            elif not spec.same_type(known[spec.name]):
+                raise InputError(f"{spec.label} is stored as {known[spec.name].describe()}, not {spec.describe()}")
+
+    def register(self, specs: list[Spec]) -> None:
+        """Give each spec a column in the episodes table, all or none."""
+        with reported(f"write to {self.folder.uri}"), self.folder.lock():
+            self.check_new(specs)
+            if new := [spec for spec in specs if spec.name not in self.episodes.latest().specs]:
+                self.episodes.add_columns(new)
+
+    def add_facts(self, facts: Mapping[str, Any]) -> None:
+        """The first value of a fact stays. Facts that disagree with it are listed under "variants"."""
+        given = json.loads(to_json(facts))
+        with reported(f"write to {self.folder.uri}"), self.folder.lock():
+            known = self.episodes.latest().facts
+            merged = given | known
+            differing = {key: value for key, value in given.items() if merged[key] != value}
+            if differing and differing not in known.get("variants", []):
+                merged["variants"] = [*known.get("variants", []), differing]
+            if merged != known:
+                self.episodes.set_metadata({"rollstore.facts": to_json(merged)})
+
+    def lancedb_table(self, name: str, version: int) -> Any:
+        import lancedb
+
+        table = lancedb.connect(self.folder.uri).open_table(name)
+        if version:
+            table.checkout(version)
+        return table

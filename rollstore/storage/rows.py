@@ -1,0 +1,152 @@
+"""Reading one version of one table."""
+
+import json
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from rollstore.schema.arrow import one_array
+from rollstore.schema.field import CHECKSUM, Spec
+from rollstore.schema.layout import PAGE, Layout, find, spans
+from rollstore.storage.cache import cached_column
+from rollstore.storage.failures import reported
+from rollstore.storage.folder import Folder
+from rollstore.storage.pages import map_column
+
+BATCH_BYTES = 16 << 20
+
+
+class Index(NamedTuple):
+    """Rows in id order. An address is a fragment's number times 2**32, plus the physical row in it."""
+
+    ids: np.ndarray
+    addresses: np.ndarray
+
+    def take(self, rows: np.ndarray | slice) -> "Index":
+        return Index(self.ids[rows], self.addresses[rows])
+
+    def lookup(self, ids: np.ndarray) -> np.ndarray:
+        """The address of each id, and -1 where there is none."""
+        at = find(self.ids, ids)
+        return np.where(at < 0, -1, self.addresses[at]) if len(self.ids) else at
+
+
+class Rows:
+    """A table at one version, which never changes. Every table has an int64 column `id`."""
+
+    def __init__(self, folder: Folder, home: str, dataset: Any) -> None:
+        self.folder = folder
+        self.home = home
+        self.uri = folder.path(home)
+        self.dataset = dataset
+        self.version: int = dataset.version
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return self.dataset.schema
+
+    @cached_property
+    def specs(self) -> dict[str, Spec]:
+        specs = (Spec.from_arrow(field) for field in self.schema if field.name != CHECKSUM.name)
+        return {spec.name: spec for spec in specs if spec}
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        return dict(json.loads(self.dataset.metadata.get("rollstore.facts", "{}")))
+
+    @cached_property
+    def fragments(self) -> dict[int, Any]:
+        return {fragment.fragment_id: fragment.metadata for fragment in self.dataset.get_fragments()}
+
+    @cached_property
+    def _field_ids(self) -> dict[str, list[int]]:
+        def family(field: Any) -> list[int]:
+            return [field.id(), *(each for child in field.children() for each in family(child))]
+
+        return {field.name(): family(field) for field in self.dataset.lance_schema.fields()}
+
+    def written(self, name: str, fragments: Collection[int] | None = None) -> bool:
+        """Whether any data file has the column. If none has, it is NULL throughout."""
+        ids = set(self._field_ids[name])  # from format 2.1 on, a file lists only a list's items
+        chosen = (self.fragments[number] for number in (self.fragments if fragments is None else fragments))
+        return any(part.overlays or any(ids.intersection(file.fields) for file in part.files) for part in chosen)
+
+    def size(self, fragment: int) -> int:
+        return sum(file.file_size_bytes or 0 for file in self.fragments[fragment].files)
+
+    @cached_property
+    def index(self) -> Index:
+        return self.index_of(self.fragments)
+
+    def index_of(self, fragments: Collection[int]) -> Index:
+        if not fragments:
+            return Index(np.zeros(0, np.int64), np.zeros(0, np.int64))
+        with reported(f"read {self.uri}"):
+            chosen = [self.dataset.get_fragment(number) for number in fragments]
+            scanner = self.dataset.scanner(columns=["id"], fragments=chosen, with_row_address=True, batch_size=1 << 16)
+            table = scanner.to_table()
+        index = Index(table["id"].to_numpy(), table["_rowaddr"].to_numpy().view(np.int64))
+        return index if (index.ids[1:] > index.ids[:-1]).all() else index.take(np.argsort(index.ids, kind="stable"))
+
+    def take(self, addresses: np.ndarray, columns: Sequence[str]) -> pa.Table:
+        """Columns of the given rows, in their order, through Lance. An address of -1 gives NULL."""
+        schema = pa.schema([self.schema.field(name) for name in columns])
+        found = addresses >= 0
+        if not found.all():
+            return self.take(addresses[found], columns).take(pa.array(np.cumsum(found) - 1, mask=~found))
+        if not len(addresses):
+            return schema.empty_table()
+        numbers, counts = np.unique(addresses >> 32, return_counts=True)
+        stored = [name for name in columns if self.written(name, numbers.tolist())]
+        with reported(f"read {self.uri}"):
+            quoted = {f"c{at}": f"`{name}`" for at, name in enumerate(stored)}
+            if not stored:
+                table = pa.table({})
+            elif counts.sum() > 0.8 * sum(self.fragments[number].physical_rows for number in numbers.tolist()):
+                table = self._scan(numbers.tolist(), quoted, addresses)
+            else:
+                table = self.dataset._take_rows(addresses.tolist(), columns=quoted)
+        values = dict(zip(stored, table.columns, strict=False))
+        arrays = [values.get(field.name, pa.nulls(len(addresses), field.type)) for field in schema]
+        return pa.Table.from_arrays(arrays, schema=schema)
+
+    def _scan(self, fragments: list[int], columns: dict[str, str], addresses: np.ndarray) -> pa.Table:
+        chosen = [self.dataset.get_fragment(number) for number in fragments]
+        table = self.dataset.scanner(columns, fragments=chosen, with_row_address=True, batch_size=1 << 16).to_table()
+        scanned = table["_rowaddr"].to_numpy().view(np.int64)
+        return table if np.array_equal(scanned, addresses) else table.take(np.searchsorted(scanned, addresses))
+
+    def batches(self, addresses: np.ndarray, columns: Sequence[str]) -> Iterator[pa.Table]:
+        """`take`, a few MB at a time."""
+        numbers, which = np.unique(addresses >> 32, return_inverse=True)
+        widths = [self.size(number) // self.fragments[number].physical_rows + 1 for number in numbers.tolist()]
+        for span in spans(np.array(widths, np.int64)[which], BATCH_BYTES):
+            yield self.take(addresses[span], columns)
+
+    def layout(self, name: str, addresses: np.ndarray) -> Layout:
+        """Where the given rows of a list, text or binary column lie in local files."""
+        result = Layout.absent(len(addresses))
+        numbers = addresses >> 32
+        order = np.argsort(numbers, kind="stable")
+        with reported(f"read {name!r} from {self.uri}"):
+            for members in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+                if len(members) and numbers[members[0]] >= 0:
+                    part = self._fragment_layout(name, int(numbers[members[0]]), addresses[members])
+                    part.rows[:, PAGE] += len(result.pages)
+                    result.rows[members] = part.rows
+                    result.pages.extend(part.pages)
+        return result
+
+    def _fragment_layout(self, name: str, number: int, addresses: np.ndarray) -> Layout:
+        fragment, field = self.fragments[number], self.schema.field(name)
+        if mapped := map_column(self.uri, fragment, self._field_ids[name], field.type):
+            return mapped.take(addresses & 0xFFFFFFFF)
+        live = np.sort(self.index_of([number]).addresses)
+        key = json.dumps([self.uri, name, fragment.to_json()], default=str)
+        return cached_column(key, field, partial(self._arrays, name, live)).take(np.searchsorted(live, addresses))
+
+    def _arrays(self, name: str, addresses: np.ndarray) -> Iterator[pa.Array]:
+        return (one_array(table.column(0)) for table in self.batches(addresses, [name]))

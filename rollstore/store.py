@@ -1,0 +1,104 @@
+"""`Store`: a thin front over the folders below it."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rollstore.query.snapshots import build_snapshot
+from rollstore.read.snapshot import Snapshot
+from rollstore.schema.errors import InputError, whole_number
+from rollstore.schema.field import Field
+from rollstore.schema.layout import find
+from rollstore.storage.database import EPISODES, Database, Version
+from rollstore.storage.folder import Folder
+from rollstore.storage.rows import Index
+from rollstore.write.sink import FLUSH_SECONDS, Sink
+from rollstore.write.writer import Writer
+
+
+def open(path: str | os.PathLike[str], *, create: bool = False) -> "Store":
+    """Open the store in a folder. With `create`, make it if the folder is missing or empty."""
+    return Store(Database(Folder(path), create))
+
+
+class Store:
+    """Made by `rollstore.open`. Every call sees what has been committed by then, by any process."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    @property
+    def path(self) -> str:
+        return self._database.folder.uri
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What holds for the whole store, such as `fps` and the environment's spaces."""
+        return copy.deepcopy(self._version().episodes.facts)
+
+    def __len__(self) -> int:
+        return int(self._version().episodes.dataset.count_rows())
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"Store({self.path!r})"
+
+    def writer(
+        self,
+        fields: Mapping[str, Field] | None = None,
+        *,
+        facts: Mapping[str, Any] | None = None,
+        flush_seconds: float = FLUSH_SECONDS,
+    ) -> Writer:
+        """A writer, to be closed or used in `with`. An ended episode is committed within `flush_seconds`."""
+        return Writer(Sink(self._writable(), fields, facts, flush_seconds))
+
+    def sql(self, query: str, parameters: Sequence[Any] | None = None) -> pa.Table:
+        """Run one SELECT over the views `episodes` and `steps`. Each `?` takes one of `parameters`."""
+        from rollstore.query.sql import run_sql
+
+        return run_sql(self._version(), query, parameters)
+
+    def select(self, where: str | None = None, parameters: Sequence[Any] | None = None) -> Snapshot:
+        """The episodes for which an SQL condition holds, or all."""
+        version = self._version()
+        return build_snapshot(version, _matching(version, where, parameters), self)
+
+    def episode(self, id: int) -> dict[str, Any]:
+        """One episode: its fields as numpy arrays (text as lists), and its attributes."""
+        version = self._version()
+        index = version.episodes.index
+        at = find(index.ids, np.array([whole_number("the episode id", id, 0)]))
+        if at[0] < 0:
+            raise InputError(f"there is no episode {id} in {self.path}")
+        return build_snapshot(version, index.take(at), self)[0]
+
+    def info(self) -> dict[str, Any]:
+        """Counts and sizes, and each column's type."""
+        from rollstore.query.info import describe
+
+        return describe(self._version())
+
+    def table(self) -> Any:
+        """The `episodes` table, as LanceDB opens it."""
+        return self._database.lancedb_table(EPISODES, 0)
+
+    def _version(self) -> Version:
+        return self._database.version()
+
+    def _writable(self) -> Database:
+        return self._database
+
+
+def _matching(version: Version, where: str | None, parameters: Sequence[Any] | None) -> Index:
+    if where is None:
+        return version.episodes.index
+    from rollstore.query.sql import matching  # DuckDB takes half a second to load
+
+    return matching(version, where, parameters)

@@ -1,0 +1,1 @@
+"""Datasets, collation and samplers. The only importer of PyTorch."""

@@ -1,0 +1,117 @@
+"""The fast path under a plain `DataLoader`.
+
+A dataset hands the loader items that have not been read. Their type is registered with PyTorch's default collate
+function, which therefore passes them all to `collate`, and that reads them as one batch. Whoever looks inside an
+item gets the real thing, and the batch is then put together from the items as they are.
+"""
+
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from rollstore.schema.errors import InputError
+from rollstore.train.padding import Item, Joining, first_item, join_items
+
+
+class Draw(list[int]):
+    """What a sampler yields: a list of indices that carries their importance weights through workers."""
+
+    def __init__(self, array: np.ndarray, weights: np.ndarray | None = None) -> None:
+        super().__init__(array.tolist())
+        self.array = array
+        self.weights = weights
+
+
+class LazyItem(MutableMapping[str, Any]):
+    __slots__ = ("_item", "dataset", "index", "weight")
+
+    def __init__(self, dataset: Any, index: int, weight: np.ndarray | None = None) -> None:
+        self.dataset, self.index, self.weight = dataset, index, weight
+        self._item: Any = None
+
+    @property
+    def is_unread(self) -> bool:
+        return self._item is None
+
+    @property
+    def item(self) -> Any:
+        if self._item is None:
+            batch = self.dataset.batch(Draw(np.array([self.index], np.int64), self.weight))
+            self._item = first_item(batch, self.dataset._joining)
+        return self._item
+
+    def __getitem__(self, key: str) -> Any:
+        return self.item[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.item[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self.item[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.item)
+
+    def __len__(self) -> int:
+        return len(self.item)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _same, (self.item,)
+
+    def __repr__(self) -> str:
+        return repr(self.item)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+class LazyBatch(Sequence[Any]):
+    def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
+        self.dataset, self.indices = dataset, indices
+        self.handed_out: dict[int, LazyItem] = {}
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, at: Any) -> Any:
+        at = range(len(self))[at]
+        if isinstance(at, range):
+            return [self[each] for each in at]
+        if at not in self.handed_out:
+            weights = getattr(self.indices, "weights", None)
+            self.handed_out[at] = LazyItem(
+                self.dataset, self.indices[at], None if weights is None else weights[at : at + 1]
+            )
+        return self.handed_out[at]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ([each.item for each in self],)
+
+
+def collate(items: Sequence[Any]) -> Any:
+    """Items of rollstore's datasets as one batch, padded and masked as their dataset says."""
+    if type(items) is LazyBatch and all(each.is_unread for each in items.handed_out.values()):
+        return items.dataset.batch(items.indices)
+    if not len(items):
+        raise InputError("cannot collate an empty batch")
+    first = items[0]
+    if all(type(each) is LazyItem and each.is_unread and each.dataset is first.dataset for each in items):
+        weights = (
+            None if any(each.weight is None for each in items) else np.concatenate([each.weight for each in items])
+        )
+        return first.dataset.batch(Draw(np.array([each.index for each in items], np.int64), weights))
+    read = [each.item if type(each) is LazyItem else each for each in items]
+    if not isinstance(read[0], Mapping):
+        return default_collate(read)
+    return join_items(read, read[0].joining if isinstance(read[0], Item) else Joining())
+
+
+def _registered(items: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    return collate(items)
+
+
+default_collate_fn_map[LazyItem] = default_collate_fn_map[Item] = _registered

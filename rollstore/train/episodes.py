@@ -1,0 +1,130 @@
+"""`Episodes`: whole episodes, padded or packed."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rollstore.read.snapshot import Snapshot
+from rollstore.schema import names
+from rollstore.schema.errors import InputError
+from rollstore.schema.field import EPISODE, STEP, TEXT, Spec
+from rollstore.schema.layout import ramps, starts_of
+from rollstore.schema.values import as_array, cast
+from rollstore.train.dataset import Dataset, Transform, check_snapshot
+from rollstore.train.items import Items
+from rollstore.train.padding import Joining, Packed, Pad, packing_keys
+from rollstore.train.picks import Gathered, Pick, Resize, check_keys, gather_one, named, pick
+
+_UNASKED = ("id", "source", "created_at", "source_key", "metadata")
+
+
+class Episodes(Dataset):
+    """An item is an episode. A field is `[B, longest, ...]`, with a bool `<field>_mask`.
+
+    pad: a `Pad` or a number for each field, or one `Pad` for all. The default is 0, on the right.
+    packed: concatenate the episodes instead, and add `cu_seqlens` and `position_ids`.
+    """
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        pad: Mapping[str, Pad | float] | Pad | None = None,
+        packed: bool = False,
+        *,
+        fields: Iterable[str] | None = None,
+        resize: Resize = None,
+        channels_first: bool = False,
+        transform: Transform = None,
+    ) -> None:
+        check_snapshot(snapshot)
+        specs = snapshot._specs
+        chosen = (
+            [name for name in snapshot._columns if name not in _UNASKED] if fields is None else named(fields, specs)
+        )
+        picks = pick(snapshot, chosen, resize, channels_first)
+        super().__init__(snapshot, picks, Items(np.ones(len(snapshot), np.int64)), transform)
+        self._packed = packed
+        self._lists = [each for each in picks if each.axis != EPISODE]
+        self._pads = _pads(pad, {each.name: each.column.spec for each in self._lists}, specs)
+        # The length of each axis in each episode, which a field that is missing there is padded to when packed.
+        self._axes: dict[str, np.ndarray] = {}
+        for each in self._lists:
+            self._axes[each.axis] = np.maximum(self._axes.get(each.axis, 0), each.column.counts)
+        self._keys = {axis: packing_keys(axis if len(self._axes) > 1 else STEP) for axis in self._axes}
+        made = [f"{each.name}_mask" for each in picks if each.masked or (each.axis != EPISODE and not packed)]
+        check_keys(picks, [*made, *(key for keys in self._keys.values() for key in keys if packed)])
+        cuts = {positions: cut for cut, positions in self._keys.values()}
+        for each in self._lists:
+            cuts |= dict.fromkeys((each.name, f"{each.name}_mask"), self._keys[each.axis][0])
+        self._joining = Joining(self._pads, cuts if packed else {})
+
+    def _gather(self, episodes: np.ndarray, steps: np.ndarray) -> Gathered:
+        out: Gathered = {}
+        if self._packed:
+            out = Packed()
+            out.cuts = dict(self._joining.cuts)
+        lengths = {axis: counts[episodes] for axis, counts in self._axes.items()}
+        masks: dict[tuple[str, str], np.ndarray] = {}
+        for each in self._picks:
+            if each.axis == EPISODE:
+                gather_one(out, each, episodes, steps)
+            elif self._packed:
+                self._pack(out, each, episodes, lengths[each.axis])
+            else:
+                self._pad(out, each, episodes, lengths[each.axis], masks)
+        for axis, (cut, positions) in self._keys.items() if self._packed else ():
+            out[cut], out[positions] = starts_of(lengths[axis]).astype(np.int32), ramps(lengths[axis])
+        return out
+
+    def _pack(self, out: Gathered, each: Pick, episodes: np.ndarray, lengths: np.ndarray) -> None:
+        starts = starts_of(lengths)
+        out[each.name] = each.column.spread(
+            episodes, starts[:-1], int(starts[-1]), self._pads[each.name].value, each.look
+        )
+        if each.masked:
+            out[f"{each.name}_mask"] = np.repeat(each.column.counts[episodes] >= 0, lengths)
+
+    def _pad(
+        self, out: Gathered, each: Pick, episodes: np.ndarray, lengths: np.ndarray, masks: dict[Any, np.ndarray]
+    ) -> None:
+        pad, batch, width = self._pads[each.name], len(episodes), int(lengths.max())
+        counts = np.maximum(each.column.counts[episodes], 0) if each.masked else lengths
+        places = np.arange(batch) * width + (0 if pad.side == "right" else width - counts)
+        flat = each.column.spread(episodes, places, batch * width, pad.value, each.look)
+        if flat.dtype == object:  # lists need no padding
+            out[each.name] = np.empty(batch, object)
+            for row, (place, count) in enumerate(zip(places, counts, strict=True)):
+                out[each.name][row] = flat[place : place + count].tolist()
+        else:
+            out[each.name] = flat.reshape(batch, width, *flat.shape[1:])
+        key = (each.name if each.masked else each.axis, pad.side, each.masked)
+        if key in masks:
+            out[f"{each.name}_mask"] = masks[key].copy()
+        else:
+            ramp = (
+                np.arange(width, dtype=np.int32)
+                if pad.side == "right"
+                else np.arange(width - 1, -1, -1, dtype=np.int32)
+            )
+            out[f"{each.name}_mask"] = masks[key] = ramp < counts[:, None].astype(np.int32)
+
+
+def _pads(
+    given: Mapping[str, Pad | float] | Pad | None, read: dict[str, Spec], specs: Mapping[str, Spec]
+) -> dict[str, Pad]:
+    if not isinstance(given, Mapping | Pad | None):
+        raise InputError(f"pad takes a Pad, or a dict of them by field, got {given!r}")
+    pads = dict.fromkeys(read, given if isinstance(given, Pad) else Pad())
+    for name, pad in given.items() if isinstance(given, Mapping) else ():
+        for found in names.expand(name, specs):
+            if specs[found].axis == EPISODE:
+                raise InputError(f"{specs[found].label} is one value an episode, so it is never padded")
+            pads[found] = pad if isinstance(pad, Pad) else Pad(pad)
+    for name, spec in read.items():
+        try:
+            if spec.codec != TEXT:
+                cast(*as_array(pads[name].value), spec.numpy)
+        except InputError as error:
+            raise InputError(f"cannot pad {spec.label} with {pads[name].value!r}: {error}") from None
+    return pads

@@ -1,0 +1,57 @@
+"""Small environments with known answers."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Counting(gym.Env):
+    """Episodes observe 0, 1, 2 and then 10, 11, 12, always in the same buffer."""
+
+    observation_space = spaces.Box(0, 1000, (1,), np.int64)
+    action_space = spaces.Discrete(100)
+
+    def __init__(self):
+        self.buffer, self.episode = np.zeros(1, np.int64), -1
+
+    def reset(self, *, seed=None, options=None):
+        self.episode += 1
+        self.buffer[0] = 10 * self.episode
+        return self.buffer, {"seen": int(self.buffer[0])}
+
+    def step(self, action):
+        self.buffer += 1
+        done = bool(self.buffer[0] % 10 == 2)
+        info = {"seen": int(self.buffer[0]), "cost": 0.5} | ({"verdict": "good"} if done else {})
+        return self.buffer, int(self.buffer[0]), done, False, info
+
+
+class EverySpace(gym.Env):
+    def __init__(self):
+        parts = (spaces.Discrete(3), spaces.MultiBinary(4), spaces.MultiDiscrete([2, 5]))
+        self.observation_space = spaces.Dict(
+            camera=spaces.Box(0, 255, (8, 8, 3), np.uint8), mission=spaces.Text(9), parts=spaces.Tuple(parts)
+        )
+        self.action_space = spaces.Dict(move=spaces.Box(-1, 1, (2,)), say=spaces.Text(4))
+        self.log = []
+
+    def reset(self, *, seed=None, options=None):
+        self.log.append((self.observation_space.sample(), None))
+        return self.log[-1][0], {}
+
+    def step(self, action):
+        self.log.append((self.observation_space.sample(), action))
+        return self.log[-1][0], 0.0, False, len(self.log) == 4, {}
+
+
+def lean(observation):
+    """A CartPole policy that draws on a global generator."""
+    return int(observation[2] + np.random.normal(0, 0.05) > 0)
+
+
+def broken(observation):
+    raise ValueError("no idea")
+
+
+def fresh_buffers():
+    return gym.wrappers.TransformObservation(Counting(), np.copy, None)

@@ -1,0 +1,152 @@
+"""Making stores and running programs, for all tests."""
+
+import io
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import lance
+import ml_dtypes
+import numpy as np
+import pyarrow as pa
+from lance.fragment import write_fragments
+from PIL import Image
+
+import rollstore as rs
+
+ROOT = Path(__file__).parents[1]
+DTYPES = [
+    "bool",
+    "int8",
+    "uint8",
+    "int16",
+    "uint16",
+    "int32",
+    "uint32",
+    "int64",
+    "uint64",
+    "float16",
+    "float32",
+    "float64",
+]
+DTYPES = [*map(np.dtype, DTYPES), np.dtype(ml_dtypes.bfloat16)]
+
+
+def fill(store, lengths, final=True, **attributes):
+    """Episode e observes 10e, 10e + 1, ... and takes the same numbers as actions."""
+    with store.writer() as writer:
+        for episode, length in enumerate(lengths):
+            counting = 10 * episode + np.arange(length + final)
+            writer.add({"observation": counting, "action": counting[:length], "reward": np.ones(length)}, **attributes)
+    return store.select()
+
+
+def random_values(rng, count, dtype, shape):
+    return rng.integers(0, 2 if dtype == np.bool_ else 100, (count, *shape)).astype(dtype)
+
+
+def random_store(store, seed, count=14):
+    """Episodes with a random schema, in several commits. Returns what was given, as `store.episode` should give it."""
+    rng = np.random.default_rng(seed)
+    shapes = [(), (1,), (3,), (2, 5)]
+    schema = {
+        name: (DTYPES[rng.integers(len(DTYPES))], shapes[rng.integers(len(shapes))])
+        for name in ("observation/state", "action", "extra", "late", "prompt")
+    }
+    schema |= {"observation/camera": (np.dtype("uint8"), (5, 7, 3)), "reward": (np.dtype("float32"), ())}
+    given = []
+    with store.writer(fields={"prompt": rs.Field(axis="prompt")}) as writer:
+        for number in range(count):
+            length, final = int(rng.choice([1, 2, 3, 9, 40])), rng.random() < 0.7
+            counts = {
+                "observation/state": length + final,
+                "observation/camera": length + final,
+                "prompt": rng.integers(6),
+            }
+            fields = {name: random_values(rng, counts.get(name, length), *kind) for name, kind in schema.items()}
+            fields["note"] = ["é" * int(rng.integers(4)) + str(step) for step in range(length)]
+            if rng.random() < 0.3:
+                del fields["extra"]
+            if number < count // 2:
+                del fields["late"]
+            attributes = {"terminated": bool(rng.random() < 0.5), "task": f"task {number % 3}"}
+            if number % 4:
+                attributes["level"] = number
+            given.append({"id": writer.add(fields, **attributes), "length": length, **fields, **attributes})
+            if rng.random() < 0.3:
+                writer.flush()
+    return given
+
+
+def rewrite(store, version):
+    """Write the tables again with plain Lance: in a format that cannot be mapped, or in 2.0 with tiny pages."""
+    for path in Path(store.path).glob("*.lance"):
+        old = lance.dataset(path)
+        table, metadata = old.to_table(), old.metadata
+        shutil.rmtree(path)
+        new = lance.write_dataset(table.schema.empty_table(), path, data_storage_version=version)
+        reader = pa.RecordBatchReader.from_batches(table.schema, table.to_batches(max_chunksize=3))
+        fragments = write_fragments(reader, new, max_rows_per_file=9, data_cache_bytes=64, max_page_bytes=48)
+        new = lance.LanceDataset.commit(new, lance.LanceOperation.Append(fragments), read_version=new.version)
+        new.update_metadata(metadata)
+
+
+def as_numpy(value):
+    if str(getattr(value, "dtype", "")) == "torch.bfloat16":
+        return value.float().numpy().astype(ml_dtypes.bfloat16)
+    return value.numpy() if hasattr(value, "numpy") else value
+
+
+def assert_same(got, expected, place=""):
+    """Equal in structure, dtype, shape and value."""
+    got, expected = as_numpy(got), as_numpy(expected)
+    if isinstance(expected, dict):
+        assert sorted(got) == sorted(expected), place
+        for key in expected:
+            assert_same(got[key], expected[key], f"{place}/{key}")
+    elif isinstance(expected, list):
+        assert isinstance(got, list) and len(got) == len(expected), place
+        for pair in zip(got, expected, strict=True):
+            assert_same(*pair, place)
+    elif isinstance(expected, np.ndarray):
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape), place
+        assert got.tobytes() == expected.tobytes(), f"{place}: {got.ravel()[:20]} != {expected.ravel()[:20]}"
+    else:
+        assert got == expected, place
+
+
+def assert_holds(episode, given):
+    assert_same({name: episode.get(name) for name in given}, given)
+
+
+def picture(colour=(200, 30, 30), size=(12, 8), format="PNG"):
+    file = io.BytesIO()
+    Image.new("RGB", size, colour).save(file, format)
+    return file.getvalue()
+
+
+def environment():
+    return os.environ | {"PYTHONPATH": str(ROOT)}
+
+
+def run_python(code, *arguments, check=True, timeout=300):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment(), timeout=timeout)
+    assert result.returncode == 0 or not check, result.stderr
+    return result
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "rollstore_cli", *map(str, arguments)]
+
+
+def cli(*arguments, code=0, **options):
+    result = subprocess.run(
+        command(*arguments), capture_output=True, text=True, env=environment(), timeout=300, **options
+    )
+    assert "Traceback" not in result.stderr, result.stderr
+    assert result.returncode == code, result.stderr
+    return result
