@@ -1,9 +1,8 @@
 """`rollstore info`"""
 
+import rollstore as rs
 from rollstore_cli.options import Format, FormatOption, StorePath
 from rollstore_cli.output import counted, print_rows, printable, size
-
-import rollstore as rs
 
 
 def info(store: StorePath, format: FormatOption = Format.table) -> None:

@@ -3,11 +3,11 @@
 from typing import Annotated
 
 import typer
+
+import rollstore as rs
 from rollstore_cli.options import StorePath
 from rollstore_cli.output import printable
 from rollstore_cli.progress import progress_bar, totals
-
-import rollstore as rs
 
 
 def ingest(

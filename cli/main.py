@@ -6,10 +6,10 @@ import warnings
 from typing import Annotated, Any
 
 import typer
-from rollstore_cli import info, ingest, query
-from rollstore_cli.output import say
 
 import rollstore as rs
+from rollstore_cli import info, ingest, query
+from rollstore_cli.output import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (ingest.ingest, query.query, info.info):

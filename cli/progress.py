@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import typer
+
 from rollstore_cli.output import counted, say
 
 

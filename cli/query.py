@@ -3,10 +3,10 @@
 from typing import Annotated
 
 import typer
-from rollstore_cli.options import Format, FormatOption, StorePath, Where
-from rollstore_cli.output import print_arrow
 
 import rollstore as rs
+from rollstore_cli.options import Format, FormatOption, StorePath, Where
+from rollstore_cli.output import print_arrow
 
 _ALWAYS = ("id", "length", "total_reward", "terminated", "truncated", "start", "stop")
 

@@ -15,20 +15,32 @@ if TYPE_CHECKING:
     from rollstore.schema.field import Field as Field
     from rollstore.store import Store as Store
     from rollstore.store import open as open
+    from rollstore.train.clips import ClipStream as ClipStream
     from rollstore.train.collate import collate as collate
+    from rollstore.train.episode_aware import EpisodeAwareSampler as EpisodeAwareSampler
     from rollstore.train.episodes import Episodes as Episodes
+    from rollstore.train.minibatches import MiniBatchIterator as MiniBatchIterator
     from rollstore.train.padding import Pad as Pad
+    from rollstore.train.prioritized import PrioritizedSampler as PrioritizedSampler
+    from rollstore.train.sumtree import SumTree as SumTree
+    from rollstore.train.token_budget import TokenBudgetSampler as TokenBudgetSampler
     from rollstore.train.transitions import Transitions as Transitions
     from rollstore.train.windows import Windows as Windows
     from rollstore.write.writer import Writer as Writer
 
 # Each loads on first use, so that a program which only records or queries never waits for torch or numba.
 _HOMES = {
+    "ClipStream": "train.clips",
+    "EpisodeAwareSampler": "train.episode_aware",
     "Episodes": "train.episodes",
     "Field": "schema.field",
+    "MiniBatchIterator": "train.minibatches",
     "Pad": "train.padding",
+    "PrioritizedSampler": "train.prioritized",
     "Snapshot": "read.snapshot",
     "Store": "store",
+    "SumTree": "train.sumtree",
+    "TokenBudgetSampler": "train.token_budget",
     "Transitions": "train.transitions",
     "Windows": "train.windows",
     "Writer": "write.writer",

@@ -16,6 +16,8 @@ from rollstore.schema.layout import find
 from rollstore.storage.database import EPISODES, Database, Version
 from rollstore.storage.folder import Folder
 from rollstore.storage.rows import Index
+from rollstore.write.annotations import annotate
+from rollstore.write.priorities import save_priorities
 from rollstore.write.sink import FLUSH_SECONDS, Sink
 from rollstore.write.writer import Writer
 
@@ -79,6 +81,15 @@ class Store:
             raise InputError(f"there is no episode {id} in {self.path}")
         return build_snapshot(version, index.take(at), self)[0]
 
+    def annotate(self, name: str, values: Mapping[int, Any] | str, *, axis: str | None = None) -> int:
+        """Give episodes a value each, or one for each step, all or none. Returns how many episodes were named.
+
+        values: a dict by episode id, in which None removes a value; or a SELECT that returns id and value, or
+        episode_id, step and value.
+        axis: "episode" for one vector an episode, such as an embedding, or the name of another axis.
+        """
+        return annotate(self._writable(), name, self.sql(values) if isinstance(values, str) else values, axis)
+
     def info(self) -> dict[str, Any]:
         """Counts and sizes, and each column's type."""
         from rollstore.query.info import describe
@@ -88,6 +99,9 @@ class Store:
     def table(self) -> Any:
         """The `episodes` table, as LanceDB opens it."""
         return self._database.lancedb_table(EPISODES, 0)
+
+    def _save_priorities(self, name: str, ids: np.ndarray, steps: np.ndarray | None, raw: np.ndarray) -> None:
+        save_priorities(self._writable(), name, ids, steps, raw)
 
     def _version(self) -> Version:
         return self._database.version()

@@ -150,3 +150,29 @@ def cli(*arguments, code=0, **options):
     assert "Traceback" not in result.stderr, result.stderr
     assert result.returncode == code, result.stderr
     return result
+
+
+def run_script(path, *arguments, **options):
+    command = [sys.executable, *map(str, (path, *arguments))]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment(), timeout=400, **options)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result
+
+
+def tiny_language_model(folder):
+    """An untrained GPT-2 with a token for each printable character, saved as the Hugging Face hub would have it."""
+    import string
+
+    import tokenizers
+    import torch
+    import transformers
+
+    vocabulary = {token: at for at, token in enumerate(["<eos>", *string.printable])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>").save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"n_embd": 256, "n_layer": 1, "n_head": 2, "n_positions": 64, "vocab_size": len(vocabulary)}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes)).save_pretrained(
+        folder
+    )
+    return folder

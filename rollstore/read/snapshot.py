@@ -10,9 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.read import groups
 from rollstore.read.columns import Column, ScalarColumn, mapped_column
 from rollstore.read.frames import FrameColumn
 from rollstore.read.maps import Pages
+from rollstore.read.stats import Stats
+from rollstore.schema import names
+from rollstore.schema.errors import InputError, number, suggest, whole_number
 from rollstore.schema.field import BUILTIN, EPISODE, TIMESTAMP, Spec
 from rollstore.schema.layout import COUNT, Layout
 
@@ -47,6 +51,9 @@ class Snapshot:
         return column.values if isinstance(column, ScalarColumn) else np.zeros(len(self), self._specs[name].numpy)
 
     def _column(self, name: str) -> Column:
+        name = names.clean(name)
+        if name not in self._specs:
+            raise InputError(f"no field or attribute {name!r}{suggest(name, self._specs)}")
         return self._columns.get(name) or absent_column(self._specs[name], len(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -76,6 +83,36 @@ class Snapshot:
         for name in ("id", "length", "created_at"):
             digest.update(np.ascontiguousarray(self._scalars(name)).view(np.uint8).data)
         return digest.hexdigest()[:16]
+
+    def split(self, fraction: float, seed: int = 0) -> "tuple[Snapshot, Snapshot]":
+        """Two snapshots, the first with about `fraction` of the episodes.
+
+        Each group, or episode without one, draws its own lot, so it stays on its side as the store grows.
+        """
+        lots = groups.lots(self.ids, self._column("group_id"), whole_number("seed", seed, 0))
+        first = lots < number("fraction", fraction, 0, 1)
+        return self._take(np.flatnonzero(first)), self._take(np.flatnonzero(~first))
+
+    def stats(self, name: str) -> Stats:
+        """`.mean`, `.std`, `.min`, `.max` and `.quantile(q)` over every entry of a field or attribute."""
+        return Stats(self._column(name), self._lease)
+
+    def advantages(
+        self, score: str = "total_reward", by: str = "group_id", *, scale: bool = True, ddof: int = 1, eps: float = 1e-8
+    ) -> dict[int, float]:
+        """By episode id: the score less its group's mean and, with `scale`, over its group's deviation plus `eps`.
+
+        An episode without a score, or with NaN, gets 0 and does not count in its group.
+        """
+        values, present = groups.attribute(self._column(score))
+        if values.dtype == object:
+            raise InputError(f"the score {score!r} must be a number, but it is text")
+        scores = np.where(present, values.astype(np.float64), np.nan)
+        if (infinite := self.ids[np.isinf(scores)]).size:
+            raise InputError(f"episode {infinite[0]} has an infinite {score}")
+        labels = groups.labels(self._column(by))
+        found = groups.advantages(scores, labels, scale, whole_number("ddof", ddof, 0), number("eps", eps))
+        return dict(zip(self.ids.tolist(), found.tolist(), strict=True))
 
     def _take(self, episodes: np.ndarray) -> "Snapshot":
         columns = {name: column.take(episodes) for name, column in self._columns.items()}

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import math
 import numbers
 from collections.abc import Iterable
 from types import ModuleType
@@ -37,6 +38,14 @@ def whole_number(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, got {value!r}")
     return int(value)
+
+
+def number(name: str, value: Any, least: float = 0, most: float = math.inf) -> float:
+    """An argument that must be a finite number in a range."""
+    if not isinstance(value, numbers.Real) or not least <= float(value) <= most or math.isinf(value):
+        span = f"of at least {least:g}" if math.isinf(most) else f"from {least:g} to {most:g}"
+        raise InputError(f"{name} must be a number {span}, got {value!r}")
+    return float(value)
 
 
 def one_of(name: str, value: Any, choices: Iterable[str]) -> str:

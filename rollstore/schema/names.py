@@ -1,5 +1,6 @@
 """Names of fields and attributes: flattening, checking and looking up."""
 
+import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -34,6 +35,8 @@ def check_new(name: str, taken: Iterable[str]) -> None:
 
 def flatten(data: Mapping[Any, Any]) -> dict[str, Any]:
     """Nested dicts and tuples as one dict, with names such as `observation/wrist` and `observation/0`."""
+    if not isinstance(data, Mapping) and dataclasses.is_dataclass(data):
+        data = {field.name: getattr(data, field.name) for field in dataclasses.fields(data)}
     if not isinstance(data, Mapping):
         raise InputError(f"expected a dict of fields, got {type(data).__name__}")
     flat: dict[str, Any] = {}

@@ -96,9 +96,12 @@ class Table:
         """Write and sync data files, which no reader sees until they are committed."""
         with reported(f"write to {self.uri}"):
             fragments = write_fragments(data, self.latest().dataset, schema=data.schema)
-            if files := [f"{self.home}/data/{file.path}" for fragment in fragments for file in fragment.files]:
-                self.folder.sync([*files, self.home])
+            self._sync_files(fragments)
             return list(fragments)
+
+    def _sync_files(self, fragments: Sequence[Fragment]) -> None:
+        if files := [f"{self.home}/data/{file.path}" for fragment in fragments for file in fragment.files]:
+            self.folder.sync([*files, self.home])
 
     def commit(self, add: Sequence[Fragment] = (), drop: Iterable[int] = (), delete: np.ndarray | None = None) -> None:
         """One new version: with staged fragments, without the fragments `drop` and the row addresses `delete`."""
@@ -118,6 +121,15 @@ class Table:
                 if removed or updated
                 else lance.LanceOperation.Append(list(add))
             )
+            self._published(lance.LanceDataset.commit(dataset, operation, read_version=dataset.version))
+
+    def replace(self, data: pa.Table) -> None:
+        """One new version that holds `data` alone, in its schema."""
+        with reported(f"write to {self.uri}"), self.folder.lock():
+            dataset = self.latest().dataset
+            fragments = write_fragments(data, self.uri, mode="overwrite", data_storage_version=FILE_FORMAT)
+            self._sync_files(fragments)
+            operation = lance.LanceOperation.Overwrite(data.schema, fragments)
             self._published(lance.LanceDataset.commit(dataset, operation, read_version=dataset.version))
 
     def add_columns(self, specs: Sequence[Spec]) -> None:

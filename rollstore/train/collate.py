@@ -23,6 +23,11 @@ class Draw(list[int]):
         super().__init__(array.tolist())
         self.array = array
         self.weights = weights
+        self.sent: list[bool] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.sent[:] = [True]  # so its sampler knows that workers draw ahead
+        return Draw, (self.array, self.weights)
 
 
 class LazyItem(MutableMapping[str, Any]):

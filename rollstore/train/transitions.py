@@ -6,7 +6,7 @@ import numpy as np
 
 from rollstore.read.compiled import kernel
 from rollstore.read.snapshot import Snapshot
-from rollstore.schema.errors import InputError, whole_number
+from rollstore.schema.errors import InputError, number, whole_number
 from rollstore.schema.field import OBSERVATION, RAW, STEP, is_float
 from rollstore.train.dataset import Dataset, Transform, check_snapshot
 from rollstore.train.items import Items
@@ -51,10 +51,8 @@ class TransitionRule:
     """What a transition is. The dataset and the replay buffer share it."""
 
     def __init__(self, n_step: int, gamma: float, frame_stack: int) -> None:
-        if not 0 <= gamma <= 1:
-            raise InputError(f"gamma must be from 0 to 1, got {gamma!r}")
         self._ahead = np.arange(whole_number("n_step", n_step, 1))
-        self._powers = float(gamma) ** np.arange(n_step + 1)
+        self._powers = number("gamma", gamma, 0, 1) ** np.arange(n_step + 1)
         self._stack = np.arange(1 - whole_number("frame_stack", frame_stack, 1), 1)
 
     def check(self, picks: list[Pick]) -> None:

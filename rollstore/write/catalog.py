@@ -73,10 +73,10 @@ class Catalog:
         spec = spec or self.known.get(name)
         if spec is None:
             self.refresh()  # another writer may have added it
-            spec = self.known.get(name) or self._infer(name, entries, axis)
+            spec = self.known.get(name) or self.infer(name, entries, axis)
         return None if spec is None else Values(spec, _conform(spec, entries))
 
-    def _infer(self, name: str, entries: Any, axis: str) -> Spec | None:
+    def infer(self, name: str, entries: Any, axis: str) -> Spec | None:
         names.check_new(name, [*self.known, *BUILTIN])
         field = self.field(name)
         labels = None if field.names is None else tuple(map(as_text, field.names))

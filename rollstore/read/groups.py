@@ -1,0 +1,61 @@
+"""Groups of episodes, such as the rollouts of one prompt: labelling, splitting and comparing within them."""
+
+import hashlib
+
+import numpy as np
+
+from rollstore.read.columns import Column
+from rollstore.schema.errors import InputError
+from rollstore.schema.field import TEXT
+
+
+def attribute(column: Column) -> tuple[np.ndarray, np.ndarray]:
+    """An attribute's value in every episode, and whether it is there."""
+    if not column.spec.is_scalar:
+        raise InputError(f"expected one plain value an episode, but {column.spec.name!r} is {column.spec.describe()}")
+    present = column.counts >= 0
+    return column.at(np.arange(len(present)), np.where(present, 0, -1)), present
+
+
+def labels(column: Column) -> np.ndarray:
+    """Each episode's group, numbered in order of first appearance. One without a value is a group of its own."""
+    values, present = attribute(column)
+    if not present.any():
+        raise InputError(f"cannot group by {column.spec.name!r}: no selected episode has it")
+    leaders = np.arange(len(present))
+    _, first, which = np.unique(values[present], return_index=True, return_inverse=True)
+    leaders[present] = leaders[present][first][which]
+    return np.unique(leaders, return_inverse=True)[1]
+
+
+def _mix(values: np.ndarray) -> np.ndarray:
+    """SplitMix64. Splits must stay the same in every release, so this cannot change."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def lots(ids: np.ndarray, groups: Column, seed: int) -> np.ndarray:
+    """A number in [0, 1) for each episode that depends only on the seed and on its group, or else its id."""
+    values, grouped = attribute(groups)
+    keys = ids.astype(np.uint64)
+    if groups.spec.codec == TEXT:
+        keys[grouped] = [int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) for text in values[grouped]]
+    else:
+        keys[grouped] = ~values[grouped].astype(np.uint64)
+    return (_mix(_mix(keys) ^ _mix(np.array([seed % 2**64], np.uint64))) >> np.uint64(11)) / 2.0**53
+
+
+def advantages(scores: np.ndarray, groups: np.ndarray, scale: bool, ddof: int, eps: float) -> np.ndarray:
+    """scores: float64, NaN where there is none."""
+    result, scored = np.zeros(len(scores)), ~np.isnan(scores)
+    _, first, groups = np.unique(groups[scored], return_index=True, return_inverse=True)
+    sizes = np.bincount(groups)
+    shifted = scores[scored] - scores[scored][first][groups]  # equal scores give exactly 0, which a mean would not
+    centred = shifted - (np.bincount(groups, shifted) / sizes)[groups]
+    if scale:
+        spread = np.sqrt(np.bincount(groups, centred**2) / np.maximum(sizes - ddof, 1))[groups] + eps
+        centred = np.divide(centred, spread, out=np.zeros_like(centred), where=spread > 0)
+    result[scored] = centred
+    return result

@@ -1,0 +1,47 @@
+"""Random numbers that are a function of a key and a position, so that any point of a stream can be resumed."""
+
+import numpy as np
+
+from rollstore.read.compiled import kernel
+
+
+def key_of(*numbers: int) -> int:
+    return int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0] >> np.uint64(1))
+
+
+@kernel
+def _bits(key: int, position: int) -> np.uint64:
+    """SplitMix64's output at a position."""
+    value = np.uint64(key) + np.uint64(position + 1) * np.uint64(0x9E3779B97F4A7C15)
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))
+
+
+@kernel
+def fill_uniform(key: int, position: int, scale: float, out: np.ndarray) -> None:
+    """Numbers in [0, scale). An integer `out` gets their whole parts."""
+    for i in range(len(out)):
+        out[i] = (_bits(key, position + i) >> np.uint64(11)) * 2.0**-53 * scale
+
+
+@kernel
+def permute(key: int, total: int, places: np.ndarray) -> None:
+    """Replace each of `places` with what a shuffle of range(total) holds there, without storing the shuffle.
+
+    A Feistel network permutes the next power of 4, and is applied again to whatever lands beyond `total`.
+    """
+    half = 3
+    while 1 << (2 * half) < total:
+        half += 1
+    mask = (1 << half) - 1
+    for i in range(len(places)):
+        value = places[i]
+        while True:
+            left, right = value >> half, value & mask
+            for turn in range(6):
+                left, right = right, left ^ (np.int64(_bits(key, right * 8 + turn)) & mask)
+            value = left << half | right
+            if value < total:
+                break
+        places[i] = value

@@ -1,0 +1,86 @@
+"""Cutting a row of units (episodes or whole groups) into batches, and sharing those out among ranks."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from rollstore.read.compiled import kernel
+from rollstore.schema.layout import ramps, starts_of
+
+
+@kernel
+def _cut(sizes: np.ndarray, widths: np.ndarray, budget: int, edges: np.ndarray, widest: np.ndarray) -> int:
+    batches, size = 0, 0
+    for unit in range(len(sizes)):
+        width = 0
+        for axis in range(len(widest)):
+            width += max(widest[axis], widths[unit, axis])
+        if unit == 0 or (size + sizes[unit]) * width > budget:
+            edges[batches], size = unit, 0
+            batches += 1
+            for axis in range(len(widest)):
+                widest[axis] = 0
+        size += sizes[unit]
+        for axis in range(len(widest)):
+            widest[axis] = max(widest[axis], widths[unit, axis])
+    edges[batches] = len(sizes)
+    return batches
+
+
+def cut(sizes: np.ndarray, budget: int, widths: np.ndarray | None = None) -> np.ndarray:
+    """The edges of batches that each cost at most `budget`: their sizes' sum, times their padded width.
+
+    widths: `[units, axes]`. A batch's width is the sum over axes of its widest unit's.
+    """
+    widths = np.ones((len(sizes), 1), np.int64) if widths is None else widths
+    edges = np.empty(len(sizes) + 1, np.int64)
+    return edges[: _cut(sizes, widths, budget, edges, np.zeros(widths.shape[1], np.int64)) + 1]
+
+
+def even_out(edges: np.ndarray, world_size: int) -> np.ndarray:
+    """Halve the batches with the most units until every rank gets equally many, as far as that is possible."""
+    while (len(edges) - 1) % world_size and (counts := np.diff(edges)).max() > 1:
+        at = len(counts) - 1 - int(counts[::-1].argmax())
+        edges = np.insert(edges, at + 1, edges[at] + (counts[at] + 1) // 2)
+    return edges
+
+
+class Units(NamedTuple):
+    """Unit u is the items `items[starts[u] : starts[u + 1]]`."""
+
+    items: np.ndarray
+    starts: np.ndarray
+
+    @staticmethod
+    def of(items: np.ndarray, labels: np.ndarray) -> "Units":
+        counts = np.bincount(labels)
+        return Units(items[np.argsort(labels, kind="stable")], starts_of(counts[counts > 0]))
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.starts)
+
+    def members(self, units: np.ndarray) -> np.ndarray:
+        counts = self.starts[units + 1] - self.starts[units]
+        return self.items[np.repeat(self.starts[units], counts) + ramps(counts)]
+
+
+class Plan(NamedTuple):
+    """An epoch: batch b of all ranks' is the units `order[spans[b, 0] : spans[b, 1]]`."""
+
+    order: np.ndarray
+    spans: np.ndarray
+
+    @staticmethod
+    def of(order: np.ndarray, edges: np.ndarray) -> "Plan":
+        return Plan(order, np.stack([edges[:-1], edges[1:]], 1))
+
+    def rounds(self, world_size: int) -> int:
+        return -(-len(self.spans) // world_size)
+
+    def share(self, rank: int, world_size: int, start: int) -> Iterator[np.ndarray]:
+        """A rank that would be left without a last batch repeats one from the start."""
+        for turn in range(start, self.rounds(world_size)):
+            first, stop = self.spans[(turn * world_size + rank) % len(self.spans)]
+            yield self.order[first:stop]

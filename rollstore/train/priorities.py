@@ -1,0 +1,106 @@
+"""Raw priorities and the tree that draws from them. The sampler and the replay buffer share this."""
+
+from typing import Any
+
+import numpy as np
+
+from rollstore.read.columns import HERE, Column
+from rollstore.read.compiled import kernel
+from rollstore.schema.errors import InputError, number
+from rollstore.schema.field import RAW
+from rollstore.train.chance import fill_uniform
+from rollstore.train.sumtree import LARGEST, SumTree, as_numbers, descend, set_leaves
+
+
+@kernel
+def _weigh(nodes: np.ndarray, slots: np.ndarray, beta: float, weights: np.ndarray) -> None:
+    least = np.inf
+    for slot in slots:
+        least = min(least, nodes[slot])
+    for i in range(len(slots)):
+        weights[i] = np.float32(least / nodes[slots[i]]) ** np.float32(beta)
+
+
+@kernel
+def _record(
+    slots: np.ndarray,
+    values: np.ndarray,
+    alpha: float,
+    eps: float,
+    raw: np.ndarray,
+    unsaved: np.ndarray,
+    out: np.ndarray,
+) -> float:
+    """Returns the largest magnitude, or -1 minus the place of a value that is refused, with nothing changed."""
+    for i in range(len(slots)):
+        out[i] = (abs(values[i]) + eps) ** alpha
+        if not (abs(values[i]) < np.inf and out[i] <= LARGEST):
+            return -1.0 - i
+    largest = 0.0
+    for i in range(len(slots)):
+        if slots[i] >= 0:
+            raw[slots[i]], unsaved[slots[i]] = abs(values[i]), True
+            largest = max(largest, abs(values[i]))
+    return largest
+
+
+def as_update(keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:
+    keys, values = as_numbers("keys", keys, np.int64), as_numbers("priorities", priorities, np.float64)
+    if keys.ndim != 2 or keys.shape[1] != 2:
+        raise InputError(f"keys must be batch['key'], of shape (B, 2), got shape {keys.shape}")
+    if values.size != len(keys) or len(values) != len(keys):
+        raise InputError(f"expected one priority for each of {len(keys)} keys, got shape {values.shape}")
+    return keys, values.reshape(-1)
+
+
+def stored_priorities(column: Column, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """What an annotation or recorded column holds at these places, and NaN where it has nothing."""
+    spec = column.spec
+    if spec.codec != RAW or spec.shape or not (spec.is_scalar or spec.is_timed):
+        raise InputError(f"priorities are one number an episode or a step, but {spec.name!r} is {spec.describe()}")
+    values, mask = column.window(episodes, steps, HERE)
+    return np.where(mask[:, 0], np.abs(values[:, 0].astype(np.float64)), np.nan)
+
+
+class Priorities:
+    """raw: each slot's priority, NaN until it gets one. unsaved: which have changed since they were stored."""
+
+    def __init__(self, capacity: int, alpha: float, eps: float) -> None:
+        self._alpha, self._eps = number("alpha", alpha), number("eps", eps)
+        self.raw, self.unsaved = np.full(capacity, np.nan), np.zeros(capacity, bool)
+        self.tree = SumTree(capacity)
+        self.largest = -1.0  # none yet
+
+    @property
+    def default(self) -> float:
+        """What an item without a priority is drawn at."""
+        return self.largest if self.largest > 0 else 1.0
+
+    def admit(self, slots: np.ndarray, raw: np.ndarray) -> None:
+        """Make slots drawable, at their stored priorities or else the default."""
+        if np.isinf(raw).any():
+            raise InputError("a stored priority is infinite; replace it with store.annotate")
+        self.largest = float(np.fmax.reduce(raw, initial=self.largest))
+        self.raw[slots], self.unsaved[slots] = raw, False
+        self.tree.update(slots, (np.where(np.isnan(raw), self.default, raw) + self._eps) ** self._alpha)
+
+    def update(self, slots: np.ndarray, values: np.ndarray) -> None:
+        """Slot -1 is skipped."""
+        powered = np.empty(len(slots))
+        largest = _record(slots, values, self._alpha, self._eps, self.raw, self.unsaved, powered)
+        if largest < 0:
+            at = int(-1 - largest)
+            raise InputError(f"priorities must be finite, got {values[at]} at position {at}; none was changed")
+        self.largest = max(self.largest, largest)
+        set_leaves(self.tree._nodes, self.tree._levels, slots, powered)
+
+    def draw(self, key: int, position: int, count: int, beta: float) -> tuple[np.ndarray, np.ndarray]:
+        """Slots, and their importance weights over the largest among them."""
+        nodes = self.tree._nodes
+        if not (total := self.tree.total):
+            raise InputError("cannot draw: every priority is 0, and so is eps")
+        masses, slots, weights = np.empty(count), np.empty(count, np.int64), np.empty(count, np.float32)
+        fill_uniform(key, position, total, masses)
+        descend(nodes, self.tree._levels, masses, slots)
+        _weigh(nodes, slots, beta, weights)
+        return slots, weights

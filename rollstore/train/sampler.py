@@ -1,0 +1,98 @@
+"""What every batch sampler shares: a seed, a rank, epochs, and a position to resume from."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from rollstore.schema.errors import InputError, whole_number
+from rollstore.train.collate import Draw
+from rollstore.train.dataset import Dataset
+
+
+def place_in_job(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The rank and the world size, by default those of `torch.distributed`."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        world_size = torch.distributed.get_world_size() if world_size is None else world_size
+        rank = torch.distributed.get_rank() if rank is None and world_size != 1 else rank
+    world_size = whole_number("world_size", 1 if world_size is None else world_size, 1)
+    if rank is None and world_size > 1:
+        raise InputError("world_size needs a rank, since torch.distributed is not initialised")
+    if whole_number("rank", rank or 0, 0) >= world_size:
+        raise InputError(f"rank must be below world_size, which is {world_size}, got {rank}")
+    return int(rank or 0), world_size
+
+
+def check_state(state: Mapping[str, Any], fingerprint: str, settings: Mapping[str, Any]) -> None:
+    if not isinstance(state, Mapping) or not {"fingerprint", "settings", "seed", "epoch"} <= state.keys():
+        raise InputError("expected what state_dict() returned")
+    if state["fingerprint"] != fingerprint:
+        raise InputError(
+            f"the state is of other episodes (fingerprint {state['fingerprint']}, not {fingerprint}). "
+            "To resume while the store changes, train on a tag: rollstore.open(path, version=tag)"
+        )
+    for name, value in settings.items():
+        if state["settings"].get(name) != value:
+            raise InputError(f"the state was saved with {name}={state['settings'].get(name)!r}, not {value!r}")
+
+
+class Sampler(torch.utils.data.Sampler):
+    """A subclass gives `__len__` and `_batches`, and lists in `_settings` whatever else decides the order."""
+
+    def __init__(self, data: Dataset, seed: int, rank: int | None, world_size: int | None, **settings: Any) -> None:
+        if not isinstance(data, Dataset):
+            raise InputError(f"expected Transitions, Windows or Episodes, got {type(data).__name__}")
+        self._data = data
+        self._seed = whole_number("seed", seed, 0)
+        self._rank, self._world = place_in_job(rank, world_size)
+        self._settings = {"sampler": type(self).__name__, "items": len(data), "world_size": self._world} | settings
+        self._epoch = self._start = self._position = 0
+        self._begun = False
+        self._sent: list[bool] = []  # not empty once a batch has gone to a worker
+
+    def _batches(self, start: int) -> Iterator[Draw]:
+        """This rank's batches of this epoch, from number `start` on."""
+        raise NotImplementedError
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass. Without it, each pass is the epoch after the last."""
+        if whole_number("epoch", epoch, 0) != self._epoch or self._begun:
+            self._epoch, self._start, self._position, self._begun = int(epoch), 0, 0, False
+
+    def __iter__(self) -> Iterator[Draw]:
+        # A generator, so nothing happens before the first batch: a DataLoader makes iterators that it never uses.
+        if self._begun:
+            self.set_epoch(self._epoch + 1)
+        self._begun, self._sent = True, []
+        for draw in self._batches(self._start):
+            draw.sent = self._sent
+            self._position += 1
+            yield draw
+
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """Where to go on. consumed: how many batches the training loop has taken in the current pass.
+
+        Give it whenever the loader has workers, since they draw ahead of the loop.
+        """
+        drawn = self._position - self._start
+        if consumed is None and self._sent and self._position < len(self):  # type: ignore[arg-type]
+            warnings.warn("workers draw ahead, so this state skips batches: pass state_dict(consumed=n)", stacklevel=2)
+        if consumed is not None and whole_number("consumed", consumed, 0) > drawn:
+            raise InputError(f"consumed is {consumed}, but the current pass has drawn only {drawn} batches")
+        return {
+            "fingerprint": self._data.snapshot.fingerprint,
+            "settings": dict(self._settings),
+            "seed": self._seed,
+            "epoch": self._epoch,
+            "position": self._start + (drawn if consumed is None else int(consumed)),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next pass is the rest of the saved epoch."""
+        check_state(state, self._data.snapshot.fingerprint, self._settings)
+        self._seed, self._epoch, self._begun, self._sent = state["seed"], state["epoch"], False, []
+        self._start = self._position = state["position"]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self):,} batches an epoch from {self._data!r})"  # type: ignore[arg-type]

@@ -1,0 +1,125 @@
+"""`SumTree`: drawing in proportion to values that keep changing."""
+
+from typing import Any
+
+import numpy as np
+
+from rollstore.read.compiled import kernel
+from rollstore.schema.errors import InputError, whole_number
+from rollstore.schema.layout import starts_of
+from rollstore.schema.values import as_array
+
+FAN = 8  # a node's children fill one cache line
+LARGEST = 1e290  # so that no sum overflows
+
+
+@kernel
+def set_leaves(nodes: np.ndarray, levels: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
+    """Every sum above is added up afresh, never adjusted, so rounding errors cannot pile up. Index -1 is skipped."""
+    for i in range(len(indices)):
+        if indices[i] >= 0:
+            nodes[indices[i]] = values[i]
+    for level in range(1, len(levels)):
+        previous = -1
+        for i in range(len(indices)):
+            node = indices[i] >> (3 * level)
+            if node >= 0 and node != previous:
+                at = np.uint64(levels[level - 1] + node * FAN)
+                total = 0.0
+                for child in range(FAN):
+                    total += nodes[at + np.uint64(child)]
+                nodes[levels[level] + node] = total
+                previous = node
+
+
+@kernel
+def descend(nodes: np.ndarray, levels: np.ndarray, masses: np.ndarray, found: np.ndarray) -> None:
+    """A level at a time for the whole batch, so that cache misses overlap. It uses up `masses`."""
+    for i in range(len(found)):
+        found[i] = 0
+    for level in range(len(levels) - 2, -1, -1):
+        for i in range(len(found)):
+            at = np.uint64(levels[level] + found[i] * FAN)
+            mass, running, before, chosen = masses[i], 0.0, 0.0, 0
+            for child in range(FAN - 1):
+                running += nodes[at + np.uint64(child)]
+                passed = running <= mass
+                before = running if passed else before
+                chosen += passed
+            while chosen and nodes[at + np.uint64(chosen)] == 0:  # rounding overshot the last value that counts
+                chosen -= 1
+                before = -np.inf
+            masses[i] = mass - before
+            found[i] = found[i] * FAN + chosen
+
+
+def as_numbers(name: str, given: Any, dtype: type) -> np.ndarray:
+    """An array, a list or a tensor on any device as a contiguous array."""
+    try:
+        array = given if type(given) is np.ndarray and given.dtype.kind in "iuf" else as_array(given)[0]
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    if dtype is np.int64 and array.dtype.kind not in "iu" and array.size:
+        raise InputError(f"{name} must be integers, got {array.dtype.name}")
+    return np.ascontiguousarray(array, dtype)
+
+
+class SumTree:
+    """`capacity` values that start at 0, and their running sums. Every call takes arrays."""
+
+    def __init__(self, capacity: int) -> None:
+        self._build(np.zeros(whole_number("capacity", capacity, 1)))
+
+    def _build(self, values: np.ndarray) -> None:
+        self._capacity = len(values)
+        rows: list[np.ndarray] = []
+        while not rows or len(values) > 1:
+            rows.append(np.pad(values, (0, -len(values) % FAN)))
+            values = np.add.reduce([rows[-1][child::FAN] for child in range(FAN)])  # in the kernel's order
+        self._levels = starts_of(np.array([len(row) for row in rows]))
+        room = np.empty(self._levels[-1] + 1 + FAN)
+        self._nodes = room[-room.ctypes.data % 64 // 8 :][: self._levels[-1] + 1]
+        np.concatenate([*rows, values], out=self._nodes)
+
+    def __len__(self) -> int:
+        return self._capacity
+
+    @property
+    def total(self) -> float:
+        return float(self._nodes[-1])
+
+    def __getitem__(self, indices: Any) -> Any:
+        return self._nodes[: self._capacity][indices].copy()
+
+    def grow(self, capacity: int) -> None:
+        """Make room for more values, which start at 0."""
+        more = whole_number("capacity", capacity, self._capacity) - self._capacity
+        self._build(np.pad(self._nodes[: self._capacity], (0, more)))
+
+    def update(self, indices: Any, values: Any) -> None:
+        """Set values, all or none. Of a repeated index, the last counts."""
+        indices, values = as_numbers("indices", indices, np.int64), as_numbers("values", values, np.float64)
+        if indices.ndim != 1 or indices.shape != values.shape:
+            raise InputError(f"expected one value for each index, got shapes {indices.shape} and {values.shape}")
+        if (wrong := indices[(indices < 0) | (indices >= self._capacity)]).size:
+            raise InputError(f"there is no index {wrong[0]} in a tree of {self._capacity}")
+        if (wrong := values[~((values >= 0) & (values <= LARGEST))]).size:
+            raise InputError(f"values must be from 0 to {LARGEST:g}, got {wrong[0]}")
+        set_leaves(self._nodes, self._levels, indices, values)
+
+    def find(self, masses: Any) -> np.ndarray:
+        """For each mass from 0 to `total`, the index at which the running sum passes it. Never one that holds 0.
+
+        `tree.find(rng.random(256) * tree.total)` draws in proportion to the values.
+        """
+        masses = as_numbers("masses", masses, np.float64)
+        if not self.total:
+            raise InputError("cannot draw: every value is 0")
+        if (wrong := masses[~((masses >= 0) & (masses <= self.total))]).size:
+            raise InputError(f"masses must be from 0 to the total, {self.total}, got {wrong[0]}")
+        found = np.empty(masses.size, np.int64)
+        descend(self._nodes, self._levels, masses.flatten(), found)
+        return found.reshape(masses.shape)
+
+    def __repr__(self) -> str:
+        return f"SumTree({self._capacity:,} values, total {self.total:g})"

@@ -1,0 +1,78 @@
+"""`TokenBudgetSampler`: rollouts of similar length together, never over a number of tokens."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rollstore.read import groups
+from rollstore.schema.errors import InputError, whole_number
+from rollstore.schema.field import RAW, STEP
+from rollstore.train.collate import Draw
+from rollstore.train.episodes import Episodes
+from rollstore.train.packing import Plan, Units, cut, even_out
+from rollstore.train.sampler import Sampler
+
+
+class TokenBudgetSampler(Sampler):
+    """Each episode once an epoch, in batches whose order is shuffled.
+
+    max_tokens: counts padding too, unless the dataset is packed. Tokens are the steps, and the entries of every
+    other axis on which the dataset reads plain integers, such as a prompt's.
+    by: an attribute, such as "group_id", whose groups stay whole.
+    """
+
+    def __init__(
+        self,
+        data: Episodes,
+        max_tokens: int,
+        by: str | None = None,
+        *,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        if not isinstance(data, Episodes):
+            raise InputError(f"a token budget needs Episodes, got {type(data).__name__}")
+        self._budget = whole_number("max_tokens", max_tokens, 1)
+        super().__init__(data, seed, rank, world_size, max_tokens=self._budget, by=by, packed=bool(data._packed))
+        episodes = np.arange(len(data))
+        self._units = units = Units.of(episodes, episodes if by is None else groups.labels(data.snapshot._column(by)))
+        tokens = _tokens(data)[units.items]
+        self._widths = np.maximum.reduceat(tokens, units.starts[:-1])
+        self._sizes = np.add.reduceat(tokens.sum(1), units.starts[:-1]) if data._packed else units.sizes
+        self._lengths = self._widths.sum(1)
+        if data._packed:
+            self._widths = np.ones((len(self._sizes), 1), np.int64)
+        costs = self._sizes * self._widths.sum(1)
+        if costs.max() > self._budget:
+            episode = data.snapshot.ids[units.items[units.starts[costs.argmax()]]]
+            what = f"episode {episode}" if by is None else f"the {by} group of episode {episode}"
+            raise InputError(f"{what} takes {costs.max()} tokens, more than max_tokens={self._budget}")
+        self._planned: tuple[tuple[int, int], Plan] | None = None
+
+    def _plan(self) -> Plan:
+        if not self._planned or self._planned[0] != (self._seed, self._epoch):
+            rng = np.random.default_rng([self._seed, self._epoch])
+            # Only units that cost the same change places, so every epoch has as many batches.
+            order = np.lexsort((rng.random(len(self._sizes)), self._sizes, *self._widths.T, self._lengths))
+            plan = Plan.of(order, even_out(cut(self._sizes[order], self._budget, self._widths[order]), self._world))
+            self._planned = (self._seed, self._epoch), Plan(order, rng.permutation(plan.spans))
+        return self._planned[1]
+
+    def __len__(self) -> int:
+        return self._plan().rounds(self._world)
+
+    def _batches(self, start: int) -> Iterator[Draw]:
+        return (Draw(self._units.members(units)) for units in self._plan().share(self._rank, self._world, start))
+
+
+def _tokens(data: Episodes) -> np.ndarray:
+    """int64 `[episodes, axes]`"""
+    is_timed = any(each.column.spec.is_timed for each in data._lists)
+    axes = {STEP: data.snapshot.lengths * is_timed}
+    for each in data._lists:
+        spec = each.column.spec
+        if spec.codec == RAW and not spec.shape and spec.numpy.kind in "iu":
+            axis = STEP if spec.is_timed else spec.axis
+            axes[axis] = np.maximum(axes.get(axis, 0), each.column.counts)
+    return np.stack(list(axes.values()), 1).astype(np.int64)

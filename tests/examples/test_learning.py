@@ -1,0 +1,28 @@
+"""Short runs of the examples that learn."""
+
+import re
+
+import rollstore as rs
+from tests.support import ROOT, run_script, tiny_language_model
+
+
+def before_and_after(name, *arguments):
+    last = run_script(ROOT / "examples" / name, *arguments).stdout.splitlines()[-1]
+    return map(float, re.search(r"(\S+) -> (\S+)", last).groups())
+
+
+def test_behaviour_cloning(tmp_path):
+    before, after = before_and_after("behaviour_cloning.py", tmp_path / "store", "--epochs", 3)
+    assert after > before + 0.3
+
+
+def test_offline_q_learning(tmp_path):
+    before, after = before_and_after("offline_q_learning.py", tmp_path / "store", "--updates", 1500)
+    assert after > 3 * before
+    assert len(rs.open(tmp_path / "store").select("priority > 0")) > 1000
+
+
+def test_grpo(tmp_path):
+    model = tiny_language_model(tmp_path / "model")
+    before, after = before_and_after("grpo.py", tmp_path / "store", "--model", model, "--rounds", 25)
+    assert after > before + 0.1
