@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import typer
 
 import rollstore as rs
-from rollstore_cli import info, ingest, query
+from rollstore_cli import compact, delete, info, ingest, query, tag, verify
 from rollstore_cli.output import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (ingest.ingest, query.query, info.info):
+for command in (ingest.ingest, query.query, info.info, delete.delete, verify.verify, compact.compact, tag.tag):
     app.command()(command)
 
 

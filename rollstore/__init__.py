@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rollstore.interop.gymnasium import record as record
     from rollstore.interop.ingest import ingest as ingest
     from rollstore.read.snapshot import Snapshot as Snapshot
+    from rollstore.replay.buffer import ReplayBuffer as ReplayBuffer
     from rollstore.schema.field import Field as Field
     from rollstore.store import Store as Store
     from rollstore.store import open as open
@@ -37,6 +38,7 @@ _HOMES = {
     "MiniBatchIterator": "train.minibatches",
     "Pad": "train.padding",
     "PrioritizedSampler": "train.prioritized",
+    "ReplayBuffer": "replay.buffer",
     "Snapshot": "read.snapshot",
     "Store": "store",
     "SumTree": "train.sumtree",

@@ -13,25 +13,33 @@ from rollstore.read.snapshot import Snapshot
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import Field
 from rollstore.schema.layout import find
+from rollstore.storage import tags, upkeep
 from rollstore.storage.database import EPISODES, Database, Version
 from rollstore.storage.folder import Folder
 from rollstore.storage.rows import Index
+from rollstore.storage.verify import Damage, verify
 from rollstore.write.annotations import annotate
 from rollstore.write.priorities import save_priorities
 from rollstore.write.sink import FLUSH_SECONDS, Sink
 from rollstore.write.writer import Writer
 
 
-def open(path: str | os.PathLike[str], *, create: bool = False) -> "Store":
-    """Open the store in a folder. With `create`, make it if the folder is missing or empty."""
-    return Store(Database(Folder(path), create))
+def open(path: str | os.PathLike[str], *, create: bool = False, version: str | None = None) -> "Store":
+    """Open the store in a folder.
+
+    create: make it if the folder is missing or empty.
+    version: a tag. The store is then as it was when tagged, and read-only.
+    """
+    return Store(Database(Folder(path), create and version is None), version)
 
 
 class Store:
     """Made by `rollstore.open`. Every call sees what has been committed by then, by any process."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, tag: str | None = None) -> None:
         self._database = database
+        self._tag = tag
+        self._pinned = None if tag is None else tags.versions(database, tag)
 
     @property
     def path(self) -> str:
@@ -49,7 +57,7 @@ class Store:
         return True
 
     def __repr__(self) -> str:
-        return f"Store({self.path!r})"
+        return f"Store({self.path!r}{f', version={self._tag!r}' if self._tag else ''})"
 
     def writer(
         self,
@@ -98,15 +106,48 @@ class Store:
 
     def table(self) -> Any:
         """The `episodes` table, as LanceDB opens it."""
-        return self._database.lancedb_table(EPISODES, 0)
+        return self._database.lancedb_table(EPISODES, self._pinned[EPISODES] if self._pinned else 0)
+
+    def delete(self, where: str, parameters: Sequence[Any] | None = None) -> int:
+        """Delete the episodes for which an SQL condition holds, and count them. `compact` frees their space."""
+        if where is None:
+            raise InputError("delete needs a condition; 'true' deletes every episode")
+        return self._writable().episodes.delete(_matching(self._version(), where, parameters).ids)
+
+    def compact(self) -> int:
+        """Merge small files, and free the space that no episode, tag, open snapshot or running writer needs.
+
+        Returns by how many bytes the store has shrunk.
+        """
+        before = self._writable().size()
+        upkeep.compact(self._database)
+        return before - self._database.size()
+
+    def verify(self, *, repair: bool = False) -> list[Damage]:
+        """Read everything and list what is damaged. With `repair`, set that aside and keep the rest."""
+        return verify(self._writable() if repair else self._database, self._version(), repair)
+
+    def tag(self, name: str, *, exist_ok: bool = False) -> None:
+        """Keep the store as it is now, for `rollstore.open(path, version=name)`. A tag never moves."""
+        tags.add(self._writable(), name, exist_ok)
+
+    def untag(self, name: str) -> None:
+        tags.remove(self._writable(), name)
+
+    @property
+    def tags(self) -> list[str]:
+        """Oldest first."""
+        return list(tags.read(self._database))
 
     def _save_priorities(self, name: str, ids: np.ndarray, steps: np.ndarray | None, raw: np.ndarray) -> None:
         save_priorities(self._writable(), name, ids, steps, raw)
 
     def _version(self) -> Version:
-        return self._database.version()
+        return self._database.version(self._pinned)
 
     def _writable(self) -> Database:
+        if self._pinned:
+            raise InputError(f"the store was opened at the tag {self._tag!r}, which is read-only")
         return self._database
 
 

@@ -1,5 +1,6 @@
 """Turning selected rows of a version into a `Snapshot`."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,16 @@ from rollstore.storage.rows import Index, Rows
 Source = tuple[Rows, np.ndarray]  # a table, and the address in it of each selected episode
 
 
-def build_snapshot(version: Version, index: Index, origin: Any) -> Snapshot:
+def build_snapshot(version: Version, index: Index, origin: Any, only: Collection[str] | None = None) -> Snapshot:
     specs, episodes = version.specs, version.episodes
     fragments = np.unique(index.addresses >> 32).tolist()
-    sources: dict[str, list[Source]] = {name: [] for name in specs if name != "id"}
+    sources: dict[str, list[Source]] = {name: [] for name in specs if name != "id" and (only is None or name in only)}
     for name in sources.keys() & episodes.specs.keys():
         if name == "length" or episodes.written(name, fragments):
             sources[name].append((episodes, index.addresses))
     for name, rows in version.annotations.items():
-        sources[name].append((rows, rows.index.lookup(index.ids)))
+        if name in sources:
+            sources[name].append((rows, rows.lookup(index.ids)))
 
     columns: dict[str, Column] = {"id": ScalarColumn(ID, index.ids.copy(), np.ones(len(index.ids), bool))}
     for name, layers in sources.items():
@@ -57,7 +59,7 @@ def _frames(media: Rows, spec: Spec, episodes: Rows, addresses: np.ndarray) -> F
     references, clip_counts = list_values(spec, array), list_counts(array)
     starts = starts_of(references[:, 2])
     bases = starts[starts_of(np.maximum(clip_counts, 0))]
-    chunks: Layout = media.layout("data", media.index.lookup(references[:, 0]))
+    chunks: Layout = media.layout("data", media.lookup(references[:, 0]))
     clips = chunks.rows
     clips[clips[:, COUNT] < 0, PAGE] = -1
     clips[:, 2] = references[:, 1]

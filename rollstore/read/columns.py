@@ -44,6 +44,9 @@ class Column:
         """`[N, ...]`: one entry of each episode. Entry -1 is a blank: zeros, or None."""
         raise NotImplementedError
 
+    def check(self) -> None:
+        """Raise if a read of the column's files has faulted."""
+
     def window(
         self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, look: Look = AS_STORED
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -104,6 +107,9 @@ class MappedColumn(Column):
     @property
     def counts(self) -> np.ndarray:
         return self.rows[:, COUNT]
+
+    def check(self) -> None:
+        self.pages.check()
 
     def take(self, episodes: np.ndarray) -> "MappedColumn":
         return type(self)(self.spec, self.pages, self.rows[episodes])

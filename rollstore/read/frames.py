@@ -55,6 +55,9 @@ class FrameColumn(Column):
     def take(self, episodes: np.ndarray) -> "FrameColumn":
         return replace(self, bases=self.bases[episodes], lengths=self.lengths[episodes])
 
+    def check(self) -> None:
+        self.pages.check()
+
     def locate(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """`[N, 3]`: the page and offset of each frame's chunk, and its number in the chunk."""
         numbers = self.bases[episodes] + entries

@@ -7,17 +7,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rollstore.read import faults
 from rollstore.schema.errors import StorageError
 from rollstore.schema.layout import Page
 
 
 class _File:
     def __init__(self, path: str) -> None:
+        self.path, self.faulted = path, False
         try:
             with pa.memory_map(path) as file:
                 self.bytes = np.frombuffer(file.read_buffer(), np.uint8)
         except OSError as error:
             raise StorageError(f"cannot map {path}: {error}") from None
+        faults.watch(self)
 
 
 _files: weakref.WeakValueDictionary[str, _File] = weakref.WeakValueDictionary()
@@ -48,6 +51,16 @@ class Pages:
     @cached_property
     def buffers(self) -> list[np.ndarray]:
         return [self.content(number) for number in range(len(self.pages))]
+
+    def check(self) -> None:
+        """Call after reading, if `faults.happened`."""
+        for file in self._mapped.values():
+            if file.faulted:
+                raise StorageError(f"{file.path} was cut short or became unreadable in use; run `rollstore verify`")
+
+    def map(self) -> None:
+        for number in range(len(self.pages)):
+            self.content(number)
 
     def blob(self, number: int, offset: int) -> memoryview:
         """The text or chunk that lies `offset` entries after the beginning of a page."""

@@ -70,7 +70,9 @@ class Snapshot:
         episode: dict[str, Any] = dict.fromkeys(BUILTIN)
         for name, column in self._columns.items():
             if (count := int(column.counts[index])) >= 0:
-                episode[name] = _plain(column.spec, column.run(index, 0, count))
+                entries = column.run(index, 0, count)
+                column.check()
+                episode[name] = _plain(column.spec, entries)
         return episode
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

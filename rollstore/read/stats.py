@@ -26,6 +26,7 @@ def blocks(column: Column) -> Iterator[np.ndarray]:
             yield column.spread(episodes, starts_of(counts[episodes])[:-1], total)
         for start in range(0, counts[last], limit):
             yield column.run(last, start, min(start + limit, counts[last]))
+    column.check()
 
 
 class Stats:

@@ -57,6 +57,10 @@ def _flatten_into(flat: dict[str, Any], name: str, value: Any) -> None:
             _flatten_into(flat, f"{name}/{clean(str(key))}", part)
 
 
+def listed(given: str | Iterable[str]) -> list[str]:
+    return [clean(name) for name in ([given] if isinstance(given, str) else given)]
+
+
 def is_observation(name: str) -> bool:
     return name == "observation" or name.startswith("observation/")
 

@@ -1,5 +1,6 @@
 """An annotation's table: `id`, the value and `checksum`, one row for each annotated episode."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from rollstore.schema.arrow import build_column
+from rollstore.schema.errors import StorageError
 from rollstore.schema.field import ID, Spec
+from rollstore.storage import upkeep
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import Database
 from rollstore.storage.rows import Rows
@@ -16,6 +19,15 @@ from rollstore.storage.rows import Rows
 def stored(database: Database, name: str) -> Rows | None:
     table = database.annotation(name)
     return table.latest() if table.manifests() else None
+
+
+def tidy(database: Database, name: str) -> None:
+    """Call without the commit lock. The annotation is stored by now, so a failure here is only a warning."""
+    try:
+        if stored(database, name):
+            upkeep.tidy(database, [database.annotation(name)])
+    except StorageError as error:
+        warnings.warn(f"{error}; nothing is lost", stacklevel=4)
 
 
 def put(database: Database, spec: Spec, ids: np.ndarray, values: Sequence[Any], replace: bool = False) -> None:
@@ -31,5 +43,5 @@ def put(database: Database, spec: Spec, ids: np.ndarray, values: Sequence[Any], 
     if replace:
         table.replace(data)
     else:
-        old = table.latest().index.lookup(ids)
+        old = table.latest().lookup(ids)
         table.commit(table.stage(data) if kept else [], delete=old[old >= 0])

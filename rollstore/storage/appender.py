@@ -1,7 +1,6 @@
 """One writer's commits: chunks first, then the episodes that refer to them."""
 
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ import pyarrow as pa
 
 from rollstore.schema.arrow import build_column
 from rollstore.schema.field import Spec
+from rollstore.storage import upkeep
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import MEDIA_SCHEMA, Database, lease_content
 from rollstore.storage.failures import reported
@@ -26,17 +26,16 @@ class Appender:
         self._database = database
         # A chunk's id is its writer's number times 2**32 plus a count, so writers need not agree on them.
         self.first_chunk = self.next_floor = database.reserve("writer", 1) << 32
-        self._since = time.time()
         with reported(f"write to {database.folder.uri}"):
-            self._lease = database.lease(chunk=self.first_chunk, since=self._since)
+            self._lease = database.lease(chunk=self.first_chunk)
 
     def append(self, chunks: Sequence[ChunkRow], rows: Sequence[Mapping[str, tuple[Spec, Any]]], retry: bool) -> None:
         """With `retry`, leave out whatever an attempt that seemed to fail did commit."""
         database = self._database
         if retry:
-            chunks = _missing(database.media, chunks, [chunk.id for chunk in chunks])
-            rows = _missing(database.episodes, rows, [row["id"][1] for row in rows])
-        self._since = time.time()
+            with reported(f"commit to {database.folder.uri}"), database.folder.lock():
+                chunks = _missing(database.media, chunks, [chunk.id for chunk in chunks])
+                rows = _missing(database.episodes, rows, [row["id"][1] for row in rows])
         staged = []
         if chunks:
             table = pa.table(list(zip(*chunks, strict=True)), schema=MEDIA_SCHEMA.remove(3))
@@ -61,10 +60,10 @@ class Appender:
     def protect_from(self, chunk: int) -> None:
         with self._database.folder.lock():
             self.next_floor = max(chunk, self.next_floor)
-            self._lease.update(lease_content(chunk=self.next_floor, since=self._since))
+            self._lease.update(lease_content(chunk=self.next_floor))
 
-    def tidy(self, report: Callable[[str], None]) -> None:
-        pass
+    def tidy(self) -> None:
+        upkeep.tidy(self._database, [self._database.media, self._database.episodes])
 
     def close(self) -> None:
         self._lease.release()
@@ -72,5 +71,5 @@ class Appender:
 
 def _missing(table: Table, items: Sequence[Any], ids: list[int]) -> list[Any]:
     table.sync_latest()
-    addresses = table.latest().index.lookup(np.array(ids, np.int64))
+    addresses = table.latest().lookup(np.array(ids, np.int64))
     return [item for item, address in zip(items, addresses, strict=True) if address < 0]

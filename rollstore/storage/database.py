@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,8 +62,7 @@ class Version:
 
 
 def lease_content(**content: Any) -> bytes:
-    """A reader's lease names `versions`. A writer's names the first `chunk` it may yet refer to, and `since`
-    when it may have staged files."""
+    """A reader's lease names `versions`. A writer's names the first `chunk` that it may yet refer to."""
     return json.dumps(content).encode().ljust(128)
 
 
@@ -132,6 +131,10 @@ class Database:
             except OSError:  # so is one on a full disk
                 return Version(tables, None)
 
+    def size(self) -> int:
+        with reported(f"read {self.folder.uri}"):
+            return sum(entry.size for entry in self.folder.files().values())
+
     def lease(self, **content: Any) -> Lease:
         with self.folder.lock():
             return self.folder.lease(lease_content(**content))
@@ -150,6 +153,12 @@ class Database:
             counters = self._counters()
             if counters[counter] == unused.stop:
                 self.folder.write(COUNTERS, json.dumps(counters | {counter: unused.start}).encode())
+
+    def reserved(self, counter: str) -> int:
+        """How many numbers have been handed out, or 0 if that is not known."""
+        with suppress(ValueError):
+            return int(json.loads(self.folder.read(COUNTERS) or b"")[counter])
+        return 0
 
     def _counters(self) -> dict[str, int]:
         try:

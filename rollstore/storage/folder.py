@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import threading
 import uuid
 import weakref
@@ -76,6 +77,8 @@ def _read_lease(path: str) -> bytes | None:
 class Folder:
     """Names are relative to the store, with slashes."""
 
+    is_local = True
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.uri = os.path.abspath(os.path.expanduser(path))
 
@@ -96,6 +99,7 @@ class Folder:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
         os.replace(scratch, self.path(name))
         self.sync([os.path.dirname(name)])
 
@@ -121,6 +125,15 @@ class Folder:
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self.path(name))
+
+    def keep(self, name: str, copy: str) -> None:
+        """Give a file a second name, if it is there."""
+        os.makedirs(os.path.dirname(self.path(copy)), exist_ok=True)
+        with suppress(FileNotFoundError, FileExistsError):
+            try:
+                os.link(self.path(name), self.path(copy))
+            except PermissionError:  # a file system without hard links
+                shutil.copyfile(self.path(name), self.path(copy))
 
     def sync(self, names: Iterable[str]) -> None:
         """Force files, and the folders that list them, to disk. Lance never does."""

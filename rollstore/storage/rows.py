@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from rollstore.schema.arrow import one_array
+from rollstore.schema.errors import StorageError
 from rollstore.schema.field import CHECKSUM, Spec
 from rollstore.schema.layout import PAGE, Layout, find, spans
 from rollstore.storage.cache import cached_column
@@ -34,10 +36,23 @@ class Index(NamedTuple):
         return np.where(at < 0, -1, self.addresses[at]) if len(self.ids) else at
 
 
+def _sorted(index: Index) -> Index:
+    return index if (index.ids[1:] > index.ids[:-1]).all() else index.take(np.argsort(index.ids, kind="stable"))
+
+
+def files_of(fragment: Any) -> list[str]:
+    """A fragment's files, relative to its table."""
+    files = [f"data/{file.path}" for file in fragment.files]
+    files += [f"data/{overlay.data_file.path}" for overlay in fragment.overlays or ()]
+    return [*files, fragment.deletion_file.path(fragment.id)] if fragment.deletion_file else files
+
+
 class Rows:
     """A table at one version, which never changes. Every table has an int64 column `id`."""
 
-    def __init__(self, folder: Folder, home: str, dataset: Any) -> None:
+    def __init__(self, folder: Folder, home: str, dataset: Any, indexes: dict[tuple[Any, ...], Index]) -> None:
+        """indexes: the ids of single fragments, shared between a table's versions so that each is read once."""
+        self._indexes = indexes
         self.folder = folder
         self.home = home
         self.uri = folder.path(home)
@@ -77,19 +92,77 @@ class Rows:
     def size(self, fragment: int) -> int:
         return sum(file.file_size_bytes or 0 for file in self.fragments[fragment].files)
 
+    def check_sizes(self, fragment: int) -> None:
+        for file in self.fragments[fragment].files:
+            entry = self.folder.stat(f"{self.home}/data/{file.path}")
+            if entry is None or (file.file_size_bytes or entry.size) != entry.size:
+                problem = f"it has {entry.size} bytes, not {file.file_size_bytes}" if entry else "it is missing"
+                raise StorageError(f"{self.uri}/data/{file.path} is damaged, so run `rollstore verify`: {problem}")
+
+    def check_mapping(self, fragment: int) -> None:
+        with reported(f"read {self.uri}"):
+            for field in self.schema if self.folder.is_local else ():
+                if pa.types.is_large_list(field.type) or field.type in (pa.large_string(), pa.large_binary()):
+                    map_column(self.uri, self.fragments[fragment], self._field_ids[field.name], field.type)
+
+    @cached_property
+    def files(self) -> set[str]:
+        return {name for fragment in self.fragments.values() for name in files_of(fragment)}
+
+    @cached_property
+    def keys(self) -> dict[int, tuple[Any, ...]]:
+        """For each fragment, something that changes whenever its rows do."""
+        return {number: (number, *files_of(fragment)) for number, fragment in self.fragments.items()}
+
     @cached_property
     def index(self) -> Index:
         return self.index_of(self.fragments)
 
     def index_of(self, fragments: Collection[int]) -> Index:
+        parts = self._fragment_indexes(fragments)
+        return _sorted(Index(*map(np.concatenate, zip(self.read_index([]), *parts, strict=True))))
+
+    def lookup(self, ids: np.ndarray) -> np.ndarray:
+        """As `index.lookup`, at a cost that does not grow with the number of rows."""
+        if "index" in self.__dict__ or len(ids) * len(self.fragments) > 1 << 20:
+            return self.index.lookup(ids)
+        addresses = np.full(len(ids), -1)
+        for part in self._fragment_indexes(self.fragments):
+            np.maximum(addresses, part.lookup(ids), out=addresses)
+        return addresses
+
+    def _fragment_indexes(self, fragments: Collection[int]) -> list[Index]:
+        found = {number: self._indexes.get(self.keys[number]) for number in fragments}
+        if unread := sorted(number for number, index in found.items() if index is None):
+            index = self.read_index(unread)
+            index = index.take(np.argsort(index.addresses >> 32, kind="stable"))
+            edges = np.searchsorted(index.addresses >> 32, [*unread, unread[-1] + 1]).tolist()
+            for number, start, stop in zip(unread, edges, edges[1:], strict=False):
+                found[number] = self._indexes[self.keys[number]] = index.take(slice(start, stop))
+            for key in set(self._indexes) - set(self.keys.values()):
+                self._indexes.pop(key, None)
+        return [index for index in found.values() if index is not None]
+
+    def read_index(self, fragments: Collection[int]) -> Index:
         if not fragments:
             return Index(np.zeros(0, np.int64), np.zeros(0, np.int64))
-        with reported(f"read {self.uri}"):
+        with self._reading(fragments):
             chosen = [self.dataset.get_fragment(number) for number in fragments]
             scanner = self.dataset.scanner(columns=["id"], fragments=chosen, with_row_address=True, batch_size=1 << 16)
             table = scanner.to_table()
-        index = Index(table["id"].to_numpy(), table["_rowaddr"].to_numpy().view(np.int64))
-        return index if (index.ids[1:] > index.ids[:-1]).all() else index.take(np.argsort(index.ids, kind="stable"))
+        return _sorted(Index(table["id"].to_numpy(), table["_rowaddr"].to_numpy().view(np.int64)))
+
+    @contextmanager
+    def _reading(self, fragments: Collection[int]) -> Iterator[None]:
+        """Where Lance fails, name the file that is missing or cut short, if one is."""
+        try:
+            with reported(f"read {self.uri}"):
+                yield
+        except StorageError:
+            with reported(f"read {self.uri}"):
+                for number in fragments:
+                    self.check_sizes(number)
+            raise
 
     def take(self, addresses: np.ndarray, columns: Sequence[str]) -> pa.Table:
         """Columns of the given rows, in their order, through Lance. An address of -1 gives NULL."""
@@ -101,7 +174,7 @@ class Rows:
             return schema.empty_table()
         numbers, counts = np.unique(addresses >> 32, return_counts=True)
         stored = [name for name in columns if self.written(name, numbers.tolist())]
-        with reported(f"read {self.uri}"):
+        with self._reading(numbers.tolist()):
             quoted = {f"c{at}": f"`{name}`" for at, name in enumerate(stored)}
             if not stored:
                 table = pa.table({})
@@ -131,7 +204,7 @@ class Rows:
         result = Layout.absent(len(addresses))
         numbers = addresses >> 32
         order = np.argsort(numbers, kind="stable")
-        with reported(f"read {name!r} from {self.uri}"):
+        with self._reading(np.unique(numbers[numbers >= 0]).tolist()):
             for members in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
                 if len(members) and numbers[members[0]] >= 0:
                     part = self._fragment_layout(name, int(numbers[members[0]]), addresses[members])

@@ -15,7 +15,7 @@ from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
 from rollstore.storage.failures import reported
 from rollstore.storage.folder import HOME, Folder
-from rollstore.storage.rows import Rows
+from rollstore.storage.rows import Index, Rows
 
 # The last version in which fixed-width values are plain bytes.
 FILE_FORMAT = "2.0"
@@ -31,6 +31,7 @@ class Table:
         self.home = f"{name}.lance"
         self.uri = folder.path(self.home)
         self._latest: tuple[object, Rows] | None = None
+        self._indexes: dict[tuple[Any, ...], Index] = {}
 
     def create(self, schema: pa.Schema) -> None:
         """Make the table unless it is there. It is built aside and renamed, so a crash leaves none of it."""
@@ -54,7 +55,7 @@ class Table:
 
     def at(self, version: int) -> Rows:
         with reported(f"open version {version} of {self.uri}"):
-            return Rows(self.folder, self.home, lance.dataset(self.uri, version=version))
+            return Rows(self.folder, self.home, lance.dataset(self.uri, version=version), self._indexes)
 
     def latest(self) -> Rows:
         manifests = self.manifests()
@@ -92,10 +93,10 @@ class Table:
             return rows
         return self.latest()
 
-    def stage(self, data: pa.Table | pa.RecordBatchReader) -> list[Fragment]:
+    def stage(self, data: pa.Table | pa.RecordBatchReader, rows: Rows | None = None) -> list[Fragment]:
         """Write and sync data files, which no reader sees until they are committed."""
         with reported(f"write to {self.uri}"):
-            fragments = write_fragments(data, self.latest().dataset, schema=data.schema)
+            fragments = write_fragments(data, (rows or self.latest()).dataset, schema=data.schema)
             self._sync_files(fragments)
             return list(fragments)
 
@@ -107,6 +108,9 @@ class Table:
         """One new version: with staged fragments, without the fragments `drop` and the row addresses `delete`."""
         with reported(f"commit to {self.uri}"), self.folder.lock():
             dataset = self.latest().dataset
+            for file in (file.path for fragment in add for file in fragment.files):
+                if not self.folder.stat(f"{self.home}/data/{file}"):
+                    raise StorageError(f"cannot commit to {self.uri}: {file} waited so long that it was cleaned up")
             removed, updated = list(drop), []
             for number in np.unique(delete >> 32).tolist() if delete is not None else []:
                 assert delete is not None
@@ -122,6 +126,14 @@ class Table:
                 else lance.LanceOperation.Append(list(add))
             )
             self._published(lance.LanceDataset.commit(dataset, operation, read_version=dataset.version))
+
+    def delete(self, ids: np.ndarray) -> int:
+        """Delete the rows that have these ids, and count them."""
+        with reported(f"commit to {self.uri}"), self.folder.lock():
+            addresses = self.latest().lookup(ids)
+            if len(addresses := addresses[addresses >= 0]):
+                self.commit(delete=addresses)
+        return len(addresses)
 
     def replace(self, data: pa.Table) -> None:
         """One new version that holds `data` alone, in its schema."""
@@ -147,7 +159,10 @@ class Table:
     def _published(self, dataset: Any) -> None:
         manifest = self.manifests()[dataset.version]
         self.folder.sync([manifest])
-        self._latest = (dataset.version, self.folder.stat(manifest)), Rows(self.folder, self.home, dataset)
+        self._latest = (
+            (dataset.version, self.folder.stat(manifest)),
+            Rows(self.folder, self.home, dataset, self._indexes),
+        )
 
     def sync_latest(self) -> None:
         manifests = self.manifests()

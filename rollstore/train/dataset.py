@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rollstore.read import faults
 from rollstore.read.snapshot import Snapshot
 from rollstore.schema.errors import InputError
 from rollstore.train.collate import Draw, LazyBatch
@@ -47,13 +48,7 @@ class Dataset(torch.utils.data.Dataset):
         return self._at(*self._items.locate(_as_indices(indices)))
 
     def _at(self, episodes: np.ndarray, steps: np.ndarray, weights: np.ndarray | None = None) -> Any:
-        batch = self._gather(episodes, steps)
-        batch["key"] = np.empty((len(episodes), 2), np.int64)
-        make_keys(self.snapshot.ids, episodes, steps, batch["key"])
-        if weights is not None:
-            batch["weight"] = weights
-        for name, values in batch.items():
-            batch[name] = to_tensor(values)
+        batch = finished(self._gather(episodes, steps), self._picks, self.snapshot.ids, episodes, steps, weights)
         return self._transform(batch) if self._transform else batch
 
     def __getitem__(self, index: int) -> Any:
@@ -66,6 +61,27 @@ class Dataset(torch.utils.data.Dataset):
     def __repr__(self) -> str:
         fields = ", ".join(each.name for each in self._picks)
         return f"{type(self).__name__}({len(self):,} items from {len(self.snapshot):,} episodes: {fields})"
+
+
+def finished(
+    batch: Gathered,
+    picks: list[Pick],
+    ids: np.ndarray,
+    episodes: np.ndarray,
+    steps: np.ndarray,
+    weights: np.ndarray | None,
+) -> dict[str, Any]:
+    """What was gathered, with its keys and weights, as tensors."""
+    if faults.happened:
+        for each in picks:
+            each.column.check()
+    batch["key"] = np.empty((len(episodes), 2), np.int64)
+    make_keys(ids, episodes, steps, batch["key"])
+    if weights is not None:
+        batch["weight"] = weights
+    for name, values in batch.items():
+        batch[name] = to_tensor(values)
+    return batch
 
 
 def _as_indices(indices: Indices) -> np.ndarray:

@@ -30,8 +30,7 @@ class Pick(NamedTuple):
 
 def named(fields: str | Iterable[str], specs: Collection[str]) -> list[str]:
     """Column names, with `observation` standing for all that is nested under it."""
-    asked = [fields] if isinstance(fields, str) else fields
-    return list(dict.fromkeys(found for name in asked for found in names.expand(name, specs)))
+    return list(dict.fromkeys(found for name in names.listed(fields) for found in names.expand(name, specs)))
 
 
 def is_default(spec: Spec) -> bool:

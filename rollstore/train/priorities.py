@@ -84,6 +84,19 @@ class Priorities:
         self.raw[slots], self.unsaved[slots] = raw, False
         self.tree.update(slots, (np.where(np.isnan(raw), self.default, raw) + self._eps) ** self._alpha)
 
+    def admit_unseen(self, slots: np.ndarray) -> None:
+        self.raw[slots], self.unsaved[slots] = np.nan, False
+        powered = np.full(len(slots), (self.default + self._eps) ** self._alpha)
+        set_leaves(self.tree._nodes, self.tree._levels, slots, powered)
+
+    def rearrange(self, kept: np.ndarray) -> None:
+        """Move the slots `kept` to the front, and empty the rest."""
+        powered, count = self.tree[kept], len(kept)
+        self.raw[:count], self.unsaved[:count] = self.raw[kept], self.unsaved[kept]
+        self.raw[count:], self.unsaved[count:] = np.nan, False
+        self.tree = SumTree(len(self.tree))
+        self.tree.update(np.arange(count), powered)
+
     def update(self, slots: np.ndarray, values: np.ndarray) -> None:
         """Slot -1 is skipped."""
         powered = np.empty(len(slots))

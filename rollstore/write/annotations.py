@@ -57,6 +57,7 @@ def annotate(database: Database, name: str, values: Mapping[int, Any] | pa.Table
         for at, row in zip(present.tolist(), rows, strict=True):
             given[at] = row
         annotations.put(database, spec, ids, given, replace=is_unused)
+    annotations.tidy(database, name)
     return len(ids)
 
 
@@ -65,7 +66,7 @@ def _checked_ids(keys: Any, episodes: Rows) -> np.ndarray:
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         raise InputError(f"episode ids must be integers, got {ids.dtype.name} such as {keys[0]!r}")
     ids = ids.astype(np.int64)
-    if (missing := ids[episodes.index.lookup(ids) < 0]).size:
+    if (missing := ids[episodes.lookup(ids) < 0]).size:
         raise InputError(f"there is no episode {missing[0]} in {episodes.folder.uri}")
     unique, counts = np.unique(ids, return_counts=True)
     if len(unique) < len(ids):
@@ -121,7 +122,7 @@ def _typed(catalog: Catalog, name: str, entries: Any, axis: str, spec: Spec | No
 
 def _counts(episodes: Rows, name: str, axis: str, ids: np.ndarray) -> list[int]:
     """The length of an axis in each episode, and -1 where nothing recorded fixes it."""
-    addresses = episodes.index.lookup(ids)
+    addresses = episodes.lookup(ids)
     counts = lengths_at(episodes, addresses) if axis == STEP else np.full(len(ids), -1)
     for other in () if axis == STEP else episodes.specs.values():
         if other.axis == axis and other.is_image:
@@ -147,7 +148,7 @@ def _from_rows(table: pa.Table, episodes: Rows) -> dict[int, Any]:
     if table.num_columns == 2:
         return dict(zip(_checked_ids(ids, episodes).tolist(), values.to_pylist(), strict=True))
     ids, owners = np.unique(ids, return_inverse=True)
-    lengths = lengths_at(episodes, episodes.index.lookup(_checked_ids(ids, episodes)))
+    lengths = lengths_at(episodes, episodes.lookup(_checked_ids(ids, episodes)))
     steps = table.column(1).to_numpy()
     if steps.dtype.kind not in "iu" or ((steps < 0) | (steps >= lengths[owners])).any():
         raise InputError("the second column must hold step numbers within each episode")

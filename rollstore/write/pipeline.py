@@ -1,4 +1,4 @@
-"""The writer's two threads: one encodes frames, the other commits in groups."""
+"""The writer's threads: one encodes frames, one commits in groups, and one tidies the tables."""
 
 import hashlib
 import threading
@@ -60,7 +60,7 @@ class _Frames(NamedTuple):
 
 
 class Pipeline:
-    """Work passes through both threads in order, so an episode is never committed before its frames.
+    """Work passes through the first two threads in order, so an episode is never committed before its frames.
 
     What a failed commit held stays pending and is tried again.
     """
@@ -75,7 +75,7 @@ class Pipeline:
         self._queued_bytes = self._pending_bytes = 0
         self._due = float("inf")
         # Jobs are numbered as they arrive. These count how many have reached each stage.
-        self._given = self._encoded = self._wanted = self._committed = 0
+        self.given = self._encoded = self._wanted = self.committed = 0
         self._attempts_begun = self._last_failed = 0
         self._failure: RollstoreError | None = None
         self._reports: deque[RollstoreError | str] = deque()
@@ -87,7 +87,7 @@ class Pipeline:
         self.commits = 0
         self._threads = [
             threading.Thread(target=work, name=f"rollstore{work.__name__}", daemon=True)
-            for work in (self._encode_jobs, self._commit_groups)
+            for work in (self._encode_jobs, self._commit_groups, self._tidy_tables)
         ]
         for thread in self._threads:
             thread.start()
@@ -113,7 +113,7 @@ class Pipeline:
             self._state.wait_for(lambda: self._queued_bytes < ENCODE_BACKLOG)
             self._jobs.append((job, size))
             self._queued_bytes += size
-            self._given += 1
+            self.given += 1
             self._state.notify_all()
 
     def check(self) -> None:
@@ -132,13 +132,13 @@ class Pipeline:
 
     def flush(self) -> None:
         with self._state:
-            wanted = self._wanted = self._given
+            wanted = self._wanted = self.given
             self._state.wait_for(lambda: self._encoded >= wanted)
-            if self._committed < wanted:
+            if self.committed < wanted:
                 begun, self._due = self._attempts_begun, 0
                 self._state.notify_all()
-                self._state.wait_for(lambda: self._committed >= wanted or self._last_failed > begun)
-            if self._committed < wanted:
+                self._state.wait_for(lambda: self.committed >= wanted or self._last_failed > begun)
+            if self.committed < wanted:
                 assert self._failure
                 raise self._failure
         self.check()
@@ -228,10 +228,27 @@ class Pipeline:
                     self._state.wait(min(wait, 3600))
                 if self._stopping:
                     return
-            if self._commit_pending():
-                self._appender.tidy(self._reports.append)
+            self._commit_pending()
 
-    def _commit_pending(self) -> bool:
+    def _tidy_tables(self) -> None:
+        """On a thread of its own, so that `flush` never waits for a compaction."""
+        tidied, resting_until = 0, 0.0
+        while True:
+            with self._state:
+                while self.commits == tidied and not self._stopping:
+                    self._state.wait()
+                if self.commits == tidied:
+                    return
+                tidied = self.commits
+            try:
+                if time.monotonic() > resting_until:
+                    self._appender.tidy()
+            except StorageError as error:
+                if not resting_until:
+                    self._reports.append(f"{error}; nothing is lost, but small files pile up until that works")
+                resting_until = time.monotonic() + 60
+
+    def _commit_pending(self) -> None:
         with self._state:
             chunks, rows = list(self._chunks), list(self._rows)
             upto, size, self._due = self._encoded, self._pending_bytes, float("inf")
@@ -242,24 +259,23 @@ class Pipeline:
             failure = StorageError(f"{error}. {len(rows)} episodes are kept in memory; flush() tries again")
             failure.__cause__ = error
             with self._state:
-                if not self._failure and self._wanted <= self._committed:  # else `flush` reports it
+                if not self._failure and self._wanted <= self.committed:  # else `flush` reports it
                     self._reports.append(failure)
                 self._failure, self._last_failed = failure, self._attempts_begun
                 self._due = min(self._due, time.monotonic() + max(self._flush_seconds, 1))
                 self._state.notify_all()
-            return False
+            return
         with self._state:
             del self._chunks[: len(chunks)], self._rows[: len(rows)], rows
             if self._failure:  # made good, so no longer worth reporting
                 self._reports = deque(r for r in self._reports if getattr(r, "__cause__", None) is None)
             self._pending_bytes -= size
-            self._committed, self._failure = upto, None
+            self.committed, self._failure = upto, None
             self.commits += 1
             if self._pending_bytes < COMMIT_BYTES and self._wanted <= upto:
                 self._due = time.monotonic() + self._flush_seconds if self._rows else float("inf")
             self._appender.next_floor = self._floor()
             self._state.notify_all()
-        return True
 
     def _floor(self) -> int:
         """The first chunk that an episode of this writer may yet refer to."""

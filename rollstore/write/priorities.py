@@ -24,17 +24,17 @@ def save_priorities(database: Database, name: str, ids: np.ndarray, steps: np.nd
         is_fixed = name in episodes.specs or (known and (known.codec, known.shape) != (RAW, ()))
         if known and is_fixed and not known.same_type(spec):
             raise InputError(f"{name!r} is {known.describe()}, and priorities are {spec.describe()}: use another name=")
-        alive = episodes.index.lookup(ids) >= 0
+        alive = episodes.lookup(ids) >= 0
         ids, raw, steps = ids[alive], raw[alive], None if steps is None else steps[alive]
         if not len(ids):
             return
         # Priorities that were seeded as integers, or one to an episode, are widened to hold these.
         widen = old is not None and not old.specs[name].same_type(spec)
         written = np.union1d(ids, old.index.ids) if old and widen else np.unique(ids)
-        written = written[episodes.index.lookup(written) >= 0]
+        written = written[episodes.lookup(written) >= 0]
         counts = np.ones(len(written), int)
         if spec.axis == STEP:
-            counts = lengths_at(episodes, episodes.index.lookup(written))
+            counts = lengths_at(episodes, episodes.lookup(written))
         starts = np.cumsum(counts) - counts
         flat = np.full(counts.sum(), np.nan)
         for layer in (episodes if name in episodes.specs else None, old):
@@ -49,11 +49,12 @@ def save_priorities(database: Database, name: str, ids: np.ndarray, steps: np.nd
         else:
             flat[starts[owners] + steps] = raw
         annotations.put(database, spec, written, np.split(flat, starts[1:]) if spec.axis == STEP else list(flat), widen)
+    annotations.tidy(database, name)
 
 
 def _overlay(flat: np.ndarray, rows: Rows, name: str, ids: np.ndarray, counts: np.ndarray) -> None:
     """Write what a table holds for `ids` over `flat`, which has `counts` entries for each."""
-    array, spec = one_array(rows.take(rows.index.lookup(ids), [name]).column(0)), rows.specs[name]
+    array, spec = one_array(rows.take(rows.lookup(ids), [name]).column(0)), rows.specs[name]
     if spec.is_scalar:
         values = np.repeat(array.cast("float64").to_numpy(zero_copy_only=False), counts)
         np.copyto(flat, values, where=~np.isnan(values))

@@ -50,11 +50,15 @@ class Sink:
         self._keys: dict[str, int] | None = None
         atexit.register(self.close)
 
+    @property
+    def is_forked(self) -> bool:
+        return self._process != os.getpid()
+
     def check(self) -> None:
         """Begin a call of the user's."""
         if self.closed:
             raise InputError("the writer is closed")
-        if self._process != os.getpid():
+        if self.is_forked:
             raise InputError(
                 "a writer cannot be used in a forked process; start the process with spawn and open one there"
             )
@@ -126,7 +130,7 @@ class Sink:
 
     def close(self) -> None:
         """If the last commit fails, the sink stays open and `close` can be called again."""
-        if self.closed or self._process != os.getpid():
+        if self.closed or self.is_forked:
             return
         failure: RollstoreError | None = None
         try:

@@ -36,7 +36,7 @@ class Track:
     def entries(self, count: int) -> Any:
         raise NotImplementedError
 
-    def _checked(self, value: Any) -> Any:
+    def checked(self, value: Any) -> Any:
         values = self._catalog.convert(self.spec.name, [value], self.spec.axis, self.spec)
         assert values
         return values.entries[0]
@@ -56,7 +56,7 @@ class ArrayTrack(Track):
         kind = type(value)
         if kind is self._plain:
             if not -self._bound < value < self._bound:
-                value = self._checked(value)
+                value = self.checked(value)
         elif getattr(value, "dtype", None) is not self._dtype or value.shape != self._shape:
             value = self._widened(at, value)
         if at == len(self.buffer):
@@ -73,7 +73,7 @@ class ArrayTrack(Track):
                 wider[:at] = cast(self.buffer[:at], False, array.dtype)
                 self.buffer = wider
                 self._adopt(dataclasses.replace(self.spec, dtype="float64"))
-        return self._checked(value)
+        return self.checked(value)
 
     def entries(self, count: int) -> np.ndarray:
         return self.buffer[:count]
@@ -87,7 +87,7 @@ class ListTrack(Track):
         self._items: list[Any] = []
 
     def put(self, at: int, value: Any) -> None:
-        self._items[at:] = [self._checked(value)]
+        self._items[at:] = [self.checked(value)]
 
     def entries(self, count: int) -> list[Any]:
         return self._items[:count]

@@ -1,6 +1,8 @@
 """Short runs of the examples that learn."""
 
 import re
+import subprocess
+import sys
 
 import rollstore as rs
 from tests.support import ROOT, run_script, tiny_language_model
@@ -26,3 +28,13 @@ def test_grpo(tmp_path):
     model = tiny_language_model(tmp_path / "model")
     before, after = before_and_after("grpo.py", tmp_path / "store", "--model", model, "--rounds", 25)
     assert after > before + 0.1
+
+
+def test_dqn_is_killed_carries_on_and_learns(tmp_path):
+    arguments = [ROOT / "examples/dqn.py", tmp_path / "store", "--steps", "10000"]
+    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("step 4000") for line in process.stdout)
+        process.kill()
+    first, *others = run_script(*arguments).stdout.splitlines()
+    assert int(first.split()[2]) >= 3500
+    assert max(int(line.split()[-1]) for line in others) > 100

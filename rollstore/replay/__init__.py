@@ -1,0 +1,1 @@
+"""`ReplayBuffer`: online learning on a store."""
