@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 import rollstore as rs
+from rollstore.interop.tally import ranges
 from rollstore_cli.options import StorePath
-from rollstore_cli.output import counted, id_ranges, say
+from rollstore_cli.output import counted, say
 
 
 def delete(
@@ -20,7 +21,7 @@ def delete(
     ids, steps = found["id"].to_pylist(), sum(found["length"].to_pylist())
     if not ids:
         raise rs.InputError(f"no episode matches {where}")
-    say(f"{counted(len(ids), 'episode')} of {len(opened):,}, with {counted(steps, 'step')}: {id_ranges(ids)}")
+    say(f"{counted(len(ids), 'episode')} of {len(opened):,}, with {counted(steps, 'step')}: {ranges(ids)}")
     if not yes:
         typer.confirm("Delete them?", abort=True, err=True)
     # By id, so that episodes which arrive while the question is open are not deleted unseen.

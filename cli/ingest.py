@@ -1,18 +1,24 @@
 """`rollstore ingest`"""
 
+import re
 from typing import Annotated
 
 import typer
 
 import rollstore as rs
 from rollstore_cli.options import StorePath
-from rollstore_cli.output import printable
-from rollstore_cli.progress import progress_bar, totals
+from rollstore_cli.progress import print_summary, progress_bar, totals
 
 
 def ingest(
     store: StorePath,
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A Gymnasium id, such as ALE/Pong-v5.")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE",
+            help="A Gymnasium id such as ALE/Pong-v5, or a path: LeRobot, Minari, Atropos, verl, TRL or a store.",
+        ),
+    ],
     episodes: Annotated[int | None, typer.Option(help="How many to play. Without it and --steps: 10.")] = None,
     steps: Annotated[int | None, typer.Option(help="Stop after this many steps in all.")] = None,
     seed: Annotated[int | None, typer.Option(help="Episode i is played from this plus i. Default: random.")] = None,
@@ -22,8 +28,11 @@ def ingest(
     pixels: Annotated[bool, typer.Option("--pixels", help="Keep rendered frames, as observation/pixels.")] = False,
     infos: Annotated[bool, typer.Option("--infos", help="Keep the environment's info dicts.")] = False,
     workers: Annotated[int, typer.Option(help="Processes that play.")] = 1,
+    only: Annotated[str | None, typer.Option(metavar="1,29,40-49", help="Import only these episodes.")] = None,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Report bad records and go on.")] = False,
+    codec: Annotated[str | None, typer.Option(help="Store frames as lossless, jpeg or video.")] = None,
 ) -> None:
-    """Record episodes. The store is made if it is missing."""
+    """Record or import episodes. The store is made if it is missing."""
     with progress_bar("{} kept") as progress:
         summary = rs.ingest(
             store,
@@ -35,8 +44,17 @@ def ingest(
             pixels=pixels,
             infos=infos,
             workers=workers,
+            only=None if only is None else _numbers(only),
+            skip_bad=skip_bad,
+            codec=codec,
             progress=progress,
         )
-    print(printable(f"added {totals(summary)} to {store}"))
-    for note, count in summary.notes.items():
-        print(printable(f"  {count:,} x {note}"))
+    print_summary(f"added {totals(summary)} to {store}", summary)
+
+
+def _numbers(text: str) -> list[int]:
+    parts = [re.fullmatch(r"\s*(\d{1,7})(?:-(\d{1,7}))?\s*", part) for part in text.split(",")]
+    spans = [range(int(part[1]), int(part[2] or part[1]) + 1) for part in parts if part]
+    if len(spans) < len(parts) or not all(spans):
+        raise rs.InputError(f"--only takes episode numbers such as 1,29,40-49, got {text!r}")
+    return [number for span in spans for number in span]

@@ -8,11 +8,20 @@ from typing import Annotated, Any
 import typer
 
 import rollstore as rs
-from rollstore_cli import compact, delete, info, ingest, query, tag, verify
+from rollstore_cli import compact, delete, export, info, ingest, query, tag, verify
 from rollstore_cli.output import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (ingest.ingest, query.query, info.info, delete.delete, verify.verify, compact.compact, tag.tag):
+for command in (
+    ingest.ingest,
+    query.query,
+    info.info,
+    delete.delete,
+    export.export,
+    verify.verify,
+    compact.compact,
+    tag.tag,
+):
     app.command()(command)
 
 

@@ -2,7 +2,6 @@
 
 import csv
 import decimal
-import itertools
 import json
 import math
 import re
@@ -36,13 +35,6 @@ def size(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def id_ranges(ids: Sequence[int], most: int = 40) -> str:
-    """Ascending ids as `1, 4-9`."""
-    runs = [[at for _, at in run] for _, run in itertools.groupby(enumerate(ids), lambda pair: pair[1] - pair[0])]
-    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most])
-    return text + (f" and {sum(map(len, runs[most:])):,} more" if len(runs) > most else "")
 
 
 def plain(value: Any) -> Any:

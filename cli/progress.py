@@ -7,11 +7,17 @@ from typing import Any
 
 import typer
 
-from rollstore_cli.output import counted, say
+from rollstore_cli.output import counted, printable, say
 
 
 def totals(summary: Any) -> str:
     return f"{counted(summary.episodes, 'episode')}, {counted(summary.steps, 'step')}"
+
+
+def print_summary(headline: str, summary: Any) -> None:
+    print(printable(headline))
+    for note, count in summary.notes.items():
+        print(printable(f"  {count:,} x {note}"))
 
 
 @contextmanager

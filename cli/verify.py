@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 import rollstore as rs
+from rollstore.interop.tally import ranges
 from rollstore_cli.options import Format, FormatOption, StorePath
-from rollstore_cli.output import counted, id_ranges, print_rows, printable, say
+from rollstore_cli.output import counted, print_rows, printable, say
 
 
 def verify(
@@ -24,7 +25,7 @@ def verify(
     else:
         for each in damage:
             noun = "episode" if len(each.episodes) == 1 else "episodes"
-            print(printable(f"{noun} {id_ranges(each.episodes)}: {each.problem}" if each.episodes else each.problem))
+            print(printable(f"{noun} {ranges(each.episodes)}: {each.problem}" if each.episodes else each.problem))
     if damage and not repair:
         raise rs.StorageError("the store is damaged; --repair sets those episodes aside and keeps the rest")
     if damage:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rollstore.schema.errors import InputError, QueryError, RollstoreError, StorageError
 
 if TYPE_CHECKING:
+    from rollstore.interop.export import export as export
     from rollstore.interop.gymnasium import record as record
     from rollstore.interop.ingest import ingest as ingest
     from rollstore.read.snapshot import Snapshot as Snapshot
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from rollstore.train.collate import collate as collate
     from rollstore.train.episode_aware import EpisodeAwareSampler as EpisodeAwareSampler
     from rollstore.train.episodes import Episodes as Episodes
+    from rollstore.train.lerobot import to_lerobot as to_lerobot
     from rollstore.train.minibatches import MiniBatchIterator as MiniBatchIterator
     from rollstore.train.padding import Pad as Pad
     from rollstore.train.prioritized import PrioritizedSampler as PrioritizedSampler
@@ -47,9 +49,11 @@ _HOMES = {
     "Windows": "train.windows",
     "Writer": "write.writer",
     "collate": "train.collate",
+    "export": "interop.export",
     "ingest": "interop.ingest",
     "open": "store",
     "record": "interop.gymnasium",
+    "to_lerobot": "train.lerobot",
 }
 
 __version__ = "0.1.0"

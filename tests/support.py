@@ -12,6 +12,7 @@ import lance
 import ml_dtypes
 import numpy as np
 import pyarrow as pa
+import pytest
 from lance.fragment import write_fragments
 from PIL import Image
 
@@ -176,3 +177,22 @@ def tiny_language_model(folder):
         folder
     )
     return folder
+
+
+def sample(name):
+    """Public data that is kept beside the checkout."""
+    path = ROOT.parent / "shared/data" / name
+    if not path.exists():
+        pytest.skip(f"the sample data {name} is not in ../shared/data")
+    return path
+
+
+def ramp_frames(count, shape=(48, 64, 3), first=0):
+    """Frame n is the grey level 10 + 6n, so that it can be told from its neighbours after lossy coding."""
+    levels = (10 + 6 * np.arange(first, first + count)) % 246
+    return np.broadcast_to(levels.astype(np.uint8).reshape(-1, *[1] * len(shape)), (count, *shape)).copy()
+
+
+def assert_ramp(frames, numbers):
+    levels = np.asarray(frames).reshape(len(frames), -1).mean(1)
+    np.testing.assert_allclose(levels, (10 + 6 * np.asarray(numbers)) % 246, atol=2.6)

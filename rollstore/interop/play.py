@@ -37,6 +37,7 @@ class Play:
     policy: str | Policy | None
     pixels: bool
     infos: bool
+    codec: str | None
     fields: dict[str, Field]
 
     @staticmethod
@@ -163,6 +164,7 @@ def _play_share(store: Store, play: Play, budget: _Budget, after_step: Callable[
 
     policy = play.load_policy()
     with record(play.make_env(), store, fields=play.fields, infos=play.infos, pixels=play.pixels) as env:
+        env._sink.catalog.image_codec = play.codec
         while (number := budget.next_episode()) is not None:
             play.episode(env, policy, number, may_step)
 

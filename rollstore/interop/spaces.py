@@ -1,12 +1,15 @@
 """Gymnasium spaces and specs as plain data. Nothing read back from it is ever executed."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium import spaces
 
 from rollstore.schema.errors import InputError
+from rollstore.schema.names import clean
 
 
 def describe_space(space: spaces.Space) -> dict[str, Any]:
@@ -63,3 +66,25 @@ def describe_env(env: gymnasium.Env | gymnasium.vector.VectorEnv) -> dict[str, A
         }
         facts["env_spec"] = json.loads(json.dumps(described, default=lambda value: type(value).__name__, skipkeys=True))
     return facts
+
+
+def compacted(space: Mapping[str, Any]) -> dict[str, Any]:
+    """A space as Minari describes it, in the form of `describe_space`."""
+    parts = space.get("subspaces")
+    if isinstance(parts, Mapping):
+        return {**space, "subspaces": {key: compacted(part) for key, part in parts.items()}}
+    if parts is not None:
+        return {**space, "subspaces": [compacted(part) for part in parts]}
+    bounds = {key: np.unique(space[key]) for key in ("low", "high") if key in space}
+    return {**space, **{key: values.item() for key, values in bounds.items() if len(values) == 1}}
+
+
+def leaf_spaces(name: str, space: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """The spaces that hold values, by their fields' names. All but text have the `shape` of one entry."""
+    parts = space.get("subspaces")
+    if parts is None:
+        shapes = {"Discrete": [], "MultiDiscrete": list(np.shape(space.get("nvec", 0)))}
+        shapes["MultiBinary"] = np.ravel(space.get("n", 0)).tolist()
+        return {name: {**space, "shape": shapes[space["type"]]} if space["type"] in shapes else space}
+    pairs = parts.items() if isinstance(parts, Mapping) else enumerate(parts)
+    return {leaf: each for key, part in pairs for leaf, each in leaf_spaces(f"{name}/{clean(str(key))}", part).items()}

@@ -8,6 +8,7 @@ import importlib
 from functools import cache
 from types import ModuleType
 
+from rollstore.media import container
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import IMAGE_CODECS
 
@@ -17,3 +18,9 @@ def codec(name: str) -> ModuleType:
     if name not in IMAGE_CODECS:
         raise StorageError(f"the store names the unknown codec {name!r}")
     return importlib.import_module(f"rollstore.media.{name}")
+
+
+def frame_count(name: str, chunk: memoryview) -> int:
+    if name == "video":
+        return len(container.part(chunk, 1)) // 16
+    return 1 if name == "encoded" else container.count(chunk)

@@ -1,7 +1,7 @@
 """Image columns: each needed frame is decoded once, straight into the batch."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from rollstore import media
-from rollstore.media import encoded, pixels
+from rollstore.media import container, encoded, pixels
 from rollstore.read.columns import AS_STORED, Column, Look
 from rollstore.read.maps import Pages
 from rollstore.schema.errors import RollstoreError, StorageError
@@ -65,6 +65,31 @@ class FrameColumn(Column):
         places = self.clips[clip].astype(np.int64)
         places[:, 2] += numbers - self.starts[clip]
         return places
+
+    def parts(self, episode: int) -> Iterator[tuple[bytes, int, int, int]]:
+        """An episode's clips as they are stored: the chunk, its number of frames, the first one used and the count."""
+        number, stop = int(self.bases[episode]), int(self.bases[episode] + self.lengths[episode])
+        while number < stop:
+            clip = int(np.searchsorted(self.starts, number, "right"))
+            page, offset, first = self.clips[clip - 1].tolist()
+            count, chunk = min([stop, *self.starts[clip : clip + 1].tolist()]) - number, bytes(self.chunk(page, offset))
+            self.check()
+            yield chunk, media.frame_count(self.spec.codec, memoryview(chunk)), first, count
+            number += count
+
+    def files(self, episode: int) -> Iterator[bytes]:
+        """An episode's frames as picture files: as they came where they are kept so, or else as PNG."""
+        codec = self.spec.codec
+        for chunk, _, first, count in self.parts(episode):
+            if codec == "encoded":
+                yield chunk
+            elif codec == "jpeg":
+                yield from (bytes(container.part(memoryview(chunk), frame)) for frame in range(first, first + count))
+            else:
+                for start in range(first, first + count, 32):
+                    frames = np.empty((min(32, first + count - start), *self.spec.shape), np.uint8)
+                    media.codec(codec).decode(memoryview(chunk), range(start, start + len(frames)), frames)
+                    yield from map(encoded.to_bytes, frames)
 
     def chunk(self, page: int, offset: int) -> memoryview:
         if page < 0:

@@ -72,7 +72,7 @@ class Snapshot:
             if (count := int(column.counts[index])) >= 0:
                 entries = column.run(index, 0, count)
                 column.check()
-                episode[name] = _plain(column.spec, entries)
+                episode[name] = plain(column.spec, entries)
         return episode
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -125,7 +125,7 @@ class Snapshot:
         return f"Snapshot({len(self):,} episodes, {int(self.lengths.sum()):,} steps, fields: {fields or 'none'})"
 
 
-def _plain(spec: Spec, entries: np.ndarray) -> Any:
+def plain(spec: Spec, entries: np.ndarray) -> Any:
     if spec.axis != EPISODE:
         return entries.tolist() if entries.dtype == object else entries
     if spec.name == "metadata":

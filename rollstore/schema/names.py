@@ -72,3 +72,9 @@ def expand(name: str, known: Collection[str]) -> list[str]:
     if not found:
         raise InputError(f"no field or attribute {name!r}{suggest(name, known)}")
     return found
+
+
+def lerobot_name(name: str, is_image: bool) -> str:
+    """What LeRobot calls a field."""
+    usual = {"reward": "next.reward", "observation": "observation.image" if is_image else "observation.state"}
+    return usual.get(name) or name.removeprefix("lerobot/").replace("/", ".")

@@ -34,6 +34,9 @@ class Catalog:
     def __init__(self, database: Database, fields: Mapping[str, Field] | None = None) -> None:
         self._database = database
         self.declared: dict[str, Field] = {}
+        self.image_codec: str | None = None  # for new image fields that are not declared
+        self._suggested: dict[str, tuple[str, Sequence[str] | None]] = {}
+        self._expected: dict[str, Spec] = {}
         self.refresh()
         for name, field in (fields or {}).items():
             self.declare(names.clean(name), field)
@@ -54,6 +57,16 @@ class Catalog:
                     raise InputError(f"{spec.label} is stored as {spec.describe()}; its {key} cannot change")
         self.declared[name] = field
 
+    def suggest(self, name: str, axis: str, labels: Sequence[str] | None = None) -> None:
+        """An importer's axis and dimension names for a field, where neither the store nor the user says otherwise."""
+        self._suggested.setdefault(name, (axis, labels))
+
+    def expect(self, spec: Spec) -> None:
+        """Another store's column, which is not to be inferred again from its values."""
+        self.suggest(spec.name, spec.axis, spec.names)
+        if not spec.is_image:
+            self._expected[spec.name] = spec
+
     def field(self, name: str) -> Field:
         """What was declared for a name, or for the dict or tuple that it is part of."""
         while name and name not in self.declared:
@@ -61,7 +74,9 @@ class Catalog:
         return self.declared.get(name, _UNDECLARED)
 
     def axis(self, name: str, default: str) -> str:
-        return self.known[name].axis if name in self.known else self.field(name).axis or default
+        if name in self.known:
+            return self.known[name].axis
+        return self.field(name).axis or self._suggested.get(name, (default,))[0]
 
     def convert(self, name: str, entries: Any, axis: str, spec: Spec | None = None) -> Values | None:
         """Check a sequence of entries. Arrays may still be the caller's. None: empty, and of no known type."""
@@ -79,7 +94,10 @@ class Catalog:
     def infer(self, name: str, entries: Any, axis: str) -> Spec | None:
         names.check_new(name, [*self.known, *BUILTIN])
         field = self.field(name)
-        labels = None if field.names is None else tuple(map(as_text, field.names))
+        if name in self._expected and field is _UNDECLARED:
+            return self._expected[name]
+        given = self._suggested.get(name, (axis, None))[1] if field.names is None else field.names
+        labels = None if given is None else tuple(map(as_text, given))
         if isinstance(entries, Clips):
             return Spec(name, axis, entries.codec, "uint8", entries.shape)
         first = entries[0] if len(entries) else None
@@ -95,7 +113,9 @@ class Catalog:
             dtype = numpy_dtype(field.dtype)
         elif plain and name == "reward":  # the first rewards are often the integer 0
             dtype = np.dtype(np.float64)
-        codec = field.codec or ("lossless" if pixels.is_frame(dtype, shape) else RAW)
+        codec = field.codec or RAW
+        if field.codec is None and pixels.is_frame(dtype, shape):
+            codec = self.image_codec if self.image_codec and pixels.is_picture(shape) else "lossless"
         if 0 in shape:
             raise InputError(f"entries of shape {shape} hold nothing")
         if codec != RAW and (dtype != np.uint8 or len(shape) < 2):

@@ -11,7 +11,7 @@ from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP, Spec
 from rollstore.schema.values import to_json
 from rollstore.write.catalog import Catalog, Values, default_axis
-from rollstore.write.pipeline import Pipeline
+from rollstore.write.pipeline import Clips, Pipeline
 from rollstore.write.tracks import Track, new_track
 
 
@@ -22,7 +22,7 @@ class Draft:
         self._catalog = catalog
         self._pipeline = pipeline
         self.id: int | None = None
-        self.steps = 0
+        self.steps = self.length = 0  # steps given one by one, and the length that `columns` found
         self.whole: dict[str, Values] = {}
         self.tracks: dict[str, Track] = {}
         # The tracks that hold one entry more than there are steps: the latest observation.
@@ -59,7 +59,9 @@ class Draft:
         try:
             if name == "created_at":
                 return Values(BUILTIN[name], [_timestamp(value)])
-            values = self._catalog.convert(name, [value] if axis == EPISODE else value, axis)
+            values = self._catalog.convert(
+                name, [value] if axis == EPISODE and type(value) is not Clips else value, axis
+            )
             if values and name == "group_id" and not (values.spec.is_scalar and values.spec.dtype[:3] in ("int", "")):
                 raise InputError(f"expected an integer or text, got {value!r}")
         except InputError as error:
@@ -123,7 +125,8 @@ class Draft:
         columns = dict(self.whole)
         for name, track in self.tracks.items():
             columns[name] = Values(track.spec, track.entries(self.steps + (name in self.ahead)))
-        return _length(columns, self.steps if self.tracks else None), columns
+        self.length = _length(columns, self.steps if self.tracks else None)
+        return self.length, columns
 
 
 def _check_field_name(name: str) -> None:

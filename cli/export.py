@@ -1,0 +1,22 @@
+"""`rollstore export`"""
+
+from typing import Annotated
+
+import typer
+
+import rollstore as rs
+from rollstore_cli.options import StorePath, Where
+from rollstore_cli.progress import print_summary, progress_bar, totals
+
+
+def export(
+    store: StorePath,
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A new file or folder.")],
+    to: Annotated[str, typer.Option(metavar="FORMAT", help="lerobot, minari, atropos, parquet or rollstore.")],
+    where: Where = None,
+    fps: Annotated[float | None, typer.Option(help="For lerobot, if the store has no frame rate.")] = None,
+) -> None:
+    """Write episodes in another format. What that cannot hold is listed."""
+    with progress_bar("nothing was written") as progress:
+        summary = rs.export(rs.open(store).select(where), out, to, fps=fps, progress=progress)
+    print_summary(f"wrote {totals(summary)} to {out}", summary)

@@ -1,0 +1,49 @@
+"""`export`: a snapshot in another format."""
+
+import importlib
+import os
+import tempfile
+from pathlib import Path
+
+from rollstore.interop.exports.job import Job
+from rollstore.interop.tally import Progress, Summary, Tally
+from rollstore.read.snapshot import Snapshot
+from rollstore.schema.errors import InputError, one_of
+from rollstore.storage.failures import reported
+from rollstore.store import Store
+
+FORMATS = ("lerobot", "minari", "atropos", "parquet", "rollstore")
+
+
+def export(
+    episodes: Snapshot | Store,
+    out: str | os.PathLike[str],
+    to: str,
+    *,
+    fps: float | None = None,
+    progress: Progress | None = None,
+) -> Summary:
+    """Write a new file or folder, whole or not at all. The summary's notes list what the format cannot hold.
+
+    to: "lerobot", "minari", "atropos", "parquet" or "rollstore".
+    fps: for "lerobot", in place of the store's frame rate.
+    """
+    one_of("to", to, FORMATS)
+    snapshot, target = episodes.select() if isinstance(episodes, Store) else episodes, Path(out).expanduser().absolute()
+    if not isinstance(snapshot, Snapshot):
+        raise InputError(f"expected a store or a snapshot, got {type(episodes).__name__}")
+    if not len(snapshot):
+        raise InputError("the selection is empty: there is nothing to export")
+    if fps is not None and to != "lerobot":
+        raise InputError("--fps is for --to lerobot")
+    with reported(f"write {out}"):
+        if os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
+            raise InputError(f"{out} exists; choose a new name")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".rollstore-export-", dir=target.parent) as scratch:
+            job = Job(snapshot, Path(scratch, target.name), Tally(progress), fps)
+            importlib.import_module(f"rollstore.interop.exports.{'store' if to == 'rollstore' else to}").write(job)
+            if target.is_dir():
+                target.rmdir()
+            job.out.rename(target)
+    return job.tally.summary()

@@ -1,0 +1,1 @@
+"""Writing a snapshot in outside formats, a file for each."""

@@ -1,0 +1,1 @@
+"""Reading outside formats into a store, a file for each."""
