@@ -1,37 +1,93 @@
 """`rollstore info`"""
 
+from typing import Annotated, Any
+
+import typer
+
 import rollstore as rs
 from rollstore_cli.options import Format, FormatOption, StorePath
 from rollstore_cli.output import counted, print_rows, printable, size
 
+_BINS, _BAR, _DIMENSIONS = 10, 40, 64
 
-def info(store: StorePath, format: FormatOption = Format.table) -> None:
+
+def info(
+    store: StorePath,
+    stats: Annotated[bool, typer.Option("--stats", help="Read everything, for statistics and warnings.")] = False,
+    format: FormatOption = Format.table,
+) -> None:
     """Say what a store holds."""
     opened = rs.open(store)
     found = opened.info()
-    fields = found["fields"]
+    figures: list[dict[str, Any]] = []
+    warnings: list[str] = []
+    if stats:
+        from rollstore.look.health import examine
+
+        figures, warnings = examine(opened.select())
     if format == Format.csv:
-        print_rows(list(fields[0]) if fields else ["name"], [list(field.values()) for field in fields], format)
+        _print_dicts(figures if stats else found["fields"], format)
     elif format != Format.table:
-        print_rows([*found, "facts"], [[*found.values(), opened.facts]], format)
+        more = {"stats": figures, "warnings": warnings} if stats else {}
+        _print_dicts([found | {"facts": opened.facts} | more], format)
     else:
         counts = f"{counted(found['episodes'], 'episode')}, {counted(found['steps'], 'step')}"
         print(printable(f"{store}: {counts}, {size(found['bytes'])}"))
-        rows = [
-            [
-                field["name"],
-                field["axis"] + (" (annotation)" if field["annotation"] else ""),
-                field["dtype"],
-                "x".join(map(str, field["shape"])),
-                field["codec"] or "",
-                field["episodes"],
-                size(field["bytes"]),
-                f"{field['compression']:g}x, {size(field['bytes'] / field['entries'])} a frame"
-                if field["compression"]
-                else "",
-            ]
-            for field in fields
-        ]
-        if rows:
+        _print_fields(found["fields"])
+        episodes = opened.sql("select total_reward, length from episodes")
+        for name in episodes.column_names:
+            _print_histogram(name, episodes[name].drop_null().to_numpy())
+        if figures:
             print()
-            print_rows(["field", "axis", "dtype", "shape", "codec", "episodes", "size", "compression"], rows, format)
+            shown = [
+                row for row in figures if not (row["dimension"].isdigit() and int(row["dimension"]) >= _DIMENSIONS)
+            ]
+            _print_dicts(shown, format)
+            if len(shown) < len(figures):
+                print(f"({len(figures) - len(shown):,} more dimensions: --format csv has them all)")
+        for warning in warnings:
+            print(printable(f"warning: {warning}"))
+
+
+def _print_dicts(rows: list[dict[str, Any]], format: Format) -> None:
+    print_rows(list(rows[0]) if rows else ["name"], [list(row.values()) for row in rows], format)
+
+
+def _print_fields(fields: list[dict[str, Any]]) -> None:
+    rows = [
+        {
+            "field": field["name"],
+            "axis": field["axis"] + (" (annotation)" if field["annotation"] else ""),
+            "dtype": field["dtype"],
+            "shape": "x".join(map(str, field["shape"])),
+            "codec": field["codec"] or "",
+            "episodes": field["episodes"],
+            "size": size(field["bytes"]),
+            "compression": f"{field['compression']:g}x, {size(field['bytes'] / field['entries'])} a frame"
+            if field["compression"]
+            else "",
+        }
+        for field in fields
+    ]
+    if rows:
+        print()
+        _print_dicts(rows, Format.table)
+
+
+def _print_histogram(name: str, values: Any) -> None:
+    import numpy as np
+
+    values = values[np.isfinite(values)]
+    if not len(values):
+        return
+    print(f"\n{name}: mean {values.mean():.6g}, from {values.min():.6g} to {values.max():.6g}")
+    distinct, counts = np.unique(values, return_counts=True)
+    labels = [f"{value:.6g}" for value in distinct]
+    if len(distinct) > _BINS:
+        is_whole = bool((distinct % 1 == 0).all())
+        width = (distinct[-1] - distinct[0]) // _BINS + 1 if is_whole else (distinct[-1] - distinct[0]) / _BINS
+        counts = np.bincount(np.minimum((values - distinct[0]) // width, _BINS - 1).astype(int))
+        starts = distinct[0] + width * np.arange(len(counts))
+        labels = [f"{start:.5g} to {start + width - is_whole:.5g}" for start in starts]
+    for label, count in zip(labels, counts, strict=True):
+        print(f"  {label:>{max(map(len, labels))}} {'█' * -(-count * _BAR // counts.max())} {count:,}")

@@ -3,13 +3,13 @@
 import csv
 import decimal
 import json
-import math
 import re
 import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rollstore.look.strict_json import plain
 from rollstore_cli.options import Format
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
@@ -35,23 +35,6 @@ def size(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def plain(value: Any) -> Any:
-    """A value that strict JSON can hold. NaN and infinity become the strings that JavaScript and Python read back."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else json.dumps(value)
-    if isinstance(value, decimal.Decimal):
-        return int(value) if value == value.to_integral_value() else float(value)
-    if isinstance(value, dict):
-        return {str(key): plain(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(part) for part in value]
-    if hasattr(value, "tolist"):
-        return plain(value.tolist())
-    if hasattr(value, "isoformat"):
-        return value.isoformat()
-    return value if value is None or isinstance(value, str | int) else str(value)
 
 
 def print_rows(names: Sequence[str], rows: Iterable[Sequence[Any]], format: Format) -> None:
@@ -84,11 +67,11 @@ def _csv_cell(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, list | dict | bool) else value
 
 
-def _cell(value: Any) -> str:
+def cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
     if isinstance(value, list):
-        return f"[{', '.join(map(_cell, value[:20]))}{', …' if len(value) > 20 else ''}]"
+        return f"[{', '.join(map(cell, value[:20]))}{', …' if len(value) > 20 else ''}]"
     if hasattr(value, "strftime") and hasattr(value, "date"):
         return str(value.strftime("%Y-%m-%d %H:%M:%S"))
     return "NULL" if value is None else str(value).lower() if isinstance(value, bool) else printable(str(value)[:200])
@@ -101,12 +84,12 @@ def _width(text: str) -> int:
 def _print_table(names: Sequence[str], rows: list[list[Any]]) -> None:
     columns = []
     for at, name in enumerate(names):
-        cells = [printable(name), *(_cell(row[at]) for row in rows)]
-        cells = [cell if len(cell) <= _CELL_WIDTH else cell[: _CELL_WIDTH - 1] + "…" for cell in cells]
+        cells = [printable(name), *(cell(row[at]) for row in rows)]
+        cells = [text if len(text) <= _CELL_WIDTH else text[: _CELL_WIDTH - 1] + "…" for text in cells]
         width = max(map(_width, cells))
         cells.insert(1, "-" * width)
         numeric = any(type(row[at]) in (int, float, decimal.Decimal) for row in rows)
-        gaps = (" " * (width - _width(cell)) for cell in cells)
-        columns.append([gap + cell if numeric else cell + gap for gap, cell in zip(gaps, cells, strict=True)])
+        gaps = (" " * (width - _width(text)) for text in cells)
+        columns.append([gap + text if numeric else text + gap for gap, text in zip(gaps, cells, strict=True)])
     for line in zip(*columns, strict=True):
         print("  ".join(line).rstrip())

@@ -12,7 +12,6 @@ from rollstore.query.snapshots import build_snapshot
 from rollstore.read.snapshot import Snapshot
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import Field
-from rollstore.schema.layout import find
 from rollstore.storage import tags, upkeep
 from rollstore.storage.database import EPISODES, Database, Version
 from rollstore.storage.folder import Folder
@@ -82,12 +81,32 @@ class Store:
 
     def episode(self, id: int) -> dict[str, Any]:
         """One episode: its fields as numpy arrays (text as lists), and its attributes."""
-        version = self._version()
-        index = version.episodes.index
-        at = find(index.ids, np.array([whole_number("the episode id", id, 0)]))
-        if at[0] < 0:
-            raise InputError(f"there is no episode {id} in {self.path}")
-        return build_snapshot(version, index.take(at), self)[0]
+        return self._one(id)[0]
+
+    def search(
+        self,
+        text: str | None = None,
+        *,
+        like: int | None = None,
+        by: str | None = None,
+        where: str | None = None,
+        parameters: Sequence[Any] | None = None,
+        limit: int = 10,
+    ) -> pa.Table:
+        """`id` and `score` of the best matches among the episodes for which `where` holds, best first.
+
+        text: words that must all occur in an episode's text. The result also has an excerpt, `text`.
+        like: an episode's id, to find the others whose embedding `by` is nearest to its own.
+        """
+        from rollstore.query import search  # LanceDB takes two seconds to load
+
+        if (text is None) == (like is None) or (by is not None and like is None):
+            raise InputError("give either words to search for, or --like with an episode's id")
+        version, limit = self._version(), whole_number("limit", limit, 1)
+        among = _matching(version, where, parameters)
+        if like is not None:
+            return search.by_example(version, among, row_of(version, like), by, limit)
+        return search.by_text(version, among, text or "", limit)
 
     def annotate(self, name: str, values: Mapping[int, Any] | str, *, axis: str | None = None) -> int:
         """Give episodes a value each, or one for each step, all or none. Returns how many episodes were named.
@@ -139,6 +158,10 @@ class Store:
         """Oldest first."""
         return list(tags.read(self._database))
 
+    def _one(self, id: int) -> Snapshot:
+        version = self._version()
+        return build_snapshot(version, row_of(version, id), self)
+
     def _save_priorities(self, name: str, ids: np.ndarray, steps: np.ndarray | None, raw: np.ndarray) -> None:
         save_priorities(self._writable(), name, ids, steps, raw)
 
@@ -157,3 +180,11 @@ def _matching(version: Version, where: str | None, parameters: Sequence[Any] | N
     from rollstore.query.sql import matching  # DuckDB takes half a second to load
 
     return matching(version, where, parameters)
+
+
+def row_of(version: Version, id: int) -> Index:
+    ids = np.array([min(whole_number("the episode id", id, 0), 2**63 - 1)])
+    addresses = version.episodes.lookup(ids)
+    if addresses[0] < 0:
+        raise InputError(f"there is no episode {id} in {version.episodes.folder.uri}")
+    return Index(ids, addresses)

@@ -1,13 +1,17 @@
 """Making stores and running programs, for all tests."""
 
+import contextlib
 import io
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
+import httpx
 import lance
 import ml_dtypes
 import numpy as np
@@ -196,3 +200,49 @@ def ramp_frames(count, shape=(48, 64, 3), first=0):
 def assert_ramp(frames, numbers):
     levels = np.asarray(frames).reshape(len(frames), -1).mean(1)
     np.testing.assert_allclose(levels, (10 + 6 * np.asarray(numbers)) % 246, atol=2.6)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Server:
+    """`rollstore serve` or `rollstore view` in a process of its own, with a client for it."""
+
+    def __init__(self, name, path, log):
+        self._arguments, self.log, self.port = (name, path), log, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.client = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.process = self.start()
+        self.wait()
+
+    def start(self):
+        with open(self.log, "a") as log:
+            return subprocess.Popen(
+                command(*self._arguments, "--port", self.port), env=environment(), stderr=log, stdout=log
+            )
+
+    def wait(self):
+        while self.process.poll() is None:
+            with contextlib.suppress(httpx.TransportError):
+                return self.client.get("/")
+            time.sleep(0.05)
+        raise AssertionError(self.log.read_text())
+
+    def kill_and_restart(self, overlap=0):
+        """overlap: for how many seconds the successor is already waiting for the port."""
+        old, self.process = self.process, self.start()
+        time.sleep(overlap)
+        old.kill()
+        old.wait()
+        self.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        self.process.terminate()
+        self.process.wait()
+        assert "Traceback" not in self.log.read_text(), self.log.read_text()

@@ -1,5 +1,6 @@
 """Running SQL over one version of a store. It reads, and nothing else: no files, no settings, no extensions."""
 
+import re
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from rollstore.query.views import EpisodesView, Source, StepsView
-from rollstore.schema.errors import QueryError
+from rollstore.schema.errors import QueryError, suggest
 from rollstore.schema.layout import find
 from rollstore.storage.database import Version
 from rollstore.storage.rows import Index
@@ -38,6 +39,8 @@ def run_sql(
             for name, view in views.items():
                 connection.register(name, view)
             spill_literal = spill.replace("'", "''")
+            if seconds:  # a query that must be brief must be small too
+                connection.execute("set memory_limit = '1GB'; set max_temp_directory_size = '1GB'")
             connection.execute(
                 f"set temp_directory = '{spill_literal}'; set enable_progress_bar = false; set TimeZone = 'UTC';"
                 "set enable_external_access = false; set lock_configuration = true"
@@ -51,9 +54,18 @@ def run_sql(
             for view in views.values():
                 if view.failure:
                     raise view.failure from None
-            raise QueryError(str(error).strip()) from None
+            raise QueryError(_explained(str(error).strip(), views["episodes"].schema.names)) from None
         finally:
             timer.cancel()
+
+
+def _explained(message: str, columns: list[str]) -> str:
+    """DuckDB offers several columns in place of one that it does not know. One that is near is more use."""
+    unknown = re.match(r'Binder Error: Referenced column "(.+?)" (was )?not found', message)
+    advice = suggest(unknown[1], {*columns, "episode_id", "step"} - {unknown[1]}) if unknown else ""
+    if unknown and unknown[1] not in columns and "did you mean" in advice:
+        return f"there is no column {unknown[1]!r}{advice}"
+    return message
 
 
 def matching(version: Version, where: str, parameters: Sequence[Any] | None = None) -> Index:

@@ -11,7 +11,7 @@ import pyarrow.dataset
 
 from rollstore.schema.arrow import leaves, list_counts, list_values, one_array
 from rollstore.schema.field import BUILTIN, CHECKSUM, EPISODE, TEXT, Spec, is_float
-from rollstore.schema.layout import ramps, spans, starts_of
+from rollstore.schema.layout import find, ramps, spans, starts_of
 from rollstore.storage.database import Version
 
 _BATCH_BYTES = 16 << 20
@@ -222,3 +222,10 @@ class StepsView(_View):
                 values = values.take(pa.array(picks, mask=steps >= np.repeat(counts, lengths)))
             columns[name] = values
         return columns
+
+
+def episode_rows(version: Version, ids: np.ndarray) -> pa.Table:
+    """The columns of `episodes` that are one plain value a row, for those of `ids` that exist, in their order."""
+    source = Source(version)
+    view, found = EpisodesView(source), find(source.ids, ids)
+    return pa.table(view._read(found[found >= 0], [field.name for field in view.schema if not field.type.num_fields]))

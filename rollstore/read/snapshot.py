@@ -125,6 +125,17 @@ class Snapshot:
         return f"Snapshot({len(self):,} episodes, {int(self.lengths.sum()):,} steps, fields: {fields or 'none'})"
 
 
+def value_of(snapshot: Snapshot, name: str, position: int, as_files: bool = False) -> Any:
+    """One episode's value of a column, or None. as_files: images as picture files."""
+    column = snapshot._columns.get(name)
+    if column is None or (count := int(column.counts[position])) < 0:
+        return None
+    value = list(column.files(position)) if as_files and isinstance(column, FrameColumn) else None
+    value = plain(column.spec, column.run(position, 0, count)) if value is None else value
+    column.check()
+    return value
+
+
 def plain(spec: Spec, entries: np.ndarray) -> Any:
     if spec.axis != EPISODE:
         return entries.tolist() if entries.dtype == object else entries

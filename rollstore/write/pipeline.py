@@ -130,9 +130,11 @@ class Pipeline:
     def is_failing(self) -> bool:
         return self._failure is not None
 
-    def flush(self) -> None:
+    def flush(self, upto: int | None = None) -> None:
+        """Return once the first `upto` jobs, or all so far, are committed."""
         with self._state:
-            wanted = self._wanted = self.given
+            wanted = self.given if upto is None else upto
+            self._wanted = max(self._wanted, wanted)
             self._state.wait_for(lambda: self._encoded >= wanted)
             if self.committed < wanted:
                 begun, self._due = self._attempts_begun, 0

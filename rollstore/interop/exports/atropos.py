@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from rollstore.interop import atropos
-from rollstore.interop.exports.job import Job, value_of
+from rollstore.interop.exports.job import Job
 from rollstore.read import groups
-from rollstore.read.snapshot import Snapshot
+from rollstore.read.snapshot import Snapshot, value_of
 from rollstore.schema.errors import InputError
 
 COLUMNS = (*atropos.PER_TOKEN, "loss_mask", "images", "messages", "metadata", "total_reward", "policy_version")

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from rollstore.interop.tally import Tally
 from rollstore.read.frames import FrameColumn
-from rollstore.read.snapshot import Snapshot, plain
+from rollstore.read.snapshot import Snapshot, value_of
 from rollstore.schema.field import Spec
 
 _BOOKKEEPING = ("id", "length", "created_at", "source_key", "source")
@@ -53,17 +53,6 @@ class Job:
         column = self.snapshot._column(name)
         assert isinstance(column, FrameColumn)
         return column
-
-
-def value_of(snapshot: Snapshot, name: str, position: int, as_files: bool = False) -> Any:
-    """One episode's value of a column, or None. as_files: images as picture files."""
-    column = snapshot._columns.get(name)
-    if column is None or (count := int(column.counts[position])) < 0:
-        return None
-    value = list(column.files(position)) if as_files and isinstance(column, FrameColumn) else None
-    value = plain(column.spec, column.run(position, 0, count)) if value is None else value
-    column.check()
-    return value
 
 
 def widened(values: np.ndarray) -> np.ndarray:

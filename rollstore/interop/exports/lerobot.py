@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollstore import media
-from rollstore.interop.exports.job import Job, nested, value_of, widened
+from rollstore.interop.exports.job import Job, nested, widened
 from rollstore.media import pixels
+from rollstore.read.snapshot import value_of
 from rollstore.schema.errors import InputError, number
 from rollstore.schema.field import TEXT, Spec
 from rollstore.schema.names import lerobot_name

@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollstore.interop.exports.job import Job, nested, value_of
+from rollstore.interop.exports.job import Job, nested
 from rollstore.media import pixels
+from rollstore.read.snapshot import value_of
 from rollstore.schema.field import EPISODE, OBSERVATION, TEXT, Spec
 
 _GROUP_BYTES = 32 << 20

@@ -1,0 +1,46 @@
+"""`rollstore annotate`"""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+import rollstore as rs
+from rollstore_cli.options import StorePath, Where
+from rollstore_cli.output import counted, printable
+
+
+def annotate(
+    store: StorePath,
+    name: Annotated[str, typer.Argument(metavar="NAME")],
+    value: Annotated[
+        str | None, typer.Argument(metavar="[VALUE]", help="true, false, a number or text. null removes the value.")
+    ] = None,
+    where: Where = None,
+    sql: Annotated[
+        str | None, typer.Option(metavar="SELECT", help="Returns id and value, or episode_id, step and value.")
+    ] = None,
+) -> None:
+    """Give episodes a value that reads like a recorded one. What was recorded does not change."""
+    if (sql is None) == (value is None) or (sql is None) == (where is None):
+        raise rs.InputError("give VALUE and --where (--where true for every episode), or else --sql")
+    if (value or "").startswith("--"):
+        raise rs.InputError(f"there is no option {value}; to store it as text, put it in JSON quotes")
+    opened = rs.open(store)
+    values: Any = sql
+    if value is not None:
+        ids = opened.sql(f"select id from episodes where ({where}\n)").column(0).to_pylist()
+        columns = opened.sql("select * from episodes limit 0").schema
+        is_text = name in columns.names and "string" in str(columns.field(name).type)
+        values = dict.fromkeys(ids, _parsed(value, is_text))
+    if not (count := opened.annotate(name, values)):
+        raise rs.InputError("no episode matches")
+    print(printable(f"annotated {counted(count, 'episode')} with {name}"))
+
+
+def _parsed(text: str, is_text: bool) -> Any:
+    try:
+        value = json.loads(text.lower() if text.lower() in ("true", "false", "null") else text)
+    except (ValueError, RecursionError):
+        return text
+    return text if isinstance(value, list | dict) or (is_text and not isinstance(value, str | None)) else value

@@ -1,0 +1,1 @@
+"""The rollout server and the viewer."""

@@ -1,0 +1,74 @@
+"""A server's socket, and who may talk to it."""
+
+import errno
+import ipaddress
+import socket
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+from rollstore.schema.errors import RollstoreError, require
+
+_PORT_WAIT_SECONDS = 5  # for a predecessor that is still shutting down
+App = Callable[[Any, Any, Any], Awaitable[None]]
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Call before anything slow is imported: clients of a restarting server then wait, and use up no retry."""
+    deadline = time.monotonic() + _PORT_WAIT_SECONDS
+    while True:
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            listener = socket.create_server((host, port), family=family, backlog=2048)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return listener
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                raise RollstoreError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+            time.sleep(0.005)
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _is_own_name(host: str, names: set[str]) -> bool:
+    """An address is: only a name can be pointed at this machine by another site."""
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+        return name in names or ipaddress.ip_address(name) is not None
+    except ValueError:
+        return False
+
+
+def guarded(app: App, names: set[str] | None) -> App:
+    """Refuse what a browser sends for another site, and any host name but `names` (None: any name will do)."""
+
+    async def guard(scope: Any, receive: Any, send: Any) -> None:
+        headers = {key.decode("latin-1"): value.decode("latin-1") for key, value in scope["headers"]}
+        host = headers.get("host", "")
+        is_link = scope["path"] == "/" and headers.get("sec-fetch-dest") == "document"
+        if names is not None and not _is_own_name(host, names):
+            reason = b"this server does not answer to that host name"
+        elif headers.get("origin", f"http://{host}").partition("://")[2] != host or not (
+            headers.get("sec-fetch-site", "none") in ("none", "same-origin") or is_link
+        ):
+            reason = b"other sites may not use this server"
+        else:
+            return await app(scope, receive, send)
+        await send({"type": "http.response.start", "status": 403, "headers": [(b"content-type", b"text/plain")]})
+        await send({"type": "http.response.body", "body": reason})
+
+    return guard
+
+
+def run(app: App, listener: socket.socket) -> None:
+    uvicorn = require("uvicorn", "serve")
+    config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=10)
+    uvicorn.Server(config).run([listener])

@@ -1,0 +1,58 @@
+import json
+
+import numpy as np
+import pytest
+
+import rollstore as rs
+from tests.support import cli, fill
+
+
+def found(store, *arguments, **options):
+    return store.search(*arguments, **options)["id"].to_pylist()
+
+
+def test_search_covers_all_text_and_follows_the_store(store):
+    with store.writer() as writer:
+        writer.add({"action": [1]}, task="pick up the red cube")
+        writer.add({"action": [1]}, task="push the blue cubes")
+        writer.add({"say": ["red", "ball"]})
+        writer.add({}, messages=json.dumps([{"role": "user", "content": "Where is it?\nRed cube, I mean"}]))
+    assert (sorted(found(store, "red cube")), sorted(found(store, "CUBE")), found(store, "ball")) == (
+        [0, 3],
+        [0, 1, 3],
+        [2],
+    )
+    assert found(store, "cube", where="length > ? and id > 0", parameters=[0], limit=1) == [1]
+    assert found(store, "role") == found(store, 'it\'s "odd" (text) OR: *') == []
+    store.tag("before")
+    fill(store, [1], task="a red cube")
+    store.delete("id = 3")
+    store.annotate("task", {0: "pick up the green ball"})
+    assert (found(store, "red cube", limit=1), found(store, "green")) == ([4], [0])
+    assert sorted(found(rs.open(store.path, version="before"), "red cube")) == [0, 3]
+    rows = json.loads(cli("search", store.path, "green ball", "--format", "json").stdout)
+    assert [(row["id"], row["text"]) for row in rows] == [(0, "pick up the green ball")]
+    assert "no episode matches" in cli("search", store.path, "zebra", code=1).stderr
+
+
+def test_a_spoilt_index_is_built_again(store, cache):
+    fill(store, [1], task="red cube")
+    found(store, "red")
+    for path in cache.glob("search/*/texts.lance/*/*.*"):
+        path.write_bytes(b"")
+    assert found(store, "red") == [0]
+
+
+def test_similar_episodes_are_those_of_a_brute_force_search(store):
+    fill(store, [1] * 50)
+    with pytest.raises(rs.InputError, match="needs an embedding"):
+        store.search(like=0)
+    vectors = np.random.default_rng(0).normal(size=(48, 8))
+    store.annotate("clip", dict(enumerate(vectors)) | {48: np.zeros(8)}, axis="episode")
+    nearest = np.argsort(-(vectors @ vectors[3]) / np.linalg.norm(vectors, axis=1))[1:].tolist()
+    assert found(store, like=3, limit=100) == nearest
+    result = cli("search", store.path, "--like", 3, "--where", "id % 2 = 0", "--limit", 4, "--format", "json")
+    assert [row["id"] for row in json.loads(result.stdout)] == [each for each in nearest if each % 2 == 0][:4]
+    assert found(store, like=3, where="false") == []
+    with pytest.raises(rs.InputError, match="episode 49 has no 'clip'"):
+        store.search(like=49)

@@ -1,0 +1,106 @@
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import rollstore as rs
+from tests.support import Server, fill, picture, ramp_frames
+
+MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
+
+
+@pytest.fixture
+def viewer(store, tmp_path):
+    with Server("view", store.path, tmp_path / "log") as running:
+        yield running
+
+
+@pytest.fixture
+def page(viewer):
+    browser = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not browser:
+        assert not os.environ.get("CI"), "CI must have Chromium"
+        pytest.skip("Chromium is not installed")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        opened = playwright.chromium.launch(executable_path=browser, args=["--disable-component-update"]).new_page()
+        problems = []
+        opened.on(
+            "request", lambda request: request.url.startswith((viewer.url, "data:")) or problems.append(request.url)
+        )
+        opened.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
+        yield opened
+        assert not problems
+
+
+def test_filter_open_play_and_mark(store, viewer, page):
+    with store.writer(facts={"fps": 30}) as writer:
+        for number in range(60):
+            cameras = {"top": ramp_frames(31), "wrist": ramp_frames(31, first=5)}
+            writer.add({"observation": cameras, "action": np.ones((30, 2)), "reward": np.full(30, number)})
+    page.goto(viewer.url)
+    expect(page.locator("#count")).to_have_text("60 episodes")
+    page.click("#later")
+    expect(page.locator("tbody tr")).to_have_count(10)
+    page.fill("#where", "total_rewad > 0")
+    page.press("#where", "Enter")
+    expect(page.locator("#error")).to_contain_text("did you mean 'total_reward'")
+    page.fill("#where", "total_reward >= 1500")
+    page.press("#where", "Enter")
+    expect(page.locator("#count")).to_have_text("10 of 60 episodes")
+    for order in ("ascending", "descending"):
+        page.click("th:text-is('total_reward')")
+        expect(page.locator("th:text-is('total_reward')")).to_have_attribute("aria-sort", order)
+    page.click("tbody tr")
+    page.keyboard.press("ArrowDown")
+    expect(page.locator("h2")).to_have_text("Episode 58")
+    expect(page.locator(".chart .main-svg .lines path")).to_have_count(3)
+    page.keyboard.press(" ")
+    expect(page.locator("#position")).to_have_text("30 / 30")
+    page.keyboard.press("Shift+ArrowLeft")
+    expect(page.locator("#position")).to_have_text("20 / 30")
+    levels = page.locator("canvas").evaluate_all(
+        "all => all.map(c => c.getContext('2d').getImageData(1, 1, 1, 1).data[0])"
+    )
+    assert levels == [130, 160]
+    page.click("#marks .good")
+    expect(page.locator("td.good")).to_have_count(1)
+    page.keyboard.press("ArrowDown")
+    page.keyboard.press("b")
+    expect(page.locator("td.bad")).to_have_count(1)
+    assert (store.select("good").ids.tolist(), store.select("not good").ids.tolist()) == ([58], [57])
+    with store.writer() as writer:
+        writer.add({"reward": [9999]})
+    expect(page.locator("#count")).to_have_text("11 of 61 episodes")
+
+
+def test_a_group_is_shown_side_by_side_and_its_text_is_never_markup(store, viewer, page):
+    with store.writer(fields={"images": rs.Field(axis="image")}) as writer:
+        for group, score in ((0, 1), (1, 0), (0, None)):
+            messages = json.dumps([{"role": "<i>user</i>", "content": MARKUP}])
+            fields = {"tokens": [1, 2], "images": [picture()], "<b>field</b>": [0.5, np.nan], "note": [MARKUP] * 2}
+            writer.add(fields, group_id=group, total_reward=score, messages=messages, task=MARKUP)
+    page.goto(viewer.url)
+    expect(page.locator(".rollout .score")).to_have_text(["1", "no score"])
+    expect(page.locator(".turn").first).to_have_text(f"<i>user</i>{MARKUP}")
+    expect(page.locator(".chart .gtitle")).to_have_text("<b>field</b>")
+    expect(page.locator(".rollout img").last).to_have_js_property("naturalWidth", 12)
+    assert page.locator("img").count() == 2 and page.title() == "store"
+
+
+def test_its_sql_only_reads_briefly_and_other_sites_are_refused(store, viewer, tmp_path):
+    fill(store, [1])
+    (tmp_path / "private.txt").write_text("private")
+    for where, message in (
+        (f"exists (from read_text('{tmp_path}/private.txt'))", "disabled"),
+        (f"true); copy episodes to '{tmp_path}/out.csv'; select id from episodes where (true", "one SELECT"),
+        ("(select sum(range % 7) from range(10000000000000)) > 0", "stopped after 5 seconds"),
+    ):
+        assert message in viewer.client.get("/api/table", params={"where": where}).json()["error"]
+    for headers in ({"host": "example.org"}, {"origin": "http://example.org"}, {"sec-fetch-site": "cross-site"}):
+        assert viewer.client.post("/api/mark", json={"id": 0, "good": True}, headers=headers).status_code == 403
+    assert viewer.client.get("/static/..%2Fviewer.py").status_code == 404
+    assert "good" not in store.episode(0)
