@@ -7,8 +7,10 @@ Against XOR with the first frame this is smaller and leaves zstd a few kB to exp
 
 import itertools
 import math
+import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 import zstandard
@@ -23,6 +25,7 @@ def chunk_frames(frame_bytes: int) -> int:
     return max(1, min(32 if frame_bytes > 2048 else 256, (4 << 20) // frame_bytes))
 
 
+@cache
 def _word(frame_bytes: int) -> np.dtype:
     return np.dtype(f"u{math.gcd(frame_bytes, 8)}")
 
@@ -44,9 +47,14 @@ def encode(frames: np.ndarray, quality: int | None = None) -> bytes:
         parts.append(masks[index].tobytes() + values[start:stop].tobytes() if sparse else words[index].tobytes())
     compressor = zstandard.ZstdCompressor(level=3)
     if "multi_compress_to_buffer" not in zstandard.backend_features:
-        return container.pack([compressor.compress(part) for part in parts])
-    packed = compressor.multi_compress_to_buffer(list(parts))
-    return container.pack([packed[index].tobytes() for index in range(len(parts))])
+        packed = [compressor.compress(part) for part in parts]
+    else:
+        buffers = compressor.multi_compress_to_buffer(list(parts))
+        packed = [buffers[index].tobytes() for index in range(len(parts))]
+    if len(packed[0]) * 16 < len(parts[0]):
+        # Every read expands the first frame. A drawn one has long matches that more effort finds, which halves that.
+        packed[0] = zstandard.ZstdCompressor(level=9).compress(parts[0])
+    return container.pack(packed)
 
 
 def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray]) -> None:
@@ -54,6 +62,7 @@ def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray]) 
     word = _word(size)
     mask_bytes = (size // word.itemsize + 7) // 8
     first = None
+    apply = _compiled() if "numba" in sys.modules else _apply_changes  # not worth the second that it takes to load
     for frame, target in zip(frames, out, strict=True):
         words = target.reshape(-1).view(word)
         data = _expand(container.part(chunk, frame), size)
@@ -64,8 +73,20 @@ def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray]) 
         if first is None:
             first = np.frombuffer(_expand(container.part(chunk, 0), size), word)
         words[:] = first
-        changed = np.unpackbits(np.frombuffer(data, np.uint8, mask_bytes), count=len(words))
-        words[changed.view(bool)] = np.frombuffer(data, word, offset=mask_bytes)
+        if not apply(np.frombuffer(data, np.uint8, mask_bytes), np.frombuffer(data, word, -1, mask_bytes), words):
+            raise ValueError("a frame's changes do not match its mask")
+
+
+def _apply_changes(mask: np.ndarray, values: np.ndarray, words: np.ndarray) -> bool:
+    words[np.unpackbits(mask, count=len(words)).view(bool)] = values
+    return True
+
+
+@cache
+def _compiled() -> Callable[..., bool]:
+    from rollstore.media.changes import apply_changes
+
+    return apply_changes
 
 
 def _expand(part: memoryview, limit: int) -> bytes:

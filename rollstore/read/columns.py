@@ -1,6 +1,6 @@
 """A snapshot's columns. Episodes are named by their position in the snapshot, not by id."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -152,20 +152,19 @@ class ArrayColumn(MappedColumn):
     def window(
         self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, look: Look = AS_STORED
     ) -> tuple[np.ndarray, np.ndarray]:
-        spec, shape = self.spec, (len(episodes), len(offsets))
-        out, mask = np.empty(shape[0] * shape[1] * spec.itemsize, np.uint8), np.empty(shape, np.bool_)
-        if not self._kernels.gather_windows(self.rows, self.table, spec.itemsize, episodes, steps, offsets, out, mask):
-            raise self._damaged()
-        return np.ndarray(shape + spec.shape, spec.numpy, out), mask
+        from rollstore.read.bundle import Bundle, Window
+
+        out: dict[str, np.ndarray] = {}
+        Bundle([Window("values", self, offsets, "mask")]).gather(out, episodes, steps, steps)
+        return out["values"], out["mask"]
 
     def spread(
         self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, look: Look = AS_STORED
     ) -> np.ndarray:
         spec = self.spec
         out = np.empty(total * spec.itemsize, np.uint8)
-        filler = np.full(spec.itemsize // spec.numpy.itemsize, fill, spec.numpy).view(np.uint8)
-        if not self._kernels.gather_rows(self.rows, self.table, spec.itemsize, episodes, places, filler, out):
-            raise self._damaged()
+        if not self._kernels.gather_rows(self.rows, self.table, episodes, places, _entry(spec, fill), out):
+            raise self.damaged()
         return np.ndarray((total, *spec.shape), spec.numpy, out)
 
     def run(self, episode: int, start: int, stop: int) -> np.ndarray:
@@ -179,8 +178,13 @@ class ArrayColumn(MappedColumn):
             page, skip, done = page + 1, max(skip - len(content), 0), done + len(part)
         return np.ndarray((stop - start, *self.spec.shape), self.spec.numpy, out)
 
-    def _damaged(self) -> StorageError:
+    def damaged(self) -> StorageError:
         return StorageError(f"{self.spec.label} points outside its files; run `rollstore verify`")
+
+
+@lru_cache(256)
+def _entry(spec: Spec, fill: Any) -> np.ndarray:
+    return np.full(spec.itemsize // spec.numpy.itemsize, fill, spec.numpy).view(np.uint8)
 
 
 def mapped_column(spec: Spec, layout: Layout) -> MappedColumn:

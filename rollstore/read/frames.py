@@ -1,7 +1,8 @@
 """Image columns: each needed frame is decoded once, straight into the batch."""
 
+import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
@@ -10,6 +11,7 @@ import numpy as np
 
 from rollstore import media
 from rollstore.media import container, encoded, pixels
+from rollstore.read import memory
 from rollstore.read.columns import AS_STORED, Column, Look
 from rollstore.read.maps import Pages
 from rollstore.schema.errors import RollstoreError, StorageError
@@ -100,7 +102,8 @@ class FrameColumn(Column):
         shape = self.spec.shape or ((*look.size, 3) if look.size else ())
         slots = np.flatnonzero(entries >= 0)
         if shape:
-            out = np.empty((len(entries), *pixels.resized_shape(shape, look.size)), np.uint8)
+            whole = (len(entries), *pixels.resized_shape(shape, look.size))
+            out = memory.empty_bytes(math.prod(whole)).reshape(whole)
             if len(slots) < len(entries):
                 out[entries < 0] = 0
         else:
@@ -112,7 +115,7 @@ class FrameColumn(Column):
             wanted.setdefault((page, offset), {}).setdefault(frame, []).append(slot)
         tasks = [(self.chunk(*place), frames) for place, frames in wanted.items()]
 
-        def decode(part: Sequence[tuple[memoryview, dict[int, list[int]]]]) -> None:
+        def decode(part: Iterator[tuple[memoryview, dict[int, list[int]]]]) -> None:
             for chunk, frames in part:
                 self._decode(chunk, frames, out, look)
 
@@ -152,11 +155,12 @@ def arranged(frames: np.ndarray, shape: tuple[int, ...], look: Look) -> np.ndarr
     return frames
 
 
-def _in_parallel(work: Callable[[list], None], tasks: list, threads: int) -> None:
+def _in_parallel(work: Callable[[Iterator], None], tasks: list, threads: int) -> None:
     threads = min(threads, len(tasks))
-    futures = [_pool().submit(work, tasks[part::threads]) for part in range(1, threads)]
+    shared = iter(tasks)  # each thread takes the next, so none is left with the slow ones
+    futures = [_pool().submit(work, shared) for _ in range(1, threads)]
     try:
-        work(tasks[:: max(threads, 1)])
+        work(shared)
     finally:
         for future in futures:
             future.result()

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from rollstore.read.compiled import kernel
+from rollstore.schema.compiled import kernel
 
 _BYTES = ir.IntType(8).as_pointer()
 
@@ -41,127 +41,195 @@ def _prefetch(_: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
+@intrinsic
+def _memset(_: Any, target: Any, byte: Any, size: Any) -> Any:
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(args[0], _BYTES), args[2], builder.trunc(args[1], ir.IntType(8)))
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+def _loader(bits: int) -> Any:
+    @intrinsic
+    def load(_: Any, address: Any) -> Any:
+        def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
+            value = builder.load(builder.inttoptr(args[0], ir.IntType(bits).as_pointer()))
+            return builder.sext(value, ir.IntType(64)) if bits < 64 else value
+
+        return types.int64(types.int64), generate
+
+    return load
+
+
+_int32_at, _int64_at = _loader(32), _loader(64)
+
+
 @kernel
 def _copy(target: int, source: int, size: int) -> None:
-    """A copy of a constant size is one instruction, and any other a call."""
-    if size == 4:
-        _memcpy(target, source, 4)
-    elif size == 8:
+    """A copy of a constant size is an instruction, and any other a call. So a small one is overlapping parts."""
+    if size > 256:
+        _memcpy(target, source, size)
+    elif size >= 32:
+        _memcpy(target, source, 32)
+        while size > 32:
+            _memcpy(target + size - 32, source + size - 32, 32)
+            size -= 32
+    elif size >= 16:
+        _memcpy(target, source, 16)
+        _memcpy(target + size - 16, source + size - 16, 16)
+    elif size >= 8:
         _memcpy(target, source, 8)
+        _memcpy(target + size - 8, source + size - 8, 8)
+    elif size >= 4:
+        _memcpy(target, source, 4)
+        _memcpy(target + size - 4, source + size - 4, 4)
     else:
         _memcpy(target, source, size)
 
 
 @kernel
-def _copy_run(pages: np.ndarray, page: int, offset: int, count: int, itemsize: int, target: int) -> bool:
-    """Copy `count` entries, from `offset` entries after the beginning of `page`."""
+def _copy_run(pages: int, page_count: int, page: int, offset: int, count: int, itemsize: int, target: int) -> bool:
+    """Copy `count` entries, from `offset` entries after the beginning of `page`. pages: the page table's address."""
     while count > 0:
-        if page < 0 or page >= len(pages) or offset < 0:
+        if page < 0 or page >= page_count or offset < 0:
             return False
-        here = min(count, pages[page, 1] - offset)
+        entries = _int64_at(pages + 16 * page + 8)
+        here = min(count, entries - offset)
         if here > 0:
-            _memcpy(target, pages[page, 0] + offset * itemsize, here * itemsize)
+            _memcpy(target, _int64_at(pages + 16 * page) + offset * itemsize, here * itemsize)
             target += here * itemsize
             count -= here
             offset += here
-        offset -= pages[page, 1]
+        offset -= entries
         page += 1
     return True
 
 
+ROWS, ROW_COUNT, PAGES, PAGE_COUNT, ITEMSIZE, OFFSETS, WIDTH, IS_RUN, IS_LATER, OUT, MASK = range(11)
+OUTPUTS = 8  # arrays that one call fills; always as many, so that the kernel is compiled once
+
+
+def window_job(
+    rows: np.ndarray, pages: np.ndarray, itemsize: int, offsets: np.ndarray, later: bool, out: int, mask: int
+) -> list[int]:
+    """A row of `jobs` for `gather_windows`. The caller keeps the arrays alive, unchanged in size, while it is used."""
+    for array, dtype, tail in ((rows, np.int32, (3,)), (pages, np.int64, (2,)), (offsets, np.int64, ())):
+        assert array.dtype == dtype and array.shape[1:] == tail and array.flags.c_contiguous
+    assert len(offsets) and 0 <= out < OUTPUTS and -1 <= mask < OUTPUTS
+    places = [rows.ctypes.data, len(rows), pages.ctypes.data, len(pages), itemsize, offsets.ctypes.data, len(offsets)]
+    return [*places, bool((np.diff(offsets) == 1).all()), later, out, mask]
+
+
 @kernel
 def gather_windows(
-    rows: np.ndarray,
-    pages: np.ndarray,
-    itemsize: int,
-    episodes: np.ndarray,
-    steps: np.ndarray,
-    offsets: np.ndarray,
-    out: np.ndarray,
-    mask: np.ndarray,
-) -> bool:
-    """out[i, j] = entry steps[i] + offsets[j] of episodes[i], clamped to the episode. Zero if it has no entries.
+    jobs: np.ndarray, episodes: np.ndarray, steps: np.ndarray, later: np.ndarray, outs: Any, sources: np.ndarray
+) -> int:
+    """For each job, out[i, j] = entry steps[i] + offsets[j] of episodes[i], clamped to it; zero if it has none.
 
-    out: uint8, flat. mask: bool `[B, K]`, true where nothing was clamped.
+    A job that IS_LATER takes `later` for `steps`. Its mask is true where nothing was clamped.
+    outs: flat uint8 arrays. sources: room for an address for each job and item. Returns a job that failed, or -1.
     """
-    batch, width = len(episodes), len(offsets)
-    if len(steps) != batch or len(out) != batch * width * itemsize or mask.shape != (batch, width) or not width:
-        return False
-    consecutive = True
-    for j in range(width):
-        consecutive &= offsets[j] == offsets[0] + j
+    batch = len(episodes)
+    if len(steps) != batch or len(later) != batch or len(sources) != len(jobs) * batch:
+        return 0
     # The reads are scattered and each misses the cache. Asking for all of them first lets the misses overlap.
-    for i in range(batch):
-        if not 0 <= episodes[i] < len(rows):
-            return False
-        _prefetch(np.int64(rows.ctypes.data) + episodes[i] * rows.strides[0])
-    size = itemsize * width
-    ahead = min(size if consecutive else itemsize, 256)
-    for i in range(batch):
-        page = rows[episodes[i], 0]
-        if 0 <= page < len(pages):
-            source = pages[page, 0] + (rows[episodes[i], 1] + steps[i] + offsets[0]) * itemsize
-            for line in range(source & -64, source + ahead, 64):
+    for job in range(len(jobs)):
+        size, mask = jobs[job, ITEMSIZE] * jobs[job, WIDTH], jobs[job, MASK]
+        if len(outs[jobs[job, OUT]]) != batch * size or (mask >= 0 and len(outs[mask]) != batch * jobs[job, WIDTH]):
+            return job
+        for i in range(batch):
+            if not 0 <= episodes[i] < jobs[job, ROW_COUNT]:
+                return job
+            _prefetch(jobs[job, ROWS] + 12 * episodes[i])
+    for job in range(len(jobs)):
+        _find_runs(jobs[job], episodes, later if jobs[job, IS_LATER] else steps, sources[job * batch :])
+    for job in range(len(jobs)):
+        at, width = later if jobs[job, IS_LATER] else steps, jobs[job, WIDTH]
+        size, target = jobs[job, ITEMSIZE] * width, np.int64(outs[jobs[job, OUT]].ctypes.data)
+        mask = np.int64(outs[jobs[job, MASK]].ctypes.data) if jobs[job, MASK] >= 0 else 0
+        if mask:
+            _memset(mask, 1, batch * width)
+        for i in range(batch):
+            source = sources[job * batch + i]
+            if source:
+                _copy(target + i * size, source, size)
+            elif not _copy_clamped(jobs[job], episodes[i], at[i], target + i * size, mask + i * width if mask else 0):
+                return job
+    return -1
+
+
+@kernel
+def _find_runs(job: np.ndarray, episodes: np.ndarray, steps: np.ndarray, sources: np.ndarray) -> None:
+    """The address of each window that is one run of bytes in one page, and 0 for the others."""
+    rows, pages, page_count, itemsize, width = job[ROWS], job[PAGES], job[PAGE_COUNT], job[ITEMSIZE], job[WIDTH]
+    shift, is_run, ahead = _int64_at(job[OFFSETS]), job[IS_RUN], min(itemsize * width, 512) - 1
+    for i in range(len(episodes)):
+        row, first, source = rows + 12 * episodes[i], steps[i] + shift, 0
+        page, offset = _int32_at(row), _int32_at(row + 4)
+        fits = is_run and first >= 0 and first + width <= _int32_at(row + 8) and 0 <= page < page_count
+        if fits and 0 <= offset <= _int64_at(pages + 16 * page + 8) - first - width:
+            source = _int64_at(pages + 16 * page) + (offset + first) * itemsize
+            _prefetch(source + ahead)
+            for line in range(source, source + ahead, 64):
                 _prefetch(line)
-    for i in range(batch):
-        page, offset, count = rows[episodes[i], 0], rows[episodes[i], 1], rows[episodes[i], 2]
-        target = np.int64(out.ctypes.data) + i * size
-        first = steps[i] + offsets[0]
+        sources[i] = source
+
+
+@kernel
+def _copy_clamped(job: np.ndarray, episode: int, step: int, target: int, mask: int) -> bool:
+    row, itemsize = job[ROWS] + 12 * episode, job[ITEMSIZE]
+    page, offset, count = _int32_at(row), _int32_at(row + 4), _int32_at(row + 8)
+    for j in range(job[WIDTH]):
+        wanted = step + _int64_at(job[OFFSETS] + 8 * j)
+        entry = min(max(wanted, 0), count - 1)
+        if mask and (entry != wanted or count <= 0):
+            _memset(mask + j, 0, 1)
         if count <= 0:
-            out[i * size : (i + 1) * size] = 0
-            mask[i] = False
-        elif consecutive and first >= 0 and first + width <= count:
-            if 0 <= page < len(pages) and 0 <= offset <= pages[page, 1] - first - width:
-                _copy(target, pages[page, 0] + (offset + first) * itemsize, size)
-            elif not _copy_run(pages, page, offset + first, width, itemsize, target):
-                return False
-            for j in range(width):
-                mask[i, j] = True
-        else:
-            for j in range(width):
-                wanted = steps[i] + offsets[j]
-                entry = min(max(wanted, 0), count - 1)
-                mask[i, j] = entry == wanted
-                if not _copy_run(pages, page, offset + entry, 1, itemsize, target + j * itemsize):
-                    return False
+            _memset(target + j * itemsize, 0, itemsize)
+        elif not _copy_run(job[PAGES], job[PAGE_COUNT], page, offset + entry, 1, itemsize, target + j * itemsize):
+            return False
     return True
 
 
 @kernel
+def _fill(target: int, count: int, entry: np.ndarray) -> None:
+    itemsize, filled = len(entry), 0
+    is_even = True
+    for byte in entry:
+        is_even &= byte == entry[0]
+    if is_even:
+        _memset(target, entry[0], count * itemsize)
+    while not is_even and filled < count:  # one entry, then doubling what is there
+        some = min(max(filled, 1), count - filled)
+        _memcpy(target + filled * itemsize, target if filled else np.int64(entry.ctypes.data), some * itemsize)
+        filled += some
+
+
+@kernel
 def gather_rows(
-    rows: np.ndarray,
-    pages: np.ndarray,
-    itemsize: int,
-    episodes: np.ndarray,
-    places: np.ndarray,
-    fill: np.ndarray,
-    out: np.ndarray,
+    rows: np.ndarray, pages: np.ndarray, episodes: np.ndarray, places: np.ndarray, fill: np.ndarray, out: np.ndarray
 ) -> bool:
     """Copy each episode's entries to entry `places[i]` of `out`, and fill the gaps. Places ascend.
 
     fill: uint8, one entry. out: uint8, flat.
     """
-    if len(places) != len(episodes) or len(fill) != itemsize:
+    itemsize, table = len(fill), np.int64(pages.ctypes.data)
+    if len(places) != len(episodes) or not itemsize:
         return False
-    base, total, done = np.int64(out.ctypes.data), len(out) // itemsize, 0
-    for i in range(len(episodes) + 1):
-        place = places[i] if i < len(episodes) else total
-        if not done <= place <= total:
+    for episode in episodes:
+        if not 0 <= episode < len(rows):
             return False
-        filled = 0
-        while done + filled < place:  # one entry, then doubling what is there
-            count = min(max(filled, 1), place - done - filled)
-            source = base + done * itemsize if filled else np.int64(fill.ctypes.data)
-            _memcpy(base + (done + filled) * itemsize, source, count * itemsize)
-            filled += count
-        if i < len(episodes):
-            episode = episodes[i]
-            if not 0 <= episode < len(rows):
-                return False
-            count = max(rows[episode, 2], 0)
-            done = place + count
-            if done > total or not _copy_run(
-                pages, rows[episode, 0], rows[episode, 1], count, itemsize, base + place * itemsize
-            ):
-                return False
+    base, total, done = np.int64(out.ctypes.data), len(out) // itemsize, 0
+    for i in range(len(episodes)):
+        page, offset, count = rows[episodes[i], 0], rows[episodes[i], 1], max(rows[episodes[i], 2], 0)
+        if not done <= places[i] <= total - count:
+            return False
+        if 0 <= page < len(pages):  # on its way while the gap is filled
+            for line in range(0, min(count * itemsize, 1024), 64):
+                _prefetch(pages[page, 0] + offset * itemsize + line)
+        _fill(base + done * itemsize, places[i] - done, fill)
+        if not _copy_run(table, len(pages), page, offset, count, itemsize, base + places[i] * itemsize):
+            return False
+        done = places[i] + count
+    _fill(base + done * itemsize, total - done, fill)
     return True

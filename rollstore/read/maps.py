@@ -1,5 +1,6 @@
 """Read-only memory maps, one for each file in a process, holding no descriptors."""
 
+import struct
 import weakref
 from functools import cached_property
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rollstore.read import faults
+from rollstore.read import faults, memory
 from rollstore.schema.errors import StorageError
 from rollstore.schema.layout import Page
 
 
 class _File:
+    mapped = 0  # bytes, in all
+
     def __init__(self, path: str) -> None:
         self.path, self.faulted = path, False
         try:
@@ -21,6 +24,17 @@ class _File:
         except OSError as error:
             raise StorageError(f"cannot map {path}: {error}") from None
         faults.watch(self)
+        _File.mapped += len(self.bytes)
+        weakref.finalize(self, _File.forget, len(self.bytes))
+        is_scarce = _File.mapped > memory.allowed() // 2
+        memory.advise(self.bytes, is_scarce)
+        if is_scarce and _File.mapped - len(self.bytes) <= memory.allowed() // 2:
+            for other in list(_files.values()):
+                memory.advise(other.bytes, True)
+
+    @staticmethod
+    def forget(size: int) -> None:
+        _File.mapped -= size
 
 
 _files: weakref.WeakValueDictionary[str, _File] = weakref.WeakValueDictionary()
@@ -67,8 +81,9 @@ class Pages:
         while offset >= self.pages[number].entries:
             number, offset = number + 1, offset - self.pages[number].entries
         page = self.pages[number]
-        ends = self._slice(page.path, page.ends + 8 * max(offset - 1, 0), 16 if offset else 8).view(np.int64).tolist()
+        pair = self._slice(page.path, page.ends + 8 * max(offset - 1, 0), 16 if offset else 8)
+        ends = struct.unpack("<qq" if offset else "<q", pair.data)
         start, stop = ends[0] % page.modulus if offset else 0, ends[-1] % page.modulus
         if not start <= stop <= page.size:
             raise StorageError(f"{page.path} is damaged; run `rollstore verify`")
-        return self.content(number)[start:stop].data
+        return self._slice(page.path, page.position + start, stop - start).data

@@ -183,9 +183,9 @@ class ReplayBuffer:
             slots, weights = self._uniform(len(ring), count), None
         rows, steps = ring.read(slots)
         if isinstance(self._rule, WindowRule):
-            gathered = self._rule.gather(self._picks[1], rows, steps)
+            gathered = self._rule.gather(rows, steps)
         else:
-            gathered = self._rule.gather(self._picks[1], shelf.reach, rows, steps, shelf.ends_unseen)
+            gathered = self._rule.gather(shelf.reach, rows, steps)
         return finished(gathered, self._picks[1], shelf.ids, rows, steps, weights)
 
     def _pick(self) -> list[Pick]:
@@ -196,7 +196,10 @@ class ReplayBuffer:
         chosen = self._rule.choose(specs, specs, self._read) if isinstance(self._rule, WindowRule) else specs
         how = looks(specs, **self._look)
         picks = [Pick(name, shelf.columns[name], how.get(name, AS_STORED), name in shelf.lacking) for name in chosen]
-        self._rule.check(picks)
+        if isinstance(self._rule, WindowRule):
+            self._rule.read(picks)
+        else:
+            self._rule.read(picks, shelf.ends_unseen)
         check_keys(picks, ["is_demo", "weight"] if self._contents.priorities else ["is_demo"])
         return picks
 

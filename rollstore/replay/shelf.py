@@ -25,7 +25,7 @@ class Shelf:
         self.row_of: dict[int, int] = {}
         self.lacking: set[str] = set()  # columns that some episode was without
         self.ends_unseen = False  # as in `Transitions`
-        self.changes = 0  # to `columns` and `lacking`
+        self.changes = 0  # to `columns`, `lacking` and `ends_unseen`
         self._free: list[int] = []
         self._parts: set[int] = set()
         self._next_part = 0
@@ -68,6 +68,7 @@ class Shelf:
     def put_stored(self, rows: np.ndarray, snapshot: Snapshot, fragments: np.ndarray) -> None:
         part = self._next_part = self._next_part + 1
         self._parts.add(part)
+        was_unseen = self.ends_unseen
         for name, column in self.columns.items():
             stored = snapshot._columns.get(name)
             column.put_stored(part, rows, stored)
@@ -79,6 +80,7 @@ class Shelf:
         reach = reach_of(snapshot)
         self.reach[rows] = np.where(np.abs(reach) < np.abs(self.reach[rows]), self.reach[rows], reach)
         self.part[rows], self.fragment[rows] = part, fragments
+        self.changes += self.ends_unseen != was_unseen
 
     def sweep(self) -> None:
         """Free the stored episodes that have left the ring, and the maps that only they needed."""

@@ -1,12 +1,12 @@
 """`Episodes`: whole episodes, padded or packed."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
 from rollstore.read.snapshot import Snapshot
 from rollstore.schema import names
+from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, STEP, TEXT, Spec
 from rollstore.schema.layout import ramps, starts_of
@@ -65,14 +65,14 @@ class Episodes(Dataset):
             out = Packed()
             out.cuts = dict(self._joining.cuts)
         lengths = {axis: counts[episodes] for axis, counts in self._axes.items()}
-        masks: dict[tuple[str, str], np.ndarray] = {}
+        widths = {axis: int(counts.max()) for axis, counts in lengths.items()}
         for each in self._picks:
             if each.axis == EPISODE:
                 gather_one(out, each, episodes, steps)
             elif self._packed:
                 self._pack(out, each, episodes, lengths[each.axis])
             else:
-                self._pad(out, each, episodes, lengths[each.axis], masks)
+                self._pad(out, each, episodes, widths[each.axis])
         for axis, (cut, positions) in self._keys.items() if self._packed else ():
             out[cut], out[positions] = starts_of(lengths[axis]).astype(np.int32), ramps(lengths[axis])
         return out
@@ -85,29 +85,34 @@ class Episodes(Dataset):
         if each.masked:
             out[f"{each.name}_mask"] = np.repeat(each.column.counts[episodes] >= 0, lengths)
 
-    def _pad(
-        self, out: Gathered, each: Pick, episodes: np.ndarray, lengths: np.ndarray, masks: dict[Any, np.ndarray]
-    ) -> None:
-        pad, batch, width = self._pads[each.name], len(episodes), int(lengths.max())
-        counts = np.maximum(each.column.counts[episodes], 0) if each.masked else lengths
-        places = np.arange(batch) * width + (0 if pad.side == "right" else width - counts)
-        flat = each.column.spread(episodes, places, batch * width, pad.value, each.look)
+    def _pad(self, out: Gathered, each: Pick, episodes: np.ndarray, width: int) -> None:
+        (name, column, look, _), pad, batch = each, self._pads[each.name], len(episodes)
+        places, mask = np.empty(batch, np.int64), np.empty((batch, width), np.bool_)
+        _lay_out(column.counts[episodes].astype(np.int64), pad.side == "left", places, mask)
+        flat = column.spread(episodes, places, batch * width, pad.value, look)
         if flat.dtype == object:  # lists need no padding
-            out[each.name] = np.empty(batch, object)
-            for row, (place, count) in enumerate(zip(places, counts, strict=True)):
-                out[each.name][row] = flat[place : place + count].tolist()
+            out[name] = np.empty(batch, object)
+            for row, (values, real) in enumerate(zip(flat.reshape(batch, width), mask, strict=True)):
+                out[name][row] = values[real].tolist()
         else:
-            out[each.name] = flat.reshape(batch, width, *flat.shape[1:])
-        key = (each.name if each.masked else each.axis, pad.side, each.masked)
-        if key in masks:
-            out[f"{each.name}_mask"] = masks[key].copy()
-        else:
-            ramp = (
-                np.arange(width, dtype=np.int32)
-                if pad.side == "right"
-                else np.arange(width - 1, -1, -1, dtype=np.int32)
-            )
-            out[f"{each.name}_mask"] = masks[key] = ramp < counts[:, None].astype(np.int32)
+            out[name] = flat.reshape(batch, width, *flat.shape[1:])
+        out[f"{name}_mask"] = mask
+
+
+@kernel
+def _lay_out(counts: np.ndarray, is_left: bool, places: np.ndarray, mask: np.ndarray) -> None:
+    """Where each episode begins in the flattened batch, and the mask."""
+    width = mask.shape[1]
+    for i in range(len(counts)):
+        count = min(max(counts[i], 0), width)
+        start = width - count if is_left else 0
+        places[i] = i * width + start
+        row = mask[i]
+        for j in range(width):
+            row[j] = False
+        row = row[start : start + count]
+        for j in range(count):
+            row[j] = True
 
 
 def _pads(

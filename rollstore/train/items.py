@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rollstore.read.compiled import kernel
+from rollstore.schema.compiled import kernel
 from rollstore.schema.layout import starts_of
 
 

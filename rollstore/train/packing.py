@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollstore.read.compiled import kernel
+from rollstore.schema.compiled import kernel
 from rollstore.schema.layout import ramps, starts_of
 
 

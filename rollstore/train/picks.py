@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rollstore.read.columns import AS_STORED, HERE, Column, Look
+from rollstore.read.bundle import Window
+from rollstore.read.columns import AS_STORED, HERE, ArrayColumn, Column, Look
 from rollstore.read.snapshot import Snapshot
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, whole_number
@@ -80,6 +81,18 @@ def check_keys(picks: Iterable[Pick], made: Iterable[str]) -> None:
     """Refuse a column that an entry made for the batch would hide."""
     if clashes := {each.name for each in picks}.intersection(made):
         raise InputError(f"{min(clashes)!r} clashes with an entry that this dataset makes; leave it out with fields=")
+
+
+def is_plain(each: Pick) -> bool:
+    """Whether it can be gathered in a `Bundle`."""
+    return isinstance(each.column, ArrayColumn) and each.column.spec.is_timed
+
+
+def window_of(each: Pick, offsets: np.ndarray | None, masked: bool) -> Window:
+    """Without offsets, the entry at the step itself."""
+    assert isinstance(each.column, ArrayColumn)
+    mask = f"{each.name}_mask" if masked else None
+    return Window(each.name, each.column, HERE if offsets is None else offsets, mask, is_flat=offsets is None)
 
 
 def gather_one(out: Gathered, each: Pick, episodes: np.ndarray, steps: np.ndarray) -> None:

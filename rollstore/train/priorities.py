@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rollstore.read.columns import HERE, Column
-from rollstore.read.compiled import kernel
+from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number
 from rollstore.schema.field import RAW
 from rollstore.train.chance import fill_uniform

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollstore.read.compiled import kernel
 from rollstore.schema import names
+from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number, whole_number
 from rollstore.schema.layout import ramps
 from rollstore.train.chance import key_of

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.read.compiled import kernel
+from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.layout import starts_of
 from rollstore.schema.values import as_array

@@ -4,13 +4,26 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from rollstore.read.compiled import kernel
+from rollstore.read.bundle import Bundle
 from rollstore.read.snapshot import Snapshot
+from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number, whole_number
-from rollstore.schema.field import OBSERVATION, RAW, STEP, is_float
+from rollstore.schema.field import OBSERVATION, STEP, is_float
 from rollstore.train.dataset import Dataset, Transform, check_snapshot
 from rollstore.train.items import Items
-from rollstore.train.picks import Gathered, Pick, Resize, check_keys, check_timed, gather_one, is_default, named, pick
+from rollstore.train.picks import (
+    Gathered,
+    Pick,
+    Resize,
+    check_keys,
+    check_timed,
+    gather_one,
+    is_default,
+    is_plain,
+    named,
+    pick,
+    window_of,
+)
 
 
 @kernel
@@ -19,19 +32,26 @@ def _look_ahead(
     steps: np.ndarray,
     reach: np.ndarray,
     powers: np.ndarray,
-    pairs: np.ndarray,
+    later: np.ndarray,
     terminated: np.ndarray,
     discount: np.ndarray,
 ) -> None:
-    """pairs: `[2, 2B]`, the episodes and steps of the observations and then of the next observations."""
-    batch = len(episodes)
-    for i in range(batch):
+    """later: the step of each next observation."""
+    for i in range(len(episodes)):
         last = abs(reach[episodes[i]])
         ahead = min(len(powers) - 1, last - steps[i])
-        pairs[0, i] = pairs[0, batch + i] = episodes[i]
-        pairs[1, i], pairs[1, batch + i] = steps[i], steps[i] + ahead
+        later[i] = steps[i] + ahead
         terminated[i] = reach[episodes[i]] < 0 and steps[i] + ahead == last
         discount[i] = 0 if terminated[i] else powers[ahead]
+
+
+@kernel
+def _discount(rewards: np.ndarray, steps: np.ndarray, later: np.ndarray, powers: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(rewards)):
+        for part in range(out.shape[1]):
+            out[i, part] = 0
+            for ahead in range(later[i] - steps[i]):
+                out[i, part] += powers[ahead] * rewards[i, ahead, part]
 
 
 def reach_of(snapshot: Snapshot) -> np.ndarray:
@@ -55,49 +75,72 @@ class TransitionRule:
         self._powers = number("gamma", gamma, 0, 1) ** np.arange(n_step + 1)
         self._stack = np.arange(1 - whole_number("frame_stack", frame_stack, 1), 1)
 
-    def check(self, picks: list[Pick]) -> None:
+    def read(self, picks: list[Pick], mask_next: bool) -> None:
+        """Fix what `gather` reads. mask_next: whether a next observation can be missing."""
         check_timed(picks)
         following = [f"next_{each.name}" for each in picks if each.axis == OBSERVATION]
         check_keys(picks, ["discount", *following, *(f"{each.name}_mask" for each in picks if each.masked)])
-
-    def gather(
-        self, picks: list[Pick], reach: np.ndarray, episodes: np.ndarray, steps: np.ndarray, mask_next: bool = False
-    ) -> Gathered:
-        batch = len(episodes)
-        pairs = np.empty((2, 2 * batch), np.int64)
-        terminated, discount = np.empty(batch, np.bool_), np.empty(batch, np.float32)
-        _look_ahead(episodes, steps, reach, self._powers, pairs, terminated, discount)
-        out: Gathered = {}
-        for each in picks:
-            name, column, look, masked = each
+        self._mask_next, self._others = mask_next, [each for each in picks if not is_plain(each)]
+        self._summed = [each for each in picks if len(self._ahead) > 1 and _is_reward(each)]
+        self._stacked_masks: list[str] = []
+        windows = []
+        for each in filter(is_plain, picks):
             if each.axis == OBSERVATION:
-                # One gather for both, so that a frame which both need is decoded once.
-                values, mask = column.window(pairs[0], pairs[1], self._stack, look)
-                values = values[:, 0] if len(self._stack) == 1 else values
-                out[name], out[f"next_{name}"] = values[:batch], values[batch:]
-                if masked:
-                    out[f"{name}_mask"] = mask[:batch, -1]
-                if masked or mask_next:
-                    out[f"next_{name}_mask"] = mask[batch:, -1]
-            elif len(self._ahead) > 1 and _is_reward(each):
-                values, mask = column.window(episodes, steps, self._ahead)
-                out[name] = self._discounted(values, pairs[1, batch:] - steps)
-                if masked:
-                    out[f"{name}_mask"] = mask[:, 0]
+                for prefix, masked in (("", each.masked), ("next_", each.masked or mask_next)):
+                    mask = f"{prefix}{each.name}_mask" if masked else None
+                    windows.append(
+                        window_of(each, self._stack if len(self._stack) > 1 else None, False)._replace(
+                            name=prefix + each.name, mask=mask, is_later=bool(prefix)
+                        )
+                    )
+                    self._stacked_masks += [mask] if mask and len(self._stack) > 1 else []
+            else:
+                windows.append(window_of(each, self._ahead if each in self._summed else None, each.masked))
+        self._bundle = Bundle(windows)
+
+    def gather(self, reach: np.ndarray, episodes: np.ndarray, steps: np.ndarray) -> Gathered:
+        batch = len(episodes)
+        later, terminated, discount = np.empty(batch, np.int64), np.empty(batch, np.bool_), np.empty(batch, np.float32)
+        _look_ahead(episodes, steps, reach, self._powers, later, terminated, discount)
+        out: Gathered = {}
+        self._bundle.gather(out, episodes, steps, later)
+        for name in self._stacked_masks:
+            out[name] = out[name][:, -1]
+        for name, _, _, masked in self._summed:
+            out[name] = self._discounted(out[name], steps, later)
+            if masked:
+                out[f"{name}_mask"] = out[f"{name}_mask"][:, 0]
+        for each in self._others:
+            if each.axis == OBSERVATION:
+                self._gather_pair(out, each, episodes, steps, later)
             else:
                 gather_one(out, each, episodes, steps)
         out["terminated"], out["discount"] = terminated, discount
         return out
 
-    def _discounted(self, rewards: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """rewards: `[B, n, ...]`, of which the first `counts` count."""
-        rewards[self._ahead >= counts[:, None]] = 0
-        total = np.moveaxis(rewards, 1, -1).astype(np.float64) @ self._powers[:-1]
+    def _gather_pair(
+        self, out: Gathered, each: Pick, episodes: np.ndarray, steps: np.ndarray, later: np.ndarray
+    ) -> None:
+        """Both observations at once, so that a frame which both need is decoded once."""
+        (name, column, look, masked), batch = each, len(episodes)
+        values, mask = column.window(np.tile(episodes, 2), np.concatenate([steps, later]), self._stack, look)
+        values = values[:, 0] if len(self._stack) == 1 else values
+        out[name], out[f"next_{name}"] = values[:batch], values[batch:]
+        if masked:
+            out[f"{name}_mask"] = mask[:batch, -1]
+        if masked or self._mask_next:
+            out[f"next_{name}_mask"] = mask[batch:, -1]
+
+    def _discounted(self, rewards: np.ndarray, steps: np.ndarray, later: np.ndarray) -> np.ndarray:
+        """rewards: `[B, n, ...]`, of which those before `later` count."""
+        total = np.empty((len(rewards), rewards[0, 0].size))
+        _discount(rewards.astype(np.float64).reshape(*rewards.shape[:2], -1), steps, later, self._powers, total)
+        total = total.reshape(len(rewards), *rewards.shape[2:])
         return total.astype(rewards.dtype) if is_float(rewards.dtype) else total
 
 
 def _is_reward(each: Pick) -> bool:
-    return each.name.partition("/")[0] == "reward" and each.axis == STEP and each.column.spec.codec == RAW
+    return each.name.partition("/")[0] == "reward" and each.axis == STEP and is_plain(each)
 
 
 class Transitions(Dataset):
@@ -126,15 +169,14 @@ class Transitions(Dataset):
             [name for name in snapshot._columns if is_default(specs[name])] if fields is None else named(fields, specs)
         )
         picks = pick(snapshot, [name for name in chosen if name != "terminated"], resize, channels_first)
-        self._rule.check(picks)
+        self._rule.read(picks, ends_unseen(snapshot, picks))
         self._reach = reach_of(snapshot)
-        self._mask_next = ends_unseen(snapshot, picks)
         super().__init__(snapshot, picks, Items(np.abs(self._reach)), transform)
         if not len(self):
             raise InputError("the selection has no transitions: no episode has a step whose outcome is known")
 
     def _gather(self, episodes: np.ndarray, steps: np.ndarray) -> Gathered:
-        return self._rule.gather(self._picks, self._reach, episodes, steps, self._mask_next)
+        return self._rule.gather(self._reach, episodes, steps)
 
 
 def ends_unseen(snapshot: Snapshot, picks: list[Pick]) -> bool:

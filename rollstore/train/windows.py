@@ -5,13 +5,26 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.read.bundle import Bundle
 from rollstore.read.snapshot import Snapshot
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, one_of
 from rollstore.schema.field import Spec
 from rollstore.train.dataset import Dataset, Transform, check_snapshot
 from rollstore.train.items import Items
-from rollstore.train.picks import Gathered, Pick, Resize, check_keys, check_timed, gather_one, is_default, named, pick
+from rollstore.train.picks import (
+    Gathered,
+    Pick,
+    Resize,
+    check_keys,
+    check_timed,
+    gather_one,
+    is_default,
+    is_plain,
+    named,
+    pick,
+    window_of,
+)
 
 Offsets = Sequence[float] | Mapping[str, Sequence[float]]
 
@@ -40,16 +53,22 @@ class WindowRule:
                 raise InputError(f"{specs[name].label} has no steps, so it takes no offsets; name it in fields=")
         return list(dict.fromkeys([*self.offsets, *chosen]))
 
-    def check(self, picks: list[Pick]) -> None:
+    def read(self, picks: list[Pick]) -> None:
+        """Fix what `gather` reads."""
         check_timed(picks)
         check_keys(picks, [f"{each.name}_mask" for each in picks if self._is_masked(each)])
+        self._others = [each for each in picks if not is_plain(each)]
+        self._bundle = Bundle(
+            [window_of(each, self.offsets.get(each.name), self._is_masked(each)) for each in picks if is_plain(each)]
+        )
 
     def _is_masked(self, each: Pick) -> bool:
         return each.masked or (self._pad and each.name in self.offsets)
 
-    def gather(self, picks: list[Pick], episodes: np.ndarray, steps: np.ndarray) -> Gathered:
+    def gather(self, episodes: np.ndarray, steps: np.ndarray) -> Gathered:
         out: Gathered = {}
-        for each in picks:
+        self._bundle.gather(out, episodes, steps, steps)
+        for each in self._others:
             if (offsets := self.offsets.get(each.name)) is None:
                 gather_one(out, each, episodes, steps)
                 continue
@@ -103,7 +122,7 @@ class Windows(Dataset):
         fps = _fps(snapshot) if one_of("unit", unit, ("steps", "seconds")) == "seconds" else None
         self._rule = rule = WindowRule(offsets, fps, pad)
         picks = pick(snapshot, rule.choose(snapshot._specs, snapshot._columns, fields), resize, channels_first)
-        rule.check(picks)
+        rule.read(picks)
         first, stops = 0, snapshot.lengths
         for name, column, _, _ in () if pad else picks:
             if name in rule.offsets:
@@ -116,4 +135,4 @@ class Windows(Dataset):
             raise InputError(f"no episode is long enough for a window: the longest has {longest} steps")
 
     def _gather(self, episodes: np.ndarray, steps: np.ndarray) -> Gathered:
-        return self._rule.gather(self._picks, episodes, steps)
+        return self._rule.gather(episodes, steps)

@@ -39,3 +39,14 @@ def test_a_huge_picture_is_refused_from_its_header(monkeypatch):
     monkeypatch.setattr(encoded, "MAX_PIXELS", 50)
     with pytest.raises(rs.InputError, match="12x8, over the limit"):
         encoded.check(picture())
+
+
+@pytest.mark.parametrize("word", ["u1", "u2", "u4", "u8"])
+def test_the_compiled_inner_loop_equals_the_plain_one(word):
+    rng = np.random.default_rng(0)
+    changed = rng.random(1001) < 0.1
+    mask, values = np.packbits(changed), rng.integers(1, 255, changed.sum()).astype(word)
+    fast, plain = np.zeros((2, 1001), word)
+    assert lossless._compiled()(mask, values, fast) and lossless._apply_changes(mask, values, plain)
+    assert np.array_equal(fast, plain)
+    assert not lossless._compiled()(mask, values[1:], fast) and not lossless._compiled()(mask, values, fast[:500])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rollstore as rs
-from tests.support import fill
+from tests.support import assert_ramp, fill, ramp_frames, run_python
 
 
 @pytest.mark.parametrize("row", [(5, 0, 3), (-1, 0, 3), (0, 10**6, 3), (0, -9, 3), (0, 2, 2**31 - 1)])
@@ -23,3 +23,27 @@ def test_a_snapshot_is_fixed_and_owns_what_it_hands_out(store):
     assert len(snapshot) == 1 and snapshot[-1]["action"].tolist() == [0, 1, 2]
     assert snapshot.fingerprint == store.select("id = 0").fingerprint != later.fingerprint
     assert repr(snapshot) == "Snapshot(1 episodes, 3 steps, fields: observation, action, reward)"
+
+
+def test_a_batchs_memory_is_reused_only_once_nothing_refers_to_it(store):
+    with store.writer() as writer:
+        writer.add({"observation": ramp_frames(20, (256, 256, 3))})
+    data = rs.Windows(store.select(), [0], channels_first=True)
+    kept = [data.batch([step] * 8)["observation"][3, 0] for step in range(10)]
+    places = {data.batch([19] * 8)["observation"].data_ptr() for _ in range(10)}
+    assert_ramp(np.stack(kept), range(10))
+    assert len(places) == 1
+
+
+def test_a_second_process_compiles_no_kernel(store):
+    fill(store, [3])
+    code = """
+        import sys, rollstore as rs
+        from numba.core import event
+        with event.install_recorder("numba:compile") as compiled:
+            data = rs.Transitions(rs.open(sys.argv[1]).select(), n_step=2)
+            data.batch(next(iter(rs.PrioritizedSampler(data, 2))))
+        print(len(compiled.buffer))
+    """
+    run_python(code, store.path)
+    assert run_python(code, store.path).stdout == "0\n"

@@ -1,0 +1,1 @@
+"""rollstore beside its peers: `make bench`, or `python -m benchmarks --help`."""

@@ -1,0 +1,145 @@
+"""rollstore, through its public API."""
+
+import atexit
+import itertools
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import rollstore as rs
+from benchmarks import sources
+
+Contender = tuple[Callable[[], Any], Callable[[], None]]
+_TRANSITION = ("observation", "action", "reward", "next_observation", "terminated")
+
+
+def _drawing(data: Any, size: int) -> Callable[[], Any]:
+    rng, count = np.random.default_rng(0), len(data)
+    return lambda: data.batch(rng.integers(count, size=size))
+
+
+def _endless(sampler: Any) -> Iterator[Any]:
+    return itertools.chain.from_iterable(itertools.repeat(sampler))
+
+
+def _checking(step: Callable[[], Any]) -> Contender:
+    return step, lambda: sources.check_steps(sources.BATCH, *map(step().get, _TRANSITION))
+
+
+def _scratch(folder: Path) -> rs.Store:
+    atexit.register(shutil.rmtree, path := tempfile.mkdtemp(dir=folder))
+    return rs.open(path, create=True)
+
+
+def uniform(folder: Path) -> Contender:
+    return _checking(_drawing(rs.Transitions(rs.open(folder / "steps").select()), sources.BATCH))
+
+
+def uniform_replay(folder: Path) -> Contender:
+    replay = rs.ReplayBuffer(rs.open(folder / "steps"))
+    return _checking(lambda: replay.sample(sources.BATCH))
+
+
+def uniform_loader(folder: Path) -> Contender:
+    data = rs.Transitions(rs.open(folder / "steps").select())
+    sampler = rs.EpisodeAwareSampler(data, sources.BATCH, shuffle=True, last="drop")
+    return _checking(_endless(torch.utils.data.DataLoader(data, batch_sampler=sampler)).__next__)
+
+
+def prioritised(folder: Path) -> Contender:
+    data = rs.Transitions(rs.open(folder / "steps").select())
+    sampler = rs.PrioritizedSampler(data, sources.BATCH, num_samples_per_epoch=sources.BATCH * 4000)
+    draws, errors = _endless(sampler), np.random.default_rng(0).random(sources.BATCH, np.float32)
+
+    def step() -> Any:
+        batch = data.batch(next(draws))
+        sampler.update(batch["key"], errors)
+        return batch
+
+    return _checking(step)
+
+
+def add(folder: Path) -> Contender:
+    replay, steps = rs.ReplayBuffer(_scratch(folder)), itertools.cycle(sources.stream())
+
+    def step() -> None:
+        for arguments in itertools.islice(steps, 100):
+            replay.add(*arguments)
+
+    def check() -> None:
+        for _ in range(200):
+            step()
+        sources.check_steps(sources.BATCH, *map(replay.sample(sources.BATCH).get, _TRANSITION))
+
+    return step, check
+
+
+def windows(folder: Path) -> Contender:
+    step = _drawing(rs.Windows(rs.open(folder / "steps").select(), range(sources.WINDOW), pad=False), sources.WINDOWS)
+    return step, lambda: sources.check_windows(*map(step().get, _TRANSITION[:3]))
+
+
+def rollouts(folder: Path) -> Contender:
+    step = _drawing(
+        rs.Episodes(rs.open(folder / "rollouts").select(), fields=sources.TOKEN_FIELDS), sources.ROLLOUT_BATCH
+    )
+    return step, lambda: sources.check_rollouts(step())
+
+
+def atari(folder: Path) -> Contender:
+    step = _drawing(rs.Transitions(rs.open(folder / "atari").select(), fields=_TRANSITION[:3]), 32)
+
+    def check() -> None:
+        batch, played = step(), np.load(folder / "atari.npz")
+        for row, (episode, at) in enumerate(batch["key"].tolist()):
+            assert np.array_equal(
+                [batch["observation"][row], batch["next_observation"][row]], played[str(episode)][at : at + 2]
+            )
+
+    return step, check
+
+
+def recording(folder: Path) -> Contender:
+    from benchmarks.contenders.others import make_atari, play
+
+    store = _scratch(folder)
+    env = rs.record(make_atari(), store)
+
+    def step() -> None:
+        play(env)
+        env.flush()
+
+    def check() -> None:
+        step()
+        assert np.array_equal(store.episode(0)["observation"], np.load(folder / "atari.npz")["0"])
+
+    return step, check
+
+
+def robot(folder: Path, store: str) -> Contender:
+    offsets = sources.robot_offsets(store != "plain")
+    data = rs.Windows(rs.open(folder / f"robot-{store}").select(), offsets, unit="seconds", channels_first=True)
+
+    def check() -> None:
+        batch = {name.replace("/", "."): values for name, values in data.batch(np.arange(16) * 37).items()}
+        sources.check_robot(folder, batch, {"plain": 0, "video": 0.01, "jpeg": 3}[store])
+
+    return _drawing(data, sources.ROBOT_BATCH), check
+
+
+def growth(folder: Path, name: str) -> Contender:
+    """In these stores an action is its episode's id and its step."""
+    step = _drawing(rs.Transitions(rs.open(folder / name).select()), sources.BATCH)
+
+    def check() -> None:
+        batch = step()
+        assert torch.equal(batch["action"].long(), batch["key"])
+
+    for _ in range(20_000):  # until most pages have been touched
+        step()
+    return step, check

@@ -1,0 +1,69 @@
+"""TorchRL, in an environment of its own."""
+
+import itertools
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torchrl.data import LazyMemmapStorage, PrioritizedSampler, ReplayBuffer, SliceSampler
+
+from benchmarks import sources
+
+Contender = tuple[Callable[[], Any], Callable[[], None]]
+_KEYS = ("obs", "act", "rew", "next_obs", "done")
+_scratch = tempfile.TemporaryDirectory()
+torch.set_num_threads(1)  # faster than its thread pool at these sizes
+
+
+def _filled(size: int, arrays: dict, **options: Any) -> ReplayBuffer:
+    """The plain buffer, which is faster than `TensorDictReplayBuffer`."""
+    buffer = ReplayBuffer(storage=LazyMemmapStorage(1_000_000, scratch_dir=_scratch.name), batch_size=size, **options)
+    if arrays:
+        buffer.extend(TensorDict({name: torch.tensor(values) for name, values in arrays.items()}, [1_000_000]))
+    return buffer
+
+
+def _checking(step: Callable[[], Any]) -> Contender:
+    return step, lambda: sources.check_steps(sources.BATCH, *map(step().get, _KEYS))
+
+
+def uniform(folder: Path) -> Contender:
+    return _checking(_filled(sources.BATCH, sources.transitions()).sample)
+
+
+def prioritised(folder: Path) -> Contender:
+    buffer = _filled(sources.BATCH, sources.transitions(), sampler=PrioritizedSampler(1_000_000, 0.6, 0.4))
+    errors = torch.rand(sources.BATCH)
+
+    def step() -> Any:
+        batch, info = buffer.sample(return_info=True)
+        buffer.update_priority(info["index"], errors)
+        return batch
+
+    return _checking(step)
+
+
+def add(folder: Path) -> Contender:
+    buffer, steps = _filled(sources.BATCH, {}), itertools.cycle(sources.stream())
+
+    def step() -> None:
+        for values in itertools.islice(steps, 100):
+            buffer.add(TensorDict(dict(zip(_KEYS, values, strict=True)), []))
+
+    def check() -> None:
+        for _ in range(200):
+            step()
+        sources.check_steps(sources.BATCH, *map(buffer.sample().get, _KEYS))
+
+    return step, check
+
+
+def windows(folder: Path) -> Contender:
+    arrays = {name: values for name, values in sources.transitions().items() if name in _KEYS[:3]}
+    arrays["episode"] = arrays["rew"].astype(int) // sources.LENGTH
+    sampler = SliceSampler(slice_len=sources.WINDOW, traj_key="episode", cache_values=True, truncated_key=None)
+    buffer = _filled(sources.WINDOWS * sources.WINDOW, arrays, sampler=sampler)
+    return buffer.sample, lambda: sources.check_windows(*map(buffer.sample().get, _KEYS[:3]))

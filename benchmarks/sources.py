@@ -1,0 +1,99 @@
+"""The data that all contenders load, from seeds, and the checks that a batch holds it. It needs only numpy."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+EPISODES, LENGTH = 1000, 1000
+BATCH, WINDOWS, WINDOW = 256, 64, 32
+ROLLOUTS, ROLLOUT_BATCH = 4096, 64
+TOKEN_FIELDS = ("tokens", "masks", "logprobs", "advantages")
+CAMERAS = ("observation.images.top", "observation.images.wrist")
+ROBOT_BATCH, FPS = 16, 30
+
+
+@cache
+def episodes() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Observations, actions and rewards, `[episode, step, ...]`. A step's reward is its number, which identifies it."""
+    rng = np.random.default_rng(0)
+    rewards = np.arange(EPISODES * LENGTH, dtype=np.float32).reshape(EPISODES, LENGTH)
+    return rng.random((EPISODES, LENGTH + 1, 17), np.float32), rng.random((EPISODES, LENGTH, 6), np.float32), rewards
+
+
+def transitions() -> dict[str, np.ndarray]:
+    observations, actions, rewards = episodes()
+    return {
+        "obs": observations[:, :-1].reshape(-1, 17),
+        "act": actions.reshape(-1, 6),
+        "rew": rewards.reshape(-1),
+        "next_obs": observations[:, 1:].reshape(-1, 17),
+        "done": rewards.reshape(-1) % LENGTH == LENGTH - 1,
+    }
+
+
+def check_steps(
+    count: int, observation: Any, action: Any, reward: Any, following: Any = None, done: Any = None
+) -> None:
+    observations, actions, _ = episodes()
+    episode, step = np.divmod(np.asarray(reward).reshape(-1).astype(int), LENGTH)
+    assert len(step) == count and len(set(episode)) > count // 64
+    assert np.array_equal(np.asarray(observation).reshape(-1, 17), observations[episode, step])
+    assert np.array_equal(np.asarray(action).reshape(-1, 6), actions[episode, step])
+    assert following is None or np.array_equal(following, observations[episode, step + 1])
+    assert done is None or np.array_equal(np.asarray(done).reshape(-1), step == LENGTH - 1)
+
+
+def check_windows(observation: Any, action: Any, reward: Any) -> None:
+    check_steps(WINDOWS * WINDOW, observation, action, reward)
+    numbers = np.asarray(reward).reshape(WINDOWS, WINDOW)
+    assert (np.diff(numbers) == 1).all() and (numbers[:, 0] // LENGTH == numbers[:, -1] // LENGTH).all()
+
+
+def stream() -> list[tuple]:
+    """The first episodes' steps, as an environment would hand them over."""
+    observations, actions, rewards = episodes()
+    return [
+        (
+            observations[at, step],
+            actions[at, step],
+            float(rewards[at, step]),
+            observations[at, step + 1],
+            step == LENGTH - 1,
+        )
+        for at in range(20)
+        for step in range(LENGTH)
+    ]
+
+
+@cache
+def rollouts() -> list[dict[str, np.ndarray]]:
+    """Of 128 to 1,024 tokens. A rollout's first token is its number."""
+    rng, made = np.random.default_rng(0), []
+    for number, length in enumerate(rng.integers(128, 1025, ROLLOUTS)):
+        integers, floats = rng.integers(1, 50_000, (2, length)), rng.random((2, length), np.float32)
+        integers[0, 0] = number
+        made.append(dict(zip(TOKEN_FIELDS, (*integers, *floats), strict=True)))
+    return made
+
+
+def check_rollouts(batch: Any) -> None:
+    chosen = [rollouts()[number] for number in batch["tokens"][:, 0].tolist()]
+    width = max(len(each["tokens"]) for each in chosen)
+    assert len(chosen) == ROLLOUT_BATCH
+    for name in TOKEN_FIELDS:
+        assert np.array_equal(batch[name], [np.pad(each[name], (0, width - len(each[name]))) for each in chosen])
+
+
+def robot_offsets(cameras: bool) -> dict[str, list[float]]:
+    seen = [*CAMERAS, "observation.state"] if cameras else ["observation.state"]
+    return {name: [-1 / FPS, 0] for name in seen} | {"action": [step / FPS for step in range(16)]}
+
+
+def check_robot(folder: Path, batch: Any, slack: float) -> None:
+    """batch: items 0, 37, 74 and so on, in LeRobot's names. slack: the mean error allowed in a pixel, of 255."""
+    expected = np.load(folder / "robot.npz")
+    for name in robot_offsets(slack > 0):
+        error = np.abs(np.asarray(batch[name], np.float32) - expected[name]).mean()
+        assert error <= slack * (name in CAMERAS), (name, error)
