@@ -10,5 +10,7 @@ def compact(store: StorePath) -> None:
     opened = rs.open(store)
     freed = opened.compact()
     print(f"freed {size(freed)}" if freed >= 0 else f"grew by {size(-freed)}: the old files are still in use")
+    if opened.path.startswith("s3://"):
+        print("in a bucket, files stay for ten minutes after they are replaced; compact again then to free them")
     if opened.tags:
         print(printable(f"tags keep what they hold: {', '.join(opened.tags)}"))

@@ -27,7 +27,10 @@ def ingest(
     ] = None,
     pixels: Annotated[bool, typer.Option("--pixels", help="Keep rendered frames, as observation/pixels.")] = False,
     infos: Annotated[bool, typer.Option("--infos", help="Keep the environment's info dicts.")] = False,
-    workers: Annotated[int, typer.Option(help="Processes that play.")] = 1,
+    workers: Annotated[int | None, typer.Option(help="Processes. Default: 1, or with --ray every CPU.")] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="[ADDRESS]", help="Work on a Ray cluster. Without an address: a local one.")
+    ] = None,
     only: Annotated[str | None, typer.Option(metavar="1,29,40-49", help="Import only these episodes.")] = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Report bad records and go on.")] = False,
     codec: Annotated[str | None, typer.Option(help="Store frames as lossless, jpeg or video.")] = None,
@@ -44,12 +47,21 @@ def ingest(
             pixels=pixels,
             infos=infos,
             workers=workers,
+            ray=ray or False,
             only=None if only is None else _numbers(only),
             skip_bad=skip_bad,
             codec=codec,
             progress=progress,
         )
     print_summary(f"added {totals(summary)} to {store}", summary)
+
+
+def with_ray_address(arguments: list[str]) -> list[str]:
+    """Typer has no option whose value may be left out."""
+    return [
+        "--ray=local" if argument == "--ray" and not re.fullmatch(r"auto|local|ray://.+|\S+:\d+", after) else argument
+        for argument, after in zip(arguments, [*arguments[1:], ""], strict=False)
+    ]
 
 
 def _numbers(text: str) -> list[int]:

@@ -42,7 +42,7 @@ def main() -> None:
     os.environ.setdefault("LANCE_LOG", "error")  # its warnings are about details that users cannot act on
     warnings.showwarning = _warn
     try:
-        app(prog_name="rollstore")
+        app(ingest.with_ray_address(sys.argv[1:]), prog_name="rollstore")
     except (rs.RollstoreError, OSError) as error:
         say(f"error: {error}")
         sys.exit(1)

@@ -13,7 +13,9 @@ class Format(StrEnum):
     csv = "csv"
 
 
-StorePath = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder.", show_default=False)]
+StorePath = Annotated[
+    str, typer.Argument(metavar="STORE", help="The store's folder, or s3://bucket/prefix.", show_default=False)
+]
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print rows.")]
 Where = Annotated[str | None, typer.Option(metavar="SQL", help="A condition on episodes, such as 'total_reward > 0'.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]

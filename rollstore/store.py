@@ -13,8 +13,8 @@ from rollstore.read.snapshot import Snapshot
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import Field
 from rollstore.storage import tags, upkeep
+from rollstore.storage.bucket import home_at
 from rollstore.storage.database import EPISODES, Database, Version
-from rollstore.storage.folder import Folder
 from rollstore.storage.rows import Index
 from rollstore.storage.verify import Damage, verify
 from rollstore.write.annotations import annotate
@@ -23,13 +23,20 @@ from rollstore.write.sink import FLUSH_SECONDS, Sink
 from rollstore.write.writer import Writer
 
 
-def open(path: str | os.PathLike[str], *, create: bool = False, version: str | None = None) -> "Store":
-    """Open the store in a folder.
+def open(
+    path: str | os.PathLike[str],
+    *,
+    create: bool = False,
+    version: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> "Store":
+    """Open the store in a folder, or at `s3://bucket/prefix`.
 
     create: make it if the folder is missing or empty.
     version: a tag. The store is then as it was when tagged, and read-only.
+    storage_options: for S3, as Lance takes them, in place of the AWS variables.
     """
-    return Store(Database(Folder(path), create and version is None), version)
+    return Store(Database(home_at(path, storage_options), create and version is None), version)
 
 
 class Store:

@@ -1,5 +1,9 @@
 """Small environments with known answers."""
 
+import contextlib
+import os
+import signal
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -55,3 +59,12 @@ def broken(observation):
 
 def fresh_buffers():
     return gym.wrappers.TransformObservation(Counting(), np.copy, None)
+
+
+def lean_and_die_once(observation):
+    """`lean`, in a process that is killed at its 60th step, unless one has been before."""
+    lean_and_die_once.steps = getattr(lean_and_die_once, "steps", 0) + 1
+    if lean_and_die_once.steps == 60 and "KILLED_MARK" in os.environ:
+        with contextlib.suppress(FileExistsError), open(os.environ["KILLED_MARK"], "x"):
+            os.kill(os.getpid(), signal.SIGKILL)
+    return lean(observation)

@@ -9,6 +9,7 @@ from rollstore.interop.exports.job import Job
 from rollstore.interop.tally import Progress, Summary, Tally
 from rollstore.read.snapshot import Snapshot
 from rollstore.schema.errors import InputError, one_of
+from rollstore.storage.bucket import is_url
 from rollstore.storage.failures import reported
 from rollstore.store import Store
 
@@ -29,6 +30,10 @@ def export(
     fps: for "lerobot", in place of the store's frame rate.
     """
     one_of("to", to, FORMATS)
+    if is_url(out):
+        raise InputError(
+            "an export goes to a local path; `rollstore ingest s3://bucket/prefix STORE` copies a store up"
+        )
     snapshot, target = episodes.select() if isinstance(episodes, Store) else episodes, Path(out).expanduser().absolute()
     if not isinstance(snapshot, Snapshot):
         raise InputError(f"expected a store or a snapshot, got {type(episodes).__name__}")

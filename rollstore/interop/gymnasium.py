@@ -46,7 +46,6 @@ def record(
         raise InputError(
             "recording pixels needs another autoreset mode: SAME_STEP resets before the last frame is drawn"
         )
-    attributes = {"source": env.spec and env.spec.id} | attributes
     sink = Sink(store._writable(), fields, describe_env(env))
     return (VectorRecorder if isinstance(env, VectorEnv) else Recorder)(env, sink, attributes, infos, pixels)
 
@@ -80,7 +79,7 @@ class _Recording:
     env: Any
 
     def _start(self, sink: Sink, attributes: dict[str, Any], infos: bool, pixels: bool, count: int) -> None:
-        self.attributes = attributes
+        self.attributes = attributes = {"source": self.env.spec and self.env.spec.id} | attributes
         self._sink = sink
         self._pixels = pixels
         self._takes = [Take(sink, attributes, infos) for _ in range(count)]

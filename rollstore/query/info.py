@@ -49,7 +49,7 @@ def describe(version: Version) -> dict[str, Any]:
 def _stored_bytes(column: Column, entries: int) -> int:
     if isinstance(column, FrameColumn):
         chunks = np.unique(column.clips[:, :2], axis=0).tolist()
-        return sum(column.pages.blob(page, offset).nbytes for page, offset in chunks if page >= 0)
+        return sum(size for _, _, size in column.pages.extents(place for place in chunks if place[0] >= 0))
     if isinstance(column, MappedColumn) and column.spec.codec == TEXT:
         return sum(page.size for page in column.pages.pages)
     return entries * column.spec.itemsize

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.read.columns import Column, ScalarColumn, mapped_column
+from rollstore.read.columns import Column, ScalarColumn
+from rollstore.read.fetching import mapped_column, pages_of
 from rollstore.read.frames import FrameColumn
-from rollstore.read.maps import Pages
 from rollstore.read.snapshot import Snapshot
 from rollstore.schema.arrow import is_present, list_counts, list_values, one_array, scalar_values
 from rollstore.schema.field import ID, TEXT, Spec
@@ -64,4 +64,4 @@ def _frames(media: Rows, spec: Spec, episodes: Rows, addresses: np.ndarray) -> F
     clips[clips[:, COUNT] < 0, PAGE] = -1
     clips[:, 2] = references[:, 1]
     lengths = np.where(clip_counts < 0, -1, np.diff(bases))
-    return FrameColumn(spec, bases[:-1], lengths, starts[:-1], clips, Pages(chunks.pages))
+    return FrameColumn(spec, bases[:-1], lengths, starts[:-1], clips, pages_of(chunks))

@@ -39,6 +39,8 @@ class Bundle:
         self._calls: list[tuple[np.ndarray, list[_Output], list[Window]]] = []
         # The arrays whose addresses the calls hold. A replay buffer replaces its columns' now and then.
         self._held: list[tuple[ArrayColumn, Any, Any]] = [(each.column, None, None) for each in windows]
+        self._is_remote = any(each.column.is_remote for each in windows)
+        self._local: tuple[list[ArrayColumn], Bundle | None] = [], None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Bundle, (self._windows,)
@@ -59,7 +61,17 @@ class Bundle:
         self._calls = [(np.array(jobs, np.int64), *rest) for jobs, *rest in calls]  # type: ignore[misc]
         self._held = [(each.column, each.column.rows, each.column.table) for each in self._windows]
 
+    def _fetched(self, episodes: np.ndarray) -> "Bundle":
+        local = {column: column.local(episodes) for column in {each.column for each in self._windows}}
+        columns, (known, bundle) = [local[each.column] for each in self._windows], self._local
+        if bundle is None or columns != known:
+            bundle = Bundle([each._replace(column=local[each.column]) for each in self._windows])
+            self._local = columns, bundle
+        return bundle
+
     def gather(self, out: dict[str, np.ndarray], episodes: np.ndarray, steps: np.ndarray, later: np.ndarray) -> None:
+        if self._is_remote:
+            return self._fetched(episodes).gather(out, episodes, steps, later)
         for column, rows, table in self._held:
             if column.rows is not rows or column.table is not table:
                 self._plan()

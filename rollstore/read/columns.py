@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollstore.read.maps import Pages
+from rollstore.read.maps import Pages, Piece
 from rollstore.schema.errors import StorageError
-from rollstore.schema.field import TEXT, Spec
-from rollstore.schema.layout import COUNT, Layout, ramps
+from rollstore.schema.field import Spec
+from rollstore.schema.layout import COUNT, ramps
 
 HERE = np.zeros(1, np.int64)
 
@@ -118,22 +118,26 @@ class MappedColumn(Column):
 class TextColumn(MappedColumn):
     def at(self, episodes: np.ndarray, entries: np.ndarray, look: Look = AS_STORED) -> np.ndarray:
         values = np.full(len(episodes), None, object)
-        decoded: dict[tuple[int, int], str] = {}
-        for slot, ((page, offset, _), entry) in enumerate(
-            zip(self.rows[episodes].tolist(), entries.tolist(), strict=True)
-        ):
-            if entry >= 0:
-                place = page, offset + entry
-                if place not in decoded:
-                    try:
-                        decoded[place] = str(self.pages.blob(*place), "utf-8")
-                    except UnicodeDecodeError:
-                        raise StorageError(f"{self.spec.label} is damaged; run `rollstore verify`") from None
-                values[slot] = decoded[place]
+        rows = zip(self.rows[episodes].tolist(), entries.tolist(), strict=True)
+        places = [(page, offset + entry) for (page, offset, _), entry in rows if entry >= 0]
+        distinct = list(dict.fromkeys(places))
+        try:
+            texts = {
+                place: str(blob, "utf-8") for place, blob in zip(distinct, self.pages.blobs(distinct), strict=True)
+            }
+        except UnicodeDecodeError:
+            raise StorageError(f"{self.spec.label} is damaged; run `rollstore verify`") from None
+        values[entries >= 0] = np.array([texts[place] for place in places], object)
         return values
 
 
 class ArrayColumn(MappedColumn):
+    is_remote = False
+
+    def local(self, episodes: np.ndarray) -> "ArrayColumn":
+        """A column from which kernels can gather these episodes."""
+        return self
+
     @cached_property
     def _kernels(self) -> ModuleType:
         from rollstore.read import kernels  # numba takes a second to load
@@ -168,15 +172,20 @@ class ArrayColumn(MappedColumn):
         return np.ndarray((total, *spec.shape), spec.numpy, out)
 
     def run(self, episode: int, start: int, stop: int) -> np.ndarray:
-        size = self.spec.itemsize
-        page, offset, _ = self.rows[episode].tolist()
-        out, skip, done = np.empty((stop - start) * size, np.uint8), (offset + start) * size, 0
-        while done < len(out):
-            content = self.pages.content(page)
-            part = content[skip : skip + len(out) - done]
-            out[done : done + len(part)] = part
-            page, skip, done = page + 1, max(skip - len(content), 0), done + len(part)
+        out = np.concatenate([np.empty(0, np.uint8), *self.pages.slices(self.pieces(episode, start, stop))])
         return np.ndarray((stop - start, *self.spec.shape), self.spec.numpy, out)
+
+    def pieces(self, episode: int, start: int, stop: int) -> list[Piece]:
+        number, offset, _ = self.rows[episode].tolist()
+        size, pieces, start, stop = self.spec.itemsize, [], offset + start, offset + stop
+        while start < stop:
+            if number >= len(self.pages.pages):
+                raise self.damaged()
+            page = self.pages.pages[number]
+            if start < page.entries:
+                pieces.append((page, page.position + start * size, (min(stop, page.entries) - start) * size))
+            number, start, stop = number + 1, max(start - page.entries, 0), stop - page.entries
+        return pieces
 
     def damaged(self) -> StorageError:
         return StorageError(f"{self.spec.label} points outside its files; run `rollstore verify`")
@@ -185,7 +194,3 @@ class ArrayColumn(MappedColumn):
 @lru_cache(256)
 def _entry(spec: Spec, fill: Any) -> np.ndarray:
     return np.full(spec.itemsize // spec.numpy.itemsize, fill, spec.numpy).view(np.uint8)
-
-
-def mapped_column(spec: Spec, layout: Layout) -> MappedColumn:
-    return (TextColumn if spec.codec == TEXT else ArrayColumn)(spec, Pages(layout.pages), layout.rows)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
@@ -74,7 +74,10 @@ class FrameColumn(Column):
         while number < stop:
             clip = int(np.searchsorted(self.starts, number, "right"))
             page, offset, first = self.clips[clip - 1].tolist()
-            count, chunk = min([stop, *self.starts[clip : clip + 1].tolist()]) - number, bytes(self.chunk(page, offset))
+            count, chunk = (
+                min([stop, *self.starts[clip : clip + 1].tolist()]) - number,
+                bytes(self.chunks([(page, offset)])[0]),
+            )
             self.check()
             yield chunk, media.frame_count(self.spec.codec, memoryview(chunk)), first, count
             number += count
@@ -93,10 +96,10 @@ class FrameColumn(Column):
                     media.codec(codec).decode(memoryview(chunk), range(start, start + len(frames)), frames)
                     yield from map(encoded.to_bytes, frames)
 
-    def chunk(self, page: int, offset: int) -> memoryview:
-        if page < 0:
+    def chunks(self, places: Collection[tuple[int, int]]) -> list[memoryview]:
+        if any(page < 0 for page, _ in places):
             raise StorageError(f"{self.spec.label} refers to frames that are missing; run `rollstore verify`")
-        return self.pages.blob(page, offset)
+        return self.pages.blobs(places)
 
     def at(self, episodes: np.ndarray, entries: np.ndarray, look: Look = AS_STORED) -> np.ndarray:
         shape = self.spec.shape or ((*look.size, 3) if look.size else ())
@@ -113,7 +116,7 @@ class FrameColumn(Column):
         places = self.locate(episodes[slots], entries[slots]).tolist()
         for slot, (page, offset, frame) in zip(slots.tolist(), places, strict=True):
             wanted.setdefault((page, offset), {}).setdefault(frame, []).append(slot)
-        tasks = [(self.chunk(*place), frames) for place, frames in wanted.items()]
+        tasks = list(zip(self.chunks(wanted), wanted.values(), strict=True))
 
         def decode(part: Iterator[tuple[memoryview, dict[int, list[int]]]]) -> None:
             for chunk, frames in part:

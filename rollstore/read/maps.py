@@ -2,6 +2,7 @@
 
 import struct
 import weakref
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,77 +14,94 @@ from rollstore.schema.errors import StorageError
 from rollstore.schema.layout import Page
 
 
-class _File:
+class File:
     mapped = 0  # bytes, in all
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, descriptor: int | None = None) -> None:
         self.path, self.faulted = path, False
         try:
-            with pa.memory_map(path) as file:
+            with pa.memory_map(path if descriptor is None else f"/dev/fd/{descriptor}") as file:
                 self.bytes = np.frombuffer(file.read_buffer(), np.uint8)
         except OSError as error:
             raise StorageError(f"cannot map {path}: {error}") from None
         faults.watch(self)
-        _File.mapped += len(self.bytes)
-        weakref.finalize(self, _File.forget, len(self.bytes))
-        is_scarce = _File.mapped > memory.allowed() // 2
+        File.mapped += len(self.bytes)
+        weakref.finalize(self, File.forget, len(self.bytes))
+        is_scarce = File.mapped > memory.allowed() // 2
         memory.advise(self.bytes, is_scarce)
-        if is_scarce and _File.mapped - len(self.bytes) <= memory.allowed() // 2:
+        if is_scarce and File.mapped - len(self.bytes) <= memory.allowed() // 2:
             for other in list(_files.values()):
                 memory.advise(other.bytes, True)
 
     @staticmethod
     def forget(size: int) -> None:
-        _File.mapped -= size
+        File.mapped -= size
 
 
-_files: weakref.WeakValueDictionary[str, _File] = weakref.WeakValueDictionary()
+_files: weakref.WeakValueDictionary[str, File] = weakref.WeakValueDictionary()
+
+
+Piece = tuple[Page, int, int]  # a position in the page's file, and a size
 
 
 class Pages:
     """A column's pages, mapped on first use. It pickles as paths and offsets."""
 
-    def __init__(self, pages: list[Page]) -> None:
+    def __init__(self, pages: list[Page], mapped: dict[str, File] | None = None) -> None:
         self.pages = pages
-        self._mapped: dict[str, _File] = {}
+        self._mapped = mapped or {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pages, (self.pages,)
+        return type(self), (self.pages,)
 
     def _slice(self, path: str, position: int, size: int) -> np.ndarray:
         if path not in self._mapped:
-            self._mapped[path] = _files[path] = _files.get(path) or _File(path)
+            self._mapped[path] = _files[path] = _files.get(path) or File(path)
         content = self._mapped[path].bytes
         if position + size > len(content):
             raise StorageError(f"{path} is cut short; run `rollstore verify`")
         return content[position : position + size]
 
-    def content(self, number: int) -> np.ndarray:
-        page = self.pages[number]
-        return self._slice(page.path, page.position, page.size)
+    def slices(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
+        return [self._slice(page.path, position, size) for page, position, size in pieces]
 
     @cached_property
     def buffers(self) -> list[np.ndarray]:
-        return [self.content(number) for number in range(len(self.pages))]
+        """Each page's bytes, and none for a remote one of which nothing has been fetched."""
+        nothing = np.zeros(0, np.uint8)
+        return [
+            nothing
+            if page.remote and page.path not in self._mapped
+            else self._slice(page.path, page.position, page.size)
+            for page in self.pages
+        ]
+
+    def map(self) -> None:
+        for page in self.pages:
+            if not page.remote:
+                self._slice(page.path, page.position, page.size)
 
     def check(self) -> None:
         """Call after reading, if `faults.happened`."""
-        for file in self._mapped.values():
+        for file in list(self._mapped.values()):
             if file.faulted:
                 raise StorageError(f"{file.path} was cut short or became unreadable in use; run `rollstore verify`")
 
-    def map(self) -> None:
-        for number in range(len(self.pages)):
-            self.content(number)
+    def extents(self, places: Iterable[Sequence[int]]) -> list[Piece]:
+        """Where texts or chunks lie. A place is a page, and a number of entries after its beginning."""
+        ends = []
+        for number, offset in places:
+            while offset >= self.pages[number].entries:
+                number, offset = number + 1, offset - self.pages[number].entries
+            ends.append((self.pages[number], self.pages[number].ends + 8 * max(offset - 1, 0), 16 if offset else 8))
+        pieces = []
+        for (page, _, size), pair in zip(ends, self.slices(ends), strict=True):
+            start, stop = struct.unpack("<qq", pair.data) if size == 16 else (0, *struct.unpack("<q", pair.data))
+            start, stop = start % page.modulus, stop % page.modulus
+            if not start <= stop <= page.size:
+                raise StorageError(f"{page.path} is damaged; run `rollstore verify`")
+            pieces.append((page, page.position + start, stop - start))
+        return pieces
 
-    def blob(self, number: int, offset: int) -> memoryview:
-        """The text or chunk that lies `offset` entries after the beginning of a page."""
-        while offset >= self.pages[number].entries:
-            number, offset = number + 1, offset - self.pages[number].entries
-        page = self.pages[number]
-        pair = self._slice(page.path, page.ends + 8 * max(offset - 1, 0), 16 if offset else 8)
-        ends = struct.unpack("<qq" if offset else "<q", pair.data)
-        start, stop = ends[0] % page.modulus if offset else 0, ends[-1] % page.modulus
-        if not start <= stop <= page.size:
-            raise StorageError(f"{page.path} is damaged; run `rollstore verify`")
-        return self._slice(page.path, page.position + start, stop - start).data
+    def blobs(self, places: Iterable[Sequence[int]]) -> list[memoryview]:
+        return [each.data for each in self.slices(self.extents(places))]

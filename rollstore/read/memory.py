@@ -31,7 +31,7 @@ def allowed() -> int:
 
 
 def advise(mapped: np.ndarray, is_scarce: bool) -> None:
-    """Where all fits in memory, huge pages make random reads cheaper. Where not, reading ahead evicts what is needed."""
+    """Where all fits in memory, huge pages make random reads cheaper. Where not, reading ahead evicts too much."""
     if sys.platform == "linux" and len(mapped):
         for advice in (mmap.MADV_NOHUGEPAGE, mmap.MADV_RANDOM) if is_scarce else (mmap.MADV_HUGEPAGE,):
             _libc().madvise(ctypes.c_void_p(mapped.ctypes.data), ctypes.c_size_t(len(mapped)), advice)

@@ -4,16 +4,18 @@ import datetime
 import hashlib
 import json
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from rollstore.read import groups
-from rollstore.read.columns import Column, ScalarColumn, mapped_column
+from rollstore.read.columns import Column, ScalarColumn
+from rollstore.read.fetching import mapped_column
 from rollstore.read.frames import FrameColumn
 from rollstore.read.maps import Pages
+from rollstore.read.ray_data import to_ray
 from rollstore.read.stats import Stats
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, number, suggest, whole_number
@@ -116,8 +118,19 @@ class Snapshot:
         found = groups.advantages(scores, labels, scale, whole_number("ddof", ddof, 0), number("eps", eps))
         return dict(zip(self.ids.tolist(), found.tolist(), strict=True))
 
-    def _take(self, episodes: np.ndarray) -> "Snapshot":
-        columns = {name: column.take(episodes) for name, column in self._columns.items()}
+    def to_ray(self, fields: Iterable[str] | None = None) -> Any:
+        """A Ray Data dataset with a row for each episode: its `id`, and the given fields and attributes, or all.
+
+        Unless `ray.init` has been called, this starts Ray on this machine.
+        """
+        if not len(self):
+            raise InputError("the selection is empty: the snapshot has no episodes")
+        chosen = self._columns if fields is None else names.named(fields, self._specs)
+        return to_ray(self, list(dict.fromkeys(["id", *chosen])))
+
+    def _take(self, episodes: np.ndarray, only: Collection[str] | None = None) -> "Snapshot":
+        kept = self._columns.keys() if only is None else {"id", "length", *only}
+        columns = {name: column.take(episodes) for name, column in self._columns.items() if name in kept}
         return Snapshot(columns, self._specs, self._facts, self._origin, self._lease)
 
     def __repr__(self) -> str:

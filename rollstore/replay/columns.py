@@ -47,6 +47,7 @@ class ShelfArrays(ArrayColumn):
         self.clear(rows)
         if column:
             assert isinstance(column, ArrayColumn)
+            column = column.local(np.arange(len(rows)))
             self._parts[part] = column, len(self.table)
             self.rows[rows] = column.rows + np.array([len(self.table), 0, 0], np.int32)
             self.table = np.concatenate([self.table, column.table])
@@ -93,7 +94,7 @@ class ShelfOthers(Column):
         self.clear(rows)
         if column:
             if isinstance(column, FrameColumn | MappedColumn):
-                column.pages.map()  # a map outlives its file, so the buffer needs no lease
+                column.pages.map()  # a map outlives its file, so a local store needs no lease
             self._parts[part] = column
             self._places[rows] = np.stack([np.full(len(rows), part), np.arange(len(rows)), column.counts], 1)
 

@@ -27,7 +27,7 @@ class Shelf:
         self.ends_unseen = False  # as in `Transitions`
         self.changes = 0  # to `columns`, `lacking` and `ends_unseen`
         self._free: list[int] = []
-        self._parts: set[int] = set()
+        self._parts: dict[int, object] = {}  # each one's lease, if it needs one
         self._next_part = 0
 
     def add_columns(self, specs: Iterable[Spec]) -> None:
@@ -65,9 +65,9 @@ class Shelf:
             else:
                 self._lacks(name)
 
-    def put_stored(self, rows: np.ndarray, snapshot: Snapshot, fragments: np.ndarray) -> None:
+    def put_stored(self, rows: np.ndarray, snapshot: Snapshot, fragments: np.ndarray, lease: object) -> None:
         part = self._next_part = self._next_part + 1
-        self._parts.add(part)
+        self._parts[part] = lease
         was_unseen = self.ends_unseen
         for name, column in self.columns.items():
             stored = snapshot._columns.get(name)
@@ -89,8 +89,8 @@ class Shelf:
         self._free += rows.tolist()
         for episode in self.ids[rows].tolist():
             del self.row_of[episode]
-        unused = self._parts.difference(np.unique(self.part).tolist())
-        self._parts -= unused
+        unused = set(self._parts).difference(np.unique(self.part).tolist())
+        self._parts = {part: lease for part, lease in self._parts.items() if part not in unused}
         for column in self.columns.values():
             column.clear(rows)
             for part in unused:

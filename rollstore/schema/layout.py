@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ class Page(NamedTuple):
     """Consecutive entries in one file.
 
     Fixed-width entries are the bytes at `position`. Text and chunks are too, and the uint64 end offset
-    of each, modulo `modulus`, lies at `ends`.
+    of each, modulo `modulus`, lies at `ends`. remote: how to fetch the file, if it is in a bucket.
     """
 
     path: str
@@ -22,6 +22,7 @@ class Page(NamedTuple):
     size: int
     ends: int = -1
     modulus: int = 0
+    remote: Any = None
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,11 @@ def expand(name: str, known: Collection[str]) -> list[str]:
     return found
 
 
+def named(fields: str | Iterable[str], known: Collection[str]) -> list[str]:
+    """Column names, with `observation` standing for all that is nested under it."""
+    return list(dict.fromkeys(found for name in listed(fields) for found in expand(name, known)))
+
+
 def lerobot_name(name: str, is_image: bool) -> str:
     """What LeRobot calls a field."""
     usual = {"reward": "next.reward", "observation": "observation.image" if is_image else "observation.state"}

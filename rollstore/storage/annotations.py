@@ -18,7 +18,7 @@ from rollstore.storage.rows import Rows
 
 def stored(database: Database, name: str) -> Rows | None:
     table = database.annotation(name)
-    return table.latest() if table.manifests() else None
+    return table.latest() if table.exists() else None
 
 
 def tidy(database: Database, name: str) -> None:

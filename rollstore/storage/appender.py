@@ -10,9 +10,11 @@ from rollstore.schema.arrow import build_column
 from rollstore.schema.field import Spec
 from rollstore.storage import upkeep
 from rollstore.storage.checksums import with_checksums
-from rollstore.storage.database import MEDIA_SCHEMA, Database, lease_content
+from rollstore.storage.database import EPISODES, MEDIA, MEDIA_SCHEMA, Database, lease_content
 from rollstore.storage.failures import reported
-from rollstore.storage.table import Table
+from rollstore.storage.table import Fragment, Table
+
+Staged = dict[str, list[Fragment]]  # by table
 
 
 class ChunkRow(NamedTuple):
@@ -36,16 +38,20 @@ class Appender:
             with reported(f"commit to {database.folder.uri}"), database.folder.lock():
                 chunks = _missing(database.media, chunks, [chunk.id for chunk in chunks])
                 rows = _missing(database.episodes, rows, [row["id"][1] for row in rows])
-        staged = []
+        staged = {}
         if chunks:
             table = pa.table(list(zip(*chunks, strict=True)), schema=MEDIA_SCHEMA.remove(3))
-            staged.append((database.media, database.media.stage(with_checksums(table))))
+            staged[MEDIA] = database.media.stage(with_checksums(table))
         if rows:
-            staged.append((database.episodes, database.episodes.stage(self._table(rows))))
-        with reported(f"commit to {database.folder.uri}"), database.folder.lock():
-            for target, fragments in staged:
-                target.commit(fragments)
+            staged[EPISODES] = database.episodes.stage(self._table(rows))
+        self.commit(staged)
+
+    def commit(self, staged: Staged) -> None:
+        with reported(f"commit to {self._database.folder.uri}"), self._database.folder.lock():
             self.protect_from(self.next_floor)
+            for name in (MEDIA, EPISODES):
+                if staged.get(name):
+                    self._database.table(name).commit(staged[name])
 
     def _table(self, rows: Sequence[Mapping[str, tuple[Spec, Any]]]) -> pa.Table:
         """Only the columns that these episodes have. Lance reads the others as NULL."""
@@ -67,6 +73,25 @@ class Appender:
 
     def close(self) -> None:
         self._lease.release()
+
+
+class Stager(Appender):
+    """It writes data files and leaves their commit to another process, whose lease protects them meanwhile."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.first_chunk = self.next_floor = database.reserve("writer", 1) << 32
+        self.staged: Staged = {MEDIA: [], EPISODES: []}
+
+    def commit(self, staged: Staged) -> None:
+        for name, fragments in staged.items():
+            self.staged[name] += fragments
+
+    def tidy(self) -> None:
+        """Nothing has been committed."""
+
+    def close(self) -> None:
+        """It holds no lease."""
 
 
 def _missing(table: Table, items: Sequence[Any], ids: list[int]) -> list[Any]:

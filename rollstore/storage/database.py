@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -14,10 +15,15 @@ from rollstore.schema import names
 from rollstore.schema.errors import InputError, StorageError
 from rollstore.schema.field import BUILTIN, CHECKSUM, EPISODE, ID, Spec
 from rollstore.schema.values import to_json
+from rollstore.storage import claims
+from rollstore.storage import folder as local
+from rollstore.storage.bucket import Home
 from rollstore.storage.failures import reported
-from rollstore.storage.folder import HOME, Folder, Lease
+from rollstore.storage.folder import HOME
 from rollstore.storage.rows import Rows
 from rollstore.storage.table import Table
+
+Lease = local.Lease | claims.Lease
 
 FORMAT_VERSION = 1
 MARKER = "rollstore.json"
@@ -66,8 +72,13 @@ def lease_content(**content: Any) -> bytes:
     return json.dumps(content).encode().ljust(128)
 
 
+def _stamped(counters: Mapping[str, int]) -> bytes:
+    """Never the same twice, which a conditional write would take for no change."""
+    return json.dumps({**counters, "stamp": uuid.uuid4().hex}).encode()
+
+
 class Database:
-    def __init__(self, folder: Folder, create: bool = False) -> None:
+    def __init__(self, folder: Home, create: bool = False) -> None:
         self.folder = folder
         self._tables: dict[str, Table] = {}
         self.episodes, self.media = self.table(EPISODES), self.table(MEDIA)
@@ -112,7 +123,8 @@ class Database:
 
     def tables(self) -> list[Table]:
         found = [name.removesuffix(".lance") for name in self.folder.names() if name.endswith(".lance")]
-        return [self.episodes, self.media, *(self.table(name) for name in found if name.startswith(ANNOTATION))]
+        annotations = (self.table(name) for name in found if name.startswith(ANNOTATION))
+        return [self.episodes, self.media, *(each for each in annotations if self.folder.is_local or each.exists())]
 
     def version(self, pinned: Mapping[str, int] | None = None) -> Version:
         """The latest version of every table, or the given ones."""
@@ -141,18 +153,27 @@ class Database:
 
     def reserve(self, counter: str, count: int) -> int:
         """The first of `count` numbers that nobody else gets. The counters are "episode" and "writer"."""
-        with reported(f"write to {self.folder.uri}"), self.folder.lock():
-            counters = self._counters()
-            first = counters[counter]
-            self.folder.write(COUNTERS, json.dumps(counters | {counter: first + count}).encode())
-        return first
+        firsts = []
+
+        def advanced(content: bytes | None) -> bytes:
+            counters = self._counters(content)
+            firsts.append(counters[counter])
+            return _stamped(counters | {counter: counters[counter] + count})
+
+        with reported(f"write to {self.folder.uri}"):
+            self.folder.change(COUNTERS, advanced)
+        return firsts[-1]
 
     def give_back(self, counter: str, unused: range) -> None:
         """Return the end of a reservation, unless a later one has been made."""
-        with reported(f"write to {self.folder.uri}"), self.folder.lock():
-            counters = self._counters()
-            if counters[counter] == unused.stop:
-                self.folder.write(COUNTERS, json.dumps(counters | {counter: unused.start}).encode())
+        stops = iter([unused.stop])  # one try: by a second, the same number could end another's reservation
+
+        def returned(content: bytes | None) -> bytes | None:
+            counters = self._counters(content)
+            return _stamped(counters | {counter: unused.start}) if counters[counter] == next(stops, None) else None
+
+        with reported(f"write to {self.folder.uri}"):
+            self.folder.change(COUNTERS, returned)
 
     def reserved(self, counter: str) -> int:
         """How many numbers have been handed out, or 0 if that is not known."""
@@ -160,9 +181,9 @@ class Database:
             return int(json.loads(self.folder.read(COUNTERS) or b"")[counter])
         return 0
 
-    def _counters(self) -> dict[str, int]:
+    def _counters(self, content: bytes | None) -> dict[str, int]:
         try:
-            return dict(json.loads(self.folder.read(COUNTERS) or b""))
+            return dict(json.loads(content or b""))
         except ValueError:  # a new store, or the file is lost: go on from what the tables hold
             episode, chunk = (int(table.latest().index.ids.max(initial=-1)) for table in (self.episodes, self.media))
             return {"episode": episode + 1, "writer": (chunk >> 32) + 1}
@@ -208,7 +229,7 @@ class Database:
     def lancedb_table(self, name: str, version: int) -> Any:
         import lancedb
 
-        table = lancedb.connect(self.folder.uri).open_table(name)
+        table = lancedb.connect(self.folder.uri, storage_options=self.folder.options).open_table(name)
         if version:
             table.checkout(version)
         return table

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rollstore.remote import secrets
 from rollstore.schema.errors import RollstoreError, StorageError
 
 _RUST_LOCATION = re.compile(r",? (location: )?/\S+\.rs:\d+:\d+")
@@ -21,4 +22,7 @@ def reported(doing: str) -> Iterator[None]:
         text = _RUST_LOCATION.sub("", str(error))
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in text:
             text = "the disk is full"
-        raise StorageError(f"cannot {doing}: {text}") from error
+        elif server := re.search(r"Error performing \w+ (https?://[^/\s]+).*error sending request", text, re.DOTALL):
+            text = f"the server {server[1]} does not answer"
+        is_harmless = secrets.hidden(str(error)) == str(error)  # a traceback prints the cause too
+        raise StorageError(f"cannot {doing}: {secrets.hidden(text)}") from (error if is_harmless else None)

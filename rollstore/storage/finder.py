@@ -3,7 +3,6 @@
 So searching works on a read-only store or a tag, and an index never takes part in a commit.
 """
 
-import hashlib
 import os
 import shutil
 import tempfile
@@ -18,7 +17,7 @@ import pyarrow as pa
 from lancedb.index import FTS
 from lancedb.query import FullTextOperator, MatchQuery
 
-from rollstore.storage.cache import cache_folder
+from rollstore.remote import cache
 from rollstore.storage.failures import reported
 from rollstore.storage.folder import Folder
 
@@ -32,7 +31,7 @@ def by_text(
 
     stamps: for each episode, a number that changes with its text. read: the rows at some positions of `stamps`.
     """
-    folder = Folder(os.path.join(cache_folder(), "search", hashlib.sha256(key.encode()).hexdigest()[:32]))
+    folder = Folder(os.path.join(cache.folder(), "search", cache.name_of(key)))
     with reported(f"search, with an index in {folder.uri}"):
         folder.prepare()
         with folder.lock():

@@ -6,8 +6,8 @@ import shutil
 import threading
 import uuid
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple
 
 HOME = "_rollstore"
@@ -78,12 +78,17 @@ class Folder:
     """Names are relative to the store, with slashes."""
 
     is_local = True
+    options = None
+    orphan_seconds = 3600  # a data file that no version has is removed at this age
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.uri = os.path.abspath(os.path.expanduser(path))
 
     def path(self, name: str) -> str:
         return f"{self.uri}/{name}" if name else self.uri
+
+    def remote(self, name: str, size: int) -> None:
+        """Files are mapped where they are."""
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -102,6 +107,12 @@ class Folder:
         os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
         os.replace(scratch, self.path(name))
         self.sync([os.path.dirname(name)])
+
+    def change(self, name: str, edit: Callable[[bytes | None], bytes | None]) -> None:
+        """Replace a file's content by what `edit` makes of it, unless that is None. It may be called again."""
+        with self.lock():
+            if (content := edit(self.read(name))) is not None:
+                self.write(name, content)
 
     def names(self, name: str = "") -> list[str]:
         try:
@@ -172,6 +183,13 @@ class Folder:
             _locked.discard(file)
             fcntl.flock(file, fcntl.LOCK_UN)
             os.close(file)
+
+    def sole(self, name: str) -> AbstractContextManager[bool]:
+        """A lock, unless a live process has it."""
+        return self.lock(name, wait=False)
+
+    def confirm_lock(self) -> None:
+        """The kernel never takes a lock from a live process."""
 
     def lease(self, content: bytes) -> Lease:
         """Call with the commit lock held."""

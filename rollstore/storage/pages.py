@@ -3,7 +3,6 @@
 Only encodings that are recognised in full are mapped. Anything else is `None` here and goes through the cache.
 """
 
-import os
 import re
 import threading
 from collections import OrderedDict
@@ -16,6 +15,7 @@ from lance.file import LanceFileReader
 
 from rollstore.schema.errors import StorageError
 from rollstore.schema.layout import COUNT, OFFSET, PAGE, Layout, Page, starts_of
+from rollstore.storage.bucket import Home
 
 _NOISE = re.compile(r"ArrayEncoding|array_encoding|Some|[^\w]+")
 _FLAT = r"Flat Flat bits_per_value {} buffer Buffer buffer_index {} buffer_type Page compression None"
@@ -43,16 +43,16 @@ _encodings: dict[str, str] = {}
 _footers_lock = threading.Lock()
 
 
-def _footer(path: str) -> list[list[_Stored]]:
+def _footer(path: str, options: dict[str, str] | None) -> list[list[_Stored]]:
     """The pages of each column. Data files never change, so recent ones are remembered."""
+    known = _footers.get(path)
+    columns = None if known else LanceFileReader(path, storage_options=options).metadata().columns
     with _footers_lock:
-        if path not in _footers:
-            columns = LanceFileReader(path).metadata().columns
-            _footers[path] = [[_describe(page) for page in column.pages] for column in columns]
-            if len(_footers) > _FOOTERS_KEPT:
-                _footers.popitem(last=False)
+        _footers[path] = footer = known or [[_describe(page) for page in column.pages] for column in columns or ()]
         _footers.move_to_end(path)
-        return _footers[path]
+        if len(_footers) > _FOOTERS_KEPT:
+            _footers.popitem(last=False)
+    return footer
 
 
 def _describe(page: Any) -> _Stored:
@@ -64,7 +64,7 @@ def _describe(page: Any) -> _Stored:
     return _Stored(_encodings[text], tuple((buffer.position, buffer.size) for buffer in page.buffers))
 
 
-def map_column(table_uri: str, fragment: Any, field_ids: list[int], kind: pa.DataType) -> Layout | None:
+def map_column(folder: Home, table: str, fragment: Any, field_ids: list[int], kind: pa.DataType) -> Layout | None:
     """The layout of a column's physical rows in one fragment.
 
     field_ids: Lance's id of the column and, for a list, of its items.
@@ -76,27 +76,32 @@ def map_column(table_uri: str, fragment: Any, field_ids: list[int], kind: pa.Dat
         return Layout.absent(fragment.physical_rows)
     if (file.file_major_version, file.file_minor_version) != (2, 0) or getattr(file, "base_id", None) is not None:
         return None
-    path = f"{table_uri}/data/{file.path}"
-    size = os.path.getsize(path)
+    name = f"{table}/data/{file.path}"
+    path, size = folder.path(name), 0 if folder.is_local else file.file_size_bytes
+    if not size:
+        if (entry := folder.stat(name)) is None:
+            raise StorageError(f"{path} is missing; run `rollstore verify`")
+        size = entry.size
+    whole = Page(path, 0, 0, size, remote=folder.remote(name, size))
     if file.file_size_bytes and size != file.file_size_bytes:
         raise StorageError(
             f"{path} is damaged: it has {size} bytes, not {file.file_size_bytes}; run `rollstore verify`"
         )
-    footer = _footer(path)
+    footer = _footer(path, folder.options)
     columns = [footer[file.column_indices[file.fields.index(field)]] for field in field_ids]
     if any(position + length > size for column in columns for page in column for position, length in page.buffers):
         raise StorageError(f"{path} is damaged: a page lies beyond its end; run `rollstore verify`")
 
     is_list = len(columns) > 1
-    pages = _leaf_pages(path, columns[-1], kind.value_type if is_list else kind)
+    pages = _leaf_pages(whole, columns[-1], kind.value_type if is_list else kind)
     if pages is None:
         return None
-    extents = _list_extents(path, columns[0]) if is_list else _scalar_extents(pages)
+    extents = _list_extents(whole, columns[0]) if is_list else _scalar_extents(pages)
     if extents is None:
         return None
     counts, null = extents
     if is_list and any(
-        page.ends >= 0 and _read_ends(page.path, page.ends, page.entries).max() >= page.modulus for page in pages
+        page.ends >= 0 and _read_ends(page, page.ends, page.entries).max() >= page.modulus for page in pages
     ):
         return None  # NULL text inside a list
     if len(counts) != fragment.physical_rows or counts.min() < 0 or counts.sum() != sum(page.entries for page in pages):
@@ -119,20 +124,20 @@ def locate_rows(pages: list[Page], counts: np.ndarray, null: np.ndarray) -> Layo
     return Layout(pages, rows)
 
 
-def _leaf_pages(path: str, column: list[_Stored], kind: pa.DataType) -> list[Page] | None:
+def _leaf_pages(file: Page, column: list[_Stored], kind: pa.DataType) -> list[Page] | None:
     pages = []
     for page in column:
         if page.encoding == _ALL_NULL:
             continue  # the page of rows that are all empty; if it does hold NULLs, the counts will not add up
         if match := _BYTES.fullmatch(page.encoding):
             (ends, ends_size), (position, size) = page.buffers
-            pages.append(Page(path, ends_size // 8, position, size, ends, int(match[1])))
+            pages.append(Page(file.path, ends_size // 8, position, size, ends, int(match[1]), file.remote))
         elif match := _VALUES.fullmatch(page.encoding):
             width = int(match[1] or 1) * int(match[2]) // 8
             ((position, size),) = page.buffers
             if width != entry_bytes(kind) or size % width:
                 return None
-            pages.append(Page(path, size // width, position, size))
+            pages.append(Page(file.path, size // width, position, size, remote=file.remote))
         else:
             return None
     return [page for page in pages if page.entries]
@@ -145,18 +150,20 @@ def entry_bytes(kind: pa.DataType) -> int:
     return int(kind.bit_width) // 8 if pa.types.is_primitive(kind) else 0
 
 
-def _read_ends(path: str, position: int, count: int) -> np.ndarray:
-    return np.fromfile(path, np.int64, count, offset=position)
+def _read_ends(file: Page, position: int, count: int) -> np.ndarray:
+    if file.remote:
+        return np.frombuffer(file.remote.read(position, position + 8 * count), np.int64)
+    return np.fromfile(file.path, np.int64, count, offset=position)
 
 
-def _list_extents(path: str, column: list[_Stored]) -> tuple[np.ndarray, np.ndarray] | None:
+def _list_extents(file: Page, column: list[_Stored]) -> tuple[np.ndarray, np.ndarray] | None:
     counts, null = [], []
     for page in column:
         match = _LIST.fullmatch(page.encoding)
         if match is None:
             return None
         position, size = page.buffers[0]
-        ends, modulus = _read_ends(path, position, size // 8), int(match[1])
+        ends, modulus = _read_ends(file, position, size // 8), int(match[1])
         null.append(ends >= modulus)
         counts.append(np.diff(np.where(null[-1], ends - modulus, ends), prepend=0))
     return (np.concatenate(counts), np.concatenate(null)) if counts else None
@@ -165,5 +172,5 @@ def _list_extents(path: str, column: list[_Stored]) -> tuple[np.ndarray, np.ndar
 def _scalar_extents(pages: list[Page]) -> tuple[np.ndarray, np.ndarray] | None:
     if not pages or any(page.ends < 0 for page in pages):
         return None
-    null = np.concatenate([_read_ends(page.path, page.ends, page.entries) >= page.modulus for page in pages])
+    null = np.concatenate([_read_ends(page, page.ends, page.entries) >= page.modulus for page in pages])
     return np.ones(len(null), np.int64), null

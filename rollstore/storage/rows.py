@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from rollstore.remote.s3 import in_parallel
 from rollstore.schema.arrow import one_array
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import CHECKSUM, Spec
 from rollstore.schema.layout import PAGE, Layout, find, spans
-from rollstore.storage.cache import cached_column
+from rollstore.storage.bucket import Home
+from rollstore.storage.decoded import cached_column
 from rollstore.storage.failures import reported
-from rollstore.storage.folder import Folder
 from rollstore.storage.pages import map_column
 
 BATCH_BYTES = 16 << 20
@@ -50,7 +51,7 @@ def files_of(fragment: Any) -> list[str]:
 class Rows:
     """A table at one version, which never changes. Every table has an int64 column `id`."""
 
-    def __init__(self, folder: Folder, home: str, dataset: Any, indexes: dict[tuple[Any, ...], Index]) -> None:
+    def __init__(self, folder: Home, home: str, dataset: Any, indexes: dict[tuple[Any, ...], Index]) -> None:
         """indexes: the ids of single fragments, shared between a table's versions so that each is read once."""
         self._indexes = indexes
         self.folder = folder
@@ -101,9 +102,11 @@ class Rows:
 
     def check_mapping(self, fragment: int) -> None:
         with reported(f"read {self.uri}"):
-            for field in self.schema if self.folder.is_local else ():
+            for field in self.schema:
                 if pa.types.is_large_list(field.type) or field.type in (pa.large_string(), pa.large_binary()):
-                    map_column(self.uri, self.fragments[fragment], self._field_ids[field.name], field.type)
+                    map_column(
+                        self.folder, self.home, self.fragments[fragment], self._field_ids[field.name], field.type
+                    )
 
     @cached_property
     def files(self) -> set[str]:
@@ -200,22 +203,25 @@ class Rows:
             yield self.take(addresses[span], columns)
 
     def layout(self, name: str, addresses: np.ndarray) -> Layout:
-        """Where the given rows of a list, text or binary column lie in local files."""
+        """Where the given rows of a list, text or binary column lie in files."""
         result = Layout.absent(len(addresses))
         numbers = addresses >> 32
         order = np.argsort(numbers, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
+        groups = [members for members in groups if len(members) and numbers[members[0]] >= 0]
+        each: Any = map if self.folder.is_local else in_parallel
         with self._reading(np.unique(numbers[numbers >= 0]).tolist()):
-            for members in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
-                if len(members) and numbers[members[0]] >= 0:
-                    part = self._fragment_layout(name, int(numbers[members[0]]), addresses[members])
-                    part.rows[:, PAGE] += len(result.pages)
-                    result.rows[members] = part.rows
-                    result.pages.extend(part.pages)
+            parts = each(lambda members: self._fragment_layout(name, addresses[members]), groups)
+            for members, part in zip(groups, parts, strict=True):
+                part.rows[:, PAGE] += len(result.pages)
+                result.rows[members] = part.rows
+                result.pages.extend(part.pages)
         return result
 
-    def _fragment_layout(self, name: str, number: int, addresses: np.ndarray) -> Layout:
+    def _fragment_layout(self, name: str, addresses: np.ndarray) -> Layout:
+        number = int(addresses[0] >> 32)
         fragment, field = self.fragments[number], self.schema.field(name)
-        if mapped := map_column(self.uri, fragment, self._field_ids[name], field.type):
+        if mapped := map_column(self.folder, self.home, fragment, self._field_ids[name], field.type):
             return mapped.take(addresses & 0xFFFFFFFF)
         live = np.sort(self.index_of([number]).addresses)
         key = json.dumps([self.uri, name, fragment.to_json()], default=str)

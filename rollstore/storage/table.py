@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -13,29 +14,46 @@ from lance.fragment import write_fragments
 
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
+from rollstore.storage.bucket import Bucket, Home
 from rollstore.storage.failures import reported
-from rollstore.storage.folder import HOME, Folder
+from rollstore.storage.folder import HOME, Entry
 from rollstore.storage.rows import Index, Rows
 
 # The last version in which fixed-width values are plain bytes.
 FILE_FORMAT = "2.0"
 Fragment = Any  # lance.FragmentMetadata
+_CLEAN_EVERY = 256
+
+
+def version_of(manifest: str) -> int | None:
+    stem, _, suffix = os.path.basename(manifest).partition(".")
+    if suffix != "manifest" or not stem.isdigit():
+        return None
+    return 2**64 - 1 - int(stem) if len(stem) == 20 else int(stem)
 
 
 class Table:
     """Whatever changes the table's version must hold the commit lock. `stage` need not."""
 
-    def __init__(self, folder: Folder, name: str) -> None:
+    def __init__(self, folder: Home, name: str) -> None:
         self.folder = folder
         self.name = name
         self.home = f"{name}.lance"
         self.uri = folder.path(self.home)
         self._latest: tuple[object, Rows] | None = None
         self._indexes: dict[tuple[Any, ...], Index] = {}
+        self.has_turn_to_clean = False  # it falls to whoever commits a round version number
+
+    def exists(self) -> bool:
+        return self._latest is not None or self._newest() is not None
 
     def create(self, schema: pa.Schema) -> None:
         """Make the table unless it is there. It is built aside and renamed, so a crash leaves none of it."""
-        if self.manifests():
+        if self.exists():
+            return
+        if not self.folder.is_local:  # there it is whole with its first manifest
+            options = {"data_storage_version": FILE_FORMAT, "storage_options": self.folder.options}
+            lance.write_dataset(schema.empty_table(), self.uri, **options)
             return
         scratch = f"{HOME}/new-table"
         shutil.rmtree(self.folder.path(scratch), ignore_errors=True)
@@ -46,29 +64,40 @@ class Table:
 
     def manifests(self) -> dict[int, str]:
         """The file of each version that is retained."""
-        found = {}
-        for name in self.folder.names(f"{self.home}/_versions"):
-            stem, _, suffix = name.partition(".")
-            if suffix == "manifest" and stem.isdigit():
-                found[2**64 - 1 - int(stem) if len(stem) == 20 else int(stem)] = f"{self.home}/_versions/{name}"
-        return found
+        names = (f"{self.home}/_versions/{name}" for name in self.folder.names(f"{self.home}/_versions"))
+        return {version: name for name in names if (version := version_of(name)) is not None}
+
+    def _newest(self) -> tuple[int, Entry | None] | None:
+        if isinstance(self.folder, Bucket):  # Lance names manifests so that the newest is listed first
+            if (first := self.folder.first(f"{self.home}/_versions")) is None:
+                return None
+            if len(os.path.basename(first[0])) == len(".manifest") + 20 and (version := version_of(first[0])):
+                return version, None
+        manifests = self.manifests()
+        return (max(manifests), self.folder.stat(manifests[max(manifests)])) if manifests else None
 
     def at(self, version: int) -> Rows:
         with reported(f"open version {version} of {self.uri}"):
-            return Rows(self.folder, self.home, lance.dataset(self.uri, version=version), self._indexes)
+            if self._latest and not self.folder.is_local:  # with the connections that it has
+                dataset = self._latest[1].dataset.checkout_version(version)
+            else:
+                dataset = lance.dataset(self.uri, version=version, storage_options=self.folder.options)
+            return Rows(self.folder, self.home, dataset, self._indexes)
 
     def latest(self) -> Rows:
-        manifests = self.manifests()
-        if not manifests:
+        with reported(f"open {self.uri}"):
+            key, known = self._newest(), self._latest
+        if key is None:
             raise StorageError(f"cannot open {self.uri}: the table is missing")
-        version = max(manifests)
-        key, known = (version, self.folder.stat(manifests[version])), self._latest
+        version = key[0]
         if known and known[0] == key:
             return known[1]
         try:
             self._latest = known = key, self.at(version)
         except StorageError:
-            if version != max(self.manifests(), default=version):
+            if not self.folder.is_local:
+                raise
+            if version != max(manifests := self.manifests(), default=version):
                 return self.latest()  # cleaned up while it was being opened
             if len(manifests) < 2 or not self._is_torn(manifests[version]):
                 raise
@@ -96,7 +125,8 @@ class Table:
     def stage(self, data: pa.Table | pa.RecordBatchReader, rows: Rows | None = None) -> list[Fragment]:
         """Write and sync data files, which no reader sees until they are committed."""
         with reported(f"write to {self.uri}"):
-            fragments = write_fragments(data, (rows or self.latest()).dataset, schema=data.schema)
+            dataset = (rows or self.latest()).dataset
+            fragments = write_fragments(data, dataset, schema=data.schema, storage_options=self.folder.options)
             self._sync_files(fragments)
             return list(fragments)
 
@@ -108,8 +138,11 @@ class Table:
         """One new version: with staged fragments, without the fragments `drop` and the row addresses `delete`."""
         with reported(f"commit to {self.uri}"), self.folder.lock():
             dataset = self.latest().dataset
-            for file in (file.path for fragment in add for file in fragment.files):
-                if not self.folder.stat(f"{self.home}/data/{file}"):
+            files = [f"{self.home}/data/{file.path}" for fragment in add for file in fragment.files]
+            # In a bucket, a clean-up that has stalled could still remove a file that was old when it looked.
+            oldest = 0 if self.folder.is_local else time.time() - self.folder.orphan_seconds / 2
+            for file in files:
+                if not (entry := self.folder.stat(file)) or entry.modified < oldest:
                     raise StorageError(f"cannot commit to {self.uri}: {file} waited so long that it was cleaned up")
             removed, updated = list(drop), []
             for number in np.unique(delete >> 32).tolist() if delete is not None else []:
@@ -125,7 +158,12 @@ class Table:
                 if removed or updated
                 else lance.LanceOperation.Append(list(add))
             )
-            self._published(lance.LanceDataset.commit(dataset, operation, read_version=dataset.version))
+            self._commit(dataset, operation)
+
+    def _commit(self, dataset: Any, operation: Any) -> None:
+        self.folder.confirm_lock()
+        options = {"read_version": dataset.version, "storage_options": self.folder.options}
+        self._published(lance.LanceDataset.commit(dataset, operation, **options))
 
     def delete(self, ids: np.ndarray) -> int:
         """Delete the rows that have these ids, and count them."""
@@ -139,10 +177,10 @@ class Table:
         """One new version that holds `data` alone, in its schema."""
         with reported(f"write to {self.uri}"), self.folder.lock():
             dataset = self.latest().dataset
-            fragments = write_fragments(data, self.uri, mode="overwrite", data_storage_version=FILE_FORMAT)
+            options = {"data_storage_version": FILE_FORMAT, "storage_options": self.folder.options}
+            fragments = write_fragments(data, self.uri, mode="overwrite", **options)
             self._sync_files(fragments)
-            operation = lance.LanceOperation.Overwrite(data.schema, fragments)
-            self._published(lance.LanceDataset.commit(dataset, operation, read_version=dataset.version))
+            self._commit(dataset, lance.LanceOperation.Overwrite(data.schema, fragments))
 
     def add_columns(self, specs: Sequence[Spec]) -> None:
         with reported(f"add columns to {self.uri}"), self.folder.lock():
@@ -157,13 +195,14 @@ class Table:
             self._published(dataset)
 
     def _published(self, dataset: Any) -> None:
-        manifest = self.manifests()[dataset.version]
-        self.folder.sync([manifest])
-        self._latest = (
-            (dataset.version, self.folder.stat(manifest)),
-            Rows(self.folder, self.home, dataset, self._indexes),
-        )
+        self.has_turn_to_clean |= dataset.version % _CLEAN_EVERY == 0
+        entry = None
+        if self.folder.is_local:
+            self.folder.sync([manifest := self.manifests()[dataset.version]])
+            entry = self.folder.stat(manifest)
+        self._latest = (dataset.version, entry), Rows(self.folder, self.home, dataset, self._indexes)
 
     def sync_latest(self) -> None:
-        manifests = self.manifests()
-        self.folder.sync([manifests[max(manifests)]])
+        if self.folder.is_local:
+            manifests = self.manifests()
+            self.folder.sync([manifests[max(manifests)]])

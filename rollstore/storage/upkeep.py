@@ -1,11 +1,10 @@
-"""Keeping tables small and quick: merging fragments, dropping old versions, and removing what nothing needs.
+"""Keeping tables small and quick: merging fragments, and deleting the rows that nothing needs.
 
 Whoever does this holds the upkeep lock. The commit lock is taken only for the moments that change something.
 """
 
 import json
 import math
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,7 +13,7 @@ import pyarrow as pa
 
 from rollstore.schema.arrow import list_values, one_array
 from rollstore.schema.layout import spans
-from rollstore.storage import tags
+from rollstore.storage.cleanup import VERSIONS_KEPT, clean, is_cluttered
 from rollstore.storage.database import ANNOTATION, Database, Version
 from rollstore.storage.failures import reported
 from rollstore.storage.rows import Rows, files_of
@@ -24,20 +23,18 @@ TIER = 8  # this many fragments of about one size become one
 SMALLEST_TIER_BYTES = 32 << 10
 LARGE_BYTES = 128 << 20  # writers leave fragments of this size alone
 MERGED_BYTES = 1 << 30
-VERSIONS_KEPT = 16  # for a torn manifest to fall back on, and for other tools, which hold no lease
-ORPHAN_SECONDS = 3600
 
 
 def tidy(database: Database, tables: Sequence[Table]) -> None:
     """The little that is due after a commit, unless another process is at it."""
-    due = [table for table in tables if _due(table.latest()) or len(table.manifests()) >= 2 * VERSIONS_KEPT]
+    due = [table for table in tables if _due(table.latest()) or is_cluttered(table)]
     if not due:
         return
     with reported(f"tidy {database.folder.uri}"), database.folder.lock("upkeep", wait=False) as mine:
         for table in due if mine else ():
             while _merge(database, table, _due):
                 pass
-            if len(table.manifests()) >= 2 * VERSIONS_KEPT:
+            if is_cluttered(table):
                 clean(database, table, VERSIONS_KEPT)
 
 
@@ -134,40 +131,3 @@ def _referenced(version: Version) -> np.ndarray:
     for part in episodes.batches(episodes.index.addresses, [spec.name for spec in images]) if images else ():
         found += [np.unique(list_values(spec, one_array(part[spec.name]))[:, 0]) for spec in images]
     return np.concatenate(found)
-
-
-def clean(database: Database, table: Table, keep: int) -> None:
-    """Remove all versions but the newest `keep` and those in use, and then the files that only they had.
-
-    This is not Lance's clean-up, which knows nothing of leases and can let a late commit reuse a freed version.
-    """
-    folder = database.folder
-    files = {number: table.at(number).files for number in table.manifests()}  # the slow part, outside the lock
-    with folder.lock():
-        manifests, leases = table.manifests(), [json.loads(lease) for lease in folder.leases()]
-        pinned = [lease.get("versions", {}) for lease in leases] + list(tags.read(database).values())
-        kept = {*sorted(manifests)[-keep:], *(versions.get(table.name) for versions in pinned)}
-        kept = (kept | {tag["version"] for tag in table.latest().dataset.tags.list().values()}) & manifests.keys()
-        needed = set().union(*(files[number] if number in files else table.at(number).files for number in kept))
-        dropped = set().union(*(files.get(number) or () for number in manifests.keys() - kept))
-        table.sync_latest()
-        for number in sorted(manifests.keys() - kept):
-            folder.remove(manifests[number])
-        folder.sync([f"{table.home}/_versions"])
-        # A file that no version ever had is a dead writer's, or is about to be committed by a live one.
-        is_quiet = keep == 1 and not any("chunk" in lease for lease in leases)
-        before = math.inf if is_quiet else time.time() - ORPHAN_SECONDS
-        doomed = []
-        for place in ("data", "_deletions"):
-            for name in set(folder.names(f"{table.home}/{place}")):
-                if (path := f"{place}/{name}") in needed:
-                    continue
-                if path in dropped:
-                    doomed.append(path)
-                elif (entry := folder.stat(f"{table.home}/{path}")) and entry.modified < before:
-                    folder.remove(f"{table.home}/{path}")  # under the lock, so a commit of it would fail and retry
-        for name in folder.names(f"{table.home}/_transactions"):
-            if not (read := name.partition("-")[0]).isdigit() or int(read) + 1 not in kept:
-                doomed.append(f"_transactions/{name}")
-    for path in doomed:
-        folder.remove(f"{table.home}/{path}")

@@ -14,7 +14,7 @@ from rollstore.schema.values import as_array, cast
 from rollstore.train.dataset import Dataset, Transform, check_snapshot
 from rollstore.train.items import Items
 from rollstore.train.padding import Joining, Packed, Pad, packing_keys
-from rollstore.train.picks import Gathered, Pick, Resize, check_keys, gather_one, named, pick
+from rollstore.train.picks import Gathered, Pick, Resize, check_keys, gather_one, pick
 
 _UNASKED = ("id", "source", "created_at", "source_key", "metadata")
 
@@ -40,7 +40,9 @@ class Episodes(Dataset):
         check_snapshot(snapshot)
         specs = snapshot._specs
         chosen = (
-            [name for name in snapshot._columns if name not in _UNASKED] if fields is None else named(fields, specs)
+            [name for name in snapshot._columns if name not in _UNASKED]
+            if fields is None
+            else names.named(fields, specs)
         )
         picks = pick(snapshot, chosen, resize, channels_first)
         super().__init__(snapshot, picks, Items(np.ones(len(snapshot), np.int64)), transform)

@@ -1,6 +1,6 @@
 """Which columns a dataset reads and how, and turning what was gathered into tensors."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,11 +27,6 @@ class Pick(NamedTuple):
     @property
     def axis(self) -> str:
         return self.column.spec.axis
-
-
-def named(fields: str | Iterable[str], specs: Collection[str]) -> list[str]:
-    """Column names, with `observation` standing for all that is nested under it."""
-    return list(dict.fromkeys(found for name in names.listed(fields) for found in names.expand(name, specs)))
 
 
 def is_default(spec: Spec) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 
 from rollstore.read.bundle import Bundle
 from rollstore.read.snapshot import Snapshot
+from rollstore.schema import names
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number, whole_number
 from rollstore.schema.field import OBSERVATION, STEP, is_float
@@ -20,7 +21,6 @@ from rollstore.train.picks import (
     gather_one,
     is_default,
     is_plain,
-    named,
     pick,
     window_of,
 )
@@ -166,7 +166,9 @@ class Transitions(Dataset):
         self._rule = TransitionRule(n_step, gamma, frame_stack)
         specs = snapshot._specs
         chosen = (
-            [name for name in snapshot._columns if is_default(specs[name])] if fields is None else named(fields, specs)
+            [name for name in snapshot._columns if is_default(specs[name])]
+            if fields is None
+            else names.named(fields, specs)
         )
         picks = pick(snapshot, [name for name in chosen if name != "terminated"], resize, channels_first)
         self._rule.read(picks, ends_unseen(snapshot, picks))

@@ -21,7 +21,6 @@ from rollstore.train.picks import (
     gather_one,
     is_default,
     is_plain,
-    named,
     pick,
     window_of,
 )
@@ -42,7 +41,7 @@ class WindowRule:
 
     def choose(self, specs: Mapping[str, Spec], present: Iterable[str], fields: Iterable[str] | None) -> list[str]:
         """The columns to read. Fixes `offsets` for those that get a time dimension."""
-        chosen = named(() if fields is None else fields, specs)
+        chosen = names.named(() if fields is None else fields, specs)
         if self._all is not None:
             chosen = [name for name in present if is_default(specs[name])] if fields is None else chosen
             self.offsets = {name: self._all for name in chosen if specs[name].is_timed}

@@ -21,7 +21,7 @@ _EMPTY = ("tokens", "masks", "scores", "advantages", "ref_logprobs", "generation
 
 
 def serve(store: Store, listener: socket.socket) -> None:
-    with store._writable().folder.lock("serve", wait=False) as is_free:
+    with store._writable().folder.sole("serve") as is_free:
         if not is_free:
             raise RollstoreError(f"another server is already serving {store.path}")
         exchange = Exchange(store)

@@ -15,7 +15,6 @@ from rollstore import media
 from rollstore.schema.errors import RollstoreError, StorageError
 from rollstore.schema.field import Spec
 from rollstore.storage.appender import Appender, ChunkRow
-from rollstore.storage.database import Database
 
 ENCODE_BACKLOG = 48 << 20
 COMMIT_BYTES = 32 << 20
@@ -65,8 +64,8 @@ class Pipeline:
     What a failed commit held stays pending and is tried again.
     """
 
-    def __init__(self, database: Database, flush_seconds: float) -> None:
-        self._appender = Appender(database)
+    def __init__(self, appender: Appender, flush_seconds: float) -> None:
+        self._appender = appender
         self._flush_seconds = flush_seconds
         self._state = threading.Condition()
         self._jobs: deque[tuple[_Frames | list[Row], int]] = deque()

@@ -16,6 +16,7 @@ import numpy as np
 from rollstore.schema.errors import InputError, RollstoreError, StorageError
 from rollstore.schema.field import BUILTIN, Field
 from rollstore.schema.values import to_json
+from rollstore.storage.appender import Appender
 from rollstore.storage.database import Database
 from rollstore.write.catalog import Catalog, Values
 from rollstore.write.draft import Draft
@@ -33,20 +34,24 @@ class Sink:
         fields: Mapping[str, Field] | None = None,
         facts: Mapping[str, Any] | None = None,
         flush_seconds: float = FLUSH_SECONDS,
+        *,
+        appender: Appender | None = None,
+        ids: range = range(0),
     ) -> None:
+        """ids: to be used first. Whoever has reserved them gives back the rest."""
         if not flush_seconds >= 0:
             raise InputError(f"flush_seconds must be 0 or more, got {flush_seconds!r}")
         self._database = database
         self.catalog = Catalog(database, fields)
         self.facts = dict(facts or {})
         to_json(self.facts)
-        self.pipeline = Pipeline(database, flush_seconds)
+        self.pipeline = Pipeline(appender or Appender(database), flush_seconds)
         self.closed = False
         # Called first by `close`, also at exit, to hand over what is unfinished.
         self.before_close: Callable[[], None] = lambda: None
         self._lock = threading.RLock()
         self._process = os.getpid()
-        self._ids, self._block, self._reserved_at = range(0), 1, 0.0
+        self._ids, self._block, self._reserved_at = ids, 1, 0.0
         self._keys: dict[str, int] | None = None
         atexit.register(self.close)
 
@@ -146,7 +151,7 @@ class Sink:
         self.closed = True
         atexit.unregister(self.close)
         self.pipeline.stop()
-        if self._ids:
+        if self._ids and self._reserved_at:
             with suppress(StorageError):  # it only leaves a gap
                 self._database.give_back("episode", self._ids)
         if failure:

@@ -1,7 +1,7 @@
 """A store of its own, with the selected episodes, their frames and their annotations."""
 
 from rollstore.interop.exports.job import Job
-from rollstore.interop.ingest import Import
+from rollstore.interop.imports.job import Import
 from rollstore.store import open
 
 

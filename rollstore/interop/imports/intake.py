@@ -18,6 +18,7 @@ from rollstore.write.pipeline import Clip, Clips
 from rollstore.write.sink import Sink
 
 _WARNINGS = 20
+WHOLE = (0, 1)
 Part = tuple[bytes, int, int, int]  # a chunk, how many frames it has, and the first and count of those that are used
 
 
@@ -79,7 +80,7 @@ class Intake:
         tally: Tally,
         only: Collection[int] | None = None,
         skip_bad: bool = False,
-        share: tuple[int, int] = (0, 1),
+        share: tuple[int, int] = WHOLE,
     ) -> None:
         self.sink, self.tally, self.only, self.skip_bad, self.share = sink, tally, only, skip_bad, share
         self.stopped = False
@@ -95,10 +96,13 @@ class Intake:
         return number % self.share[1] == self.share[0]
 
     def chosen(self, numbers: Iterable[int], source: object) -> list[int]:
+        return list(filter(self.is_mine, self.asked_for(numbers, source)))
+
+    def asked_for(self, numbers: Iterable[int], source: object) -> list[int]:
         found = sorted(numbers)
         if self.only is not None and (unknown := sorted(set(self.only).difference(found))):
             raise InputError(f"{source} has no episode {ranges(unknown)}; it has {ranges(found) or 'none'}")
-        return [number for number in found if (self.only is None or number in self.only) and self.is_mine(number)]
+        return [number for number in found if self.only is None or number in self.only]
 
     @contextmanager
     def record(self, place: str) -> Iterator[None]:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.interop.imports.intake import Encoded, Intake
+from rollstore.interop.imports.intake import WHOLE, Encoded, Intake
 from rollstore.query.snapshots import build_snapshot
+from rollstore.read import groups
 from rollstore.read.frames import FrameColumn
-from rollstore.read.groups import attribute
 from rollstore.read.snapshot import Snapshot, plain
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE
@@ -24,27 +24,34 @@ def copy(intake: Intake, source: Store, target: Store) -> None:
         raise InputError(f"{source.path} cannot be merged into itself")
     version = source._version()
     index = version.episodes.index
-    index = index.take(find(index.ids, np.array(intake.chosen(index.ids.tolist(), source.path), np.int64)))
+    index = index.take(find(index.ids, np.array(intake.asked_for(index.ids.tolist(), source.path), np.int64)))
     recorded = dataclasses.replace(version, tables={name: version.tables[name] for name in (EPISODES, MEDIA)})
+    if intake.share != WHOLE:  # by group, since one may get a new number
+        lots = groups.lots(
+            index.ids, build_snapshot(recorded, index, None, ["length", "group_id"])._column("group_id"), 0
+        )
+        index = index.take((lots * intake.share[1]).astype(int) == intake.share[0])
     snapshot = build_snapshot(recorded, index, None)
     intake.sink.facts |= version.episodes.facts
     for name, column in snapshot._columns.items():
         if name not in BUILTIN:
             intake.sink.catalog.expect(column.spec)
-    keys, groups = _keys(snapshot), _Groups(intake, target)
+    keys, numbering = _keys(snapshot), _Groups(intake, target)
     for position, key in enumerate(keys):  # first, so that an interrupted merge goes on with the same groups
-        groups.remember(_value(snapshot, "group_id", position), intake.sink.find(key))
+        numbering.remember(_value(snapshot, "group_id", position), intake.sink.find(key))
     for position, key in enumerate(keys):
         with intake.record(f"{source.path}, episode {snapshot.ids[position]}"):
             if not intake.has(key):
                 values = {name: _value(snapshot, name, position) for name in snapshot._columns}
                 del values["id"], values["length"]
-                values |= {"source_key": key, "group_id": groups.here(values.get("group_id"), key)}
+                values |= {"source_key": key, "group_id": numbering.here(values.get("group_id"), key)}
                 fields = {name: values.pop(name) for name in list(values) if _is_field(snapshot, name)}
                 draft = intake.draft(fields)
                 draft.set({}, values)
                 intake.add([draft])
         intake.tally.report(position + 1, len(keys))
+    if intake.share != WHOLE:
+        return
     intake.sink.pipeline.flush()
     ids = np.array([-1 if (found := intake.sink.find(key)) is None else found for key in keys], np.int64)
     _copy_annotations(version, index, ids, target)
@@ -82,7 +89,7 @@ class _Groups:
         self._intake = intake
         version = target._version()
         self._theirs = build_snapshot(version, version.episodes.index, None, ["length", "group_id"])
-        values, present = attribute(self._theirs._column("group_id"))
+        values, present = groups.attribute(self._theirs._column("group_id"))
         self._taken = set(values[present].tolist())
         self._mapped: dict[Any, Any] = {}
 

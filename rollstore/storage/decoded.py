@@ -1,6 +1,5 @@
 """What cannot be mapped in place is decoded once by Lance into a local Arrow file, and that is mapped."""
 
-import hashlib
 import os
 import uuid
 from collections.abc import Callable, Iterator
@@ -9,23 +8,20 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
+from rollstore.remote import cache
 from rollstore.schema.arrow import is_present, leaves
 from rollstore.schema.errors import StorageError
 from rollstore.schema.layout import Layout, Page
 from rollstore.storage.pages import locate_rows
 
 
-def cache_folder() -> str:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.abspath(os.environ.get("ROLLSTORE_CACHE") or os.path.join(home, "rollstore"))
-
-
 def cached_column(key: str, field: pa.Field, read: Callable[[], Iterator[pa.Array]]) -> Layout:
     """The layout of the rows that `read` yields. `key` must differ whenever they do."""
-    path = os.path.join(cache_folder(), hashlib.sha256(key.encode()).hexdigest()[:32] + ".arrow")
+    path = os.path.join(cache.folder(), cache.name_of(key) + cache.DECODED)
     with suppress(OSError, pa.ArrowInvalid):  # not there yet, or torn
+        os.utime(path)
         return _locate(path)
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+    os.makedirs(cache.folder(), 0o700, exist_ok=True)
     scratch = f"{path}.{uuid.uuid4().hex}.tmp"
     schema = pa.schema([("values", pa.large_string() if pa.types.is_string(field.type) else field.type)])
     try:
@@ -35,6 +31,7 @@ def cached_column(key: str, field: pa.Field, read: Callable[[], Iterator[pa.Arra
                     writer.write_batch(pa.record_batch([_plain(field.name, array)], schema=schema))
             file.flush()
             os.fsync(file.fileno())
+        cache.make_room(os.path.getsize(scratch))
         os.replace(scratch, path)
     finally:
         with suppress(FileNotFoundError):

@@ -1,0 +1,38 @@
+"""Joining a Ray cluster, or starting one on this machine."""
+
+import logging
+import os
+from types import ModuleType
+from unittest import mock
+
+from rollstore.schema.errors import RollstoreError, require
+
+# Without the second, Ray listens on this machine's outward address.
+LOCAL_VARIABLES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def connect(address: bool | str) -> tuple[ModuleType, bool]:
+    """Ray, and whether it was not connected before. address: a cluster's, or True for the current or a local one."""
+    ray = require("ray", "ray")
+    if ray.is_initialized():
+        return ray, False
+    try:
+        if address in (True, "local"):
+            start_local(ray)
+        else:
+            ray.init(address, logging_level=logging.WARNING)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise RollstoreError(f"cannot reach Ray at {'this machine' if address is True else address}: {error}") from None
+    return ray, True
+
+
+def start_local(ray: ModuleType) -> None:
+    """Ray starts its dashboard's process even when told not to, and that asks the clouds' metadata services."""
+    from ray._private import node, ray_constants
+
+    with (
+        mock.patch.dict(os.environ, LOCAL_VARIABLES),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(node.Node, "start_api_server"),
+    ):
+        ray.init("local", include_dashboard=False, logging_level=logging.WARNING)

@@ -1,0 +1,111 @@
+"""A real Ray cluster of two nodes, against the same work in one process."""
+
+import json
+
+import numpy as np
+import pytest
+
+import rollstore as rs
+from tests import services
+from tests.support import ROOT, assert_same, cli, environment, picture, random_store, run_script
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+@pytest.fixture(scope="module")
+def killed(tmp_path_factory):
+    return tmp_path_factory.mktemp("ray") / "killed"
+
+
+@pytest.fixture(scope="module")
+def address(killed):
+    import ray
+
+    variables = environment() | {"KILLED_MARK": str(killed), "ROLLSTORE_CACHE": str(killed.with_name("cache"))}
+    with services.ray_cluster(variables) as address:
+        ray.init(address)
+        assert len(ray.nodes()) == 2
+        yield address
+        ray.shutdown()
+
+
+def episodes(store, *without):
+    return [
+        {key: value for key, value in each.items() if key not in ("created_at", *without)} for each in store.select()
+    ]
+
+
+def test_a_killed_worker_changes_nothing(address, killed, s3_server, store):
+    options = {"episodes": 30, "seed": 4, "policy": "tests.environments:lean_and_die_once"}
+    bucket = rs.open(s3_server.new_uri(), create=True, storage_options=s3_server.options)
+    summary = rs.ingest(bucket, "CartPole-v1", ray=address, **options)
+    assert killed.exists()
+    assert summary == rs.ingest(store, "CartPole-v1", **options)
+    assert_same(episodes(bucket), episodes(store))
+    assert bucket.verify() == [] and bucket.facts == store.facts
+
+
+def test_a_number_of_steps_is_met_exactly_with_frames(address, store, tmp_path):
+    cli("ingest", tmp_path / "ray", "CartPole-v1", "--steps", 333, "--seed", 1, "--pixels", "--ray", address)
+    rs.ingest(store, "CartPole-v1", steps=333, seed=1, pixels=True)
+    for each in (store, spread := rs.open(tmp_path / "ray")):
+        rs.ingest(each, "CartPole-v1", episodes=1, seed=0)  # the ids that were not needed are given back
+    assert_same(episodes(spread), episodes(store))
+    assert spread.verify() == []
+
+
+def test_a_failing_policy_is_named(address, store):
+    with pytest.raises(rs.RollstoreError, match="failed at step 0 of the episode with seed 3: ValueError: no idea"):
+        rs.ingest(store, "CartPole-v1", seed=3, policy="tests.environments:broken", ray=True)
+    assert len(store) == 0
+
+
+def by_key(store):
+    return sorted(episodes(store, "id"), key=lambda episode: episode["source_key"])
+
+
+def test_an_import_is_shared_out_and_can_be_run_again(address, store, tmp_path):
+    groups = [{"tokens": [[at, 1], [2]], "masks": [[at, 1], [2]], "scores": [1.0, 0.5]} for at in range(20)]
+    (path := tmp_path / "groups.jsonl").write_text("\n".join([*map(json.dumps, groups), "[]", json.dumps(groups[0])]))
+    spread = rs.open(tmp_path / "ray", create=True)
+    for target, ray in ((store, False), (spread, True)):
+        with pytest.warns(UserWarning, match="line 21"):
+            summary = rs.ingest(target, path, skip_bad=True, ray=ray)
+        assert (summary.episodes, summary.notes["bad record skipped"]) == (42, 1)
+    with pytest.raises(rs.InputError, match="line 21"):
+        rs.ingest(spread, path, ray=True)
+    assert_same(by_key(spread), by_key(store))
+
+
+def test_a_merge_keeps_groups_and_annotations(address, store, tmp_path):
+    with store.writer() as writer:
+        for at in range(12):
+            writer.add({"action": [at], "photo": [picture((at, 0, 0))]}, group_id=at // 3, source_key=str(at))
+    store.annotate("label", {4: "good"})
+    rs.ingest(tmp_path / "ray", store, ray=True)
+    assert_same(by_key(rs.open(tmp_path / "ray")), by_key(store))
+
+
+def test_to_ray_gives_every_episode(address, s3_server):
+    store = rs.open(s3_server.new_uri(), create=True, storage_options=s3_server.options)
+    random_store(store, 1)
+    snapshot = store.select("id != 3")
+    rows = sorted(snapshot.to_ray().take_all(), key=lambda row: row["id"])
+    for row, episode in zip(rows, snapshot, strict=True):
+        assert_same(
+            {name: value for name, value in row.items() if value is not None},
+            {k: v for k, v in episode.items() if v is not None},
+        )
+    assert snapshot.to_ray(["observation"]).columns() == ["id", "observation/state", "observation/camera"]
+
+
+def test_the_relabelling_example(address, store):
+    rs.ingest(store, "CartPole-v1", episodes=8, seed=0)
+    run_script(ROOT / "examples/relabel_with_ray.py", store.path, address)
+    for episode in store.select():
+        np.testing.assert_allclose(episode["reward"], np.clip(1 - abs(episode["observation"][1:, 2]) / 0.21, 0, 1))
+
+
+def test_without_an_address_a_local_cluster_starts(store):
+    assert "added 3 episodes" in cli("ingest", "--ray", store.path, "CartPole-v1", "--episodes", 3).stdout
+    assert store.select().ids.tolist() == [0, 1, 2]
