@@ -1,29 +1,66 @@
 PYTHON ?= python3
+PYTHON312 ?= python3.12
 BIN := .venv/bin
-READY := .venv/.ready
+PIP := -m pip install --quiet
+CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint tools soak bench lerobot-check lowest-check
 
-$(READY): pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
-
-demo: $(READY)
+demo: .venv/.demo
 	rm -rf runs/demo
 	$(BIN)/rollstore ingest runs/demo ALE/Pong-v5 --episodes 3 --seed 0
 	$(BIN)/rollstore info runs/demo
 	$(BIN)/rollstore query runs/demo "select id, start, stop, total_reward, seed from episodes"
 	$(BIN)/python examples/stream.py runs/demo
 
-test: $(READY)
-	$(BIN)/pytest -q -n 2
+test: .venv/.test
+	$(BIN)/pytest -q -n 2 -rs
 
-lint: $(READY)
+lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY)
-	$(BIN)/python benchmarks/core.py
+tools: .tools/seaweedfs/.ready
+
+soak: .venv/.test
+	rm -rf runs/soak
+	$(BIN)/python -m tests.soak runs/soak --kills 200
+
+bench: .venv/.bench tools .tools/lerobot/.ready .tools/torchrl/.ready
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lerobot-check: .venv/.test .tools/lerobot/.ready
+	$(BIN)/python -m tests.peers.lerobot_check \
+		env HF_HUB_OFFLINE=1 LD_LIBRARY_PATH="$(CURDIR)/.tools/ffmpeg/lib" .tools/lerobot/bin/python
+
+.venv/.demo: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP) 'pip>=25.1'
+	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[atari]'
+	touch $@
+
+.venv/.test: .venv/.demo
+	$(BIN)/python $(PIP) --constraint constraints.txt --group test --editable '.[atari,minari,ray,s3,serve,video,view]'
+	touch $@
+
+.venv/.bench: .venv/.test
+	$(BIN)/python $(PIP) --constraint constraints.txt --group bench
+	touch $@
+
+.tools/seaweedfs/.ready:
+	$(CONDA) "$(CURDIR)/$(@D)" seaweedfs=4.18
+	touch $@
+
+# Each of these peers needs another PyTorch.
+.tools/lerobot/.ready:
+	$(CONDA) "$(CURDIR)/.tools/ffmpeg" ffmpeg=7
+	$(PYTHON312) -m venv $(@D)
+	$(@D)/bin/python $(PIP) 'lerobot[lancedb-convert]==0.7.1'
+	touch $@
+
+.tools/torchrl/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) torch==2.14.1 torchrl==0.15.0
+	touch $@

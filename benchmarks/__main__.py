@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.harness import TOOLS
 
-OTHERS = ("growth", "serving", "bucket")
+OTHERS = ("growth", "upkeep", "serving", "bucket", "commits")
 
 
 def draw(path: Path, results: list[tuple[peers.Row, float]]) -> None:

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import rollstore as rs
 from benchmarks import prepare
-from benchmarks.harness import ROOT, duration, race
+from benchmarks.harness import ROOT, duration, header, race, row
 
 LIMIT = 1 << 30
 
@@ -97,19 +97,20 @@ def run(data: Path) -> Iterator[str]:
     for name in prepare.GROWTH:  # as a reader finds them, and not as their writer left the page cache
         _forget(folder / name)
     times = race([f"ours.growth:{name}" for name in prepare.GROWTH], folder)
-    yield "| Store | On disk | A batch of 256 | Opening | Private memory | With 2 forked workers |\n|---|--:|--:|--:|--:|--:|"
+    yield header("Store", "On disk", "A batch of 256", "Opening", "Private memory", "With 2 forked workers")
     for (name, (episodes, length)), timing in zip(prepare.GROWTH.items(), times.values(), strict=True):
         opening, alone, shared = np.median([_fresh("warm", folder / name) for _ in range(3)], 0)
         size = rs.open(folder / name).info()["bytes"] / 1e6
-        yield f"| {episodes:,} episodes of {length:,} | {size:,.0f} MB | {timing} | {duration(opening)} | {alone:.0f} MB | {shared:.0f} MB |"
-    yield "\n| 100M steps, from a cold page cache | First batch | Time in slow batches | A batch after 20 s |\n|---|--:|--:|--:|"
+        memory = f"{alone:.0f} MB", f"{shared:.0f} MB"
+        yield row(f"{episodes:,} episodes of {length:,}", f"{size:,.0f} MB", timing, duration(opening), *memory)
+    yield "\n" + header("100M steps, from a cold page cache", "First batch", "In slow batches", "A batch after 20 s")
     with _limited() as group:
         for label, limit in (("all fits in memory", None), (f"{LIMIT >> 30} GiB allowed", group)):
             _forget(folder / "100M")
             if limit is None and "allowed" in label:
                 yield f"| {label}: not measured, since no control group could be made | | | |"
             else:
-                yield f"| {label} | {' | '.join(map(duration, _fresh('cold', folder / '100M', limit)))} |"
+                yield row(label, *map(duration, _fresh("cold", folder / "100M", limit)))
     command, runs = [sys.executable, "-m", "rollstore_cli", "query", folder / "tiny", "select count(*) from steps"], []
     for _ in range(7):
         began = time.perf_counter()

@@ -38,6 +38,15 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:.3g} {unit}"
 
 
+def row(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def header(*cells: str) -> str:
+    """Of a Markdown table whose first column is words and whose others are figures."""
+    return f"{row(*cells)}\n|---|{'--:|' * (len(cells) - 1)}"
+
+
 def environment(module: str) -> tuple[str, dict[str, str]]:
     """The Python and the variables for a module of contenders."""
     variables = os.environ | QUIET | {"PYTHONPATH": str(ROOT)}

@@ -16,7 +16,7 @@ from pathlib import Path
 import aiohttp
 import numpy as np
 
-from benchmarks.harness import duration
+from benchmarks.harness import duration, header, row
 
 CLIENTS, SECONDS, TURNS = 16, 3, 5
 
@@ -71,9 +71,9 @@ def run(data: Path) -> Iterator[str]:
         _running("uvicorn", "atroposlib.api.server:app", "--log-level", "warning") as (theirs, _),
         _running("rollstore_cli", "serve", folder) as (ours, starting),
     ):
-        yield "| A group of 8 rollouts | rollstore, durable | Atropos, in memory | Ratio |\n|---|--:|--:|--:|"
+        yield header("Groups of 8 rollouts a second", "rollstore, durable", "Atropos, in memory", "Ratio")
         for tokens in (128, 2048):
             rates = np.array([[asyncio.run(_rate(url, _body(tokens))) for url in (ours, theirs)] for _ in range(TURNS)])
             ratio = statistics.median(rates[:, 0] / rates[:, 1])
-            yield f"| of {tokens:,} tokens each | {' | '.join(f'{each:.0f} a second' for each in np.median(rates, 0))} | {ratio:.2f}x |"
+            yield row(f"{tokens:,} tokens a rollout", *(f"{each:.0f}" for each in np.median(rates, 0)), f"{ratio:.2f}x")
         yield f"\nA starting server accepts connections after {duration(starting)}."

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rollstore.look.strict_json import plain
+from rollstore.look.strict_json import strict
 from rollstore_cli.options import Format
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
@@ -46,7 +46,7 @@ def print_rows(names: Sequence[str], rows: Iterable[Sequence[Any]], format: Form
         writer.writerows([_csv_cell(value) for value in row] for row in rows)
     else:
         keys = [name if name not in names[:at] else f"{name}_{at}" for at, name in enumerate(names)]
-        lines = (json.dumps(plain(dict(zip(keys, row, strict=True)))) for row in rows)
+        lines = (json.dumps(strict(dict(zip(keys, row, strict=True)))) for row in rows)
         if format == Format.json:
             print("[" + ",\n ".join(lines) + "]")
         else:
@@ -63,7 +63,7 @@ def _csv_cell(value: Any) -> Any:
     if isinstance(value, str):
         text = printable(value, "\n\t\r") if sys.stdout.isatty() else value
         return "'" + text if text.lstrip()[:1] in tuple("=+-@") or text[:1] in ("\t", "\r") else text
-    value = plain(value)
+    value = strict(value)
     return json.dumps(value) if isinstance(value, list | dict | bool) else value
 
 

@@ -13,13 +13,13 @@ def search(
     store: StorePath,
     text: Annotated[str | None, typer.Argument(metavar="[WORDS]", help="All must occur in an episode's text.")] = None,
     like: Annotated[int | None, typer.Option(metavar="ID", help="Find episodes with a similar embedding.")] = None,
-    by: Annotated[str | None, typer.Option(metavar="NAME", help="Which embedding, if there are several.")] = None,
+    embedding: Annotated[str | None, typer.Option(metavar="NAME", help="Which one, if there are several.")] = None,
     where: Where = None,
     limit: Annotated[int, typer.Option(help="Print at most this many episodes.")] = 10,
     format: FormatOption = Format.table,
 ) -> None:
     """Find episodes by the words in their tasks, prompts and messages, or by an example."""
-    found = rs.open(store).search(text, like=like, by=by, where=where, limit=limit)
+    found = rs.open(store).search(text, like=like, embedding=embedding, where=where, limit=limit)
     if len(found) or format != Format.table:
         print_arrow(found, format)
     if not len(found):

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import typer
 
 import rollstore as rs
+from rollstore.look.strict_json import strict
 from rollstore_cli.options import Format, StorePath
-from rollstore_cli.output import cell, plain, print_rows, printable
+from rollstore_cli.output import cell, print_rows, printable
 
 _ENDS = 8  # steps shown at each end
 
@@ -60,5 +61,5 @@ def _entry(value: Any) -> Any:
 
 def _short(value: Any) -> str:
     if isinstance(value, dict):
-        value = json.dumps(plain({key: part for key, part in value.items() if key != "_atropos"}), ensure_ascii=False)
+        value = json.dumps(strict({key: part for key, part in value.items() if key != "_atropos"}), ensure_ascii=False)
     return cell(value.tolist() if hasattr(value, "tolist") else value)

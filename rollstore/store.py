@@ -95,7 +95,7 @@ class Store:
         text: str | None = None,
         *,
         like: int | None = None,
-        by: str | None = None,
+        embedding: str | None = None,
         where: str | None = None,
         parameters: Sequence[Any] | None = None,
         limit: int = 10,
@@ -103,16 +103,17 @@ class Store:
         """`id` and `score` of the best matches among the episodes for which `where` holds, best first.
 
         text: words that must all occur in an episode's text. The result also has an excerpt, `text`.
-        like: an episode's id, to find the others whose embedding `by` is nearest to its own.
+        like: an episode's id, to find the others whose embedding is nearest to its own.
+        embedding: the name of the attribute or annotation to compare, if there are several.
         """
         from rollstore.query import search  # LanceDB takes two seconds to load
 
-        if (text is None) == (like is None) or (by is not None and like is None):
+        if (text is None) == (like is None) or (embedding is not None and like is None):
             raise InputError("give either words to search for, or --like with an episode's id")
         version, limit = self._version(), whole_number("limit", limit, 1)
         among = _matching(version, where, parameters)
         if like is not None:
-            return search.by_example(version, among, row_of(version, like), by, limit)
+            return search.by_example(version, among, row_of(version, like), embedding, limit)
         return search.by_text(version, among, text or "", limit)
 
     def annotate(self, name: str, values: Mapping[int, Any] | str, *, axis: str | None = None) -> int:
@@ -128,7 +129,7 @@ class Store:
         """Counts and sizes, and each column's type."""
         from rollstore.query.info import describe
 
-        return describe(self._version())
+        return describe(self._version(), self._database.size())
 
     def table(self) -> Any:
         """The `episodes` table, as LanceDB opens it."""

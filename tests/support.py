@@ -4,7 +4,6 @@ import contextlib
 import io
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import textwrap
@@ -21,8 +20,8 @@ from lance.fragment import write_fragments
 from PIL import Image
 
 import rollstore as rs
+from tests.services import ROOT, free_ports
 
-ROOT = Path(__file__).parents[1]
 DTYPES = [
     "bool",
     "int8",
@@ -202,16 +201,11 @@ def assert_ramp(frames, numbers):
     np.testing.assert_allclose(levels, (10 + 6 * np.asarray(numbers)) % 246, atol=2.6)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 class Server:
     """`rollstore serve` or `rollstore view` in a process of its own, with a client for it."""
 
     def __init__(self, name, path, log):
-        self._arguments, self.log, self.port = (name, path), log, free_port()
+        self._arguments, self.log, self.port = (name, path), log, free_ports(1)[0]
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
         self.process = self.start()

@@ -11,13 +11,12 @@ from rollstore.read.snapshot import Snapshot
 from rollstore.schema.errors import InputError, one_of
 from rollstore.storage.bucket import is_url
 from rollstore.storage.failures import reported
-from rollstore.store import Store
 
 FORMATS = ("lerobot", "minari", "atropos", "parquet", "rollstore")
 
 
 def export(
-    episodes: Snapshot | Store,
+    snapshot: Snapshot,
     out: str | os.PathLike[str],
     to: str,
     *,
@@ -34,9 +33,9 @@ def export(
         raise InputError(
             "an export goes to a local path; `rollstore ingest s3://bucket/prefix STORE` copies a store up"
         )
-    snapshot, target = episodes.select() if isinstance(episodes, Store) else episodes, Path(out).expanduser().absolute()
+    target = Path(out).expanduser().absolute()
     if not isinstance(snapshot, Snapshot):
-        raise InputError(f"expected a store or a snapshot, got {type(episodes).__name__}")
+        raise InputError(f"expected a snapshot, as from store.select(), got {type(snapshot).__name__}")
     if not len(snapshot):
         raise InputError("the selection is empty: there is nothing to export")
     if fps is not None and to != "lerobot":

@@ -6,18 +6,18 @@ import math
 from typing import Any
 
 
-def plain(value: Any) -> Any:
+def strict(value: Any) -> Any:
     """A value that strict JSON can hold. NaN and infinity become the strings that JavaScript and Python read back."""
     if isinstance(value, float):
         return value if math.isfinite(value) else json.dumps(value)
     if isinstance(value, decimal.Decimal):
         return int(value) if value == value.to_integral_value() else float(value)
     if isinstance(value, dict):
-        return {str(key): plain(part) for key, part in value.items()}
+        return {str(key): strict(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(part) for part in value]
+        return [strict(part) for part in value]
     if hasattr(value, "tolist"):
-        return plain(value.tolist())
+        return strict(value.tolist())
     if hasattr(value, "isoformat"):
         return value.isoformat()
     return value if value is None or isinstance(value, str | int) else str(value)

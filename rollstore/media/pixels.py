@@ -45,14 +45,6 @@ def to_picture(frame: np.ndarray) -> np.ndarray:
     return frame[..., 0] if frame.shape[2:] == (1,) else frame
 
 
-def write_picture(picture: np.ndarray, out: np.ndarray) -> None:
-    """Copy a decoded `[H, W]` or `[H, W, C]` picture into a frame of any layout and size."""
-    target = to_picture(out)
-    if picture.shape[:2] != target.shape[:2]:
-        picture = resize(picture, (target.shape[0], target.shape[1]))
-    target[...] = picture
-
-
 def to_channels_first(frames: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """`[..., *shape]` with the channel before height and width. Grey frames gain a channel of 1."""
     if len(shape) == 2:

@@ -11,7 +11,7 @@ from rollstore.schema.field import BUILTIN, RAW, TEXT
 from rollstore.storage.database import FORMAT_VERSION, Version
 
 
-def describe(version: Version) -> dict[str, Any]:
+def describe(version: Version, size: int) -> dict[str, Any]:
     snapshot = build_snapshot(version, version.episodes.index, None)
     fields = []
     for name, spec in version.specs.items():
@@ -19,7 +19,7 @@ def describe(version: Version) -> dict[str, Any]:
             column = snapshot._columns.get(name)
             counts = column.counts if column else np.zeros(0, int)
             entries = int(np.maximum(counts, 0).sum())
-            size = _stored_bytes(column, entries) if column else 0
+            taken = _stored_bytes(column, entries) if column else 0
             fields.append(
                 {
                     "name": name,
@@ -31,9 +31,9 @@ def describe(version: Version) -> dict[str, Any]:
                     "annotation": name in version.annotations,
                     "episodes": int((counts >= 0).sum()),
                     "entries": entries,
-                    "bytes": size,
-                    "compression": round(entries * spec.itemsize / size, 1)
-                    if size and spec.is_image and spec.shape
+                    "bytes": taken,
+                    "compression": round(entries * spec.itemsize / taken, 1)
+                    if taken and spec.is_image and spec.shape
                     else None,
                 }
             )
@@ -41,7 +41,7 @@ def describe(version: Version) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "episodes": len(snapshot),
         "steps": int(snapshot.lengths.sum()),
-        "bytes": sum(entry.size for entry in version.episodes.folder.files().values()),
+        "bytes": size,
         "fields": fields,
     }
 

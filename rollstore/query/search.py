@@ -76,7 +76,7 @@ def by_example(version: Version, among: Index, episode: Index, name: str | None,
     name = name or ("embedding" if "embedding" in vectors else vectors[0] if len(vectors) == 1 else None)
     if name is None or name not in vectors:
         have = (
-            f"choose one of {', '.join(vectors)} with --by"
+            f"choose one of {', '.join(vectors)} with --embedding"
             if vectors
             else "store.annotate(..., axis='episode') adds one"
         )

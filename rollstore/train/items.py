@@ -55,8 +55,3 @@ class Items:
             wrong = indices[(indices >= self.total) | (indices < -self.total)][0]
             raise IndexError(f"there is no item {wrong} in a dataset of {self.total}")
         return episodes, steps + self.first if self.first else steps
-
-    def index(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """The item at each place, and -1 where there is none or the episode is -1."""
-        indices = self.starts[episodes] + steps - self.first
-        return np.where((episodes >= 0) & (steps >= self.first) & (indices < self.starts[episodes + 1]), indices, -1)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from fastapi import Body, FastAPI, Query, Request, Response
 
 from rollstore.look import film
-from rollstore.look.strict_json import plain
+from rollstore.look.strict_json import strict
 from rollstore.query.snapshots import build_snapshot
 from rollstore.read.snapshot import Snapshot
 from rollstore.schema.errors import InputError, RollstoreError
@@ -33,7 +33,7 @@ def view(store: Store, listener: socket.socket, host: str) -> None:
 
 
 def _json(value: Any, status: int = 200) -> Response:
-    return Response(json.dumps(plain(value)), status, _HEADERS, "application/json")
+    return Response(json.dumps(strict(value)), status, _HEADERS, "application/json")
 
 
 def _app(store: Store) -> FastAPI:

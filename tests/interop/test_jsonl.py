@@ -46,7 +46,7 @@ def test_awkward_groups_survive_import_and_export(store, tmp_path):
     summary = rs.ingest(store, source)
     assert (summary.episodes, summary.notes["rollout kept 'advantages' in metadata"]) == (19, 1)
     assert rs.ingest(store, source).episodes == 0
-    assert not rs.export(store, tmp_path / "out.jsonl", "atropos").notes
+    assert not rs.export(store.select(), tmp_path / "out.jsonl", "atropos").notes
     assert load(tmp_path / "out.jsonl") == load(source)
     episodes = list(store.select())
     assert len({episode["group_id"] for episode in episodes}) == len(AWKWARD)
@@ -88,7 +88,7 @@ def test_the_atropos_samples(store, tmp_path, name, expected):
     (row,) = store.sql("select count(*), sum(length), round(sum(total_reward), 4) from episodes").to_pylist()
     assert list(row.values()) == expected
     assert "gsm" not in name or [episode["loss_mask"].sum() for episode in store.select()] == [36, 70]
-    rs.export(store, tmp_path / "out.jsonl", "atropos")
+    rs.export(store.select(), tmp_path / "out.jsonl", "atropos")
     assert load(tmp_path / "out.jsonl") == load(source)
 
 

@@ -180,9 +180,9 @@ def test_a_recording_is_exported_without_loss_of_pixels(store, tmp_path):
     with store.writer() as writer:
         writer.add({"observation": frames, "action": [1, 2, 3], "note": [*"abc"]}, truncated=True)
     with pytest.raises(rs.InputError, match="--fps"):
-        rs.export(store, tmp_path / "out", "lerobot")
+        rs.export(store.select(), tmp_path / "out", "lerobot")
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
-    assert "final observation" in str(rs.export(store, tmp_path / "out", "lerobot", fps=10).notes)
+    assert "final observation" in str(rs.export(store.select(), tmp_path / "out", "lerobot", fps=10).notes)
     rs.ingest(tmp_path / "back", tmp_path / "out")
     expected = {"observation/image": frames[:3], "note": [*"abc"], "truncated": True, "terminated": False}
     assert_holds(rs.open(tmp_path / "back").episode(0), expected)

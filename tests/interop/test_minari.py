@@ -69,7 +69,7 @@ def test_recordings_and_plain_episodes_load_in_minari(store, tmp_path):
     rs.ingest(tmp_path / "played", "CartPole-v1", episodes=2, seed=0, pixels=True)
     fill(store, [2, 3], task="count")
     for number, each in enumerate([rs.open(tmp_path / "played"), store]):
-        rs.export(each, tmp_path / f"out-v{number}", "minari")
+        rs.export(each.select(), tmp_path / f"out-v{number}", "minari")
         for ours, theirs in zip(each.select(), minari.MinariDataset(tmp_path / f"out-v{number}/data"), strict=True):
             assert_same([theirs.observations, theirs.actions], [ours["observation"], ours["action"]])
             assert number or np.array_equal(theirs.infos["observation"]["pixels"], ours["observation/pixels"])

@@ -52,7 +52,7 @@ def test_parquet_has_a_row_for_each_step(store, tmp_path):
     given = random_store(store, 1)
     with store.writer() as writer:
         writer.add({}, task="text only")
-    rs.export(store, tmp_path / "steps.parquet", "parquet")
+    rs.export(store.select(), tmp_path / "steps.parquet", "parquet")
     *rows, last = pq.read_table(tmp_path / "steps.parquet").to_pylist()
     assert (last["step"], last["task"], len(rows)) == (None, "text only", sum(each["length"] for each in given))
     for row in rows:

@@ -52,7 +52,7 @@ def export(folder):
             stores[key] = rs.open(folder / "stores" / key, create=True)
             rs.ingest(stores[key], source, only=only)
     for name, store in stores.items():
-        rs.export(store, folder / name, "lerobot")
+        rs.export(store.select(), folder / name, "lerobot")
         fps, fields = (
             store.facts["fps"],
             [each["name"] for each in store.info()["fields"] if each["axis"] == "observation"],

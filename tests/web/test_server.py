@@ -18,7 +18,8 @@ import rollstore as rs
 from rollstore.web import bodies
 from rollstore.web.batching import Group, choose
 from tests.interop.test_jsonl import AWKWARD
-from tests.support import ROOT, Server, cli, command, environment, free_port, tiny_language_model
+from tests.services import free_ports
+from tests.support import ROOT, Server, cli, command, environment, tiny_language_model
 
 TRAINER = {"wandb_group": "g", "wandb_project": "p", "max_token_len": 99, "checkpoint_dir": "c"}
 TRAINER |= {"save_checkpoint_interval": -1, "starting_step": 5, "num_steps": 50}
@@ -56,7 +57,7 @@ import subprocess, requests
 launch, send = subprocess.Popen.__init__, requests.Session.request
 def redirected(self, arguments, *more, **options):
     is_theirs = "atroposlib.cli.run_api" in arguments
-    launch(self, {command("serve", store.path, "--port", (port := free_port()))!r} if is_theirs else arguments, *more, **options)
+    launch(self, {command("serve", store.path, "--port", (port := free_ports(1)[0]))!r} if is_theirs else arguments, *more, **options)
 subprocess.Popen.__init__ = redirected
 requests.Session.request = lambda self, method, url, **options: send(self, method, url.replace("localhost:8000", "127.0.0.1:{port}"), **options)
 """)  # noqa: E501
