@@ -1,13 +1,14 @@
 """A snapshot as a Ray Data dataset. Each task gets the places of some episodes, and reads them itself."""
 
-from functools import partial
+import datetime
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 
 from rollstore.remote.cluster import connect
 from rollstore.schema.layout import spans
+from rollstore.schema.values import to_json
 
 if TYPE_CHECKING:
     from rollstore.read.snapshot import Snapshot
@@ -17,39 +18,37 @@ _BLOCK_BYTES = 64 << 20
 
 def to_ray(snapshot: "Snapshot", names: list[str]) -> Any:
     ray = connect(True)[0]
-    from ray.data.block import BlockMetadata
-
-    columns = {name: snapshot._column(name) for name in names}
     sizes = np.full(len(snapshot), 64)
-    for column in columns.values():
+    for column in map(snapshot._column, names):
         spec = column.spec  # text and pictures of varying size are guessed at
         size = spec.itemsize if spec.dtype and (spec.shape or not spec.is_image) else 1 << (20 if spec.is_image else 8)
         sizes += np.maximum(column.counts, 0).astype(np.int64) * size
-
-    class Episodes(ray.data.Datasource):  # type: ignore[name-defined]
-        def __init__(self, snapshot: "Snapshot") -> None:
-            super().__init__()
-            self._snapshot = snapshot  # and with it its lease
-
-        def estimate_inmemory_data_size(self) -> int:
-            return int(sizes.sum())
-
-        def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[Any]:
-            return [
-                ray.data.ReadTask(
-                    partial(_blocks, self._snapshot._take(np.arange(span.start, span.stop), names), names),
-                    BlockMetadata(span.stop - span.start, int(sizes[span].sum()), None, None),
-                )
-                for span in spans(sizes, min(_BLOCK_BYTES, -(-int(sizes.sum()) // parallelism)))
-            ]
-
-    return ray.data.read_datasource(Episodes(snapshot))
+    tasks = 2 * max(int(ray.cluster_resources().get("CPU", 1)), 1)
+    parts = [
+        snapshot._take(np.arange(span.start, span.stop), names)
+        for span in spans(sizes, min(_BLOCK_BYTES, -(-int(sizes.sum()) // tasks)))
+    ]
+    read = _Reader([ray.put(part) for part in parts], names, snapshot._lease)
+    return ray.data.range(len(parts), override_num_blocks=len(parts)).flat_map(read.episodes)
 
 
-def _blocks(part: "Snapshot", names: list[str]) -> list[pa.Table]:
-    from ray.data._internal.delegating_block_builder import DelegatingBlockBuilder
+class _Reader:
+    """The dataset keeps it alive, and with it the snapshot's lease."""
 
-    builder = DelegatingBlockBuilder()
-    for episode in part:
-        builder.add({name: episode.get(name) for name in names})
-    return [builder.build()]
+    def __init__(self, parts: list[Any], names: list[str], lease: object) -> None:
+        self._parts, self._names, self._lease = parts, names, lease
+
+    def episodes(self, task: dict[str, int]) -> Iterator[dict[str, Any]]:
+        import ray
+
+        for episode in ray.get(self._parts[task["id"]]):
+            yield {name: _for_ray(name, episode.get(name)) for name in self._names}
+
+
+def _for_ray(name: str, value: Any) -> Any:
+    """Ray has no time zones and no bfloat16, and gives all dicts in a column the same keys."""
+    if name == "metadata" and value is not None:
+        return to_json(value)
+    if isinstance(value, datetime.datetime):
+        return value.replace(tzinfo=None)
+    return value.astype(np.float32) if getattr(getattr(value, "dtype", None), "name", "") == "bfloat16" else value

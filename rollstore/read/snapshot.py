@@ -121,6 +121,7 @@ class Snapshot:
     def to_ray(self, fields: Iterable[str] | None = None) -> Any:
         """A Ray Data dataset with a row for each episode: its `id`, and the given fields and attributes, or all.
 
+        `metadata` is JSON text, `created_at` is UTC without a zone, and bfloat16 becomes float32.
         Unless `ray.init` has been called, this starts Ray on this machine.
         """
         if not len(self):

@@ -30,8 +30,8 @@ def start_local(ray: ModuleType) -> None:
     """Ray starts its dashboard's process even when told not to, and that asks the clouds' metadata services."""
     from ray._private import node, ray_constants
 
+    os.environ.update(LOCAL_VARIABLES)  # for good, since Ray Data looks at them whenever it runs
     with (
-        mock.patch.dict(os.environ, LOCAL_VARIABLES),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         mock.patch.object(node.Node, "start_api_server"),
     ):

@@ -1,5 +1,6 @@
 """A real Ray cluster of two nodes, against the same work in one process."""
 
+import datetime
 import json
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import rollstore as rs
 from tests import services
-from tests.support import ROOT, assert_same, cli, environment, picture, random_store, run_script
+from tests.support import DTYPES, ROOT, assert_same, cli, environment, picture, random_store, run_script
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -89,13 +90,22 @@ def test_a_merge_keeps_groups_and_annotations(address, store, tmp_path):
 def test_to_ray_gives_every_episode(address, s3_server):
     store = rs.open(s3_server.new_uri(), create=True, storage_options=s3_server.options)
     random_store(store, 1)
+    with store.writer() as writer:
+        for at in range(3):
+            fields = {dtype.name: np.ones((at + 1, 2), dtype) for dtype in DTYPES}
+            photos = [picture(size=(5 + at, 4 + step)) for step in range(at + 1)]
+            writer.add(fields | {"photo": photos}, metadata=[{"a": [1, at]}, {"b": "text"}, None][at])
     snapshot = store.select("id != 3")
     rows = sorted(snapshot.to_ray().take_all(), key=lambda row: row["id"])
     for row, episode in zip(rows, snapshot, strict=True):
-        assert_same(
-            {name: value for name, value in row.items() if value is not None},
-            {k: v for k, v in episode.items() if v is not None},
-        )
+        assert row.pop("created_at").replace(tzinfo=datetime.UTC) == episode.pop("created_at")
+        assert json.loads(row.pop("metadata") or "null") == episode.pop("metadata")
+        expected = {
+            name: value.astype(np.float32) if getattr(value, "dtype", None) == DTYPES[-1] else value
+            for name, value in episode.items()
+            if value is not None
+        }
+        assert_same({name: value for name, value in row.items() if value is not None}, expected)
     assert snapshot.to_ray(["observation"]).columns() == ["id", "observation/state", "observation/camera"]
 
 
