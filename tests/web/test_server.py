@@ -190,9 +190,10 @@ def test_concurrent_posts_share_commits_and_status_needs_no_disk(server, store):
         )
         assert set(replies) == {200}
     assert len(store) == 320 and lance.dataset(f"{store.path}/episodes.lance").version < 120
-    os.rename(store.path, f"{store.path}.away")
-    assert server.client.request("GET", "/status-env", json={"env_id": 0}).json()["queue_size"] == 160
-    os.rename(f"{store.path}.away", store.path)
+    with store._database.folder.lock("upkeep"):  # a compaction that is under way would make the folder again
+        os.rename(store.path, f"{store.path}.away")
+        assert server.client.request("GET", "/status-env", json={"env_id": 0}).json()["queue_size"] == 160
+        os.rename(f"{store.path}.away", store.path)
 
 
 def test_bad_requests_are_refused_with_their_cause(server, store):
