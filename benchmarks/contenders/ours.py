@@ -19,8 +19,8 @@ _TRANSITION = ("observation", "action", "reward", "next_observation", "terminate
 
 
 def _drawing(data: Any, size: int) -> Callable[[], Any]:
-    rng, count = np.random.default_rng(0), len(data)
-    return lambda: data.batch(rng.integers(count, size=size))
+    draws = _endless(rs.EpisodeAwareSampler(data, size, shuffle=True, last="drop"))
+    return lambda: data.batch(next(draws))
 
 
 def _endless(sampler: Any) -> Iterator[Any]:

@@ -45,15 +45,16 @@ def encode(frames: np.ndarray, quality: int | None = None) -> bytes:
     for index, (start, stop) in enumerate(itertools.pairwise(edges)):
         sparse = index and masks[index].nbytes + values[start:stop].nbytes < 0.75 * words[0].nbytes
         parts.append(masks[index].tobytes() + values[start:stop].tobytes() if sparse else words[index].tobytes())
-    compressor = zstandard.ZstdCompressor(level=3)
+    # Where there is little to compress, more effort is cheap, and its longer matches also expand faster.
+    compressor = zstandard.ZstdCompressor(level=5 if values.nbytes * 8 < words.nbytes else 3)
     if "multi_compress_to_buffer" not in zstandard.backend_features:
         packed = [compressor.compress(part) for part in parts]
     else:
         buffers = compressor.multi_compress_to_buffer(list(parts))
         packed = [buffers[index].tobytes() for index in range(len(parts))]
     if len(packed[0]) * 16 < len(parts[0]):
-        # Every read expands the first frame. A drawn one has long matches that more effort finds, which halves that.
-        packed[0] = zstandard.ZstdCompressor(level=9).compress(parts[0])
+        # Every read expands the first frame. For a drawn one, this more than halves that.
+        packed[0] = zstandard.ZstdCompressor(level=10).compress(parts[0])
     return container.pack(packed)
 
 

@@ -151,6 +151,10 @@ def gather_windows(
             _memset(mask, 1, batch * width)
         for i in range(batch):
             source = sources[job * batch + i]
+            coming = sources[job * batch + min(i + 2, batch - 1)]
+            if size > 512 and coming:  # the rest of a long window, shortly before its turn
+                for line in range(coming + 512, coming + min(size, 4096), 64):
+                    _prefetch(line)
             if source:
                 _copy(target + i * size, source, size)
             elif not _copy_clamped(jobs[job], episodes[i], at[i], target + i * size, mask + i * width if mask else 0):
@@ -224,9 +228,11 @@ def gather_rows(
         page, offset, count = rows[episodes[i], 0], rows[episodes[i], 1], max(rows[episodes[i], 2], 0)
         if not done <= places[i] <= total - count:
             return False
-        if 0 <= page < len(pages):  # on its way while the gap is filled
-            for line in range(0, min(count * itemsize, 1024), 64):
-                _prefetch(pages[page, 0] + offset * itemsize + line)
+        following = episodes[min(i + 1, len(episodes) - 1)]
+        if 0 <= rows[following, 0] < len(pages):  # on its way while this one is copied
+            source = pages[rows[following, 0], 0] + rows[following, 1] * itemsize
+            for line in range(0, min(rows[following, 2] * itemsize, 2048), 64):
+                _prefetch(source + line)
         _fill(base + done * itemsize, places[i] - done, fill)
         if not _copy_run(table, len(pages), page, offset, count, itemsize, base + places[i] * itemsize):
             return False

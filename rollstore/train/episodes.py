@@ -53,6 +53,7 @@ class Episodes(Dataset):
         self._axes: dict[str, np.ndarray] = {}
         for each in self._lists:
             self._axes[each.axis] = np.maximum(self._axes.get(each.axis, 0), each.column.counts)
+        self._twins = _twins(self._lists, self._pads)
         self._keys = {axis: packing_keys(axis if len(self._axes) > 1 else STEP) for axis in self._axes}
         made = [f"{each.name}_mask" for each in picks if each.masked or (each.axis != EPISODE and not packed)]
         check_keys(picks, [*made, *(key for keys in self._keys.values() for key in keys if packed)])
@@ -67,14 +68,17 @@ class Episodes(Dataset):
             out = Packed()
             out.cuts = dict(self._joining.cuts)
         lengths = {axis: counts[episodes] for axis, counts in self._axes.items()}
-        widths = {axis: int(counts.max()) for axis, counts in lengths.items()}
+        frames: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         for each in self._picks:
             if each.axis == EPISODE:
                 gather_one(out, each, episodes, steps)
             elif self._packed:
                 self._pack(out, each, episodes, lengths[each.axis])
+            elif (twin := self._twins[each.name]) in frames:
+                self._pad(out, each, episodes, frames[twin][0], frames[twin][1].copy())
             else:
-                self._pad(out, each, episodes, widths[each.axis])
+                frames[twin] = _frame(each.column.counts[episodes], lengths[each.axis], self._pads[each.name].side)
+                self._pad(out, each, episodes, *frames[twin])
         for axis, (cut, positions) in self._keys.items() if self._packed else ():
             out[cut], out[positions] = starts_of(lengths[axis]).astype(np.int32), ramps(lengths[axis])
         return out
@@ -87,11 +91,9 @@ class Episodes(Dataset):
         if each.masked:
             out[f"{each.name}_mask"] = np.repeat(each.column.counts[episodes] >= 0, lengths)
 
-    def _pad(self, out: Gathered, each: Pick, episodes: np.ndarray, width: int) -> None:
-        (name, column, look, _), pad, batch = each, self._pads[each.name], len(episodes)
-        places, mask = np.empty(batch, np.int64), np.empty((batch, width), np.bool_)
-        _lay_out(column.counts[episodes].astype(np.int64), pad.side == "left", places, mask)
-        flat = column.spread(episodes, places, batch * width, pad.value, look)
+    def _pad(self, out: Gathered, each: Pick, episodes: np.ndarray, places: np.ndarray, mask: np.ndarray) -> None:
+        (name, column, look, _), (batch, width) = each, mask.shape
+        flat = column.spread(episodes, places, batch * width, self._pads[name].value, look)
         if flat.dtype == object:  # lists need no padding
             out[name] = np.empty(batch, object)
             for row, (values, real) in enumerate(zip(flat.reshape(batch, width), mask, strict=True)):
@@ -101,9 +103,25 @@ class Episodes(Dataset):
         out[f"{name}_mask"] = mask
 
 
+def _twins(lists: list[Pick], pads: dict[str, Pad]) -> dict[str, str]:
+    """For each field, the first one that is laid out just like it in every batch."""
+
+    def is_alike(one: Pick, other: Pick) -> bool:
+        same = (one.axis, pads[one.name].side) == (other.axis, pads[other.name].side)
+        return same and np.array_equal(one.column.counts, other.column.counts)
+
+    return {each.name: next(other.name for other in lists if is_alike(each, other)) for each in lists}
+
+
+def _frame(counts: np.ndarray, lengths: np.ndarray, side: str) -> tuple[np.ndarray, np.ndarray]:
+    """Where each episode's `counts` entries begin in the flattened batch, and the mask."""
+    places, mask = np.empty(len(counts), np.int64), np.empty((len(counts), lengths.max()), np.bool_)
+    _lay_out(counts.astype(np.int64), side == "left", places, mask)
+    return places, mask
+
+
 @kernel
 def _lay_out(counts: np.ndarray, is_left: bool, places: np.ndarray, mask: np.ndarray) -> None:
-    """Where each episode begins in the flattened batch, and the mask."""
     width = mask.shape[1]
     for i in range(len(counts)):
         count = min(max(counts[i], 0), width)
