@@ -13,20 +13,19 @@ import rollstore as rs
 from benchmarks import prepare, s3
 from benchmarks.harness import duration, header, row
 
-TURNS = 3
+TURNS = 5
 
 
-def _epochs(path: str | Path, options: dict[str, str] | None, batch_size: int) -> tuple[list[float], float]:
-    """The seconds of two epochs, the first with opening the store, and a sum of what was read."""
-    began, times, total = time.perf_counter(), [], 0.0
+def _epochs(path: str | Path, options: dict[str, str] | None, batch_size: int) -> Iterator[tuple[float, float]]:
+    """Each epoch's seconds, the first's with opening the store, and a sum of what it read."""
+    began = time.perf_counter()
     snapshot = rs.open(path, storage_options=options).select()
     data = rs.Transitions(snapshot, fields=["observation", "action", "reward"])
     loader = DataLoader(data, batch_sampler=rs.EpisodeAwareSampler(data, batch_size, shuffle=True))
-    for _ in range(2):
-        total += sum(float(batch["next_observation"][0].sum()) for batch in loader)
-        times.append(time.perf_counter() - began)
+    while True:
+        total = sum(float(batch["next_observation"][0].sum()) for batch in loader)
+        yield time.perf_counter() - began, total
         began = time.perf_counter()
-    return times, total
 
 
 def run(data: Path) -> Iterator[str]:
@@ -38,13 +37,12 @@ def run(data: Path) -> Iterator[str]:
     with s3.running(data) as (server, ways):
         for label, (path, batch_size) in stores.items():
             rs.ingest(rs.open(uri := server.new_uri(), create=True, storage_options=server.options), path)
-            _epochs(path, None, batch_size)
             for way, options in ways.items():
                 turns = []
                 for _ in range(TURNS):
                     with tempfile.TemporaryDirectory(dir=data) as os.environ["ROLLSTORE_CACHE"]:
-                        (_, local), expected = _epochs(path, None, batch_size)
-                        (first, second), total = _epochs(uri, options, batch_size)
+                        pairs = zip(_epochs(path, None, batch_size), _epochs(uri, options, batch_size), strict=True)
+                        (_, (first, _)), ((local, expected), (second, total)) = next(pairs), next(pairs)
                     assert total == expected
                     turns.append((local, first, second, second / local))
                 *times, ratio = np.median(turns, 0)

@@ -25,7 +25,10 @@ async def _carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, del
 
 def _afar(port: int) -> int:
     async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        answers, requests = await asyncio.open_connection("127.0.0.1", port)
+        try:
+            answers, requests = await asyncio.open_connection("127.0.0.1", port)
+        except ConnectionError:
+            return writer.close()
         await asyncio.gather(_carry(reader, requests, DELAY), _carry(answers, writer, 0))
 
     loop = asyncio.new_event_loop()

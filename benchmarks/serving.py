@@ -19,6 +19,9 @@ import numpy as np
 from benchmarks.harness import duration, header, row
 
 CLIENTS, SECONDS, TURNS = 16, 3, 5
+TRAINER = dict.fromkeys(("wandb_group", "wandb_project", "checkpoint_dir"), "none") | dict.fromkeys(
+    ("batch_size", "max_token_len", "save_checkpoint_interval", "starting_step", "num_steps"), 8
+)
 
 
 def _body(tokens: int) -> bytes:
@@ -56,6 +59,7 @@ async def _rate(url: str, body: bytes) -> float:
                 count += 1
             return count
 
+        await session.post("/register", json=TRAINER)
         before, began = await waiting(), time.perf_counter()
         posted = sum(await asyncio.gather(*(client() for _ in range(CLIENTS))))
         taken = time.perf_counter() - began

@@ -1,9 +1,9 @@
 """What 10,000 small commits do to a store that nobody looks after."""
 
-import statistics
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -11,33 +11,37 @@ import numpy as np
 import rollstore as rs
 from benchmarks.harness import duration, header, row
 
-MARKS, LAST = (500, 1000, 3000, 10_000), 400
+AGES, TURNS, COMMITS = (100, 1000, 10_000), 30, 13
 EPISODE = {"observation": np.ones((21, 4), np.float32), "action": np.ones(20, np.int64), "reward": np.ones(20)}
 
 
-def _opening(path: str) -> float:
+def _commit(writer: rs.Writer, count: int) -> float:
     began = time.perf_counter()
-    rs.open(path).select()
-    return time.perf_counter() - began
+    for _ in range(count):
+        writer.add(EPISODE)
+        writer.flush()
+    return (time.perf_counter() - began) / count
+
+
+def _turn(store: rs.Store, writer: rs.Writer) -> tuple[float, ...]:
+    committing = _commit(writer, COMMITS)
+    time.sleep(0.2)  # for its upkeep to end
+    began = time.perf_counter()
+    episodes = len(rs.open(store.path).select())
+    opening = time.perf_counter() - began
+    files = sum(path.is_file() for path in Path(store.path).rglob("*"))
+    return committing, opening, files, store.info()["bytes"], episodes * sum(each.nbytes for each in EPISODE.values())
 
 
 def run(data: Path) -> Iterator[str]:
-    """Each figure is the median over the last few hundred commits, since upkeep comes in waves."""
+    """Stores of several ages take turns at a few hundred more commits."""
     data.mkdir(parents=True, exist_ok=True)
-    yield header("Commits", "A commit", "Opening and selecting", "Files", "On disk", "Episodes' own bytes")
-    with tempfile.TemporaryDirectory(dir=data) as folder, (store := rs.open(folder, create=True)).writer() as writer:
-        commits, looks = [], []
-        for count in range(1, MARKS[-1] + 1):
-            began = time.perf_counter()
-            writer.add(EPISODE)
-            writer.flush()
-            commits.append(time.perf_counter() - began)
-            if count % 13 == 0 and any(mark - LAST < count <= mark for mark in MARKS):
-                files = sum(1 for path in Path(folder).rglob("*") if path.is_file())
-                looks.append((_opening(folder), files, store.info()["bytes"]))
-            if count in MARKS:
-                (opening, files, size), looks = np.median(looks, 0), []
-                own = (count - LAST / 2) * sum(values.nbytes for values in EPISODE.values())
-                times = map(duration, (statistics.median(commits[-LAST:]), opening))
-                yield row(f"{count:,}", *times, f"{files:.0f}", f"{size / 1e6:.1f} MB", f"{own / 1e6:.1f} MB")
-        assert len(store) == MARKS[-1]
+    yield header("After commits", "A commit", "Opening and selecting", "Files", "On disk", "Of which arrays")
+    with tempfile.TemporaryDirectory(dir=data) as folder, ExitStack() as stack:
+        stores = [rs.open(f"{folder}/{age}", create=True) for age in AGES]
+        writers = [stack.enter_context(store.writer()) for store in stores]
+        for writer, age in zip(writers, AGES, strict=True):
+            _commit(writer, age)
+        turns = [list(map(_turn, stores, writers)) for _ in range(TURNS)]
+    for age, (*times, files, size, own) in zip(AGES, np.median(turns, 0), strict=True):
+        yield row(f"{age:,}", *map(duration, times), f"{files:.0f}", f"{size / 1e6:.1f} MB", f"{own / 1e6:.1f} MB")

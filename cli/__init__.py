@@ -1,1 +1,1 @@
-"""The `rollstore` command: a file for each subcommand, on the public API."""
+"""The `rollstore` command: a file for each subcommand, on the public API and on `look` and `web`."""

@@ -27,6 +27,7 @@ from rollstore.store import Store
 from rollstore.write.sink import Sink
 
 TASK_SECONDS, COMMIT_SECONDS, RETRIES = 5.0, 2.0, 5
+_TASKS_A_SECOND = 5  # each takes its turn at the store's counters, so in a large cluster tasks get longer
 _SHARES = 4  # of an import for each worker, so that a death or Ctrl-C costs only a part
 
 
@@ -173,7 +174,7 @@ def _play_all(driver: _Driver, store: Store, play: Play, tally: Tally) -> None:
     """Blocks are taken in order, so the store gets the episodes, and the ids, that one process would give it."""
     database, blocks, ended = store._writable(), deque[tuple[_Block, Any]](), set()
     begun = episodes = steps = 0
-    size, unused = 1, range(0)
+    size, unused, seconds = 1, range(0), max(TASK_SECONDS, driver.workers / _TASKS_A_SECOND)
     try:
         while episodes != play.episodes and steps != play.steps and not driver.is_stopping:
             left = None if play.steps is None else play.steps - steps
@@ -195,7 +196,7 @@ def _play_all(driver: _Driver, store: Store, play: Play, tally: Tally) -> None:
                 driver.take(result)
                 episodes, steps = episodes + result.summary.episodes, steps + result.summary.steps
                 unused = range(max(unused.start, block.ids.start + result.summary.episodes), unused.stop)
-                size = max(1, min(8 * len(block.ids), int(len(block.ids) * TASK_SECONDS / result.seconds)))
+                size = max(1, min(8 * len(block.ids), int(len(block.ids) * seconds / result.seconds)))
             tally.report(*((steps, play.steps) if play.episodes is None else (episodes, play.episodes)))
     finally:
         with suppress(StorageError):  # it only leaves a gap

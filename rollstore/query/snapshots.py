@@ -13,14 +13,14 @@ from rollstore.schema.arrow import is_present, list_counts, list_values, one_arr
 from rollstore.schema.field import ID, TEXT, Spec
 from rollstore.schema.layout import COUNT, PAGE, Layout, starts_of
 from rollstore.storage.database import Version
-from rollstore.storage.rows import Index, Rows
+from rollstore.storage.rows import Index, Rows, by_fragment
 
 Source = tuple[Rows, np.ndarray]  # a table, and the address in it of each selected episode
 
 
 def build_snapshot(version: Version, index: Index, origin: Any, only: Collection[str] | None = None) -> Snapshot:
     specs, episodes = version.specs, version.episodes
-    fragments = np.unique(index.addresses >> 32).tolist()
+    fragments = list(by_fragment(index.addresses))
     sources: dict[str, list[Source]] = {name: [] for name in specs if name != "id" and (only is None or name in only)}
     for name in sources.keys() & episodes.specs.keys():
         if name == "length" or episodes.written(name, fragments):

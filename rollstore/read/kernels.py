@@ -231,7 +231,7 @@ def gather_rows(
         following = episodes[min(i + 1, len(episodes) - 1)]
         if 0 <= rows[following, 0] < len(pages):  # on its way while this one is copied
             source = pages[rows[following, 0], 0] + rows[following, 1] * itemsize
-            for line in range(0, min(rows[following, 2] * itemsize, 2048), 64):
+            for line in range(0, min(rows[following, 2] * itemsize, 4096), 64):
                 _prefetch(source + line)
         _fill(base + done * itemsize, places[i] - done, fill)
         if not _copy_run(table, len(pages), page, offset, count, itemsize, base + places[i] * itemsize):

@@ -42,7 +42,7 @@ class Layout:
         return Layout([], rows)
 
     def take(self, rows: np.ndarray) -> "Layout":
-        return Layout(self.pages, self.rows[rows])
+        return Layout(self.pages, self.rows.take(rows, 0))
 
     def overlay(self, other: "Layout") -> "Layout":
         """These rows, replaced by the other's wherever it has one."""

@@ -43,6 +43,9 @@ class Bucket:
     def path(self, name: str) -> str:
         return f"{self.uri}/{name}" if name else self.uri
 
+    def each(self, work: Callable[[Any], Any], items: Iterable[Any]) -> Iterable[Any]:
+        return in_parallel(work, items)
+
     def remote(self, name: str, size: int) -> Remote:
         return Remote(self._client, self._prefix + name, size)
 

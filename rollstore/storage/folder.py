@@ -8,7 +8,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 HOME = "_rollstore"
 LEASES = f"{HOME}/leases"
@@ -86,6 +86,10 @@ class Folder:
 
     def path(self, name: str) -> str:
         return f"{self.uri}/{name}" if name else self.uri
+
+    def each(self, work: Callable[[Any], Any], items: Iterable[Any]) -> Iterable[Any]:
+        """`map`, for work that waits for files. A bucket does it on threads."""
+        return map(work, items)
 
     def remote(self, name: str, size: int) -> None:
         """Files are mapped where they are."""

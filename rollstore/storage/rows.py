@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from rollstore.remote.s3 import in_parallel
 from rollstore.schema.arrow import one_array
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import CHECKSUM, Spec
@@ -39,6 +38,17 @@ class Index(NamedTuple):
 
 def _sorted(index: Index) -> Index:
     return index if (index.ids[1:] > index.ids[:-1]).all() else index.take(np.argsort(index.ids, kind="stable"))
+
+
+def by_fragment(addresses: np.ndarray) -> dict[int, np.ndarray | slice]:
+    """Which of the addresses lie in each fragment: as slices where they are together, which is usual and quicker."""
+    numbers = np.ascontiguousarray(addresses, "<i8").view("<i4")[1::2]
+    edges = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(numbers)] if len(numbers) else [0]
+    runs: dict[int, Any] = dict(zip(numbers[edges[:-1]].tolist(), map(slice, edges, edges[1:]), strict=True))
+    if len(runs) < len(edges) - 1:
+        order = np.argsort(numbers, kind="stable")
+        runs = {number: order[run] for number, run in by_fragment(addresses[order]).items()}
+    return {number: runs[number] for number in sorted(runs) if number >= 0}
 
 
 def files_of(fragment: Any) -> list[str]:
@@ -175,14 +185,14 @@ class Rows:
             return self.take(addresses[found], columns).take(pa.array(np.cumsum(found) - 1, mask=~found))
         if not len(addresses):
             return schema.empty_table()
-        numbers, counts = np.unique(addresses >> 32, return_counts=True)
-        stored = [name for name in columns if self.written(name, numbers.tolist())]
-        with self._reading(numbers.tolist()):
+        numbers = list(by_fragment(addresses))
+        stored = [name for name in columns if self.written(name, numbers)]
+        with self._reading(numbers):
             quoted = {f"c{at}": f"`{name}`" for at, name in enumerate(stored)}
             if not stored:
                 table = pa.table({})
-            elif counts.sum() > 0.8 * sum(self.fragments[number].physical_rows for number in numbers.tolist()):
-                table = self._scan(numbers.tolist(), quoted, addresses)
+            elif len(addresses) > 0.8 * sum(self.fragments[number].physical_rows for number in numbers):
+                table = self._scan(numbers, quoted, addresses)
             else:
                 table = self.dataset._take_rows(addresses.tolist(), columns=quoted)
         values = dict(zip(stored, table.columns, strict=False))
@@ -205,14 +215,10 @@ class Rows:
     def layout(self, name: str, addresses: np.ndarray) -> Layout:
         """Where the given rows of a list, text or binary column lie in files."""
         result = Layout.absent(len(addresses))
-        numbers = addresses >> 32
-        order = np.argsort(numbers, kind="stable")
-        groups = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
-        groups = [members for members in groups if len(members) and numbers[members[0]] >= 0]
-        each: Any = map if self.folder.is_local else in_parallel
-        with self._reading(np.unique(numbers[numbers >= 0]).tolist()):
-            parts = each(lambda members: self._fragment_layout(name, addresses[members]), groups)
-            for members, part in zip(groups, parts, strict=True):
+        groups = by_fragment(addresses)
+        with self._reading(groups):
+            parts = self.folder.each(lambda members: self._fragment_layout(name, addresses[members]), groups.values())
+            for members, part in zip(groups.values(), parts, strict=True):
                 part.rows[:, PAGE] += len(result.pages)
                 result.rows[members] = part.rows
                 result.pages.extend(part.pages)

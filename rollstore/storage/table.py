@@ -141,8 +141,8 @@ class Table:
             files = [f"{self.home}/data/{file.path}" for fragment in add for file in fragment.files]
             # In a bucket, a clean-up that has stalled could still remove a file that was old when it looked.
             oldest = 0 if self.folder.is_local else time.time() - self.folder.orphan_seconds / 2
-            for file in files:
-                if not (entry := self.folder.stat(file)) or entry.modified < oldest:
+            for file, entry in zip(files, self.folder.each(self.folder.stat, files), strict=True):
+                if not entry or entry.modified < oldest:
                     raise StorageError(f"cannot commit to {self.uri}: {file} waited so long that it was cleaned up")
             removed, updated = list(drop), []
             for number in np.unique(delete >> 32).tolist() if delete is not None else []:
