@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := -m pip install --quiet
 CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
 
-.PHONY: demo test lint tools soak bench lerobot-check lowest-check
+.PHONY: demo test lint tools soak bench lerobot-check install-check lowest-check
 
 demo: .venv/.demo
 	rm -rf runs/demo
@@ -34,6 +34,12 @@ bench: .venv/.bench tools .tools/lerobot/.ready .tools/torchrl/.ready
 lerobot-check: .venv/.test .tools/lerobot/.ready
 	$(BIN)/python -m tests.peers.lerobot_check \
 		env HF_HUB_OFFLINE=1 LD_LIBRARY_PATH="$(CURDIR)/.tools/ffmpeg/lib" .tools/lerobot/bin/python
+
+install-check: .venv/.test
+	$(BIN)/python -m tests.install
+
+lowest-check: .venv/.test
+	$(BIN)/python -m tests.install lowest
 
 .venv/.demo: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -1,0 +1,113 @@
+"""A reader of format 1 that follows docs/format.md, and imports nothing of rollstore."""
+
+import io
+import itertools
+import json
+import math
+import struct
+import zlib
+from pathlib import Path
+
+import av
+import lance
+import ml_dtypes
+import numpy as np
+import pyarrow as pa
+import zstandard
+from PIL import Image
+
+
+def parts(data):
+    (count,) = struct.unpack_from("<I", data)
+    ends, body = struct.unpack_from(f"<{count}I", data, 4), data[4 + 4 * count :]
+    return [body[start:stop] for start, stop in itertools.pairwise([0, *ends])]
+
+
+def laid_out(picture, shape):
+    if not shape:
+        return np.asarray(picture)
+    is_last = len(shape) == 2 or shape[-1] <= 4
+    if len(shape) == 2 or shape[-1 if is_last else 0] == 1:
+        return np.asarray(picture.convert("L")).reshape(shape)
+    return np.asarray(picture) if is_last else np.moveaxis(np.asarray(picture), -1, 0)
+
+
+def lossless(data, shape):
+    size = math.prod(shape)
+    expanded, word = [zstandard.decompress(part) for part in parts(data)], math.gcd(size, 8)
+    for content in expanded:
+        frame = bytearray(content if len(content) == size else expanded[0])
+        if len(content) != size:
+            used = math.ceil(size / word / 8)
+            for at in range(size // word):
+                if content[at // 8] >> (7 - at % 8) & 1:
+                    frame[at * word : (at + 1) * word], used = content[used : used + word], used + word
+        yield np.frombuffer(frame, np.uint8).reshape(shape)
+
+
+def frames(data, codec, shape):
+    if codec == "lossless":
+        return list(lossless(data, shape))
+    if codec == "video":
+        with av.open(io.BytesIO(parts(data)[2])) as file:
+            return [laid_out(frame.to_image(), shape) for frame in file.decode(video=0)]
+    return [laid_out(Image.open(io.BytesIO(file)), shape) for file in (parts(data) if codec == "jpeg" else [data])]
+
+
+def numbers(scalar):
+    values = scalar.values if pa.types.is_large_list(scalar.type) else pa.array([scalar])
+    return (values.flatten() if pa.types.is_fixed_size_list(values.type) else values).to_numpy(zero_copy_only=False)
+
+
+def stored_bytes(scalar):
+    if scalar.type in (pa.large_string(), pa.large_binary()):
+        return scalar.as_buffer().to_pybytes()
+    if pa.types.is_large_list(scalar.type) and scalar.type.value_type == pa.large_string():
+        return b"".join(text.encode() + b"\xff" for text in scalar.as_py())
+    return numbers(scalar).tobytes()
+
+
+def value(scalar, described, chunks):
+    codec, shape = described["codec"], described.get("shape", [])
+    if codec == "text" or not pa.types.is_large_list(scalar.type):
+        return scalar.as_py()
+    if codec == "raw":
+        dtype = ml_dtypes.bfloat16 if described["dtype"] == "bfloat16" else described["dtype"]
+        entries = numbers(scalar).view(dtype).reshape(-1, *shape)
+    else:
+        clips = (frames(chunks[chunk], codec, shape)[first : first + count] for chunk, first, count in scalar.as_py())
+        entries = [frame for clip in clips for frame in clip]
+        entries = np.array(entries) if shape else entries
+    return entries[0] if described["axis"] == "episode" else entries
+
+
+def rows(dataset, chunks):
+    table = dataset.to_table()
+    for at in range(len(table)):
+        present = {field: table[field.name][at] for field in table.schema if table[field.name][at].is_valid}
+        checksum = present.pop(table.schema.field("checksum")).as_py()
+        crcs = (zlib.crc32(field.name.encode() + stored_bytes(scalar)) for field, scalar in present.items())
+        assert sum(crcs) % 2**32 == checksum
+        yield {
+            field.name: value(scalar, json.loads(field.metadata[b"rollstore"]), chunks)
+            for field, scalar in present.items()
+        }
+
+
+def read(path, tag=None):
+    """The episodes by id, and the facts."""
+    path = Path(path)
+    assert json.loads((path / "rollstore.json").read_text())["format_version"] == 1
+    versions = dict.fromkeys(table.stem for table in path.glob("*.lance"))
+    if tag:
+        versions = json.loads((path / "_rollstore/tags.json").read_text())[tag]
+    tables = {name: lance.dataset(path / f"{name}.lance", version) for name, version in versions.items()}
+    chunks = {row["id"]: row["data"] for row in rows(tables.pop("media"), {})}
+    facts = json.loads(tables["episodes"].metadata["rollstore.facts"])
+    episodes = {row["id"]: row for row in rows(tables.pop("episodes"), chunks)}
+    for row in (row for annotation in tables.values() for row in rows(annotation, {})):
+        episodes.get(row["id"], {}).update(row)
+    return {
+        number: row | ({"metadata": json.loads(row["metadata"])} if "metadata" in row else {})
+        for number, row in episodes.items()
+    }, facts
