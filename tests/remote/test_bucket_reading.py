@@ -23,7 +23,8 @@ def upload(s3, store):
     uri = s3.new_uri()
     for path in filter(Path.is_file, Path(store.path).rglob("*")):
         key = f"{uri.split('/', 3)[3]}/{path.relative_to(store.path)}"
-        s3.client.put_object(Bucket="rollouts", Key=key, Body=path.read_bytes())
+        if path.suffix != ".lock":  # empty, which older versions of botocore cannot send to this server
+            s3.client.put_object(Bucket="rollouts", Key=key, Body=path.read_bytes())
     return rs.open(uri)
 
 
