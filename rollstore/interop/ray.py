@@ -86,7 +86,7 @@ class _Driver:
         self.is_stopping = False
         self._remote = ray.remote(num_cpus=1, max_retries=RETRIES)(_task)
         self._shared = ray.put(store), ray.put(job)
-        self._appender = Appender(store._writable())
+        self._appender = Appender(store._writable(), for_others=True)
         self._taken: list[_Result] = []
         self._running: list[Any] = []
         self._warned: set[str] = set()
@@ -106,7 +106,10 @@ class _Driver:
         """For a moment, and commit what is due. Returns the tasks that have ended."""
         if time.monotonic() > self._due:
             self.commit()
-        ended, self._running = self._ray.wait(self._running, timeout=0.1) if self._running else ([], [])
+        if not self._running:
+            return []
+        self._ray.wait(self._running, timeout=0.1)
+        ended, self._running = self._ray.wait(self._running, num_returns=len(self._running), timeout=0)
         return list(ended)
 
     def result(self, task: Any) -> _Result:

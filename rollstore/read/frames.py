@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -159,7 +160,7 @@ def arranged(frames: np.ndarray, shape: tuple[int, ...], look: Look) -> np.ndarr
 
 
 def _in_parallel(work: Callable[[Iterator], None], tasks: list, threads: int) -> None:
-    threads = min(threads, len(tasks))
+    threads = min(threads, len(tasks)) if threading.main_thread().is_alive() else 1  # at exit, pools refuse work
     shared = iter(tasks)  # each thread takes the next, so none is left with the slow ones
     futures = [_pool().submit(work, shared) for _ in range(1, threads)]
     try:

@@ -37,7 +37,7 @@ class Conflict(Exception):
 
 
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    if len(items := list(items)) < 2:
+    if len(items := list(items)) < 2 or not threading.main_thread().is_alive():  # at exit, pools refuse work
         return [work(item) for item in items]
     with ThreadPoolExecutor(min(THREADS, len(items)), "rollstore_request") as pool:
         return list(pool.map(work, items))

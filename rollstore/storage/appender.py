@@ -1,12 +1,15 @@
 """One writer's commits: chunks first, then the episodes that refer to them."""
 
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from rollstore.schema.arrow import build_column
+from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
 from rollstore.storage import upkeep
 from rollstore.storage.checksums import with_checksums
@@ -24,12 +27,13 @@ class ChunkRow(NamedTuple):
 
 
 class Appender:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, for_others: bool = False) -> None:
+        """for_others: it commits what `Stager`s write, however long they take over it."""
+        self._database, self._since = database, time.time() if for_others else None
         # A chunk's id is its writer's number times 2**32 plus a count, so writers need not agree on them.
         self.first_chunk = self.next_floor = database.reserve("writer", 1) << 32
         with reported(f"write to {database.folder.uri}"):
-            self._lease = database.lease(chunk=self.first_chunk)
+            self._lease = database.lease(chunk=self.first_chunk, since=self._since)
 
     def append(self, chunks: Sequence[ChunkRow], rows: Sequence[Mapping[str, tuple[Spec, Any]]], retry: bool) -> None:
         """With `retry`, leave out whatever an attempt that seemed to fail did commit."""
@@ -39,19 +43,25 @@ class Appender:
                 chunks = _missing(database.media, chunks, [chunk.id for chunk in chunks])
                 rows = _missing(database.episodes, rows, [row["id"][1] for row in rows])
         staged = {}
-        if chunks:
-            table = pa.table(list(zip(*chunks, strict=True)), schema=MEDIA_SCHEMA.remove(3))
-            staged[MEDIA] = database.media.stage(with_checksums(table))
-        if rows:
-            staged[EPISODES] = database.episodes.stage(self._table(rows))
-        self.commit(staged)
+        try:
+            if chunks:
+                table = pa.table(list(zip(*chunks, strict=True)), schema=MEDIA_SCHEMA.remove(3))
+                staged[MEDIA] = database.media.stage(with_checksums(table))
+            if rows:
+                staged[EPISODES] = database.episodes.stage(self._table(rows))
+            self.commit(staged)
+        except StorageError:
+            with suppress(StorageError, OSError):
+                for name, fragments in staged.items():
+                    database.table(name).unstage(fragments)
+            raise
 
     def commit(self, staged: Staged) -> None:
         with reported(f"commit to {self._database.folder.uri}"), self._database.folder.lock():
             self.protect_from(self.next_floor)
             for name in (MEDIA, EPISODES):
                 if staged.get(name):
-                    self._database.table(name).commit(staged[name])
+                    self._database.table(name).commit(staged[name], since=self._since)
 
     def _table(self, rows: Sequence[Mapping[str, tuple[Spec, Any]]]) -> pa.Table:
         """Only the columns that these episodes have. Lance reads the others as NULL."""
@@ -66,7 +76,7 @@ class Appender:
     def protect_from(self, chunk: int) -> None:
         with self._database.folder.lock():
             self.next_floor = max(chunk, self.next_floor)
-            self._lease.update(lease_content(chunk=self.next_floor))
+            self._lease.update(lease_content(chunk=self.next_floor, since=self._since))
 
     def tidy(self) -> None:
         upkeep.tidy(self._database, [self._database.media, self._database.episodes])

@@ -24,6 +24,11 @@ def pauses() -> Iterator[float]:
     return (_jitter.uniform(0.005, min(0.02 * turn, 0.25)) for turn in itertools.count(1))
 
 
+def _start(renewing: threading.Thread) -> None:
+    with suppress(RuntimeError):  # Python 3.12 starts no thread at exit, when nothing lives long enough to lapse
+        renewing.start()
+
+
 class Lock:
     """An object that says "held" or "free", and changes only by conditional writes.
 
@@ -51,7 +56,7 @@ class Lock:
                 yield False
             else:
                 done = threading.Event()
-                threading.Thread(target=self._keep, args=(done,), name="rollstore_lock", daemon=True).start()
+                _start(threading.Thread(target=self._keep, args=(done,), name="rollstore_lock", daemon=True))
                 try:
                     self._probe()
                     yield True
@@ -151,7 +156,7 @@ class _Keeper(threading.Thread):
         self._client, self._key, self._content, self._renewed = client, key, content, time.time()
         self._writing, self.ended = threading.Lock(), threading.Event()
         client.put(key, content)
-        self.start()
+        _start(self)
 
     def update(self, content: bytes | None = None) -> None:
         """Raises if the lease has lapsed, since clean-up may then have taken what it protected."""

@@ -41,6 +41,11 @@ def _in_use(database: Database, table: Table) -> tuple[set[int], list[dict[str, 
     return theirs | {versions[table.name] for versions in pinned if table.name in versions}, leases
 
 
+def _orphaned_before(database: Database, now: float, leases: list[dict[str, Any]]) -> float:
+    """A file that no version has, and that is older than this, will never be committed."""
+    return min([now, *(lease.get("since") or now for lease in leases)]) - database.folder.orphan_seconds
+
+
 def _stale_transactions(table: Table, kept: set[int], before: float = math.inf) -> list[str]:
     names = {name: name.partition("-")[0] for name in table.folder.names(f"{table.home}/_transactions")}
     made = {name: int(read) + 1 if read.isdigit() else -1 for name, read in names.items()}
@@ -61,7 +66,7 @@ def _clean_folder(database: Database, table: Table, keep: int) -> None:
         folder.sync([f"{table.home}/_versions"])
         # A file that no version ever had is a dead writer's, or is about to be committed by a live one.
         is_quiet = keep == 1 and not any("chunk" in lease for lease in leases)
-        before = math.inf if is_quiet else time.time() - folder.orphan_seconds
+        before = math.inf if is_quiet else _orphaned_before(database, time.time(), leases)
         doomed = []
         for place in ("data", "_deletions"):
             for name in set(folder.names(f"{table.home}/{place}")):
@@ -81,7 +86,8 @@ def _clean_bucket(database: Database, bucket: Bucket, table: Table, keep: int) -
     listed = bucket.files(f"{table.home}/_versions")
     manifests = {number: name for name in listed if (number := version_of(name)) is not None}
     with bucket.lock():
-        pinned, now = _in_use(database, table)[0] & manifests.keys(), bucket.now()
+        (pinned, leases), now = _in_use(database, table), bucket.now()
+    pinned &= manifests.keys()
     numbers = sorted(manifests)
     settled = [number for number in numbers if listed[manifests[number]].modified < now - FLOOR_SECONDS]
     first = min(max(settled, default=numbers[0]), numbers[-keep:][0])  # it and all later ones stay
@@ -91,7 +97,7 @@ def _clean_bucket(database: Database, bucket: Bucket, table: Table, keep: int) -
     doomed = set().union(*in_parallel(lambda number: table.at(number).files, dropped))
     for place in ("data", "_deletions"):
         for name, entry in bucket.files(f"{table.home}/{place}").items():
-            if entry.modified < now - bucket.orphan_seconds:
+            if entry.modified < _orphaned_before(database, now, leases):
                 doomed.add(name.removeprefix(f"{table.home}/"))
     in_parallel(bucket.remove, [manifests[number] for number in dropped])
     doomed = (doomed - needed).union(_stale_transactions(table, pinned, first))

@@ -1,9 +1,11 @@
 """A store's tables as a whole: creating it, handing out ids, and pinning a version for readers."""
 
+import errno
 import json
 import os
 import re
 import uuid
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -68,7 +70,9 @@ class Version:
 
 
 def lease_content(**content: Any) -> bytes:
-    """A reader's lease names `versions`. A writer's names the first `chunk` that it may yet refer to."""
+    """A reader's lease names `versions`. A writer's names the first `chunk` that it may yet refer to, and perhaps
+    a time `since` which others have been writing files for it to commit.
+    """
     return json.dumps(content).encode().ljust(128)
 
 
@@ -131,8 +135,9 @@ class Database:
         with reported(f"open {self.folder.uri}"), ExitStack() as stack:
             try:
                 writable = stack.enter_context(self.folder.lock())
-            except OSError:  # a read-only store is read without a lease
+            except OSError as error:
                 writable = False
+                self._go_without_lease(error)
             if pinned is None:
                 tables = {table.name: table.latest() for table in self.tables()}
             else:
@@ -140,8 +145,17 @@ class Database:
             versions = {name: rows.version for name, rows in tables.items()}
             try:
                 return Version(tables, self.lease(versions=versions) if writable else None)
-            except OSError:  # so is one on a full disk
+            except OSError as error:
+                self._go_without_lease(error)
                 return Version(tables, None)
+
+    def _go_without_lease(self, error: OSError) -> None:
+        """A store that is read-only or on a full disk can still be read. Any other failure is one."""
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            message = f"the disk of {self.folder.uri} is full, so a compaction can take away what is read now"
+            warnings.warn(message, stacklevel=2)
+        elif not isinstance(error, PermissionError) and error.errno != errno.EROFS:
+            raise error
 
     def size(self) -> int:
         with reported(f"read {self.folder.uri}"):

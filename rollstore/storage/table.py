@@ -17,12 +17,13 @@ from rollstore.schema.field import Spec
 from rollstore.storage.bucket import Bucket, Home
 from rollstore.storage.failures import reported
 from rollstore.storage.folder import HOME, Entry
-from rollstore.storage.rows import Index, Rows
+from rollstore.storage.rows import Index, Rows, by_fragment, files_of
 
 # The last version in which fixed-width values are plain bytes.
 FILE_FORMAT = "2.0"
 Fragment = Any  # lance.FragmentMetadata
 _CLEAN_EVERY = 256
+_NO_ROWS = np.zeros(0, np.int64)
 
 
 def version_of(manifest: str) -> int | None:
@@ -130,40 +131,69 @@ class Table:
             self._sync_files(fragments)
             return list(fragments)
 
+    def unstage(self, fragments: Sequence[Fragment]) -> None:
+        """Remove the files of a commit that failed. In a bucket it could yet arrive, so they are left to age."""
+        if self.folder.is_local:
+            with self.folder.lock():
+                used = set().union(*(self.at(version).files for version in self.manifests()))
+                for file in {file for fragment in fragments for file in files_of(fragment)} - used:
+                    self.folder.remove(f"{self.home}/{file}")
+
     def _sync_files(self, fragments: Sequence[Fragment]) -> None:
         if files := [f"{self.home}/data/{file.path}" for fragment in fragments for file in fragment.files]:
             self.folder.sync([*files, self.home])
 
-    def commit(self, add: Sequence[Fragment] = (), drop: Iterable[int] = (), delete: np.ndarray | None = None) -> None:
-        """One new version: with staged fragments, without the fragments `drop` and the row addresses `delete`."""
+    def commit(
+        self,
+        add: Sequence[Fragment] = (),
+        drop: Iterable[int] = (),
+        delete: np.ndarray = _NO_ROWS,
+        since: float | None = None,
+    ) -> None:
+        """One new version: with staged fragments, without the fragments `drop` and the row addresses `delete`.
+
+        since: from when on a lease has kept clean-up away from staged files.
+        """
         with reported(f"commit to {self.uri}"), self.folder.lock():
             dataset = self.latest().dataset
             files = [f"{self.home}/data/{file.path}" for fragment in add for file in fragment.files]
             # In a bucket, a clean-up that has stalled could still remove a file that was old when it looked.
-            oldest = 0 if self.folder.is_local else time.time() - self.folder.orphan_seconds / 2
+            oldest = 0 if self.folder.is_local else (since or time.time()) - self.folder.orphan_seconds / 2
             for file, entry in zip(files, self.folder.each(self.folder.stat, files), strict=True):
                 if not entry or entry.modified < oldest:
                     raise StorageError(f"cannot commit to {self.uri}: {file} waited so long that it was cleaned up")
-            removed, updated = list(drop), []
-            for number in np.unique(delete >> 32).tolist() if delete is not None else []:
-                assert delete is not None
-                left = dataset.get_fragment(number).delete_rows((delete[delete >> 32 == number] & 0xFFFFFFFF).tolist())
-                if left is None:
-                    removed.append(number)
-                else:
-                    updated.append(left)
-                    self.folder.sync([f"{self.home}/{left.deletion_file.path(number)}", self.home])
-            operation = (
-                lance.LanceOperation.Update(removed, updated, list(add))
-                if removed or updated
-                else lance.LanceOperation.Append(list(add))
-            )
-            self._commit(dataset, operation)
+            operation = self._operation(dataset, add, drop, delete)
+            self.folder.confirm_lock()
+            if self._commit(dataset, operation) != dataset.version + 1 and add:
+                self._drop_doubles()
 
-    def _commit(self, dataset: Any, operation: Any) -> None:
-        self.folder.confirm_lock()
+    def _drop_doubles(self) -> None:
+        """A commit that stalls can land beside another's of the same ids, since Lance lets appends pass each other.
+
+        The later rows stay. This needs no lock: deletions that collide are refused.
+        """
+        rows = self.latest()
+        ids, addresses = rows.index.take(np.lexsort((rows.index.addresses, rows.index.ids)))
+        if len(doubles := addresses[:-1][ids[:-1] == ids[1:]]):
+            self._commit(rows.dataset, self._operation(rows.dataset, (), (), doubles))
+
+    def _operation(self, dataset: Any, add: Sequence[Fragment], drop: Iterable[int], delete: np.ndarray) -> Any:
+        removed, updated = list(drop), []
+        for number, members in by_fragment(delete).items():
+            left = dataset.get_fragment(number).delete_rows((delete[members] & 0xFFFFFFFF).tolist())
+            if left is None:
+                removed.append(number)
+            else:
+                updated.append(left)
+                self.folder.sync([f"{self.home}/{left.deletion_file.path(number)}", self.home])
+        if removed or updated:
+            return lance.LanceOperation.Update(removed, updated, list(add))
+        return lance.LanceOperation.Append(list(add))
+
+    def _commit(self, dataset: Any, operation: Any) -> int:
         options = {"read_version": dataset.version, "storage_options": self.folder.options}
-        self._published(lance.LanceDataset.commit(dataset, operation, **options))
+        self._published(dataset := lance.LanceDataset.commit(dataset, operation, **options))
+        return int(dataset.version)
 
     def delete(self, ids: np.ndarray) -> int:
         """Delete the rows that have these ids, and count them."""
@@ -180,6 +210,7 @@ class Table:
             options = {"data_storage_version": FILE_FORMAT, "storage_options": self.folder.options}
             fragments = write_fragments(data, self.uri, mode="overwrite", **options)
             self._sync_files(fragments)
+            self.folder.confirm_lock()
             self._commit(dataset, lance.LanceOperation.Overwrite(data.schema, fragments))
 
     def add_columns(self, specs: Sequence[Spec]) -> None:

@@ -1,7 +1,7 @@
 """Tags: one file names the version of every table for each, so a tag is whole or absent."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable
 
 from rollstore.schema.errors import InputError, StorageError, suggest
 from rollstore.schema.values import as_text
@@ -10,9 +10,10 @@ from rollstore.storage.failures import reported
 from rollstore.storage.folder import HOME
 
 TAGS = f"{HOME}/tags.json"
+Tags = dict[str, dict[str, int]]
 
 
-def read(database: Database) -> dict[str, dict[str, int]]:
+def read(database: Database) -> Tags:
     with reported(f"read {database.folder.path(TAGS)}"):
         return dict(json.loads(database.folder.read(TAGS) or b"{}"))
 
@@ -28,24 +29,27 @@ def add(database: Database, name: str, exist_ok: bool) -> None:
     if not as_text(name):
         raise InputError("a tag needs a name")
     with reported(f"tag {database.folder.uri}"), database.folder.lock():
-        known = read(database)
-        if name in known and not exist_ok:
-            raise InputError(f"the tag {name!r} exists, and a tag never moves; delete it or choose another name")
-        if name not in known:
+        is_new = name not in read(database)
+        if is_new:
             for table in database.tables():
                 table.sync_latest()
-            _write(database, known | {name: {table.name: table.latest().version for table in database.tables()}})
+            pinned = {table.name: table.latest().version for table in database.tables()}
+            is_new = _change(database, lambda known: known | {name: known.get(name, pinned)}).get(name) == pinned
+        if not is_new and not exist_ok:
+            raise InputError(f"the tag {name!r} exists, and a tag never moves; delete it or choose another name")
 
 
 def remove(database: Database, name: str) -> None:
     with reported(f"write to {database.folder.uri}"), database.folder.lock():
         versions(database, name)
-        _write(database, {other: pinned for other, pinned in read(database).items() if other != name})
+        _change(database, lambda known: {other: pinned for other, pinned in known.items() if other != name})
 
 
-def _write(database: Database, tags: Mapping[str, Mapping[str, int]]) -> None:
+def _change(database: Database, edit: Callable[[Tags], Tags]) -> Tags:
     """Each version also gets a tag of Lance's own, so that other tools' clean-up spares it."""
-    database.folder.write(TAGS, json.dumps(tags).encode())
+    database.folder.confirm_lock()
+    database.folder.change(TAGS, lambda content: json.dumps(edit(json.loads(content or b"{}"))).encode())
+    tags = read(database)
     for table in database.tables():
         theirs = table.latest().dataset.tags
         wanted = {
@@ -57,3 +61,4 @@ def _write(database: Database, tags: Mapping[str, Mapping[str, int]]) -> None:
         for name in wanted.keys() - present:
             theirs.create(name, wanted[name])
             database.folder.sync([f"{table.home}/_refs/tags/{name}.json"])
+    return tags

@@ -1,6 +1,7 @@
 """Matching given values to columns: inferring new ones, and checking against those that exist."""
 
 import dataclasses
+import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,12 @@ def default_axis(name: str) -> str:
     return OBSERVATION if names.is_observation(name) else STEP
 
 
+def declarations(fields: Mapping[str, Field] | None) -> dict[str, Field]:
+    if not isinstance(fields, Mapping | None):
+        raise InputError(f"fields must be a dict from name to rollstore.Field, got {type(fields).__name__}")
+    return dict(fields or {})
+
+
 class Catalog:
     def __init__(self, database: Database, fields: Mapping[str, Field] | None = None) -> None:
         self._database = database
@@ -38,7 +45,7 @@ class Catalog:
         self._suggested: dict[str, tuple[str, Sequence[str] | None]] = {}
         self._expected: dict[str, Spec] = {}
         self.refresh()
-        for name, field in (fields or {}).items():
+        for name, field in declarations(fields).items():
             self.declare(names.clean(name), field)
 
     def refresh(self) -> None:
@@ -73,6 +80,13 @@ class Catalog:
             name = name.rpartition("/")[0]
         return self.declared.get(name, _UNDECLARED)
 
+    def misspelt(self) -> list[tuple[str, str]]:
+        """Declared names that cover no column, each with a like column that no declaration covers."""
+        covered = {name: self.field(name) for name in self._recorded}
+        loose = [name for name, field in covered.items() if field is _UNDECLARED and name not in BUILTIN]
+        unused = (name for name in self.declared if not any(f"{each}/".startswith(f"{name}/") for each in covered))
+        return [(name, near) for name in unused for near in difflib.get_close_matches(name, loose, 1, 0.85)]
+
     def axis(self, name: str, default: str) -> str:
         if name in self.known:
             return self.known[name].axis
@@ -105,6 +119,8 @@ class Catalog:
             return Spec(name, axis, "encoded", "uint8")
         if isinstance(first, str):
             return Spec(name, axis, TEXT)
+        if isinstance(first, Mapping) or (isinstance(first, list) and first and isinstance(first[0], Mapping)):
+            raise InputError("dicts have no column; give them as text, by json.dumps, or in metadata=")
         array, plain = as_array(entries)
         if plain and not array.size and (field.dtype is None or array.ndim == 1):
             return None
@@ -166,4 +182,9 @@ def _conform(spec: Spec, entries: Any) -> Any:
         return np.empty((0, *spec.shape), spec.numpy)
     if array.shape[1:] != spec.shape:
         raise InputError(f"expected shape {spec.shape}, got {array.shape[1:]}")
-    return cast(array, plain, spec.numpy)
+    try:
+        return cast(array, plain, spec.numpy)
+    except InputError as error:
+        if plain and array.dtype.kind == "f" and spec.numpy.kind in "iu":
+            raise InputError(f"{error} (a column's first value fixes its type: begin with 1.0, not 1)") from None
+        raise

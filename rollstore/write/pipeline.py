@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollstore import media
-from rollstore.schema.errors import RollstoreError, StorageError
+from rollstore.schema.errors import InputError, RollstoreError, StorageError
 from rollstore.schema.field import Spec
 from rollstore.storage.appender import Appender, ChunkRow
 
@@ -109,7 +109,9 @@ class Pipeline:
 
     def _give(self, job: _Frames | list[Row], size: int) -> None:
         with self._state:
-            self._state.wait_for(lambda: self._queued_bytes < ENCODE_BACKLOG)
+            self._state.wait_for(lambda: self._queued_bytes < ENCODE_BACKLOG or self._stopping)
+            if self._stopping:
+                raise InputError("the writer is closed")
             self._jobs.append((job, size))
             self._queued_bytes += size
             self.given += 1
@@ -134,12 +136,12 @@ class Pipeline:
         with self._state:
             wanted = self.given if upto is None else upto
             self._wanted = max(self._wanted, wanted)
-            self._state.wait_for(lambda: self._encoded >= wanted)
+            self._state.wait_for(lambda: self._encoded >= wanted or self._stopping)
             if self.committed < wanted:
                 begun, self._due = self._attempts_begun, 0
                 self._state.notify_all()
-                self._state.wait_for(lambda: self.committed >= wanted or self._last_failed > begun)
-            if self.committed < wanted:
+                self._state.wait_for(lambda: self.committed >= wanted or self._last_failed > begun or self._stopping)
+            if self.committed < wanted and not self._stopping:  # it stops only once every episode is committed
                 assert self._failure
                 raise self._failure
         self.check()

@@ -7,6 +7,7 @@ import atexit
 import os
 import threading
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -61,13 +62,21 @@ class Sink:
 
     def check(self) -> None:
         """Begin a call of the user's."""
+        self._check_open()
+        self.pipeline.check()
+
+    def flush(self) -> None:
+        """An earlier failure is no reason not to try again."""
+        self._check_open()
+        self.pipeline.flush()
+
+    def _check_open(self) -> None:
         if self.closed:
             raise InputError("the writer is closed")
         if self.is_forked:
             raise InputError(
                 "a writer cannot be used in a forked process; start the process with spawn and open one there"
             )
-        self.pipeline.check()
 
     def draft(self, stream: bool = True) -> Draft:
         """Without `stream`, frames stay in memory until the episode ends."""
@@ -96,6 +105,7 @@ class Sink:
     def submit(self, drafts: Sequence[Draft]) -> list[int]:
         """Finish episodes, all or none, and commit them together. One whose `source_key` is known is skipped."""
         with self._lock:
+            self._check_open()  # another thread may have closed it since the call began
             keys = [draft.whole["source_key"].entries[0] if "source_key" in draft.whole else None for draft in drafts]
             known = [None if key is None else self.find(key) for key in keys]
             fresh = [(draft, *draft.columns()) for draft, found in zip(drafts, known, strict=True) if found is None]
@@ -135,8 +145,12 @@ class Sink:
 
     def close(self) -> None:
         """If the last commit fails, the sink stays open and `close` can be called again."""
-        if self.closed or self.is_forked:
-            return
+        if not self.is_forked:
+            with self._lock:
+                if not self.closed:
+                    self._close()
+
+    def _close(self) -> None:
         failure: RollstoreError | None = None
         try:
             self.before_close()
@@ -156,3 +170,5 @@ class Sink:
                 self._database.give_back("episode", self._ids)
         if failure:
             raise failure
+        for name, near in self.catalog.misspelt():
+            warnings.warn(f"fields= declares {name!r}, which no episode has; did you mean {near!r}?", stacklevel=4)

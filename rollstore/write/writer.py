@@ -41,8 +41,7 @@ class Writer:
 
     def flush(self) -> None:
         """On return, every episode that has ended is on disk."""
-        self._sink.check()
-        self._sink.pipeline.flush()
+        self._sink.flush()
 
     def close(self) -> None:
         """Flush and stop. Open episodes that have steps are kept, neither terminated nor truncated."""

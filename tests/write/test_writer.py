@@ -3,6 +3,7 @@ import datetime
 import io
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import lancedb
 import numpy as np
@@ -298,3 +299,27 @@ def test_flushed_episodes_survive_a_kill_during_the_next(store):
     assert run_python(code, store.path, check=False).returncode == -9
     assert len(store) == 3
     assert len(fill(store, [1])) == 4
+
+
+def test_every_add_that_returns_while_another_thread_closes_is_stored(store):
+    writer, added = store.writer(), []
+
+    def add():
+        with pytest.raises(rs.InputError, match="closed"):
+            while True:
+                added.append(writer.add({"action": [1]}))
+
+    with ThreadPoolExecutor(3) as pool:
+        adding = [pool.submit(add) for _ in range(3)]
+        while len(added) < 100:
+            time.sleep(0.001)
+        writer.close()
+    assert [each.result() for each in adding] == [None] * 3
+    assert store.select().ids.tolist() == sorted(added)
+
+
+def test_a_misspelt_declaration_is_pointed_out(store):
+    fields = {"camm": rs.Field(codec="jpeg"), "photos": rs.Field(axis="image"), "observation": rs.Field(codec="raw")}
+    with pytest.warns(UserWarning, match="declares 'camm'.*mean 'cam'") as warned, store.writer(fields) as writer:
+        writer.add({"cam": np.zeros((1, 8, 8), np.uint8), "observation": {"a": [1]}})
+    assert len(warned) == 1
