@@ -29,7 +29,7 @@ def annotate(
     opened = rs.open(store)
     values: Any = sql
     if value is not None:
-        ids = opened.sql(f"select id from episodes where ({where}\n)").column(0).to_pylist()
+        ids = opened._chosen(where or "").tolist()
         columns = opened.sql("select * from episodes limit 0").schema
         is_text = name in columns.names and "string" in str(columns.field(name).type)
         values = dict.fromkeys(ids, _parsed(value, is_text))

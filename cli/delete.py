@@ -17,7 +17,9 @@ def delete(
 ) -> None:
     """Delete episodes. Tags keep theirs, and `compact` frees the space."""
     opened = rs.open(store)
-    found = opened.sql(f"select id, length from episodes where ({where}\n) order by id")
+    found = opened.sql(
+        "select id, length from episodes where id in (select unnest(?)) order by id", [opened._chosen(where)]
+    )
     ids, steps = found["id"].to_pylist(), sum(found["length"].to_pylist())
     if not ids:
         raise rs.InputError(f"no episode matches {where}")

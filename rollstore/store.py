@@ -139,7 +139,7 @@ class Store:
         """Delete the episodes for which an SQL condition holds, and count them. `compact` frees their space."""
         if where is None:
             raise InputError("delete needs a condition; 'true' deletes every episode")
-        return self._writable().episodes.delete(_matching(self._version(), where, parameters).ids)
+        return self._writable().episodes.delete(self._chosen(where, parameters))
 
     def compact(self) -> int:
         """Merge small files, and free the space that no episode, tag, open snapshot or running writer needs.
@@ -165,6 +165,13 @@ class Store:
     def tags(self) -> list[str]:
         """Oldest first."""
         return list(tags.read(self._database))
+
+    def _chosen(self, where: str, parameters: Sequence[Any] | None = None) -> np.ndarray:
+        """The ids of the episodes to change."""
+        from rollstore.query.sql import check_truth
+
+        check_truth(version := self._version(), where, parameters)
+        return _matching(version, where, parameters).ids
 
     def _one(self, id: int) -> Snapshot:
         version = self._version()

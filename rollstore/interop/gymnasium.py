@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 import numpy as np
@@ -91,14 +91,19 @@ class _Recording:
 
     def flush(self) -> None:
         """On return, every episode that has ended is on disk."""
-        self._sink.check()
-        self._sink.pipeline.flush()
+        self._sink.flush()
 
     def close(self, **kwargs: Any) -> None:
         try:
             self._sink.close()
         finally:
             self.env.close(**kwargs)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> Any:
+        self.close()
 
 
 class Recorder(_Recording, gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):

@@ -15,6 +15,7 @@ from rollstore.schema.errors import InputError, one_of, require, whole_number
 from rollstore.schema.field import Field
 from rollstore.storage.bucket import is_url
 from rollstore.store import Store, open
+from rollstore.write.catalog import declarations
 
 
 def ingest(
@@ -43,7 +44,7 @@ def ingest(
     workers: how many processes play; by default one, or with `ray` one for each of the cluster's CPUs.
     ray: a Ray cluster's address, or True for the one that is connected or else a new local one.
     """
-    tally, fields = Tally(progress), dict(fields or {})
+    tally, fields = Tally(progress), declarations(fields)
     if codec is not None:
         media.codec(one_of("codec", codec, ("lossless", "jpeg", "video")))
     options = {"episodes": episodes, "steps": steps, "seed": seed, "policy": policy, "pixels": pixels, "infos": infos}
@@ -55,6 +56,8 @@ def ingest(
     else:
         _refuse(options, "environments; an import takes --only")
         _refuse({"workers": workers not in (None, 1) and not ray}, "environments, and for imports with --ray")
+        if isinstance(only, str) or not isinstance(only, Iterable | None):
+            raise InputError(f"only takes a list of episode numbers, got {only!r}")
         numbers = None if only is None else {whole_number("only", number, 0) for number in only}
         job = Import(
             found if isinstance(found, Store) or not ray else found.absolute(), numbers, skip_bad, codec, fields
@@ -79,6 +82,11 @@ def _stored(source: Store | str | os.PathLike[str]) -> Path | Store | None:
     """The source, unless it is an environment's id."""
     if isinstance(source, Store):
         return source
+    if not isinstance(source, str | os.PathLike):
+        kind = type(source).__name__
+        raise InputError(
+            f"expected a Gymnasium id, a path or a store, got {kind}; rollstore.record wraps an environment"
+        )
     if is_url(source):
         return open(source)
     path = Path(source).expanduser()

@@ -3,6 +3,7 @@
 import importlib
 import multiprocessing
 import os
+import pickle
 import random
 import secrets
 import signal
@@ -201,6 +202,10 @@ def play_into(store: Store, play: Play, workers: int, tally: Tally) -> None:
 
 
 def _run_workers(store: Store, play: Play, budget: _Budget, workers: int, report: Callable[[], None]) -> None:
+    try:
+        pickle.dumps(play)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise InputError(f"workers need a policy that they can import, such as 'module:callable': {error}") from None
     context = multiprocessing.get_context("spawn")  # Lance does not survive a fork
     failures, sender = context.Pipe(duplex=False)
     processes = [context.Process(target=_worker, args=(store, play, budget, sender)) for _ in range(workers)]

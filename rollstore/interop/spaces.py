@@ -1,7 +1,7 @@
 """Gymnasium spaces and specs as plain data. Nothing read back from it is ever executed."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -68,15 +68,23 @@ def describe_env(env: gymnasium.Env | gymnasium.vector.VectorEnv) -> dict[str, A
     return facts
 
 
-def compacted(space: Mapping[str, Any]) -> dict[str, Any]:
-    """A space as Minari describes it, in the form of `describe_space`."""
+def _with_bounds(space: Mapping[str, Any], change: Callable[[Any, Mapping[str, Any]], Any]) -> dict[str, Any]:
     parts = space.get("subspaces")
     if isinstance(parts, Mapping):
-        return {**space, "subspaces": {key: compacted(part) for key, part in parts.items()}}
+        return {**space, "subspaces": {key: _with_bounds(part, change) for key, part in parts.items()}}
     if parts is not None:
-        return {**space, "subspaces": [compacted(part) for part in parts]}
-    bounds = {key: np.unique(space[key]) for key in ("low", "high") if key in space}
-    return {**space, **{key: values.item() for key, values in bounds.items() if len(values) == 1}}
+        return {**space, "subspaces": [_with_bounds(part, change) for part in parts]}
+    return {**space, **{key: change(space[key], space) for key in ("low", "high") if key in space}}
+
+
+def compacted(space: Mapping[str, Any]) -> dict[str, Any]:
+    """A space as Minari describes it, in the form of `describe_space`."""
+    return _with_bounds(space, lambda bound, _: values.item() if len(values := np.unique(bound)) == 1 else bound)
+
+
+def in_full(space: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse: Minari wants a bound for each element."""
+    return _with_bounds(space, lambda bound, box: np.broadcast_to(bound, box["shape"]).tolist())
 
 
 def leaf_spaces(name: str, space: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:

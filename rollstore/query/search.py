@@ -17,8 +17,14 @@ from rollstore.storage.database import Version
 from rollstore.storage.rows import Index
 
 _BLOCK = 1024
+# Thai, Japanese and Chinese put no spaces between words, so each character counts as one.
+_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")
 # What JSON adds to a list of messages: escapes, which would stick to the next word, and the keys.
 _JSON = re.compile(r'\\[nrt]|"role": "\w+", |"(?:content|type|text)": ')
+
+
+def _spaced(text: str) -> str:
+    return text if text.isascii() else _UNSPACED.sub(r" \g<0> ", text)
 
 
 def _text(snapshot: Snapshot, names: list[str], position: int) -> str:
@@ -45,10 +51,12 @@ def by_text(version: Version, among: Index, words: str, limit: int) -> pa.Table:
     def read(positions: np.ndarray) -> Iterator[pa.RecordBatch]:
         for start in range(0, len(positions), _BLOCK):
             block = positions[start : start + _BLOCK]
-            yield pa.record_batch([stamps[block], [_text(snapshot, names, at) for at in block]], schema=finder.TEXTS)
+            yield pa.record_batch(
+                [stamps[block], [_spaced(_text(snapshot, names, at)) for at in block]], schema=finder.TEXTS
+            )
 
     passed_over = len(everything.ids) - len(among.ids)
-    found = finder.by_text(version.episodes.uri, stamps, read, words, limit + passed_over)
+    found = finder.by_text(version.episodes.uri, stamps, read, _spaced(words), limit + passed_over)
     order = np.argsort(stamps)
     at = find(stamps[order], found["stamp"].to_numpy())
     positions, scores = order[at[at >= 0]], found["score"].to_numpy()[at >= 0]

@@ -3,7 +3,7 @@
 import re
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import duckdb
@@ -28,6 +28,8 @@ def run_sql(
 ) -> pa.Table:
     if not isinstance(query, str):
         raise QueryError(f"expected SQL text, got {type(query).__name__}")
+    if isinstance(parameters, str) or not isinstance(parameters, Iterable | None):
+        raise QueryError(f"parameters are a list with a value for each ?, got {type(parameters).__name__}")
     source = Source(version)
     views = {"episodes": EpisodesView(source), "steps": StepsView(source)}
     with tempfile.TemporaryDirectory(prefix="rollstore-") as spill, duckdb.connect(config=_SETTINGS) as connection:
@@ -47,7 +49,7 @@ def run_sql(
             )
             if seconds:
                 timer.start()
-            return connection.sql(query, params=parameters).to_arrow_table()
+            return connection.sql(query, params=_plain(parameters)).to_arrow_table()
         except duckdb.InterruptException:
             raise QueryError(f"the query was stopped after {seconds} seconds") from None
         except (duckdb.Error, pa.ArrowException, OSError) as error:
@@ -59,6 +61,13 @@ def run_sql(
             timer.cancel()
 
 
+def _plain(value: Any) -> Any:
+    """DuckDB takes neither numpy's numbers nor tensors."""
+    if isinstance(value, list | tuple):
+        return [_plain(part) for part in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _explained(message: str, columns: list[str]) -> str:
     """DuckDB offers several columns in place of one that it does not know. One that is near is more use."""
     unknown = re.match(r'Binder Error: Referenced column "(.+?)" (was )?not found', message)
@@ -68,11 +77,22 @@ def _explained(message: str, columns: list[str]) -> str:
     return message
 
 
+def _check_form(where: str) -> None:
+    if not isinstance(where, str) or re.match(r"\s*($|select\b)", where, re.IGNORECASE):
+        raise QueryError(f"expected an SQL condition, such as 'length > 10' or 'id in (select ...)', got {where!r}")
+
+
+def check_truth(version: Version, where: str, parameters: Sequence[Any] | None = None) -> None:
+    """For what changes the store. To SQL any number but 0 is true, so `3` would mean every episode."""
+    _check_form(where)
+    if run_sql(version, f"select ({where}\n) from episodes limit 0", parameters).schema.types != [pa.bool_()]:
+        raise QueryError(f"expected a condition that is true or false, such as 'id = 3', got {where!r}")
+
+
 def matching(version: Version, where: str, parameters: Sequence[Any] | None = None) -> Index:
     """The episodes for which an SQL condition holds."""
     index = version.episodes.index
-    if not isinstance(where, str):
-        raise QueryError(f"expected an SQL condition, got {type(where).__name__}")
+    _check_form(where)
     ids = run_sql(version, f"select id from episodes where ({where}\n)", parameters).column(0).to_numpy()
     found = np.unique(find(index.ids, ids))
     return index.take(found[found >= 0])

@@ -66,6 +66,8 @@ class Snapshot:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """The episode at a position: its fields as numpy arrays (text as lists), and its attributes."""
+        if isinstance(index, slice):
+            raise TypeError("a snapshot cannot be sliced; use store.select with a condition on id, or split")
         if not -len(self) <= (index := operator.index(index)) < len(self):
             raise IndexError(f"the snapshot has {len(self)} episodes, so there is none at position {index}")
         index %= len(self)
@@ -137,6 +139,19 @@ class Snapshot:
     def __repr__(self) -> str:
         fields = ", ".join(name for name in self._columns if self._specs[name].axis != EPISODE)
         return f"Snapshot({len(self):,} episodes, {int(self.lengths.sum()):,} steps, fields: {fields or 'none'})"
+
+
+def frame_rate(snapshot: Snapshot, otherwise: str) -> float:
+    """The store's one frame rate. Episodes do not say which they have, so several are an error."""
+
+    def rates(facts: Mapping[str, Any]) -> set[float]:
+        return {facts.get("fps") or 0}.union(*map(rates, facts.get("variants", ())))
+
+    found = sorted(rates(snapshot._facts) - {0})
+    if len(found) != 1:
+        has = f"several: {found}" if found else "none (a writer takes it as facts={'fps': ...})"
+        raise InputError(f"this needs one frame rate, and the store has {has}; {otherwise}")
+    return found[0]
 
 
 def value_of(snapshot: Snapshot, name: str, position: int, as_files: bool = False) -> Any:

@@ -71,7 +71,7 @@ class ReplayBuffer:
         self._look: dict[str, Any] = {"resize": resize, "channels_first": channels_first}
         self._max_length = whole_number("max_length", max_length, 1)
         mode = getattr(autoreset_mode, "value", autoreset_mode)
-        self._skips_resets = one_of("autoreset_mode", mode, ("NextStep", "SameStep", "Disabled")) == "NextStep"
+        self._mode = one_of("autoreset_mode", mode, ("NextStep", "SameStep", "Disabled"))
         self._declared = fields if isinstance(fields, Mapping) else None
         self._read = None if fields is None or self._declared is not None else names.listed(fields)
         wanted = [*names.listed(offsets), *(self._read or ())] if isinstance(offsets, Mapping) else self._read
@@ -126,7 +126,7 @@ class ReplayBuffer:
 
     def _open_lanes(self) -> Lanes:
         self._check_open()
-        self._lanes = Lanes(Sink(self._store._writable(), self._declared), self._max_length, self._skips_resets)
+        self._lanes = Lanes(Sink(self._store._writable(), self._declared), self._max_length, self._mode)
         atexit.register(self.close)  # after the sink's own, so it runs first
         return self._lanes
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import STEP
+from rollstore.schema.field import BUILTIN, STEP
 from rollstore.schema.values import as_array
 from rollstore.write.catalog import default_axis
 from rollstore.write.draft import Draft
@@ -28,10 +28,10 @@ class Run:
 
 
 class Lanes:
-    def __init__(self, sink: Sink, max_length: int, skips_resets: bool) -> None:
+    def __init__(self, sink: Sink, max_length: int, autoreset_mode: str) -> None:
         self.sink = sink
         self.changed: dict[Run, None] = {}  # in order
-        self._max_length, self._skips_resets = max_length, skips_resets
+        self._max_length, self._mode = max_length, autoreset_mode
         self._runs: dict[int, Run] = {}
         self._breaks = 0
         self._ended: deque[tuple[int, int]] = deque()  # the pipeline's job number, and the episode id
@@ -44,13 +44,19 @@ class Lanes:
             run.draft.step(values)
         elif run and run.awaits_reset and _follows(run.draft, seen):
             run.awaits_reset = False  # this step was the reset, and its action was ignored
+            if np.any(values["reward"]):
+                warnings.warn(
+                    "the step after an episode's end is left out as a reset, but it has a reward. If the environment "
+                    "resets in the same step, make the buffer with autoreset_mode='SameStep'",
+                    stacklevel=4,
+                )
             return
         else:
             run = self._begin(lane, seen, values)
         self.changed[run] = None
         if terminated or truncated or run.draft.steps == self._max_length:
             self._end(run, terminated, truncated or not terminated)
-            run.awaits_reset = lane >= 0 and self._skips_resets and (terminated or truncated)
+            run.awaits_reset = lane >= 0 and self._mode == "NextStep" and (terminated or truncated)
 
     def add_vector(
         self,
@@ -60,6 +66,11 @@ class Lanes:
         truncated: np.ndarray,
         info: Mapping[str, Any],
     ) -> None:
+        if self._mode == "SameStep" and "final_obs" not in info and (terminated.any() or truncated.any()):
+            raise InputError(
+                "with autoreset_mode='SameStep', add needs the environment's info=, which has the final observations. "
+                "If next_observation holds them already, use autoreset_mode='Disabled'"
+            )
         lanes = zip(_each(seen, len(terminated)), _each(values, len(terminated)), terminated, truncated, strict=True)
         for lane, (before, after, ended, timed_out) in enumerate(lanes):
             final = info["final_obs"][lane] if (ended or timed_out) and "final_obs" in info else None
@@ -94,6 +105,8 @@ class Lanes:
     def _register(self, values: dict[str, Any]) -> None:
         """Fix the types of new fields now, since their steps are drawn before the episode ends."""
         catalog, new = self.sink.catalog, {}
+        if attributes := values.keys() & BUILTIN.keys():
+            raise InputError(f"{min(attributes)!r} is an attribute, and add takes values of a step: use another name")
         for name in values.keys() - catalog.known.keys():
             try:
                 axis = catalog.axis(name, default_axis(name))

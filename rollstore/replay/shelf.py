@@ -72,7 +72,7 @@ class Shelf:
         for name, column in self.columns.items():
             stored = snapshot._columns.get(name)
             column.put_stored(part, rows, stored)
-            if stored is None or (stored.counts < 0).any():
+            if len(rows) and (stored is None or (stored.counts < 0).any()):
                 self._lacks(name)
             if stored and stored.spec.axis == OBSERVATION:
                 self.ends_unseen |= bool((snapshot._scalars("terminated") & (stored.counts == snapshot.lengths)).any())

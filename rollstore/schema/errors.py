@@ -35,6 +35,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def whole_number(name: str, value: Any, least: int) -> int:
     """An argument that must be an integer of at least `least`."""
+    value = value.item() if getattr(value, "ndim", None) == 0 else value  # a tensor, such as a part of a batch's key
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, got {value!r}")
     return int(value)

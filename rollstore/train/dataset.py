@@ -17,6 +17,7 @@ from rollstore.train.picks import Gathered, Pick, to_tensor
 
 Transform = Callable[[dict[str, Any]], Any] | None
 Indices = Sequence[int] | np.ndarray | torch.Tensor
+_NOT_ONE = "several items are read by data.batch(indices); give a sampler to DataLoader as batch_sampler="
 
 
 def check_snapshot(snapshot: Snapshot) -> None:
@@ -52,6 +53,8 @@ class Dataset(torch.utils.data.Dataset):
         return self._transform(batch) if self._transform else batch
 
     def __getitem__(self, index: int) -> Any:
+        if isinstance(index, Draw | slice):
+            raise TypeError(_NOT_ONE)
         return first_item(self.batch([operator.index(index)]), self._joining)
 
     def __getitems__(self, indices: Sequence[int]) -> LazyBatch:
@@ -86,6 +89,8 @@ def finished(
 
 def _as_indices(indices: Indices) -> np.ndarray:
     array = np.asarray(indices)
+    if array.ndim == 2 and len(array) and isinstance(indices[0], Draw):
+        raise InputError(_NOT_ONE)
     if array.ndim != 1 or not len(array) or array.dtype.kind not in "iu":
         raise InputError(f"expected a list of one or more integer indices, got {array.dtype} of shape {array.shape}")
     return np.ascontiguousarray(array, np.int64)

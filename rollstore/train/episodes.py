@@ -22,7 +22,8 @@ _UNASKED = ("id", "source", "created_at", "source_key", "metadata")
 class Episodes(Dataset):
     """An item is an episode. A field is `[B, longest, ...]`, with a bool `<field>_mask`.
 
-    pad: a `Pad` or a number for each field, or one `Pad` for all. The default is 0, on the right.
+    pad: a `Pad` or a number for each field, or one `Pad` for all. The default is 0, on the right; or on the left
+    where another field on the same axis is padded there.
     packed: concatenate the episodes instead, and add `cu_seqlens` and `position_ids`.
     """
 
@@ -140,13 +141,18 @@ def _pads(
 ) -> dict[str, Pad]:
     if not isinstance(given, Mapping | Pad | None):
         raise InputError(f"pad takes a Pad, or a dict of them by field, got {given!r}")
-    pads = dict.fromkeys(read, given if isinstance(given, Pad) else Pad())
+    told: dict[str, Pad | float] = dict.fromkeys(read, given) if isinstance(given, Pad) else {}
     for name, pad in given.items() if isinstance(given, Mapping) else ():
         for found in names.expand(name, specs):
             if specs[found].axis == EPISODE:
                 raise InputError(f"{specs[found].label} is one value an episode, so it is never padded")
-            pads[found] = pad if isinstance(pad, Pad) else Pad(pad)
+            told[found] = pad
+    # The fields on an axis stay in step, unless each is given a side of its own.
+    left = {specs[name].axis for name, pad in told.items() if isinstance(pad, Pad) and pad.side == "left"}
+    pads = {}
     for name, spec in read.items():
+        pad = told.get(name, 0)
+        pads[name] = pad if isinstance(pad, Pad) else Pad(pad, "left" if spec.axis in left else "right")
         try:
             if spec.codec != TEXT:
                 cast(*as_array(pads[name].value), spec.numpy)

@@ -8,7 +8,7 @@ from rollstore.read.bundle import Bundle
 from rollstore.read.snapshot import Snapshot
 from rollstore.schema import names
 from rollstore.schema.compiled import kernel
-from rollstore.schema.errors import InputError, number, whole_number
+from rollstore.schema.errors import InputError, number, suggest, whole_number
 from rollstore.schema.field import OBSERVATION, STEP, is_float
 from rollstore.train.dataset import Dataset, Transform, check_snapshot
 from rollstore.train.items import Items
@@ -165,6 +165,8 @@ class Transitions(Dataset):
         check_snapshot(snapshot)
         self._rule = TransitionRule(n_step, gamma, frame_stack)
         specs = snapshot._specs
+        if n_step > 1 and not any(name.partition("/")[0] == "reward" for name in specs):
+            raise InputError(f"n_step sums the field 'reward', and the store has none{suggest('reward', specs)}")
         chosen = (
             [name for name in snapshot._columns if is_default(specs[name])]
             if fields is None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rollstore.read.bundle import Bundle
-from rollstore.read.snapshot import Snapshot
+from rollstore.read.snapshot import Snapshot, frame_rate
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, one_of
 from rollstore.schema.field import Spec
@@ -89,15 +89,6 @@ def _in_steps(offsets: Any, fps: float | None) -> np.ndarray:
     return steps.astype(np.int64)
 
 
-def _fps(snapshot: Snapshot) -> float:
-    facts = snapshot._facts
-    rates = {each["fps"] for each in (facts, *facts.get("variants", [])) if each.get("fps")}
-    if len(rates) != 1:
-        has = f"several: {sorted(rates)}" if rates else "none; give it as store.writer(facts={'fps': ...})"
-        raise InputError(f"offsets in seconds need one frame rate, and the store has {has}")
-    return float(rates.pop())
-
-
 class Windows(Dataset):
     """An item is a step, and each field at its offsets from there: `[B, len(offsets), ...]`.
 
@@ -118,7 +109,10 @@ class Windows(Dataset):
         transform: Transform = None,
     ) -> None:
         check_snapshot(snapshot)
-        fps = _fps(snapshot) if one_of("unit", unit, ("steps", "seconds")) == "seconds" else None
+        if not isinstance(pad, bool | np.bool_):
+            raise InputError(f"pad is True or False here, since a window repeats the episode's ends; got {pad!r}")
+        in_seconds = one_of("unit", unit, ("steps", "seconds")) == "seconds"
+        fps = frame_rate(snapshot, "give the offsets in steps") if in_seconds else None
         self._rule = rule = WindowRule(offsets, fps, pad)
         picks = pick(snapshot, rule.choose(snapshot._specs, snapshot._columns, fields), resize, channels_first)
         rule.read(picks)

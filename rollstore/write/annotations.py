@@ -81,6 +81,8 @@ def _is_one(value: Any) -> bool:
 def _converted(
     catalog: Catalog, episodes: Rows, name: str, axis: str | None, ids: np.ndarray, given: list[Any]
 ) -> tuple[Spec, list[Any]]:
+    if any(isinstance(value, Mapping) for value in given):
+        raise InputError("a dict cannot be a value; give each of its keys an annotation, or give text, by json.dumps")
     spec = catalog.known.get(name)
     if spec and axis not in (None, spec.axis):
         raise InputError(f"it is stored as {spec.describe()}; its axis cannot change")

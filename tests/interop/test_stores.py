@@ -8,6 +8,8 @@ import pytest
 from PIL import Image
 
 import rollstore as rs
+from rollstore.interop.imports.job import Import
+from rollstore.interop.tally import Tally
 from tests.support import assert_holds, cli, fill, picture, ramp_frames, random_store
 
 
@@ -64,3 +66,16 @@ def test_parquet_has_a_row_for_each_step(store, tmp_path):
         assert np.array_equal(Image.open(io.BytesIO(row["observation/camera"])), episode["observation/camera"][step])
         finals = episode["observation/state"][episode["length"] :].tolist() if step == episode["length"] - 1 else []
         assert row["final_observation/state"] == (finals[0] if finals else None)
+
+
+def test_shares_of_a_merge_add_up_to_the_whole_even_if_keys_repeat(store, tmp_path):
+    writers = [store.writer() for _ in range(2)]
+    for writer in writers:
+        for key in range(10):
+            writer.add({"action": [key]}, source_key=str(key))
+    for writer in writers:
+        writer.close()
+    targets = [rs.open(tmp_path / str(part), create=True) for part in range(3)]
+    for part, target in enumerate(targets):
+        Import(store).run(target, Tally(None), (part, 3))
+    assert len(store) == 20 and sorted(each["action"][0] for t in targets for each in t.select()) == list(range(10))

@@ -56,3 +56,10 @@ def test_similar_episodes_are_those_of_a_brute_force_search(store):
     assert found(store, like=3, where="false") == []
     with pytest.raises(rs.InputError, match="episode 49 has no 'clip'"):
         store.search(like=49)
+
+
+def test_words_are_found_in_text_without_spaces(store):
+    with store.writer() as writer:
+        for task in ("请问答案是什么", "今天天气很好", "plain"):
+            writer.add({}, task=task)
+    assert store.search("答案").select(["id", "text"]).to_pylist() == [{"id": 0, "text": "请问答案是什么"}]

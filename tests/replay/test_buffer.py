@@ -198,3 +198,27 @@ def test_demonstrations_are_mixed_in_at_a_ratio(store, tmp_path):
         assert batch["weight"].tolist() == batch["reward"].tolist() == [1] * 8
         replay.update(batch["key"], [2] * 6 + [0] * 2)
     assert store.episode(0)["priority"].tolist() == [2]
+
+
+def test_a_wrong_autoreset_mode_does_not_pass_silently(store):
+    def play(replay):
+        env = gym.make_vec("CartPole-v1", 2, "sync", {"autoreset_mode": "SameStep"}, max_episode_steps=3)
+        observations, actions = env.reset(seed=0)[0], np.zeros(2, int)
+        for _ in range(4):
+            following, rewards, terminated, truncated, _ = env.step(actions)
+            replay.add(observations, actions, rewards, following, terminated, truncated)
+            observations = following
+
+    with rs.ReplayBuffer(store, autoreset_mode="SameStep") as replay, pytest.raises(rs.InputError, match="info="):
+        play(replay)
+    with rs.ReplayBuffer(store) as replay, pytest.warns(UserWarning, match="autoreset_mode='SameStep'"):
+        play(replay)
+
+
+def test_batches_keep_their_keys_through_an_eviction(store):
+    with rs.ReplayBuffer(store, capacity=2) as replay:
+        for step in range(4):
+            replay.add(np.array([step]), 0, 1.0, np.array([step + 1]), True)
+            replay.flush()
+        keys = replay.sample(2).keys()
+        assert replay.evict() == 2 and replay.sample(2).keys() == keys

@@ -62,7 +62,7 @@ def test_episodes(case):
     for name in [*TIMED, "prompt"]:
         like = name if name.startswith(("observation", "prompt")) else "action"
         lengths = [len(episode[like]) for episode in chosen]
-        pad = pads.get(name, rs.Pad())
+        pad = pads.get(name, rs.Pad(0, "left" if name == "observation/state" else "right"))
         values, mask = reference.padded(episodes, chosen, name, max(lengths), pad.value, pad.side)
         assert_same([batch[name], batch[f"{name}_mask"]], [values, mask], name)
         rows, _ = reference.padded(episodes, chosen, name, max(lengths))

@@ -111,3 +111,15 @@ def test_packed_batches_split_by_episode_in_every_pass(store, transform):
             expected = data.batch(indices)
             assert part.keys() == expected.keys()
             assert all(np.array_equal(part[name], expected[name]) for name in expected)
+
+
+def test_the_fields_on_an_axis_stay_in_step_when_one_is_padded_on_the_left(store):
+    with store.writer() as writer:
+        for tokens in ([1, 2], [1, 2, 3]):
+            writer.add({"tokens": tokens, "labels": tokens, "loss_mask": [token > 1 for token in tokens]})
+    batch = rs.Episodes(store.select(), {"tokens": rs.Pad(9, "left"), "labels": -100}).batch([0, 1])
+    assert [batch[name][0].tolist() for name in ("tokens", "labels", "loss_mask")] == [
+        [9, 1, 2],
+        [-100, 1, 2],
+        [False, False, True],
+    ]

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from rollstore import media
 from rollstore.interop.exports.job import Job, nested, widened
 from rollstore.media import pixels
-from rollstore.read.snapshot import value_of
+from rollstore.read.snapshot import frame_rate, value_of
 from rollstore.schema.errors import InputError, number
 from rollstore.schema.field import TEXT, Spec
 from rollstore.schema.names import lerobot_name
@@ -54,8 +54,7 @@ def _place(prefix: str, file: int) -> dict[str, int]:
 
 def write(job: Job) -> None:
     snapshot = job.snapshot
-    if not (fps := job.fps if job.fps is not None else snapshot._facts.get("fps")):
-        raise InputError("a LeRobot dataset needs a frame rate, and the store has none: give it with --fps")
+    fps = frame_rate(snapshot, "give it with --fps") if job.fps is None else job.fps
     fps = int(fps) if number("fps", fps, 1e-3).is_integer() else fps
     if (empty := snapshot.ids[snapshot.lengths == 0]).size:
         raise InputError(f"episode {empty[0]} has no steps, which a LeRobot episode needs")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollstore.interop.exports.job import Job, widened
-from rollstore.interop.spaces import leaf_spaces
+from rollstore.interop.spaces import in_full, leaf_spaces
 from rollstore.schema.errors import InputError, require
 from rollstore.schema.field import TEXT, Spec
 
@@ -68,19 +68,6 @@ def _paths(name: str, path: str, space: Mapping[str, Any]) -> dict[str, str]:
     return {field: place for paths in found for field, place in paths.items()}
 
 
-def _in_full(space: Mapping[str, Any]) -> dict[str, Any]:
-    """Minari wants a bound for each element."""
-    parts = space.get("subspaces")
-    if isinstance(parts, Mapping):
-        return {**space, "subspaces": {key: _in_full(part) for key, part in parts.items()}}
-    if parts is not None:
-        return {**space, "subspaces": [_in_full(part) for part in parts]}
-    return {
-        **space,
-        **{key: np.broadcast_to(space[key], space["shape"]).tolist() for key in ("low", "high") if key in space},
-    }
-
-
 def write(job: Job) -> None:
     h5py, snapshot, specs = require("h5py", "minari"), job.snapshot, job.specs
     spaces = {root: _space(job, root) for root in ("observation", "action")}
@@ -124,7 +111,7 @@ def write(job: Job) -> None:
         "total_episodes": len(snapshot),
         "total_steps": int(snapshot.lengths.sum()),
         "dataset_size": round((job.out / "data/main_data.hdf5").stat().st_size / 1e6, 1),
-        **{f"{root}_space": json.dumps(_in_full(space)) for root, space in spaces.items()},
+        **{f"{root}_space": json.dumps(in_full(space)) for root, space in spaces.items()},
     }
     (job.out / "data/metadata.json").write_text(json.dumps(described))
 

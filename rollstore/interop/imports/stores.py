@@ -16,6 +16,7 @@ from rollstore.schema.field import BUILTIN, EPISODE
 from rollstore.schema.layout import find, spans
 from rollstore.storage import annotations
 from rollstore.storage.database import EPISODES, MEDIA, Version
+from rollstore.storage.rows import Index
 from rollstore.store import Store
 
 
@@ -26,11 +27,8 @@ def copy(intake: Intake, source: Store, target: Store) -> None:
     index = version.episodes.index
     index = index.take(find(index.ids, np.array(intake.asked_for(index.ids.tolist(), source.path), np.int64)))
     recorded = dataclasses.replace(version, tables={name: version.tables[name] for name in (EPISODES, MEDIA)})
-    if intake.share != WHOLE:  # by group, since one may get a new number
-        lots = groups.lots(
-            index.ids, build_snapshot(recorded, index, None, ["length", "group_id"])._column("group_id"), 0
-        )
-        index = index.take((lots * intake.share[1]).astype(int) == intake.share[0])
+    if intake.share != WHOLE:
+        index = _share(recorded, index, *intake.share)
     snapshot = build_snapshot(recorded, index, None)
     intake.sink.facts |= version.episodes.facts
     for name, column in snapshot._columns.items():
@@ -55,6 +53,14 @@ def copy(intake: Intake, source: Store, target: Store) -> None:
     intake.sink.pipeline.flush()
     ids = np.array([-1 if (found := intake.sink.find(key)) is None else found for key in keys], np.int64)
     _copy_annotations(version, index, ids, target)
+
+
+def _share(version: Version, index: Index, part: int, parts: int) -> Index:
+    """By group, since one may get a new number. Of episodes with one key only the first, as in a single process."""
+    snapshot = build_snapshot(version, index, None, ["length", "group_id", "source_key", "created_at"])
+    firsts = np.sort(np.unique(np.array(_keys(snapshot), object), return_index=True)[1])
+    lots = groups.lots(index.ids, snapshot._column("group_id"), 0)[firsts]
+    return index.take(firsts[(lots * parts).astype(int) == part])
 
 
 def _is_field(snapshot: Snapshot, name: str) -> bool:
@@ -105,7 +111,7 @@ class _Groups:
         return self._mapped.get(group, group)
 
 
-def _copy_annotations(version: Version, index: Any, ids: np.ndarray, target: Store) -> None:
+def _copy_annotations(version: Version, index: Index, ids: np.ndarray, target: Store) -> None:
     """ids: each copied episode's id in the target, or -1. What the target has already annotated stays."""
     for name, rows in version.annotations.items():
         theirs = annotations.stored(target._database, name)

@@ -1,0 +1,86 @@
+"""Mistakes that users make across the API get an error that says what to do, and change nothing."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import rollstore as rs
+from tests.support import cli, fill
+
+
+def with_writer(store, *episodes):
+    with store.writer() as writer:
+        for attributes in episodes:
+            writer.add({"action": [1]}, **attributes)
+
+
+def with_sampler(store, **options):
+    data = rs.Transitions(store.select())
+    next(iter(DataLoader(data, sampler=rs.EpisodeAwareSampler(data, 2), **options)))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda store: store.delete("1"), "true or false"),
+        (lambda store: store.delete("length"), "true or false"),
+        (lambda store: store.delete(""), "expected an SQL condition"),
+        (lambda store: store.select("select id from episodes"), r"id in \(select"),
+        (lambda store: store.select("id = ?", 3), "parameters are a list"),
+        (lambda store: store.select()[0:1], "cannot be sliced"),
+        (lambda store: store.annotate("mark", {0: {"a": 1}}), "a dict cannot be a value"),
+        (lambda store: with_writer(store, {"messages": [{"role": "user"}]}), "json.dumps"),
+        (lambda store: with_writer(store, {"level": 0.5}), "begin with 1.0"),
+        (lambda store: with_sampler(store), "batch_sampler="),
+        (lambda store: with_sampler(store, batch_size=None), "batch_sampler="),
+        (lambda store: rs.Windows(store.select(), [0], rs.Pad(0)), "True or False"),
+        (lambda store: rs.ingest(store, gym.make("CartPole-v1")), "record wraps an environment"),
+        (lambda store: rs.ingest(store, store, only=1), "a list of episode numbers"),
+        (lambda store: rs.ingest(store, "CartPole-v1", fields=["action"]), "a dict from name"),
+        (lambda store: rs.ingest(store, "CartPole-v1", policy=lambda _: 0, workers=2), "that they can import"),
+        (lambda store: rs.ReplayBuffer(store).add(0, 0, 0.0, 1, True, policy_version=1), "is an attribute"),
+    ],
+)
+def test_a_mistake_is_explained(store, mistake, message):
+    before = fill(store, [2, 3], level=1).fingerprint
+    with pytest.raises((rs.RollstoreError, TypeError), match=message):
+        mistake(store)
+    assert store.select().fingerprint == before
+
+
+def test_a_number_is_no_condition_for_commands_that_change_the_store(store):
+    fill(store, [2, 3])
+    assert "true or false" in cli("delete", store.path, "--where", 1, "--yes", code=1).stderr
+    assert "true or false" in cli("annotate", store.path, "bad", "true", "--where", 1, code=1).stderr
+    assert "no episode matches" in cli("delete", store.path, "--where", "id = 9", code=1).stderr
+    assert len(store) == 2
+
+
+def test_ids_from_snapshots_and_batches_are_taken(store):
+    ids = fill(store, [2, 3]).ids
+    assert store.select("id = ?", [ids[1]]).ids.tolist() == [1] and store.episode(torch.tensor(1))["id"] == 1
+    assert len(store.select("id in (select unnest(?))", [ids])) == 2
+
+
+def test_n_steps_need_a_reward(store):
+    with store.writer() as writer:
+        writer.add({"observation": np.zeros(4), "rewards": [1.0, 2, 3]})
+    with pytest.raises(rs.InputError, match="did you mean 'rewards'"):
+        rs.Transitions(store.select(), n_step=3)
+
+
+def test_several_frame_rates_are_not_exported_as_one(store, tmp_path):
+    for fps in (10, 30):
+        with store.writer(facts={"fps": fps}) as writer:
+            writer.add({"action": [1.0]})
+    with pytest.raises(rs.InputError, match=r"several: \[10, 30\].*--fps"):
+        rs.export(store.select("id = 1"), tmp_path / "out", "lerobot")
+
+
+def test_a_vector_recorder_works_in_with(store):
+    with rs.record(gym.make_vec("CartPole-v1", 2), store) as env:
+        env.reset(seed=0)
+        env.step(env.action_space.sample())
+    assert len(store) == 2
