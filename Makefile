@@ -25,8 +25,8 @@ lint: .venv/.test
 tools: .tools/seaweedfs/.ready
 
 soak: .venv/.test
-	rm -rf runs/soak
-	$(BIN)/python -m tests.soak runs/soak --kills 200
+	rm -rf runs/soak && mkdir -p runs/soak
+	$(BIN)/python -m tests.soak runs/soak/store --kills 200
 
 bench: .venv/.bench tools .tools/lerobot/.ready .tools/torchrl/.ready
 	$(BIN)/python -m benchmarks $(ARGS)

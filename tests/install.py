@@ -80,7 +80,12 @@ def check_wheel(home):
 
 
 def check_git(home):
-    use(home, installed(home, *CONSTRAINED, f"git+{ROOT.as_uri()}"))
+    """From a repository with the files as they are now, committed or not."""
+    git = ("git", "--git-dir", home / "repository/.git", "--work-tree", ROOT)
+    run("git", "init", home / "repository")
+    run(*git, "add", "--all")
+    run(*git, "-c", "user.name=check", "-c", "user.email=check@localhost", "commit", "--no-gpg-sign", "-m", "Check")
+    use(home, installed(home, *CONSTRAINED, f"git+{(home / 'repository').as_uri()}"))
 
 
 def check_lowest(home):
