@@ -20,7 +20,7 @@ from rollstore.interop.imports.job import Import
 from rollstore.interop.play import Play
 from rollstore.interop.spaces import describe_env
 from rollstore.interop.tally import Summary, Tally, deferred_interrupt
-from rollstore.remote.cluster import connect
+from rollstore.remote.cluster import connect, cpus
 from rollstore.schema.errors import RollstoreError, StorageError
 from rollstore.storage.appender import Appender, Staged, Stager
 from rollstore.store import Store
@@ -82,7 +82,7 @@ def _play(store: Store, play: Play, block: _Block, stager: Stager, tally: Tally)
 class _Driver:
     def __init__(self, ray: ModuleType, store: Store, job: Play | Import, workers: int | None, tally: Tally) -> None:
         self._ray, self._tally = ray, tally
-        self.workers = workers or max(int(ray.cluster_resources().get("CPU", 1)), 1)
+        self.workers = workers or cpus(ray)
         self.is_stopping = False
         self._remote = ray.remote(num_cpus=1, max_retries=RETRIES)(_task)
         self._shared = ray.put(store), ray.put(job)

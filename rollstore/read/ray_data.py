@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rollstore.remote.cluster import connect
+from rollstore.remote.cluster import connect, cpus
 from rollstore.schema.layout import spans
-from rollstore.schema.values import to_json
+from rollstore.schema.values import to_json, widened
 
 if TYPE_CHECKING:
     from rollstore.read.snapshot import Snapshot
@@ -23,7 +23,7 @@ def to_ray(snapshot: "Snapshot", names: list[str]) -> Any:
         spec = column.spec  # text and pictures of varying size are guessed at
         size = spec.itemsize if spec.dtype and (spec.shape or not spec.is_image) else 1 << (20 if spec.is_image else 8)
         sizes += np.maximum(column.counts, 0).astype(np.int64) * size
-    tasks = 2 * max(int(ray.cluster_resources().get("CPU", 1)), 1)
+    tasks = 2 * cpus(ray)
     parts = [
         snapshot._take(np.arange(span.start, span.stop), names)
         for span in spans(sizes, min(_BLOCK_BYTES, -(-int(sizes.sum()) // tasks)))
@@ -51,4 +51,4 @@ def _for_ray(name: str, value: Any) -> Any:
         return to_json(value)
     if isinstance(value, datetime.datetime):
         return value.replace(tzinfo=None)
-    return value.astype(np.float32) if getattr(getattr(value, "dtype", None), "name", "") == "bfloat16" else value
+    return widened(value) if isinstance(value, np.ndarray) else value

@@ -26,6 +26,10 @@ def connect(address: bool | str) -> tuple[ModuleType, bool]:
     return ray, True
 
 
+def cpus(ray: ModuleType) -> int:
+    return max(int(ray.cluster_resources().get("CPU", 1)), 1)
+
+
 def start_local(ray: ModuleType) -> None:
     """Ray starts its dashboard's process even when told not to, and that asks the clouds' metadata services."""
     from ray._private import node, ray_constants

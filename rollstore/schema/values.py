@@ -74,6 +74,11 @@ def cast(array: np.ndarray, plain: bool, dtype: np.dtype) -> np.ndarray:
     return result
 
 
+def widened(values: np.ndarray) -> np.ndarray:
+    """bfloat16, which no outside format has, as the float32 that holds it exactly."""
+    return values.astype(np.float32) if values.dtype.name == "bfloat16" else values
+
+
 def as_text(value: Any) -> str:
     if not isinstance(value, str):
         raise InputError(f"expected text, got {_first_leaf(value)}")

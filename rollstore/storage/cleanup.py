@@ -95,9 +95,10 @@ def _clean_bucket(database: Database, bucket: Bucket, table: Table, keep: int) -
     # A file is in an unbroken run of versions. So one that is old, and is in any from `first` on, is in `first`.
     needed: set[str] = set().union(*in_parallel(lambda number: table.at(number).files, {first, numbers[-1], *pinned}))
     doomed = set().union(*in_parallel(lambda number: table.at(number).files, dropped))
+    before = _orphaned_before(database, now, leases)
     for place in ("data", "_deletions"):
         for name, entry in bucket.files(f"{table.home}/{place}").items():
-            if entry.modified < _orphaned_before(database, now, leases):
+            if entry.modified < before:
                 doomed.add(name.removeprefix(f"{table.home}/"))
     in_parallel(bucket.remove, [manifests[number] for number in dropped])
     doomed = (doomed - needed).union(_stale_transactions(table, pinned, first))

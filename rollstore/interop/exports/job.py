@@ -12,6 +12,7 @@ from rollstore.interop.tally import Tally
 from rollstore.read.frames import FrameColumn
 from rollstore.read.snapshot import Snapshot, value_of
 from rollstore.schema.field import Spec
+from rollstore.schema.values import widened
 
 _BOOKKEEPING = ("id", "length", "created_at", "source_key", "source")
 
@@ -53,11 +54,6 @@ class Job:
         column = self.snapshot._column(name)
         assert isinstance(column, FrameColumn)
         return column
-
-
-def widened(values: np.ndarray) -> np.ndarray:
-    """bfloat16, which no outside format has, as the float32 that holds it exactly."""
-    return values.astype(np.float32) if values.dtype.name == "bfloat16" else values
 
 
 def nested(values: np.ndarray, fixed: bool) -> pa.Array:

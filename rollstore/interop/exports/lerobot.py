@@ -10,12 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollstore import media
-from rollstore.interop.exports.job import Job, nested, widened
+from rollstore.interop.exports.job import Job, nested
 from rollstore.media import pixels
 from rollstore.read.snapshot import frame_rate, value_of
 from rollstore.schema.errors import InputError, number
 from rollstore.schema.field import TEXT, Spec
 from rollstore.schema.names import lerobot_name
+from rollstore.schema.values import widened
 
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.interop.exports.job import Job, widened
+from rollstore.interop.exports.job import Job
 from rollstore.interop.spaces import in_full, leaf_spaces
 from rollstore.schema.errors import InputError, require
 from rollstore.schema.field import TEXT, Spec
+from rollstore.schema.values import widened
 
 _OWN = ("id", "length", "terminated", "truncated", "total_reward", "created_at", "source_key")
 
