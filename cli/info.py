@@ -22,7 +22,7 @@ def info(
     figures: list[dict[str, Any]] = []
     warnings: list[str] = []
     if stats:
-        from rollstore.look.health import examine
+        from rollstore.analysis.health import examine
 
         figures, warnings = examine(opened.select())
     if format == Format.csv:

@@ -3,8 +3,8 @@
 import logging
 
 import rollstore as rs
+from rollstore.listening import is_loopback, listen
 from rollstore.schema.errors import require
-from rollstore.web.listening import is_loopback, listen
 from rollstore_cli.options import Host, Port, StorePath
 from rollstore_cli.output import printable, say
 
@@ -21,7 +21,7 @@ def serve(store: StorePath, host: Host = "127.0.0.1", port: Port = 8000) -> None
             say("warning: the protocol has no authentication; whoever reaches this port can read and add rollouts")
         for module in ("fastapi", "uvicorn"):
             require(module, "serve")
-        from rollstore.web import server
+        from rollstore.server import app as server
 
         server.log.addHandler(_Log())
         server.log.setLevel(logging.INFO)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import rollstore as rs
-from rollstore.look.strict_json import strict
+from rollstore.display.strict_json import strict
 from rollstore_cli.options import Format, StorePath
 from rollstore_cli.output import cell, print_rows, printable
 
@@ -23,7 +23,7 @@ def show(
     ] = None,
 ) -> None:
     """Print one episode, or write its frames to a file."""
-    from rollstore.look import conversation, film
+    from rollstore.display import conversation, film
     from rollstore.read.snapshot import value_of
 
     episode = rs.open(store)._one(id)

@@ -1,8 +1,8 @@
 """`rollstore view`"""
 
 import rollstore as rs
+from rollstore.listening import is_loopback, listen, url_of
 from rollstore.schema.errors import require
-from rollstore.web.listening import is_loopback, listen, url_of
 from rollstore_cli.options import Host, Port, StorePath
 from rollstore_cli.output import say
 
@@ -11,7 +11,7 @@ def view(store: StorePath, host: Host = "127.0.0.1", port: Port = 8080) -> None:
     """Browse, play and mark episodes in a web page."""
     for module in ("fastapi", "uvicorn", "plotly"):
         require(module, "view")
-    from rollstore.web import viewer
+    from rollstore.viewer import app as viewer
 
     opened = rs.open(store)
     with listen(host, port) as listener:

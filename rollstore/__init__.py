@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from rollstore.schema.errors import InputError, QueryError, RollstoreError, StorageError
 
 if TYPE_CHECKING:
-    from rollstore.interop.export import export as export
-    from rollstore.interop.gymnasium import record as record
-    from rollstore.interop.ingest import ingest as ingest
+    from rollstore.envs.recorder import record as record
+    from rollstore.jobs.export import export as export
+    from rollstore.jobs.ingest import ingest as ingest
     from rollstore.read.snapshot import Snapshot as Snapshot
     from rollstore.replay.buffer import ReplayBuffer as ReplayBuffer
     from rollstore.schema.field import Field as Field
@@ -49,10 +49,10 @@ _HOMES = {
     "Windows": "train.windows",
     "Writer": "write.writer",
     "collate": "train.collate",
-    "export": "interop.export",
-    "ingest": "interop.ingest",
+    "export": "jobs.export",
+    "ingest": "jobs.ingest",
     "open": "store",
-    "record": "interop.gymnasium",
+    "record": "envs.recorder",
     "to_lerobot": "train.lerobot",
 }
 

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rollstore.query.snapshots import build_snapshot
+from rollstore.read.loading import build_snapshot
 from rollstore.read.snapshot import Snapshot
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import Field
 from rollstore.storage import tags, upkeep
-from rollstore.storage.bucket import home_at
-from rollstore.storage.database import EPISODES, Database, Version
+from rollstore.storage.backends.bucket import home_at
+from rollstore.storage.database import Database
 from rollstore.storage.rows import Index
 from rollstore.storage.verify import Damage, verify
+from rollstore.storage.version import Version
 from rollstore.write.annotations import annotate
 from rollstore.write.priorities import save_priorities
 from rollstore.write.sink import FLUSH_SECONDS, Sink
@@ -46,6 +47,8 @@ class Store:
         self._database = database
         self._tag = tag
         self._pinned = None if tag is None else tags.versions(database, tag)
+        if tag is not None:
+            database.pin(tag, tags.versions(database, tag))
 
     @property
     def path(self) -> str:
@@ -127,13 +130,13 @@ class Store:
 
     def info(self) -> dict[str, Any]:
         """Counts and sizes, and each column's type."""
-        from rollstore.query.info import describe
+        from rollstore.analysis.info import describe
 
         return describe(self._version(), self._database.size())
 
     def table(self) -> Any:
         """The `episodes` table, as LanceDB opens it."""
-        return self._database.lancedb_table(EPISODES, self._pinned[EPISODES] if self._pinned else 0)
+        return self._database.lancedb_table()
 
     def delete(self, where: str, parameters: Sequence[Any] | None = None) -> int:
         """Delete the episodes for which an SQL condition holds, and count them. `compact` frees their space."""

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import rollstore as rs
-from rollstore.remote.cluster import LOCAL_VARIABLES
+from rollstore.cluster.connection import LOCAL_VARIABLES
 from tests import services
 from tests.support import rewrite
 

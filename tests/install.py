@@ -99,7 +99,7 @@ def check_lowest(home):
     print(*lowest)
     tools = ("httpx", "jax", "minari", "pygame-ce", "pytest", "pytest-xdist", "transformers<5")
     programs = installed(home, *lowest, *tools, ROOT)
-    left_out = (f"--ignore=tests/{name}" for name in ("web", "project/test_docs.py"))
+    left_out = (f"--ignore=tests/{name}" for name in ("server", "viewer", "project/test_docs.py"))
     print(run(programs / "pytest", "-q", "-n", 2, "--tb=short", *left_out).splitlines()[-1])
 
 

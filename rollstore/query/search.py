@@ -7,14 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from rollstore.query.snapshots import build_snapshot
+from rollstore.read.loading import build_snapshot
 from rollstore.read.snapshot import Snapshot
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, RAW, TEXT, is_float
 from rollstore.schema.layout import find
 from rollstore.storage import finder
-from rollstore.storage.database import Version
 from rollstore.storage.rows import Index
+from rollstore.storage.version import Version
 
 _BLOCK = 1024
 # Thai, Japanese and Chinese put no spaces between words, so each character counts as one.

@@ -13,8 +13,8 @@ import pyarrow as pa
 from rollstore.query.views import EpisodesView, Source, StepsView
 from rollstore.schema.errors import QueryError, suggest
 from rollstore.schema.layout import find
-from rollstore.storage.database import Version
 from rollstore.storage.rows import Index
+from rollstore.storage.version import Version
 
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,

@@ -12,7 +12,7 @@ import pyarrow.dataset
 from rollstore.schema.arrow import leaves, list_counts, list_values, one_array
 from rollstore.schema.field import BUILTIN, CHECKSUM, EPISODE, TEXT, Spec, is_float
 from rollstore.schema.layout import find, ramps, spans, starts_of
-from rollstore.storage.database import Version
+from rollstore.storage.version import Version
 
 _BATCH_BYTES = 16 << 20
 

@@ -14,14 +14,14 @@ from rollstore.schema.layout import COUNT, ramps
 HERE = np.zeros(1, np.int64)
 
 
-class Look(NamedTuple):
+class ImageOptions(NamedTuple):
     """How images are handed out."""
 
     size: tuple[int, int] | None = None
     channels_first: bool = False
 
 
-AS_STORED = Look()
+AS_STORED = ImageOptions()
 
 
 class Column:
@@ -40,7 +40,7 @@ class Column:
     def take(self, episodes: np.ndarray) -> "Column":
         raise NotImplementedError
 
-    def at(self, episodes: np.ndarray, entries: np.ndarray, look: Look = AS_STORED) -> np.ndarray:
+    def at(self, episodes: np.ndarray, entries: np.ndarray, look: ImageOptions = AS_STORED) -> np.ndarray:
         """`[N, ...]`: one entry of each episode. Entry -1 is a blank: zeros, or None."""
         raise NotImplementedError
 
@@ -48,7 +48,7 @@ class Column:
         """Raise if a read of the column's files has faulted."""
 
     def window(
-        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, look: Look = AS_STORED
+        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, look: ImageOptions = AS_STORED
     ) -> tuple[np.ndarray, np.ndarray]:
         """`[B, K, ...]` entries at `steps + offsets`, clamped to the episode, and a mask of those not clamped."""
         wanted = steps[:, None] + offsets
@@ -57,7 +57,7 @@ class Column:
         return values.reshape(*wanted.shape, *values.shape[1:]), (entries == wanted) & (entries >= 0)
 
     def spread(
-        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, look: Look = AS_STORED
+        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, look: ImageOptions = AS_STORED
     ) -> np.ndarray:
         """`[total, ...]`: each episode's entries from its place on, and `fill` between them."""
         counts = np.maximum(self.counts[episodes], 0)
@@ -88,11 +88,11 @@ class ScalarColumn(Column):
     def take(self, episodes: np.ndarray) -> "ScalarColumn":
         return ScalarColumn(self.spec, self.values[episodes], self.present[episodes])
 
-    def at(self, episodes: np.ndarray, entries: np.ndarray, look: Look = AS_STORED) -> np.ndarray:
+    def at(self, episodes: np.ndarray, entries: np.ndarray, look: ImageOptions = AS_STORED) -> np.ndarray:
         return self.values[episodes]
 
     def window(
-        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, look: Look = AS_STORED
+        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, look: ImageOptions = AS_STORED
     ) -> tuple[np.ndarray, np.ndarray]:
         return self.values[episodes][:, None], self.present[episodes][:, None]
 
@@ -116,7 +116,7 @@ class MappedColumn(Column):
 
 
 class TextColumn(MappedColumn):
-    def at(self, episodes: np.ndarray, entries: np.ndarray, look: Look = AS_STORED) -> np.ndarray:
+    def at(self, episodes: np.ndarray, entries: np.ndarray, look: ImageOptions = AS_STORED) -> np.ndarray:
         values = np.full(len(episodes), None, object)
         rows = zip(self.rows[episodes].tolist(), entries.tolist(), strict=True)
         places = [(page, offset + entry) for (page, offset, _), entry in rows if entry >= 0]
@@ -148,13 +148,13 @@ class ArrayColumn(MappedColumn):
     def table(self) -> np.ndarray:
         return self._kernels.page_table(self.pages.buffers, self.spec.itemsize)
 
-    def at(self, episodes: np.ndarray, entries: np.ndarray, look: Look = AS_STORED) -> np.ndarray:
+    def at(self, episodes: np.ndarray, entries: np.ndarray, look: ImageOptions = AS_STORED) -> np.ndarray:
         values, mask = self.window(episodes, entries, HERE)
         values[~mask] = 0
         return values[:, 0]
 
     def window(
-        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, look: Look = AS_STORED
+        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, look: ImageOptions = AS_STORED
     ) -> tuple[np.ndarray, np.ndarray]:
         from rollstore.read.bundle import Bundle, Window
 
@@ -163,7 +163,7 @@ class ArrayColumn(MappedColumn):
         return out["values"], out["mask"]
 
     def spread(
-        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, look: Look = AS_STORED
+        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, look: ImageOptions = AS_STORED
     ) -> np.ndarray:
         spec = self.spec
         out = np.empty(total * spec.itemsize, np.uint8)

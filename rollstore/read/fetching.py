@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.read.columns import AS_STORED, ArrayColumn, Look, MappedColumn, TextColumn
+from rollstore.read.columns import AS_STORED, ArrayColumn, ImageOptions, MappedColumn, TextColumn
 from rollstore.read.maps import File, Pages, Piece
-from rollstore.remote import cache
-from rollstore.remote.mirror import BLOCK, Remote, blocks_of, fill
 from rollstore.schema.field import TEXT, Spec
 from rollstore.schema.layout import Layout, Page
+from rollstore.storage import cache
+from rollstore.storage.backends.mirror import BLOCK, Remote, blocks_of, fill
 
 _OPEN_FILES = 64
 _CHECK_SECONDS = 1.0
@@ -154,7 +154,7 @@ class RemoteArrays(ArrayColumn):
         )
 
     def spread(
-        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, look: Look = AS_STORED
+        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, look: ImageOptions = AS_STORED
     ) -> np.ndarray:
         return self.local(episodes).spread(episodes, places, total, fill, look)
 

@@ -10,10 +10,10 @@ from functools import cache
 
 import numpy as np
 
-from rollstore import media
-from rollstore.media import container, encoded, pixels
+from rollstore import codecs
+from rollstore.codecs import container, encoded, pixels
 from rollstore.read import memory
-from rollstore.read.columns import AS_STORED, Column, Look
+from rollstore.read.columns import AS_STORED, Column, ImageOptions
 from rollstore.read.maps import Pages
 from rollstore.schema.errors import RollstoreError, StorageError
 from rollstore.schema.field import Spec
@@ -80,7 +80,7 @@ class FrameColumn(Column):
                 bytes(self.chunks([(page, offset)])[0]),
             )
             self.check()
-            yield chunk, media.frame_count(self.spec.codec, memoryview(chunk)), first, count
+            yield chunk, codecs.frame_count(self.spec.codec, memoryview(chunk)), first, count
             number += count
 
     def files(self, episode: int) -> Iterator[bytes]:
@@ -94,7 +94,7 @@ class FrameColumn(Column):
             else:
                 for start in range(first, first + count, 32):
                     frames = np.empty((min(32, first + count - start), *self.spec.shape), np.uint8)
-                    media.codec(codec).decode(memoryview(chunk), range(start, start + len(frames)), frames)
+                    codecs.codec(codec).decode(memoryview(chunk), range(start, start + len(frames)), frames)
                     yield from map(encoded.to_bytes, frames)
 
     def chunks(self, places: Collection[tuple[int, int]]) -> list[memoryview]:
@@ -102,7 +102,7 @@ class FrameColumn(Column):
             raise StorageError(f"{self.spec.label} refers to frames that are missing; run `rollstore verify`")
         return self.pages.blobs(places)
 
-    def at(self, episodes: np.ndarray, entries: np.ndarray, look: Look = AS_STORED) -> np.ndarray:
+    def at(self, episodes: np.ndarray, entries: np.ndarray, look: ImageOptions = AS_STORED) -> np.ndarray:
         shape = self.spec.shape or ((*look.size, 3) if look.size else ())
         slots = np.flatnonzero(entries >= 0)
         if shape:
@@ -132,23 +132,23 @@ class FrameColumn(Column):
             raise StorageError(f"cannot decode {self.spec.label}: {error}; run `rollstore verify`") from error
         return arranged(out, shape, look)
 
-    def _decode(self, chunk: memoryview, slots: dict[int, list[int]], out: np.ndarray, look: Look) -> None:
+    def _decode(self, chunk: memoryview, slots: dict[int, list[int]], out: np.ndarray, look: ImageOptions) -> None:
         spec, frames = self.spec, sorted(slots)
         if out.dtype == object:
             out[slots[0][0]] = encoded.decode_any(chunk)
         elif spec.codec == "lossless" and look.size:  # the others resize as they decode
             full = np.empty((len(frames), *spec.shape), np.uint8)
-            media.codec(spec.codec).decode(chunk, frames, full)
+            codecs.codec(spec.codec).decode(chunk, frames, full)
             for frame, picture in zip(frames, full, strict=True):
                 out[slots[frame][0]] = pixels.resize(picture, look.size)
         else:
-            media.codec(spec.codec).decode(chunk, frames, [out[slots[frame][0]] for frame in frames])
+            codecs.codec(spec.codec).decode(chunk, frames, [out[slots[frame][0]] for frame in frames])
         for first, *others in slots.values():
             for other in others:
                 out[other] = out[first].copy() if out.dtype == object else out[first]
 
 
-def arranged(frames: np.ndarray, shape: tuple[int, ...], look: Look) -> np.ndarray:
+def arranged(frames: np.ndarray, shape: tuple[int, ...], look: ImageOptions) -> np.ndarray:
     """`[N, ...]` frames with their channels where `look` wants them."""
     if not look.channels_first:
         return frames

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.analysis.stats import Stats
+from rollstore.cluster.ray_data import to_ray
 from rollstore.read import groups
 from rollstore.read.columns import Column, ScalarColumn
 from rollstore.read.fetching import mapped_column
 from rollstore.read.frames import FrameColumn
 from rollstore.read.maps import Pages
-from rollstore.read.ray_data import to_ray
-from rollstore.read.stats import Stats
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, number, suggest, whole_number
 from rollstore.schema.field import BUILTIN, EPISODE, TIMESTAMP, Spec

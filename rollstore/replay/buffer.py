@@ -17,11 +17,11 @@ from rollstore.schema.field import Field
 from rollstore.schema.values import as_array
 from rollstore.storage import upkeep
 from rollstore.store import Store
-from rollstore.train.chance import fill_uniform, key_of
 from rollstore.train.dataset import Dataset, Transform, check_snapshot, finished
 from rollstore.train.demos import mixed, shared_fields
-from rollstore.train.picks import Pick, Resize, check_keys, looks
+from rollstore.train.fields import BatchField, Resize, check_keys, looks
 from rollstore.train.priorities import Priorities, as_update
+from rollstore.train.rng import fill_uniform, key_of
 from rollstore.train.transitions import TransitionRule, Transitions
 from rollstore.train.windows import Offsets, WindowRule, Windows
 from rollstore.write.sink import Sink
@@ -79,7 +79,7 @@ class ReplayBuffer:
         priorities = Priorities(capacity, alpha, eps) if number("alpha", alpha) else None
         self._contents = Contents(store, capacity, priorities, wanted)
         self._lanes: Lanes | None = None
-        self._picks: tuple[int, list[Pick]] = -1, []
+        self._picks: tuple[int, list[BatchField]] = -1, []
         self._demos: tuple[Snapshot, int, Dataset] | None = None
         self._spared = np.zeros(0, np.int64)
         self._commits, self._drawn, self._closed = 0, 0, False
@@ -188,14 +188,16 @@ class ReplayBuffer:
             gathered = self._rule.gather(shelf.reach, rows, steps)
         return finished(gathered, self._picks[1], shelf.ids, rows, steps, weights)
 
-    def _pick(self) -> list[Pick]:
+    def _pick(self) -> list[BatchField]:
         shelf = self._contents.shelf
         specs = {name: column.spec for name, column in shelf.columns.items()}
         for name in self._read or ():
             names.expand(name, specs)
         chosen = self._rule.choose(specs, specs, self._read) if isinstance(self._rule, WindowRule) else specs
         how = looks(specs, **self._look)
-        picks = [Pick(name, shelf.columns[name], how.get(name, AS_STORED), name in shelf.lacking) for name in chosen]
+        picks = [
+            BatchField(name, shelf.columns[name], how.get(name, AS_STORED), name in shelf.lacking) for name in chosen
+        ]
         if isinstance(self._rule, WindowRule):
             self._rule.read(picks)
         else:

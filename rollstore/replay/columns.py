@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.media import encoded, pixels
-from rollstore.read.columns import AS_STORED, ArrayColumn, Column, Look, MappedColumn
+from rollstore.codecs import encoded, pixels
+from rollstore.read.columns import AS_STORED, ArrayColumn, Column, ImageOptions, MappedColumn
 from rollstore.read.frames import FrameColumn, arranged
 from rollstore.read.kernels import page_table
 from rollstore.read.snapshot import absent_column
@@ -110,7 +110,7 @@ class ShelfOthers(Column):
     def drop(self, part: int) -> None:
         self._parts.pop(part, None)
 
-    def at(self, episodes: np.ndarray, entries: np.ndarray, look: Look = AS_STORED) -> np.ndarray:
+    def at(self, episodes: np.ndarray, entries: np.ndarray, look: ImageOptions = AS_STORED) -> np.ndarray:
         parts, positions, _ = self._places[episodes].T
         homes = np.where(parts < 0, -1 - positions, parts)
         if len(self._parts) == 1 and (homes == homes[0]).all() and parts[0] >= 0 and entries.min() >= 0:
@@ -126,7 +126,7 @@ class ShelfOthers(Column):
                 out[chosen] = self._in_memory(-1 - home, entries[chosen], look)
         return out
 
-    def _in_memory(self, row: int, entries: np.ndarray, look: Look) -> np.ndarray:
+    def _in_memory(self, row: int, entries: np.ndarray, look: ImageOptions) -> np.ndarray:
         spec, held = self.spec, self._tracks[row].entries(int(self.counts[row]))
         if not spec.is_image:
             return np.array([held[entry] for entry in entries], object)

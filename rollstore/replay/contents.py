@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.query.snapshots import build_snapshot
+from rollstore.read.loading import build_snapshot
 from rollstore.replay.columns import grown
 from rollstore.replay.lanes import Run
 from rollstore.replay.ring import ID, ROW, STEP, Ring
 from rollstore.replay.shelf import IN_MEMORY, Shelf
 from rollstore.schema.field import OBSERVATION, Spec
 from rollstore.schema.layout import ramps
-from rollstore.storage.database import Version
 from rollstore.storage.rows import Index
+from rollstore.storage.version import Version
 from rollstore.store import Store
 from rollstore.train.priorities import Priorities, stored_priorities
 
@@ -93,7 +93,9 @@ class Contents:
                 self.priorities.rearrange(kept)
         new_rows = np.array(shelf.take_rows(arrivals.tolist()), np.int64)
         rows = np.array([shelf.row_of[episode] for episode in wanted.ids.tolist()], np.int64)
-        shelf.put_stored(rows, snapshot, wanted.addresses >> 32, None if episodes.folder.is_local else version.lease)
+        shelf.put_stored(
+            rows, snapshot, wanted.addresses >> 32, None if episodes.folder.is_local else version.origin.lease
+        )
         counts = np.abs(shelf.reach[new_rows]).astype(np.int64)
         runs = np.stack([arrivals, new_rows, counts * 0, counts], 1)
         slots = self.ring.push(runs, int(counts.sum()), shelf.held)[-self.ring.capacity :]

@@ -11,8 +11,8 @@ from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, STEP
 from rollstore.schema.values import as_array
+from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.catalog import default_axis
-from rollstore.write.draft import Draft
 from rollstore.write.sink import Sink
 from rollstore.write.tracks import ArrayTrack
 
@@ -20,7 +20,7 @@ from rollstore.write.tracks import ArrayTrack
 class Run:
     """An episode that is not committed yet. `shelved` of its steps are in the ring."""
 
-    def __init__(self, draft: Draft, episode: int) -> None:
+    def __init__(self, draft: EpisodeBuilder, episode: int) -> None:
         self.draft, self.id = draft, episode
         self.row, self.shelved = -1, 0
         self.is_open, self.terminated = True, False
@@ -137,7 +137,7 @@ class Lanes:
                 self._end(run, False, False)
 
 
-def _follows(draft: Draft, seen: dict[str, Any]) -> bool:
+def _follows(draft: EpisodeBuilder, seen: dict[str, Any]) -> bool:
     """Whether `seen` is the observation that the episode's last step led to."""
     for name, value in seen.items():
         track = draft.tracks.get(name)

@@ -8,7 +8,7 @@ from rollstore.read.snapshot import Snapshot
 from rollstore.replay.columns import ShelfArrays, ShelfOthers, grown, shelf_column
 from rollstore.schema.field import OBSERVATION, Spec
 from rollstore.train.transitions import reach_of
-from rollstore.write.draft import Draft
+from rollstore.write.builder import EpisodeBuilder
 
 FREE, IN_MEMORY = -2, -1
 
@@ -56,7 +56,7 @@ class Shelf:
         self.row_of.update(zip(ids, rows, strict=True))
         return rows
 
-    def put_live(self, row: int, draft: Draft, terminated: bool) -> None:
+    def put_live(self, row: int, draft: EpisodeBuilder, terminated: bool) -> None:
         steps = draft.steps
         self.reach[row] = -steps if terminated else steps
         for name, column in self.columns.items():

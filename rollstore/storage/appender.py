@@ -13,9 +13,10 @@ from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
 from rollstore.storage import upkeep
 from rollstore.storage.checksums import with_checksums
-from rollstore.storage.database import EPISODES, MEDIA, MEDIA_SCHEMA, Database, lease_content
+from rollstore.storage.database import MEDIA_SCHEMA, Database, lease_content
 from rollstore.storage.failures import reported
 from rollstore.storage.table import Fragment, Table
+from rollstore.storage.version import EPISODES, MEDIA
 
 Staged = dict[str, list[Fragment]]  # by table
 

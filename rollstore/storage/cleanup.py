@@ -8,9 +8,9 @@ import math
 import time
 from typing import Any
 
-from rollstore.remote.s3 import in_parallel
 from rollstore.storage import tags
-from rollstore.storage.bucket import Bucket
+from rollstore.storage.backends.bucket import Bucket
+from rollstore.storage.backends.s3 import in_parallel
 from rollstore.storage.database import Database
 from rollstore.storage.table import Table, version_of
 

@@ -8,7 +8,6 @@ import uuid
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -17,20 +16,16 @@ from rollstore.schema import names
 from rollstore.schema.errors import InputError, StorageError
 from rollstore.schema.field import BUILTIN, CHECKSUM, EPISODE, ID, Spec
 from rollstore.schema.values import to_json
-from rollstore.storage import claims
-from rollstore.storage import folder as local
-from rollstore.storage.bucket import Home
+from rollstore.storage.backends.bucket import Home
+from rollstore.storage.backends.folder import HOME
 from rollstore.storage.failures import reported
-from rollstore.storage.folder import HOME
-from rollstore.storage.rows import Rows
+from rollstore.storage.origin import Lease, Origin
 from rollstore.storage.table import Table
-
-Lease = local.Lease | claims.Lease
+from rollstore.storage.version import ANNOTATION, EPISODES, MEDIA, Version
 
 FORMAT_VERSION = 1
 MARKER = "rollstore.json"
 COUNTERS = f"{HOME}/counters.json"
-EPISODES, MEDIA, ANNOTATION = "episodes", "media", "annotation_"
 
 # `group_id` gets its column, and with it its type, from the first episode that has one.
 EPISODES_SCHEMA = pa.schema([spec.to_arrow() for spec in (*BUILTIN.values(), CHECKSUM) if spec.name != "group_id"])
@@ -42,31 +37,6 @@ MEDIA_SCHEMA = pa.schema(
         CHECKSUM.to_arrow(),
     ]
 )
-
-
-@dataclass(frozen=True)
-class Version:
-    """All tables at one moment. Clean-up spares their files while the lease lives."""
-
-    tables: dict[str, Rows]
-    lease: Lease | None
-
-    @property
-    def episodes(self) -> Rows:
-        return self.tables[EPISODES]
-
-    @property
-    def media(self) -> Rows:
-        return self.tables[MEDIA]
-
-    @property
-    def annotations(self) -> dict[str, Rows]:
-        return {rows.schema.names[1]: rows for name, rows in self.tables.items() if name.startswith(ANNOTATION)}
-
-    @property
-    def specs(self) -> dict[str, Spec]:
-        """Every field, attribute and annotation."""
-        return BUILTIN | self.episodes.specs | {name: rows.specs[name] for name, rows in self.annotations.items()}
 
 
 def lease_content(**content: Any) -> bytes:
@@ -84,6 +54,8 @@ def _stamped(counters: Mapping[str, int]) -> bytes:
 class Database:
     def __init__(self, folder: Home, create: bool = False) -> None:
         self.folder = folder
+        self.tag: str | None = None
+        self._pinned: dict[str, int] | None = None
         self._tables: dict[str, Table] = {}
         self.episodes, self.media = self.table(EPISODES), self.table(MEDIA)
         with reported(f"open {folder.uri}"):
@@ -98,7 +70,16 @@ class Database:
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Database, (self.folder,)
+        return Database, (self.folder,), {"tag": self.tag, "_pinned": self._pinned}
+
+    def pin(self, tag: str, versions: dict[str, int]) -> None:
+        """From now on, read the store as it was at a tag."""
+        self.tag, self._pinned = tag, versions
+
+    def writable(self) -> "Database":
+        if self.tag is not None:
+            raise InputError(f"the store was opened at the tag {self.tag!r}, which is read-only")
+        return self
 
     def _create(self, allowed: bool) -> bytes:
         folder = self.folder
@@ -131,7 +112,8 @@ class Database:
         return [self.episodes, self.media, *(each for each in annotations if self.folder.is_local or each.exists())]
 
     def version(self, pinned: Mapping[str, int] | None = None) -> Version:
-        """The latest version of every table, or the given ones."""
+        """The given version of every table. By default those of the tag, or else the latest."""
+        pinned = pinned or self._pinned
         with reported(f"open {self.folder.uri}"), ExitStack() as stack:
             try:
                 writable = stack.enter_context(self.folder.lock())
@@ -144,10 +126,11 @@ class Database:
                 tables = {name: self.table(name).at(number) for name, number in pinned.items()}
             versions = {name: rows.version for name, rows in tables.items()}
             try:
-                return Version(tables, self.lease(versions=versions) if writable else None)
+                lease = self.lease(versions=versions) if writable else None
             except OSError as error:
+                lease = None
                 self._go_without_lease(error)
-                return Version(tables, None)
+            return Version(tables, Origin(self.folder, self.tag, versions, lease))
 
     def _go_without_lease(self, error: OSError) -> None:
         """A store that is read-only or on a full disk can still be read. Any other failure is one."""
@@ -240,10 +223,10 @@ class Database:
             if merged != known:
                 self.episodes.set_metadata({"rollstore.facts": to_json(merged)})
 
-    def lancedb_table(self, name: str, version: int) -> Any:
+    def lancedb_table(self) -> Any:
         import lancedb
 
-        table = lancedb.connect(self.folder.uri, storage_options=self.folder.options).open_table(name)
-        if version:
-            table.checkout(version)
+        table = lancedb.connect(self.folder.uri, storage_options=self.folder.options).open_table(EPISODES)
+        if self._pinned:
+            table.checkout(self._pinned[EPISODES])
         return table

@@ -8,10 +8,10 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
-from rollstore.remote import cache
 from rollstore.schema.arrow import is_present, leaves
 from rollstore.schema.errors import StorageError
 from rollstore.schema.layout import Layout, Page
+from rollstore.storage import cache
 from rollstore.storage.pages import locate_rows
 
 

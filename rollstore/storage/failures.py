@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rollstore.remote import secrets
 from rollstore.schema.errors import RollstoreError, StorageError
+from rollstore.storage.backends import secrets
 
 _RUST_LOCATION = re.compile(r",? (location: )?/\S+\.rs:\d+:\d+")
 

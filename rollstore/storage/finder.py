@@ -17,9 +17,9 @@ import pyarrow as pa
 from lancedb.index import FTS
 from lancedb.query import FullTextOperator, MatchQuery
 
-from rollstore.remote import cache
+from rollstore.storage import cache
+from rollstore.storage.backends.folder import Folder
 from rollstore.storage.failures import reported
-from rollstore.storage.folder import Folder
 
 TEXTS = pa.schema([("stamp", pa.int64()), ("text", pa.large_string())])
 

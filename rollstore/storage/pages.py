@@ -15,7 +15,7 @@ from lance.file import LanceFileReader
 
 from rollstore.schema.errors import StorageError
 from rollstore.schema.layout import COUNT, OFFSET, PAGE, Layout, Page, starts_of
-from rollstore.storage.bucket import Home
+from rollstore.storage.backends.bucket import Home
 
 _NOISE = re.compile(r"ArrayEncoding|array_encoding|Some|[^\w]+")
 _FLAT = r"Flat Flat bits_per_value {} buffer Buffer buffer_index {} buffer_type Page compression None"

@@ -13,7 +13,7 @@ from rollstore.schema.arrow import one_array
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import CHECKSUM, Spec
 from rollstore.schema.layout import PAGE, Layout, find, spans
-from rollstore.storage.bucket import Home
+from rollstore.storage.backends.bucket import Home
 from rollstore.storage.decoded import cached_column
 from rollstore.storage.failures import reported
 from rollstore.storage.pages import map_column

@@ -14,9 +14,9 @@ from lance.fragment import write_fragments
 
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
-from rollstore.storage.bucket import Bucket, Home
+from rollstore.storage.backends.bucket import Bucket, Home
+from rollstore.storage.backends.folder import HOME, Entry
 from rollstore.storage.failures import reported
-from rollstore.storage.folder import HOME, Entry
 from rollstore.storage.rows import Index, Rows, by_fragment, files_of
 
 # The last version in which fixed-width values are plain bytes.

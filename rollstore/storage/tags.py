@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from rollstore.schema.errors import InputError, StorageError, suggest
 from rollstore.schema.values import as_text
+from rollstore.storage.backends.folder import HOME
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
-from rollstore.storage.folder import HOME
 
 TAGS = f"{HOME}/tags.json"
 Tags = dict[str, dict[str, int]]

@@ -14,10 +14,11 @@ import pyarrow as pa
 from rollstore.schema.arrow import list_values, one_array
 from rollstore.schema.layout import spans
 from rollstore.storage.cleanup import VERSIONS_KEPT, clean, is_cluttered
-from rollstore.storage.database import ANNOTATION, Database, Version
+from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.storage.rows import Rows, files_of
 from rollstore.storage.table import Table
+from rollstore.storage.version import ANNOTATION, Version
 
 TIER = 8  # this many fragments of about one size become one
 SMALLEST_TIER_BYTES = 32 << 10

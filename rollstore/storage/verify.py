@@ -14,11 +14,12 @@ from rollstore.schema.errors import StorageError
 from rollstore.schema.field import CHECKSUM, OBSERVATION, STEP, Spec
 from rollstore.schema.layout import find, spans, starts_of
 from rollstore.storage import upkeep
+from rollstore.storage.backends.folder import HOME
 from rollstore.storage.checksums import checksums
-from rollstore.storage.database import EPISODES, MEDIA, Database, Version
+from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
-from rollstore.storage.folder import HOME
 from rollstore.storage.rows import BATCH_BYTES, Index, Rows, files_of
+from rollstore.storage.version import EPISODES, MEDIA, Version
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from rollstore.read.snapshot import Snapshot
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.train.collate import LazyItem
 from rollstore.train.dataset import Transform, check_snapshot
-from rollstore.train.picks import Resize
+from rollstore.train.fields import Resize
 from rollstore.train.sampler import check_state, place_in_job
 from rollstore.train.windows import Windows
 

@@ -11,9 +11,9 @@ from rollstore.read import faults
 from rollstore.read.snapshot import Snapshot
 from rollstore.schema.errors import InputError
 from rollstore.train.collate import Draw, LazyBatch
+from rollstore.train.fields import BatchField, Gathered, to_tensor
 from rollstore.train.items import Items, make_keys
 from rollstore.train.padding import Joining, first_item
-from rollstore.train.picks import Gathered, Pick, to_tensor
 
 Transform = Callable[[dict[str, Any]], Any] | None
 Indices = Sequence[int] | np.ndarray | torch.Tensor
@@ -30,7 +30,7 @@ def check_snapshot(snapshot: Snapshot) -> None:
 class Dataset(torch.utils.data.Dataset):
     _joining = Joining()
 
-    def __init__(self, snapshot: Snapshot, picks: list[Pick], items: Items, transform: Transform) -> None:
+    def __init__(self, snapshot: Snapshot, picks: list[BatchField], items: Items, transform: Transform) -> None:
         self.snapshot = snapshot
         self._picks = picks
         self._items = items
@@ -68,7 +68,7 @@ class Dataset(torch.utils.data.Dataset):
 
 def finished(
     batch: Gathered,
-    picks: list[Pick],
+    picks: list[BatchField],
     ids: np.ndarray,
     episodes: np.ndarray,
     steps: np.ndarray,

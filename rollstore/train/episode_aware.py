@@ -8,12 +8,12 @@ import numpy as np
 from rollstore.read import groups
 from rollstore.schema.errors import InputError, one_of, whole_number
 from rollstore.schema.layout import find
-from rollstore.train.chance import key_of, permute
 from rollstore.train.collate import Draw
 from rollstore.train.dataset import Dataset
 from rollstore.train.episodes import Episodes
 from rollstore.train.items import Items
 from rollstore.train.packing import Plan, Units, cut, even_out
+from rollstore.train.rng import key_of, permute
 from rollstore.train.sampler import Sampler
 from rollstore.train.sumtree import as_numbers
 

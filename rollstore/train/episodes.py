@@ -12,9 +12,9 @@ from rollstore.schema.field import EPISODE, STEP, TEXT, Spec
 from rollstore.schema.layout import ramps, starts_of
 from rollstore.schema.values import as_array, cast
 from rollstore.train.dataset import Dataset, Transform, check_snapshot
+from rollstore.train.fields import BatchField, Gathered, Resize, check_keys, gather_one, pick
 from rollstore.train.items import Items
 from rollstore.train.padding import Joining, Packed, Pad, packing_keys
-from rollstore.train.picks import Gathered, Pick, Resize, check_keys, gather_one, pick
 
 _UNASKED = ("id", "source", "created_at", "source_key", "metadata")
 
@@ -84,7 +84,7 @@ class Episodes(Dataset):
             out[cut], out[positions] = starts_of(lengths[axis]).astype(np.int32), ramps(lengths[axis])
         return out
 
-    def _pack(self, out: Gathered, each: Pick, episodes: np.ndarray, lengths: np.ndarray) -> None:
+    def _pack(self, out: Gathered, each: BatchField, episodes: np.ndarray, lengths: np.ndarray) -> None:
         starts = starts_of(lengths)
         out[each.name] = each.column.spread(
             episodes, starts[:-1], int(starts[-1]), self._pads[each.name].value, each.look
@@ -92,7 +92,7 @@ class Episodes(Dataset):
         if each.masked:
             out[f"{each.name}_mask"] = np.repeat(each.column.counts[episodes] >= 0, lengths)
 
-    def _pad(self, out: Gathered, each: Pick, episodes: np.ndarray, places: np.ndarray, mask: np.ndarray) -> None:
+    def _pad(self, out: Gathered, each: BatchField, episodes: np.ndarray, places: np.ndarray, mask: np.ndarray) -> None:
         (name, column, look, _), (batch, width) = each, mask.shape
         flat = column.spread(episodes, places, batch * width, self._pads[name].value, look)
         if flat.dtype == object:  # lists need no padding
@@ -104,10 +104,10 @@ class Episodes(Dataset):
         out[f"{name}_mask"] = mask
 
 
-def _twins(lists: list[Pick], pads: dict[str, Pad]) -> dict[str, str]:
+def _twins(lists: list[BatchField], pads: dict[str, Pad]) -> dict[str, str]:
     """For each field, the first one that is laid out just like it in every batch."""
 
-    def is_alike(one: Pick, other: Pick) -> bool:
+    def is_alike(one: BatchField, other: BatchField) -> bool:
         same = (one.axis, pads[one.name].side) == (other.axis, pads[other.name].side)
         return same and np.array_equal(one.column.counts, other.column.counts)
 

@@ -8,7 +8,7 @@ from rollstore.read.columns import HERE, Column
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number
 from rollstore.schema.field import RAW
-from rollstore.train.chance import fill_uniform
+from rollstore.train.rng import fill_uniform
 from rollstore.train.sumtree import LARGEST, SumTree, as_numbers, descend, set_leaves
 
 

@@ -11,12 +11,12 @@ from rollstore.schema import names
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number, whole_number
 from rollstore.schema.layout import ramps
-from rollstore.train.chance import key_of
 from rollstore.train.collate import Draw
 from rollstore.train.dataset import Dataset
 from rollstore.train.episodes import Episodes
-from rollstore.train.picks import check_keys
+from rollstore.train.fields import check_keys
 from rollstore.train.priorities import Priorities, as_update, stored_priorities
+from rollstore.train.rng import key_of
 from rollstore.train.sampler import Sampler
 
 _DRAWS_KEPT = 256  # more than any loader draws ahead

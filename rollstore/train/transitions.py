@@ -11,10 +11,9 @@ from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number, suggest, whole_number
 from rollstore.schema.field import OBSERVATION, STEP, is_float
 from rollstore.train.dataset import Dataset, Transform, check_snapshot
-from rollstore.train.items import Items
-from rollstore.train.picks import (
+from rollstore.train.fields import (
+    BatchField,
     Gathered,
-    Pick,
     Resize,
     check_keys,
     check_timed,
@@ -24,6 +23,7 @@ from rollstore.train.picks import (
     pick,
     window_of,
 )
+from rollstore.train.items import Items
 
 
 @kernel
@@ -75,7 +75,7 @@ class TransitionRule:
         self._powers = number("gamma", gamma, 0, 1) ** np.arange(n_step + 1)
         self._stack = np.arange(1 - whole_number("frame_stack", frame_stack, 1), 1)
 
-    def read(self, picks: list[Pick], mask_next: bool) -> None:
+    def read(self, picks: list[BatchField], mask_next: bool) -> None:
         """Fix what `gather` reads. mask_next: whether a next observation can be missing."""
         check_timed(picks)
         following = [f"next_{each.name}" for each in picks if each.axis == OBSERVATION]
@@ -119,7 +119,7 @@ class TransitionRule:
         return out
 
     def _gather_pair(
-        self, out: Gathered, each: Pick, episodes: np.ndarray, steps: np.ndarray, later: np.ndarray
+        self, out: Gathered, each: BatchField, episodes: np.ndarray, steps: np.ndarray, later: np.ndarray
     ) -> None:
         """Both observations at once, so that a frame which both need is decoded once."""
         (name, column, look, masked), batch = each, len(episodes)
@@ -139,7 +139,7 @@ class TransitionRule:
         return total.astype(rewards.dtype) if is_float(rewards.dtype) else total
 
 
-def _is_reward(each: Pick) -> bool:
+def _is_reward(each: BatchField) -> bool:
     return each.name.partition("/")[0] == "reward" and each.axis == STEP and is_plain(each)
 
 
@@ -183,7 +183,7 @@ class Transitions(Dataset):
         return self._rule.gather(self._reach, episodes, steps)
 
 
-def ends_unseen(snapshot: Snapshot, picks: list[Pick]) -> bool:
+def ends_unseen(snapshot: Snapshot, picks: list[BatchField]) -> bool:
     """Whether some episode terminated without a final observation, so that its last next observation is a repeat."""
     terminated = snapshot._scalars("terminated")
     return any(

@@ -11,10 +11,9 @@ from rollstore.schema import names
 from rollstore.schema.errors import InputError, one_of
 from rollstore.schema.field import Spec
 from rollstore.train.dataset import Dataset, Transform, check_snapshot
-from rollstore.train.items import Items
-from rollstore.train.picks import (
+from rollstore.train.fields import (
+    BatchField,
     Gathered,
-    Pick,
     Resize,
     check_keys,
     check_timed,
@@ -24,6 +23,7 @@ from rollstore.train.picks import (
     pick,
     window_of,
 )
+from rollstore.train.items import Items
 
 Offsets = Sequence[float] | Mapping[str, Sequence[float]]
 
@@ -52,7 +52,7 @@ class WindowRule:
                 raise InputError(f"{specs[name].label} has no steps, so it takes no offsets; name it in fields=")
         return list(dict.fromkeys([*self.offsets, *chosen]))
 
-    def read(self, picks: list[Pick]) -> None:
+    def read(self, picks: list[BatchField]) -> None:
         """Fix what `gather` reads."""
         check_timed(picks)
         check_keys(picks, [f"{each.name}_mask" for each in picks if self._is_masked(each)])
@@ -61,7 +61,7 @@ class WindowRule:
             [window_of(each, self.offsets.get(each.name), self._is_masked(each)) for each in picks if is_plain(each)]
         )
 
-    def _is_masked(self, each: Pick) -> bool:
+    def _is_masked(self, each: BatchField) -> bool:
         return each.masked or (self._pad and each.name in self.offsets)
 
     def gather(self, episodes: np.ndarray, steps: np.ndarray) -> Gathered:

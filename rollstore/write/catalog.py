@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from rollstore import media
-from rollstore.media import encoded, pixels
+from rollstore import codecs
+from rollstore.codecs import encoded, pixels
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, OBSERVATION, RAW, STEP, TEXT, Field, Spec, numpy_dtype
@@ -139,7 +139,7 @@ class Catalog:
         if codec in ("jpeg", "video") and not pixels.is_picture(shape):
             raise InputError(f"codec {codec!r} takes grey or RGB frames, got shape {shape}")
         if codec != RAW:
-            media.codec(codec)  # a missing extra is reported now
+            codecs.codec(codec)  # a missing extra is reported now
         if labels is not None and len(labels) != (shape[-1] if shape else 1):
             raise InputError(f"{len(labels)} names were declared for entries of shape {shape}")
         return Spec(name, axis, codec, dtype.name, shape, labels)

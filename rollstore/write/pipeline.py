@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollstore import media
+from rollstore import codecs
 from rollstore.schema.errors import InputError, RollstoreError, StorageError
 from rollstore.schema.field import Spec
 from rollstore.storage.appender import Appender, ChunkRow
@@ -190,7 +190,7 @@ class Pipeline:
         content = job.content
         if not isinstance(content, bytes):
             assert job.spec
-            raw, content = content, media.codec(job.spec.codec).encode(content, job.quality)
+            raw, content = content, codecs.codec(job.spec.codec).encode(content, job.quality)
             self._advise(job.spec, raw, len(content))
         digest = hashlib.sha256(content).digest()
         with self._state:

@@ -19,8 +19,8 @@ from rollstore.schema.field import BUILTIN, Field
 from rollstore.schema.values import to_json
 from rollstore.storage.appender import Appender
 from rollstore.storage.database import Database
+from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.catalog import Catalog, Values
-from rollstore.write.draft import Draft
 from rollstore.write.pipeline import Pipeline, Row
 from rollstore.write.tracks import ship
 
@@ -78,9 +78,9 @@ class Sink:
                 "a writer cannot be used in a forked process; start the process with spawn and open one there"
             )
 
-    def draft(self, stream: bool = True) -> Draft:
+    def draft(self, stream: bool = True) -> EpisodeBuilder:
         """Without `stream`, frames stay in memory until the episode ends."""
-        return Draft(self.catalog, self.pipeline if stream else None)
+        return EpisodeBuilder(self.catalog, self.pipeline if stream else None)
 
     def next_id(self) -> int:
         with self._lock:
@@ -102,7 +102,7 @@ class Sink:
                 self._keys = dict(zip(*table.to_pydict().values(), strict=True))
             return self._keys.get(source_key)
 
-    def submit(self, drafts: Sequence[Draft]) -> list[int]:
+    def submit(self, drafts: Sequence[EpisodeBuilder]) -> list[int]:
         """Finish episodes, all or none, and commit them together. One whose `source_key` is known is skipped."""
         with self._lock:
             self._check_open()  # another thread may have closed it since the call began
@@ -123,7 +123,7 @@ class Sink:
                 self._keys.update((key, at) for key, at in zip(keys, ids, strict=True) if key and at is not None)
             return [at for at in ids if at is not None]
 
-    def _row(self, draft: Draft, length: int, columns: dict[str, Values]) -> Row:
+    def _row(self, draft: EpisodeBuilder, length: int, columns: dict[str, Values]) -> Row:
         reward = columns.get("reward")
         own: dict[str, Any] = {
             "id": draft.id,

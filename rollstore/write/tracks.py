@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rollstore import media
+from rollstore import codecs
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import TEXT, Spec
 from rollstore.schema.values import as_array, cast
@@ -99,7 +99,7 @@ class FrameTrack(Track):
     def __init__(self, spec: Spec, catalog: Catalog, pipeline: Pipeline) -> None:
         super().__init__(spec, catalog)
         self._pipeline = pipeline
-        self._size = 1 if spec.codec == "encoded" else media.codec(spec.codec).chunk_frames(spec.itemsize)
+        self._size = 1 if spec.codec == "encoded" else codecs.codec(spec.codec).chunk_frames(spec.itemsize)
         self._clips: list[Clip] = []
         self._tail = self._empty()
 
@@ -131,7 +131,7 @@ def ship(pipeline: Pipeline, spec: Spec, entries: Any, quality: int | None, copy
         return entries
     if spec.codec == "encoded":
         return Clips(spec.codec, spec.shape, [Clip(pipeline.file(file), 0, 1) for file in entries])
-    size = media.codec(spec.codec).chunk_frames(spec.itemsize)
+    size = codecs.codec(spec.codec).chunk_frames(spec.itemsize)
     chunks = (entries[start : start + size] for start in range(0, len(entries), size))
     clips = [pipeline.frames(spec, chunk.copy() if copy else chunk, quality) for chunk in chunks]
     return Clips(spec.codec, spec.shape, clips)

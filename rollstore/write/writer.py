@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
-from rollstore.write.draft import Draft
+from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.sink import Sink
 
 
@@ -69,7 +69,7 @@ class Writer:
 class OpenEpisode:
     """Made by `Writer.begin`."""
 
-    def __init__(self, writer: Writer, draft: Draft, episode_id: int) -> None:
+    def __init__(self, writer: Writer, draft: EpisodeBuilder, episode_id: int) -> None:
         self.id = episode_id
         self._writer = writer
         self._draft = draft

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import rollstore as rs
-from rollstore.web.exchange import Exchange
+from rollstore.server.exchange import Exchange
 from tests.support import DTYPES, picture, ramp_frames
 
 STORE = Path(__file__).with_name("store-1")

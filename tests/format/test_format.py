@@ -7,7 +7,7 @@ import pytest
 
 import rollstore as rs
 from rollstore.read.snapshot import value_of
-from rollstore.web.exchange import Exchange
+from rollstore.server.exchange import Exchange
 from tests.format import contents, reader
 from tests.support import assert_holds, assert_ramp, assert_same
 

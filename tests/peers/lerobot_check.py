@@ -32,7 +32,7 @@ def read(folder):
 
 def export(folder):
     import rollstore as rs
-    from tests.interop.test_lerobot import dataset
+    from tests.formats.test_lerobot import dataset
     from tests.support import ROOT, ramp_frames
 
     stores = {

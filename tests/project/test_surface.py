@@ -8,8 +8,8 @@ import torch
 import typer
 
 import rollstore as rs
+from rollstore.server import app as server
 from rollstore.storage.verify import Damage
-from rollstore.web import server
 from rollstore_cli.main import app
 from tests.support import ROOT
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rollstore as rs
-from rollstore.read import stats
+from rollstore.analysis import stats
 from tests.support import DTYPES, fill, picture
 
 

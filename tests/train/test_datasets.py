@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 import rollstore as rs
-from rollstore.media import lossless
+from rollstore.codecs import lossless
 from tests.support import fill, picture
 
 

@@ -1,0 +1,1 @@
+"""Figures about a snapshot: sizes, statistics, signs of bad data and advantages."""

@@ -1,0 +1,70 @@
+"""Statistics for each dimension, and the signs of bad data in them."""
+
+from typing import Any
+
+import numpy as np
+
+from rollstore.formats.tally import ranges
+from rollstore.read.columns import Column
+from rollstore.read.snapshot import Snapshot
+from rollstore.schema.field import BUILTIN, TEXT
+
+FROZEN_FRAMES = 15
+_FIGURES = ("mean", "std", "min", "max")
+
+
+def examine(snapshot: Snapshot) -> tuple[list[dict[str, Any]], list[str]]:
+    """A row for each dimension of each numeric field, and warnings."""
+    rows, warnings = [], []
+    for name, column in snapshot._columns.items():
+        spec = column.spec
+        if name in BUILTIN or spec.codec == TEXT or not (column.counts > 0).any():
+            continue
+        found = snapshot.stats(name)
+        figures = {key: np.ravel(getattr(found, key)) for key in (*_FIGURES, "nan_count")}
+        width = len(figures["mean"])
+        labels = list(spec.names) if spec.names and len(spec.names) == width else list(map(str, range(width)))
+        for at, label in enumerate(labels):
+            rows.append(
+                {"field": name, "dimension": label if spec.shape else ""}
+                | {key: values[at].item() for key, values in figures.items()}
+            )
+        signs = {
+            "has NaN": figures["nan_count"] * (name != "priority") > 0,  # there it stands for "not seen yet"
+            "has infinite values": np.isinf(figures["min"]) | np.isinf(figures["max"]),
+            "is constant": (figures["min"] == figures["max"]) & (not spec.is_scalar) & (np.ravel(found.count) > 1),
+        }
+        for sign, where in signs.items():
+            dimensions = np.flatnonzero(where).tolist()
+            listed = ", ".join(labels[at] for at in dimensions) if spec.names else ranges(dimensions)
+            if dimensions:
+                warnings.append(
+                    f"{name} {sign}"
+                    + (f" in {'channel' if spec.is_image else 'dimension'} {listed}" if width > 1 else "")
+                )
+        if spec.is_image and spec.shape and spec.is_timed:
+            runs = np.array([_longest_freeze(column, position) for position in range(len(snapshot))])
+            if (frozen := (runs >= FROZEN_FRAMES) | ((runs == column.counts) & (runs > 2))).any():
+                episodes = ranges(snapshot.ids[frozen].tolist())
+                warnings.append(f"{name} is frozen for up to {runs.max()} frames in episodes {episodes}")
+    return rows, warnings
+
+
+def _same(frame: np.ndarray, other: np.ndarray, codec: str) -> bool:
+    if codec == "video":  # its key frames make even a still picture flicker a little
+        return bool(np.abs(frame.astype(np.int16) - other).mean() < 0.25)
+    return np.array_equal(frame, other)
+
+
+def _longest_freeze(column: Column, position: int) -> int:
+    """The most frames in a row that are the same."""
+    count, longest, run = int(column.counts[position]), 0, 1
+    held = None
+    for start in range(0, count, 32):
+        for frame in column.run(position, start, min(start + 32, count)):
+            if held is not None and _same(frame, held, column.spec.codec):
+                run += 1
+            else:
+                held, run = frame, 1
+            longest = max(longest, run)
+    return longest

@@ -1,0 +1,146 @@
+"""Statistics of a column, in memory that does not grow with it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollstore.codecs import pixels
+from rollstore.read.columns import Column
+from rollstore.schema.errors import InputError
+from rollstore.schema.field import TEXT, TIMESTAMP
+from rollstore.schema.layout import spans, starts_of
+
+BLOCK_VALUES = 1 << 21
+_SIGN = np.uint64(1 << 63)
+
+
+def blocks(column: Column) -> Iterator[np.ndarray]:
+    """All entries in order, a few million values at a time."""
+    counts = np.maximum(column.counts, 0).astype(np.int64)
+    varying = column.spec.is_image and not column.spec.shape
+    limit = 1 if varying else max(BLOCK_VALUES // int(np.prod(column.spec.shape)), 1)
+    for span in spans(counts, limit):
+        episodes, last = np.arange(span.start, span.stop - 1), span.stop - 1  # only the last one can be long
+        if total := int(counts[episodes].sum()):
+            yield column.spread(episodes, starts_of(counts[episodes])[:-1], total)
+        for start in range(0, counts[last], limit):
+            yield column.run(last, start, min(start + limit, counts[last]))
+    column.check()
+
+
+class Stats:
+    """Made by `Snapshot.stats`. Each figure is float64, in the shape of one entry; for images, one a channel.
+
+    count: how many values each figure covers. nan_count: how many more were NaN.
+    `std` is that of the population.
+    """
+
+    def __init__(self, column: Column, lease: object) -> None:
+        spec = column.spec
+        if spec.codec == TEXT or spec.dtype == TIMESTAMP:
+            raise InputError(f"{spec.label} holds no numbers, so it has no statistics")
+        if not (column.counts > 0).any():
+            raise InputError(f"no selected episode has a value of {spec.label}")
+        self._column, self._lease = column, lease
+        self._levels = _histogram(column) if spec.is_image else None
+        self._shape = spec.shape if self._levels is None else (len(self._levels),)
+        with np.errstate(all="ignore"):
+            figures = self._moments() if self._levels is None else _from_histogram(self._levels)
+        self.count, self.nan_count, self.mean, self.std, self.min, self.max = (
+            figure.reshape(self._shape)[()] for figure in figures
+        )
+
+    def _values(self) -> Iterator[np.ndarray]:
+        """float64 `[n, dimensions]`"""
+        return (block.reshape(len(block), -1).astype(np.float64) for block in blocks(self._column))
+
+    def _moments(self) -> tuple[np.ndarray, ...]:
+        width = int(np.prod(self._shape))
+        count, rows, mean, squares = np.zeros(width, np.int64), 0, np.zeros(width), np.zeros(width)
+        low, high = np.full(width, np.nan), np.full(width, np.nan)
+        for values in self._values():  # each block's own moments are merged, since sums of squares would cancel
+            real = ~np.isnan(values)
+            more = real.sum(0)
+            centre = values.sum(0, where=real) / np.maximum(more, 1)
+            share = more / np.maximum(count + more, 1)
+            squares += ((values - centre) ** 2).sum(0, where=real) + (centre - mean) ** 2 * count * share
+            mean += (centre - mean) * share
+            count, rows = count + more, rows + len(values)
+            low, high = np.fmin(low, np.fmin.reduce(values)), np.fmax(high, np.fmax.reduce(values))
+        constant = low == high
+        mean, squares = np.where(constant, low, np.where(count, mean, np.nan)), np.where(constant, 0, squares)
+        return count, rows - count, mean, np.sqrt(squares / count), low, high
+
+    def quantile(self, q: float | Sequence[float]) -> Any:
+        """Exact, and interpolated as by `numpy.quantile`. Ask for several at once: each call reads the data."""
+        levels = np.asarray(q)
+        if levels.dtype.kind not in "iuf" or not levels.size or not ((levels >= 0) & (levels <= 1)).all():
+            raise InputError(f"a quantile is a number from 0 to 1, got {q!r}")
+        count = np.ravel(self.count)
+        places = levels.reshape(-1, 1) * np.maximum(count - 1.0, 0)
+        ranks = np.concatenate([np.floor(places), np.ceil(places)]).astype(np.int64)
+        below, above = np.split(self._ranked(ranks), 2)
+        with np.errstate(all="ignore"):
+            result = np.where(below == above, below, below + (above - below) * (places % 1))
+        return np.where(count, result, np.nan).reshape(levels.shape + self._shape)[()]
+
+    def _ranked(self, ranks: np.ndarray) -> np.ndarray:
+        """`[R, dimensions]`: the value that sorting would put at each rank."""
+        if self._levels is not None:
+            return (self._levels.cumsum(1) <= ranks[..., None]).sum(-1).astype(np.float64)
+        if np.sum(self.count + self.nan_count) <= BLOCK_VALUES:
+            return np.take_along_axis(np.sort(np.concatenate(list(self._values())), 0), ranks, 0)
+        # A radix select: each pass over the data fixes the next bits of every wanted value.
+        width = ranks.shape[1]
+        bits = 16 if ranks.size <= 64 else 8
+        found = np.zeros(ranks.shape, np.uint64)
+        for shift in range(64 - bits, -1, -bits):
+            bins = np.zeros((len(ranks), width << bits), np.int64)
+            for values in self._values():
+                keys = _sortable(values) >> np.uint64(shift)
+                known, real = keys >> np.uint64(bits), ~np.isnan(values)
+                digits = (keys & np.uint64((1 << bits) - 1)).view(np.int64) + (np.arange(width) << bits)
+                for prefix, counts in zip(found, bins, strict=True):
+                    counts += np.bincount(digits[(known == prefix) & real], minlength=len(counts))
+            running = bins.reshape(*ranks.shape, -1).cumsum(-1)
+            passed = running <= ranks[..., None]
+            ranks = ranks - running.max(-1, where=passed, initial=0)
+            found = found << np.uint64(bits) | passed.sum(-1).astype(np.uint64)
+        return np.where(found & _SIGN, found ^ _SIGN, ~found).view(np.float64)
+
+    def __repr__(self) -> str:
+        with np.printoptions(precision=4, threshold=12):
+            figures = (f"{name}={np.asarray(getattr(self, name))}" for name in ("mean", "std", "min", "max"))
+            return f"Stats({self._column.spec.name!r}, {', '.join(figures)})"
+
+
+def _sortable(values: np.ndarray) -> np.ndarray:
+    """Integers in the same order as the floats."""
+    bits = values.view(np.uint64)
+    return np.where(bits & _SIGN, ~bits, bits | _SIGN)
+
+
+def _histogram(column: Column) -> np.ndarray:
+    """`[channels, 256]`. Pictures of varying size count as RGB."""
+    total: Any = 0
+    for block in blocks(column):
+        if block.dtype == object:
+            block = np.concatenate([_as_rgb(picture) for picture in block])
+            axis: int | None = 0
+        else:
+            axis = pixels.channel_axis(column.spec.shape)
+        channels = [block] if axis is None else np.moveaxis(block, axis + 1, 0)
+        total = total + np.array([np.bincount(channel.reshape(-1), minlength=256) for channel in channels])
+    return np.asarray(total)
+
+
+def _as_rgb(picture: np.ndarray) -> np.ndarray:
+    return (picture[..., :3] if picture.ndim == 3 else np.repeat(picture[..., None], 3, -1)).reshape(-1, 3)
+
+
+def _from_histogram(counts: np.ndarray) -> tuple[np.ndarray, ...]:
+    levels, count = np.arange(256.0), counts.sum(1)
+    mean = counts @ levels / count
+    std = np.sqrt((counts * (levels - mean[:, None]) ** 2).sum(1) / count)
+    return count, count * 0, mean, std, levels[(counts > 0).argmax(1)], 255 - levels[(counts[:, ::-1] > 0).argmax(1)]

@@ -1,0 +1,1 @@
+"""Ray: joining a cluster, and a snapshot as a Ray Data dataset."""

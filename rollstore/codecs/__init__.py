@@ -1,0 +1,26 @@
+"""Image codecs, a file each.
+
+Each has `decode(chunk, frames, out)`, which writes the chunk's `frames` (ascending) into the arrays `out`.
+Those that take arrays also have `encode(frames, quality)` and `chunk_frames(frame_bytes)`.
+"""
+
+import importlib
+from functools import cache
+from types import ModuleType
+
+from rollstore.codecs import container
+from rollstore.schema.errors import StorageError
+from rollstore.schema.field import IMAGE_CODECS
+
+
+@cache
+def codec(name: str) -> ModuleType:
+    if name not in IMAGE_CODECS:
+        raise StorageError(f"the store names the unknown codec {name!r}")
+    return importlib.import_module(f"rollstore.codecs.{name}")
+
+
+def frame_count(name: str, chunk: memoryview) -> int:
+    if name == "video":
+        return len(container.part(chunk, 1)) // 16
+    return 1 if name == "encoded" else container.count(chunk)

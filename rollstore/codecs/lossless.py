@@ -1,0 +1,100 @@
+"""Exact frames: zstd over what differs from the chunk's first frame.
+
+A frame is cut into words. One that mostly equals the first frame is stored as a bit per word that says
+whether it changed, then the changed words. Any other frame is stored whole; its size tells the two apart.
+Against XOR with the first frame this is smaller and leaves zstd a few kB to expand, not a whole frame.
+"""
+
+import itertools
+import math
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+import zstandard
+
+from rollstore.codecs import container
+
+_threads = threading.local()
+
+
+def chunk_frames(frame_bytes: int) -> int:
+    # Longer chunks drift from their first frame. Tiny frames get more, or the chunks' rows would outweigh them.
+    return max(1, min(32 if frame_bytes > 2048 else 256, (4 << 20) // frame_bytes))
+
+
+@cache
+def _word(frame_bytes: int) -> np.dtype:
+    return np.dtype(f"u{math.gcd(frame_bytes, 8)}")
+
+
+def encode(frames: np.ndarray, quality: int | None = None) -> bytes:
+    """frames: uint8 `[n, ...]`.
+
+    Every call here covers the whole chunk: after each one this thread must win the GIL back from the environment.
+    """
+    words = frames.reshape(len(frames), -1).view(_word(frames[0].nbytes))
+    changed = words != words[0]
+    masks = np.packbits(changed, axis=1)
+    where = np.flatnonzero(changed)
+    values = words.reshape(-1)[where]
+    edges = np.searchsorted(where, np.arange(len(words) + 1) * words.shape[1]).tolist()
+    parts = []
+    for index, (start, stop) in enumerate(itertools.pairwise(edges)):
+        sparse = index and masks[index].nbytes + values[start:stop].nbytes < 0.75 * words[0].nbytes
+        parts.append(masks[index].tobytes() + values[start:stop].tobytes() if sparse else words[index].tobytes())
+    # Where there is little to compress, more effort is cheap, and its longer matches also expand faster.
+    compressor = zstandard.ZstdCompressor(level=5 if values.nbytes * 8 < words.nbytes else 3)
+    if "multi_compress_to_buffer" not in zstandard.backend_features:
+        packed = [compressor.compress(part) for part in parts]
+    else:
+        buffers = compressor.multi_compress_to_buffer(list(parts))
+        packed = [buffers[index].tobytes() for index in range(len(parts))]
+    if len(packed[0]) * 16 < len(parts[0]):
+        # Every read expands the first frame. For a drawn one, this more than halves that.
+        packed[0] = zstandard.ZstdCompressor(level=10).compress(parts[0])
+    return container.pack(packed)
+
+
+def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray]) -> None:
+    size = out[0].nbytes
+    word = _word(size)
+    mask_bytes = (size // word.itemsize + 7) // 8
+    first = None
+    apply = _compiled() if "numba" in sys.modules else _apply_changes  # not worth the second that it takes to load
+    for frame, target in zip(frames, out, strict=True):
+        words = target.reshape(-1).view(word)
+        data = _expand(container.part(chunk, frame), size)
+        if len(data) == size:
+            words[:] = whole = np.frombuffer(data, word)
+            first = first if frame else whole
+            continue
+        if first is None:
+            first = np.frombuffer(_expand(container.part(chunk, 0), size), word)
+        words[:] = first
+        if not apply(np.frombuffer(data, np.uint8, mask_bytes), np.frombuffer(data, word, -1, mask_bytes), words):
+            raise ValueError("a frame's changes do not match its mask")
+
+
+def _apply_changes(mask: np.ndarray, values: np.ndarray, words: np.ndarray) -> bool:
+    words[np.unpackbits(mask, count=len(words)).view(bool)] = values
+    return True
+
+
+@cache
+def _compiled() -> Callable[..., bool]:
+    from rollstore.codecs.changes import apply_changes
+
+    return apply_changes
+
+
+def _expand(part: memoryview, limit: int) -> bytes:
+    if not 0 <= zstandard.frame_content_size(part) <= limit:
+        raise ValueError("a frame is larger than its field's shape")
+    try:
+        decompressor = _threads.decompressor
+    except AttributeError:
+        decompressor = _threads.decompressor = zstandard.ZstdDecompressor()
+    return decompressor.decompress(part)

@@ -1,0 +1,92 @@
+"""An episode's frames as a contact sheet, a GIF or an mp4, with all cameras side by side."""
+
+import os
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from rollstore.codecs import pixels
+from rollstore.read.columns import Column
+from rollstore.read.snapshot import Snapshot
+from rollstore.schema.errors import InputError, require
+from rollstore.storage.failures import reported
+
+SHEET_FRAMES, GIF_FRAMES, GIF_HEIGHT = 24, 500, 240
+
+
+def viewable(frame: np.ndarray) -> Image.Image:
+    """Any frame as one picture. Of a stack, the newest is shown."""
+    while not pixels.is_picture(frame.shape):
+        frame = frame[..., -1] if frame.ndim == 3 and pixels.channels_last(frame.shape) else frame[-1]
+    return Image.fromarray(np.ascontiguousarray(pixels.to_picture(frame)))
+
+
+def picture(column: Column, position: int, entry: int) -> Image.Image:
+    frame = column.run(position, entry, entry + 1)[0]
+    column.check()
+    return viewable(frame) if column.spec.shape else Image.fromarray(frame)
+
+
+def _strips(cameras: list[Column], entries: np.ndarray, height: int) -> Iterator[Image.Image]:
+    for entry in entries.tolist():
+        shown = [picture(each, 0, min(entry, each.counts[0] - 1)).convert("RGB") for each in cameras]
+        widths = [max(round(each.width * height / each.height), 1) for each in shown]
+        strip = Image.new("RGB", (sum(widths), height))
+        for at, (each, width) in enumerate(zip(shown, widths, strict=True)):
+            method = Image.Resampling.NEAREST if each.height < height else Image.Resampling.LANCZOS
+            strip.paste(each.resize((width, height), method), (sum(widths[:at]), 0))
+        yield strip
+
+
+def write(episode: Snapshot, out: Path) -> None:
+    """episode: a snapshot of one."""
+    kind = out.suffix.lower()
+    if kind not in (".png", ".gif", ".mp4"):
+        raise InputError(f"--out takes a name that ends in .png, .gif or .mp4, got {out.name!r}")
+    cameras = [each for each in episode._columns.values() if each.spec.is_image and each.counts[0] > 0]
+    if not cameras:
+        raise InputError(f"episode {episode.ids[0]} has no images")
+    count, fps = max(int(each.counts[0]) for each in cameras), float(episode._facts.get("fps") or 10)
+    height = max(*(picture(each, 0, 0).height for each in cameras), 96)
+    scratch = out.with_name(f".{os.getpid()}.{out.name}")
+    with reported(f"write {out}"):
+        try:
+            if kind == ".mp4":
+                _write_mp4(scratch, _strips(cameras, np.arange(count), height), fps)
+            else:
+                most = SHEET_FRAMES if kind == ".png" else GIF_FRAMES
+                entries = np.linspace(0, count - 1, min(count, most)).round().astype(int)
+                first, *others = _strips(cameras, entries, min(height, GIF_HEIGHT))
+                if kind == ".png":
+                    _sheet([first, *others], entries).save(scratch)
+                else:
+                    delay = min(max(1000 / fps * count / len(entries), 20), 1000)
+                    first.save(scratch, save_all=True, append_images=others, duration=delay, loop=0)
+            scratch.replace(out)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def _sheet(strips: list[Image.Image], entries: np.ndarray) -> Image.Image:
+    width, height = max(strip.width for strip in strips) + 4, strips[0].height + 18
+    across = min(len(strips), next((count for count in (8, 6, 4, 3, 2) if count * width <= 2000), 1))
+    sheet = Image.new("RGB", (across * width + 4, -(-len(strips) // across) * height + 4), "#181a1f")
+    for at, (strip, entry) in enumerate(zip(strips, entries, strict=True)):
+        x, y = at % across * width + 4, at // across * height + 4
+        ImageDraw.Draw(sheet).text((x, y), str(entry), "white")
+        sheet.paste(strip, (x, y + 14))
+    return sheet
+
+
+def _write_mp4(path: Path, strips: Iterator[Image.Image], fps: float) -> None:
+    av = require("av", "video")
+    with path.open("wb") as file, av.open(file, "w", format="mp4") as target:
+        stream = target.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "18"})
+        for at, strip in enumerate(strips):
+            if not at:
+                stream.width, stream.height = (size + size % 2 for size in strip.size)
+            target.mux(stream.encode(av.VideoFrame.from_image(strip.crop((0, 0, stream.width, stream.height)))))
+        target.mux(stream.encode())

@@ -1,0 +1,226 @@
+"""A LeRobot v3.0 dataset. Video is copied without re-encoding, and other frames are written as picture files."""
+
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rollstore import codecs
+from rollstore.codecs import pixels
+from rollstore.formats.exports.job import Job, nested
+from rollstore.read.snapshot import frame_rate, value_of
+from rollstore.schema.errors import InputError, number
+from rollstore.schema.field import TEXT, Spec
+from rollstore.schema.names import lerobot_name
+from rollstore.schema.values import widened
+
+DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+FILES_IN_FOLDER, FILE_MB = 1000, 100
+_COUNTERS = ("frame_index", "episode_index", "index", "task_index")
+_QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+_SAMPLED_FRAMES = 200
+_IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+# LeRobot reads the tasks with pandas, and expects their text as the index.
+_TASK = {"name": "task", "field_name": "task", "pandas_type": "unicode", "numpy_type": "object", "metadata": None}
+_TASKS_AS_INDEX = {"index_columns": ["task"], "column_indexes": [], "columns": [_TASK]}
+
+
+def _feature(spec: Spec) -> dict[str, Any] | None:
+    if spec.codec == TEXT:
+        return {"dtype": "string", "shape": [1], "names": None}
+    if spec.is_image and not spec.shape:
+        return None
+    if spec.is_image and pixels.is_picture(spec.shape):
+        picture = pixels.to_picture(np.empty(spec.shape, np.uint8)).shape
+        kind, channels = ("video", 3) if spec.codec == "video" else ("image", 3 if picture[2:] else 1)
+        return {"dtype": kind, "shape": [*picture[:2], channels], "names": ["height", "width", "channels"]}
+    dtype = widened(np.zeros(0, spec.numpy)).dtype.name
+    return {"dtype": dtype, "shape": list(spec.shape or [1]), "names": spec.names and list(spec.names)}
+
+
+def _path(out: Path, template: str, file: int, **more: str) -> Path:
+    path = out / template.format(chunk_index=file // FILES_IN_FOLDER, file_index=file % FILES_IN_FOLDER, **more)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _place(prefix: str, file: int) -> dict[str, int]:
+    return {f"{prefix}/chunk_index": file // FILES_IN_FOLDER, f"{prefix}/file_index": file % FILES_IN_FOLDER}
+
+
+def write(job: Job) -> None:
+    snapshot = job.snapshot
+    fps = frame_rate(snapshot, "give it with --fps") if job.fps is None else job.fps
+    fps = int(fps) if number("fps", fps, 1e-3).is_integer() else fps
+    if (empty := snapshot.ids[snapshot.lengths == 0]).size:
+        raise InputError(f"episode {empty[0]} has no steps, which a LeRobot episode needs")
+    specs = {}
+    features: dict[str, Any] = {}
+    for name, spec in job.specs.items():
+        key, feature = lerobot_name(name, spec.is_image), _feature(spec)
+        is_free = key not in (*features, *_COUNTERS, "timestamp", "task", "step_task")
+        if spec.is_timed and feature and is_free and (snapshot._columns[name].counts >= 0).all():
+            specs[key], features[key] = spec, feature
+    attributes = [name for name, spec in job.specs.items() if spec.is_scalar]
+    attributes = [
+        name for name in attributes if name not in ("id", "length", "created_at", "episode_index", "tasks", "task")
+    ]
+    job.leave_out(
+        [*(spec.name for spec in specs.values()), *attributes, "timestamp", "task", "step_task", "episode_index"]
+    )
+    longer = [snapshot._columns[spec.name].counts > snapshot.lengths for spec in specs.values()]
+    job.note("episode has a final observation, which this format cannot hold", np.any(longer, 0).sum())
+    ends = {
+        "next.done": snapshot._scalars("terminated") | snapshot._scalars("truncated"),
+        "next.truncated": snapshot._scalars("truncated"),
+    }
+    ends = {key: flags for key, flags in ends.items() if flags.any() and key not in features}
+    features |= {key: {"dtype": "bool", "shape": [1], "names": None} for key in ends}
+    features |= {
+        key: {"dtype": "float32" if key == "timestamp" else "int64", "shape": [1], "names": None}
+        for key in ("timestamp", *_COUNTERS)
+    }
+
+    tasks: dict[str, int] = {}
+    episodes, writer, file, written = [], None, -1, 0
+    for position in job.positions():
+        length, start = int(snapshot.lengths[position]), job.tally.steps
+        steps = np.arange(length)
+        said = job.value("step_task", position) or [str(job.value("task", position) or "")] * length
+        row = {"episode_index": position, "tasks": list(dict.fromkeys(said)), "length": length}
+        columns = {}
+        for key, spec in specs.items():
+            if features[key]["dtype"] == "video":
+                row |= _write_video(job, key, spec, position, fps, features[key])
+            else:
+                columns[key] = _column(job, spec, position, features[key])[:length]
+        columns |= {key: (steps == length - 1) & flags[position] for key, flags in ends.items()}
+        # LeRobot finds frames by time, so times that are not those of the frames cannot be kept.
+        columns |= {
+            "timestamp": (steps / fps).astype(np.float32),
+            "frame_index": steps,
+            "episode_index": steps * 0 + position,
+        }
+        given = job.value("timestamp", position)
+        job.note(
+            "episode had its timestamps replaced by step / fps",
+            given is not None and not np.allclose(given, steps / fps, 0, 1e-4),
+        )
+        table = pa.table(
+            columns | {"index": steps + start, "task_index": [tasks.setdefault(each, len(tasks)) for each in said]}
+        )
+        if writer is None or written > FILE_MB << 20:
+            if writer:
+                writer.close()
+            file, written = file + 1, 0
+            writer = pq.ParquetWriter(_path(job.out, DATA_PATH, file), table.schema)
+        writer.write_table(table)
+        written += table.nbytes
+        row |= _place("data", file) | {"dataset_from_index": start, "dataset_to_index": start + length}
+        extra = {name: job.value(name, position) for name in attributes}
+        episodes.append(
+            extra
+            | {"metadata": extra.get("metadata") and json.dumps(extra["metadata"])}
+            | row
+            | _place("meta/episodes", 0)
+        )
+    assert writer
+    writer.close()
+    _write_meta(job, episodes, list(tasks), features, fps)
+    stats = {key: _stats(job, spec, features[key]) for key, spec in specs.items() if spec.codec != TEXT}
+    (job.out / "meta/stats.json").write_text(json.dumps({key: each for key, each in stats.items() if each}))
+
+
+def _column(job: Job, spec: Spec, position: int, feature: dict[str, Any]) -> pa.Array:
+    if feature["dtype"] == "image":
+        return pa.array(
+            [{"bytes": file} for file in value_of(job.snapshot, spec.name, position, as_files=True)], _IMAGE
+        )
+    values = job.value(spec.name, position)
+    if spec.codec == TEXT:
+        return pa.array(values, pa.string())
+    return nested(values.reshape(-1) if spec.shape == (1,) else values, fixed=len(spec.shape) == 1)
+
+
+def _write_video(job: Job, key: str, spec: Spec, position: int, fps: float, feature: dict[str, Any]) -> dict[str, Any]:
+    """A file for each episode, since two episodes need not share a codec's settings."""
+    video, column = codecs.codec("video"), job.frames(spec.name)
+    chunk, _, first, _ = next(column.parts(position))
+    unpacked = (video.unpack(memoryview(part[0])) for part in column.parts(position))
+    with _path(job.out, VIDEO_PATH, position, video_key=key).open("wb") as file:
+        video.mp4.remux(file, ((io.BytesIO(content), table.astype(np.int64)) for _, table, content in unpacked), fps)
+    header = json.loads(video.unpack(memoryview(chunk))[0])
+    described = {
+        "height": header["height"],
+        "width": header["width"],
+        "codec": header["codec"],
+        "fps": fps,
+        "channels": 3,
+    }
+    feature["info"] = {f"video.{name}": value for name, value in described.items()} | {"has_audio": False}
+    times = {"from_timestamp": first / fps, "to_timestamp": (first + int(job.snapshot.lengths[position])) / fps}
+    return _place(f"videos/{key}", position) | {f"videos/{key}/{name}": value for name, value in times.items()}
+
+
+def _write_meta(
+    job: Job, episodes: list[dict[str, Any]], tasks: list[str], features: dict[str, Any], fps: float
+) -> None:
+    columns = {name: [row[name] for row in episodes] for name in episodes[0]}
+    kinds = {name: pa.uint64() for name, spec in job.specs.items() if spec.dtype == "uint64"}
+    table = pa.table(
+        {name: pa.array(values, kinds.get(name)) for name, values in columns.items() if values != [None] * len(values)}
+    )
+    pq.write_table(table, _path(job.out, "meta/episodes/" + DATA_PATH.removeprefix("data/"), 0))
+    listed = pa.table(
+        {"task_index": np.arange(len(tasks)), "task": tasks}, metadata={"pandas": json.dumps(_TASKS_AS_INDEX)}
+    )
+    pq.write_table(listed, job.out / "meta/tasks.parquet")
+    info = {
+        "codebase_version": "v3.0",
+        "robot_type": job.snapshot._facts.get("lerobot", {}).get("robot_type"),
+        "fps": fps,
+        "total_episodes": len(episodes),
+        "total_frames": job.tally.steps,
+        "total_tasks": len(tasks),
+        "chunks_size": FILES_IN_FOLDER,
+        "data_files_size_in_mb": FILE_MB,
+        "video_files_size_in_mb": 200,
+        "splits": {"train": f"0:{len(episodes)}"},
+        "data_path": DATA_PATH,
+        "video_path": VIDEO_PATH if any(each["dtype"] == "video" for each in features.values()) else None,
+        "features": features,
+    }
+    (job.out / "meta/info.json").write_text(json.dumps(info, indent=2))
+
+
+def _stats(job: Job, spec: Spec, feature: dict[str, Any]) -> dict[str, Any] | None:
+    """For LeRobot's normalisation. Those of frames are from a sample, in 0..1 and shaped `[C, 1, 1]`."""
+    snapshot, levels = job.snapshot, list(_QUANTILES.values())
+    if feature["dtype"] in ("image", "video"):
+        ends = np.cumsum(snapshot.lengths)
+        steps = np.unique(np.linspace(0, ends[-1] - 1, _SAMPLED_FRAMES).astype(np.int64))
+        episodes, column = np.searchsorted(ends, steps, "right"), job.frames(spec.name)
+        steps -= (ends - snapshot.lengths)[episodes]
+        pictures = (
+            pixels.to_picture(column.run(episode, step, step + 1)[0])
+            for episode, step in zip(episodes, steps, strict=True)
+        )
+        values = np.concatenate([each[::4, ::4].reshape(-1, *each.shape[2:] or [1]) for each in pictures]) / 255
+        figures = [getattr(values, name)(0) for name in ("min", "max", "mean", "std")] + list(
+            np.quantile(values, levels, 0)
+        )
+        shape, count = [-1, 1, 1], len(steps)
+        figures = [np.broadcast_to(each, feature["shape"][2]) for each in figures]
+    elif spec.is_image:
+        return None
+    else:
+        found = snapshot.stats(spec.name)
+        figures = [found.min, found.max, found.mean, found.std, *found.quantile(levels)]
+        shape, count = feature["shape"], int(np.max(found.count))
+    keys = ("min", "max", "mean", "std", *_QUANTILES)
+    return {key: np.reshape(each, shape).tolist() for key, each in zip(keys, figures, strict=True)} | {"count": [count]}

@@ -1,0 +1,216 @@
+"""Minari datasets, in HDF5, Arrow or Parquet. Minari itself is not needed, and no environment is ever made."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rollstore.envs.spaces import compacted, leaf_spaces
+from rollstore.formats.imports.columns import entries
+from rollstore.formats.imports.files import in_order, inside, parse, read_json, reading
+from rollstore.formats.imports.intake import Encoded, Intake, digest, from_files
+from rollstore.schema import names
+from rollstore.schema.arrow import one_array
+from rollstore.schema.errors import InputError, require
+from rollstore.schema.field import OBSERVATION, STEP
+from rollstore.schema.values import to_json
+
+ROOTS = {"observations": "observation", "actions": "action", "rewards": "reward", "infos": "info"}
+_DERIVED = re.compile(r"id|total_steps|rewards_(sum|mean|std|min|max)")
+Episode = tuple[dict[str, Any], dict[str, Any]]  # entries by flat name, and what Minari notes about the episode
+
+
+def data_folder(path: Path) -> Path | None:
+    """path: the dataset's folder, its `data` folder, or a file in that."""
+    for folder in (path / "data", path, *([path.parent] if path.name in ("main_data.hdf5", "metadata.json") else [])):
+        if (folder / "metadata.json").is_file():
+            return folder
+    return None
+
+
+def read(intake: Intake, folder: Path) -> None:
+    described = read_json(inside(folder, "metadata.json"))
+    facts: dict[str, Any] = {"minari": {key: value for key, value in described.items() if not key.endswith("_space")}}
+    spaces: dict[str, Any] = {}
+    with reading(folder / "metadata.json"):
+        for name in ("observation", "action"):
+            if given := described.get(f"{name}_space"):
+                facts[f"{name}_space"] = space = compacted(parse(given) if isinstance(given, str) else given)
+                spaces |= leaf_spaces(name, space)
+    intake.sink.facts |= facts
+    source = str(described.get("dataset_id") or folder.resolve().parent.name)
+    with (_hdf5 if (folder / "main_data.hdf5").exists() else _tables)(folder) as (numbers, load):
+        total = described.get("total_episodes")
+        if isinstance(total, int) and total > len(numbers) and intake.only is None and not intake.skip_bad:
+            raise InputError(f"{folder} has {len(numbers)} of its {total} episodes; --skip-bad takes those")
+        chosen = intake.chosen(numbers, folder)
+        intake.note("episode is listed but missing", isinstance(total, int) and max(total - len(numbers), 0))
+        for done, number in enumerate(chosen):
+            with intake.record(f"{folder}, episode {number}"):
+                with reading("the episode"):
+                    fields, notes = load(number)
+                    fields, ends, rest = _arranged(fields, notes, spaces)
+                _add(intake, number, fields, ends | {"source": source}, notes, rest)
+            intake.tally.report(done + 1, len(chosen))
+
+
+def _name(path: list[str]) -> str:
+    return names.clean("/".join([ROOTS.get(path[0], path[0]), *(part.removeprefix("_index_") for part in path[1:])]))
+
+
+@contextmanager
+def _hdf5(folder: Path) -> Iterator[tuple[list[int], Callable[[int], Episode]]]:
+    h5py = require("h5py", "minari")
+
+    def child(group: Any, key: str) -> Any:
+        found = group[key] if isinstance(group.get(key, getlink=True), h5py.HardLink) else None
+        if found is None or (isinstance(found, h5py.Dataset) and (found.external or found.is_virtual)):
+            raise InputError(f"{group.name}/{key} is a link, which could lead outside the dataset's folder")
+        return found
+
+    def walk(group: Any, path: list[str]) -> Iterator[tuple[str, Any]]:
+        if len(path) > names.MAX_DEPTH:
+            raise InputError(f"{path[0]!r} is nested more than {names.MAX_DEPTH} levels deep")
+        for key in group:
+            if isinstance(part := child(group, key), h5py.Group):
+                yield from walk(part, [*path, key])
+            elif part.size * part.dtype.itemsize > 2000 * part.id.get_storage_size() + (1 << 26):
+                raise InputError(f"field {_name([*path, key])!r} claims far more values than the file holds")
+            else:
+                is_text = h5py.check_string_dtype(part.dtype)
+                yield _name([*path, key]), np.asarray(part.asstr()[()]).tolist() if is_text else part[()]
+
+    def load(number: int) -> Episode:
+        group = child(file, f"episode_{number}")
+        return dict(walk(group, [])), dict(group.attrs)
+
+    with reading(folder / "main_data.hdf5"):
+        file = h5py.File(inside(folder, "main_data.hdf5"), "r", locking=False)
+        numbers = [int(found[1]) for key in file if (found := re.fullmatch(r"episode_(\d+)", key))]
+    with file:
+        yield numbers, load
+
+
+@contextmanager
+def _tables(folder: Path) -> Iterator[tuple[list[int], Callable[[int], Episode]]]:
+    def walk(field: pa.Field, array: pa.Array, path: list[str], rows: int | None) -> Iterator[tuple[str, Any]]:
+        if pa.types.is_struct(field.type):
+            for inner, part in zip(field.type, array.flatten(), strict=True):
+                yield from walk(inner, part, [*path, inner.name], rows)
+            return
+        try:
+            values = entries(array[:rows])
+        except InputError as error:
+            raise InputError(f"field {_name(path)!r}: {error}") from None
+        if (shape := (field.metadata or {}).get(b"shape")) is not None:
+            values = values.reshape(len(values), *(int(size) for size in shape.split(b",") if size))
+        yield _name(path), values
+
+    def load(number: int) -> Episode:
+        home = inside(folder, str(number))
+        notes = read_json(inside(folder, f"{number}/metadata.json")) if (home / "metadata.json").exists() else {}
+        paths = [inside(folder, path.relative_to(folder)) for path in in_order(home.glob("part-*"))]
+        if not paths:
+            raise InputError("its table is missing")
+        table = pa.concat_tables(
+            pq.ParquetFile(path).read() if path.suffix == ".parquet" else pa.ipc.open_file(path).read_all()
+            for path in paths
+        )
+        steps = notes.get("total_steps", len(table) - 1)  # the other columns are padded to the observations' length
+        if len(table) - steps not in (0, 1):
+            raise InputError(f"its metadata says {steps} steps, but its table has {len(table)} rows")
+        fields: dict[str, Any] = {}
+        for field, column in zip(table.schema, table.columns, strict=True):
+            rows = None if field.name in ("observations", "infos") else steps
+            fields |= walk(field, one_array(column), [field.name], rows)
+        return fields, notes
+
+    yield [int(path.name) for path in folder.iterdir() if path.name.isdigit() and path.is_dir()], load
+
+
+def _frames(values: Any, space: Mapping[str, Any]) -> list[bytes] | None:
+    """Picture files, which come as bytes, as rows of varying length, or as a 2-D array if all are equally long."""
+    if not len(values) or (isinstance(values, np.ndarray) and list(values.shape[1:]) == space.get("shape")):
+        return None
+    is_row = isinstance(values[0], np.ndarray) and values[0].ndim == 1 and values[0].dtype == np.uint8
+    if not (is_row or isinstance(values[0], bytes)) or not bytes(values[0][:4]).startswith(
+        (b"\xff\xd8\xff", b"\x89PNG")
+    ):
+        return None
+    return [bytes(row) for row in values]
+
+
+def _arranged(given: dict[str, Any], notes: Mapping[str, Any], spaces: Mapping[str, Any]) -> tuple[dict, dict, dict]:
+    """The fields, how the episode ended, and what fits no field."""
+    steps, rest = len(given["reward"]), {}
+    fields: dict[str, Any] = {}
+    if notes.get("total_steps", steps) != steps:
+        raise InputError(f"its metadata says {notes['total_steps']} steps, but it has {steps} rewards")
+    ends = {}
+    for name, key in (("terminated", "terminations"), ("truncated", "truncations")):
+        flags = np.asarray(given.pop(key, [False])).reshape(-1)
+        ends[name] = bool(flags[-1:].any())
+        if flags[:-1].any():
+            rest[key] = flags
+    counts = {len(values) for name, values in given.items() if names.is_observation(name)}
+    for name, values in given.items():
+        space = spaces.get(name, {})
+        is_sequence = isinstance(values, list) or np.ndim(values) > 0
+        if name.partition("/")[0] not in ("observation", "action", "reward") and not (
+            is_sequence and len(values) in (steps, *counts)
+        ):
+            rest[name] = values
+        elif files := _frames(values, space):
+            try:
+                fields[name] = from_files(files)
+            except InputError as error:
+                raise InputError(f"field {name!r}: {error}") from None
+        elif isinstance(values, np.ndarray) and "shape" in space:
+            fields[name] = values.reshape(len(values), *space["shape"])
+        else:
+            fields[name] = values
+    return fields, ends, rest
+
+
+def _add(intake: Intake, number: int, fields: dict, attributes: dict, notes: Mapping[str, Any], rest: dict) -> None:
+    key = f"minari:{digest(*fields, *fields.values(), notes.get('seed') and int(notes['seed']))}:{number}"
+    if intake.has(key):
+        return
+    steps, catalog = len(fields["reward"]), intake.sink.catalog
+    infos = {
+        name: fields.pop(name)
+        for name in list(fields)
+        if name.partition("/")[0] not in ("observation", "action", "reward")
+    }
+    draft = intake.draft(fields, **attributes, episode_index=number, source_key=key)
+    observed = max((len(each.entries) for each in draft.whole.values() if each.spec.axis == OBSERVATION), default=steps)
+    for name, values in infos.items():
+        count = sum(part[3] for part in values.parts()) if isinstance(values, Encoded) else len(values)
+        try:
+            catalog.suggest(name, OBSERVATION if count > steps else STEP)
+            if count != (observed if catalog.axis(name, STEP) == OBSERVATION else steps):
+                raise InputError("its length fits no axis")
+            draft.whole |= intake.draft({name: values}).whole
+        except InputError:
+            if isinstance(values, Encoded):
+                raise
+            rest[name] = values
+    for name, value in notes.items():
+        if name == "seed" and isinstance(value, int | np.integer) and value >= 0:
+            value = np.uint64(value) if int(value) < 2**64 else int(value)
+        is_own = not name.startswith("options")
+        if not _DERIVED.fullmatch(name) and value is not None and not (is_own and intake.offer(draft, name, value)):
+            rest[name] = value
+    for name, value in rest.items():
+        intake.note(f"episode kept {name!r} in metadata")
+        try:
+            to_json(value)
+        except InputError:
+            rest[name] = repr(np.asarray(value).tolist())
+    draft.set({}, {"metadata": rest or None})
+    intake.add([draft])

@@ -1,0 +1,1 @@
+"""`ingest` and `export`, and sharing their work out among processes."""

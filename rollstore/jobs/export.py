@@ -1,0 +1,53 @@
+"""`export`: a snapshot in another format."""
+
+import importlib
+import os
+import tempfile
+from pathlib import Path
+
+from rollstore.formats.exports.job import Job
+from rollstore.formats.tally import Progress, Summary, Tally
+from rollstore.read.snapshot import Snapshot
+from rollstore.schema.errors import InputError, one_of
+from rollstore.storage.backends.bucket import is_url
+from rollstore.storage.failures import reported
+
+FORMATS = ("lerobot", "minari", "atropos", "parquet", "rollstore")
+
+
+def export(
+    snapshot: Snapshot,
+    out: str | os.PathLike[str],
+    to: str,
+    *,
+    fps: float | None = None,
+    progress: Progress | None = None,
+) -> Summary:
+    """Write a new file or folder, whole or not at all. The summary's notes list what the format cannot hold.
+
+    to: "lerobot", "minari", "atropos", "parquet" or "rollstore".
+    fps: for "lerobot", in place of the store's frame rate.
+    """
+    one_of("to", to, FORMATS)
+    if is_url(out):
+        raise InputError(
+            "an export goes to a local path; `rollstore ingest s3://bucket/prefix STORE` copies a store up"
+        )
+    target = Path(out).expanduser().absolute()
+    if not isinstance(snapshot, Snapshot):
+        raise InputError(f"expected a snapshot, as from store.select(), got {type(snapshot).__name__}")
+    if not len(snapshot):
+        raise InputError("the selection is empty: there is nothing to export")
+    if fps is not None and to != "lerobot":
+        raise InputError("--fps is for --to lerobot")
+    with reported(f"write {out}"):
+        if os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
+            raise InputError(f"{out} exists; choose a new name")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".rollstore-export-", dir=target.parent) as scratch:
+            job = Job(snapshot, Path(scratch, target.name), Tally(progress), fps)
+            importlib.import_module(f"rollstore.formats.exports.{'store' if to == 'rollstore' else to}").write(job)
+            if target.is_dir():
+                target.rmdir()
+            job.out.rename(target)
+    return job.tally.summary()

@@ -1,0 +1,104 @@
+"""`ingest`: episodes from an environment, a dataset or another store."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rollstore import codecs
+from rollstore.envs.play import Play, play_into
+from rollstore.formats.imports.job import Import
+from rollstore.formats.imports.recognise import importer_for, is_store
+from rollstore.formats.tally import Progress, Summary, Tally
+from rollstore.jobs.ray import ingest_on_ray
+from rollstore.schema.errors import InputError, one_of, require, whole_number
+from rollstore.schema.field import Field
+from rollstore.storage.backends.bucket import is_url
+from rollstore.store import Store, open
+from rollstore.write.catalog import declarations
+
+
+def ingest(
+    store: Store | str | os.PathLike[str],
+    source: Store | str | os.PathLike[str],
+    *,
+    episodes: int | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    policy: str | Callable[[Any], Any] | None = None,
+    pixels: bool = False,
+    infos: bool = False,
+    workers: int | None = None,
+    ray: bool | str = False,
+    only: Iterable[int] | None = None,
+    skip_bad: bool = False,
+    codec: str | None = None,
+    fields: Mapping[str, Field] | None = None,
+    progress: Progress | None = None,
+) -> Summary:
+    """Play a Gymnasium id or import a path into a store, which is made if it is missing.
+
+    For environments: `episodes`, `steps`, `seed`, `policy`, `pixels`, `infos`.
+    For imports: `only` (the source's episode numbers) and `skip_bad`. Running one again doubles nothing.
+    codec: "lossless", "jpeg" or "video", for every new field of frames. Imports otherwise keep them as they come.
+    workers: how many processes play; by default one, or with `ray` one for each of the cluster's CPUs.
+    ray: a Ray cluster's address, or True for the one that is connected or else a new local one.
+    """
+    tally, fields = Tally(progress), declarations(fields)
+    if codec is not None:
+        codecs.codec(one_of("codec", codec, ("lossless", "jpeg", "video")))
+    options = {"episodes": episodes, "steps": steps, "seed": seed, "policy": policy, "pixels": pixels, "infos": infos}
+    workers = None if workers is None else whole_number("workers", workers, 1)
+    job: Play | Import
+    if (found := _stored(source)) is None:
+        _refuse({"only": only, "skip_bad": skip_bad}, "imports, and this is no path")
+        job = Play.checked(str(source), **options, codec=codec, fields=fields)  # type: ignore[arg-type]
+    else:
+        _refuse(options, "environments; an import takes --only")
+        _refuse({"workers": workers not in (None, 1) and not ray}, "environments, and for imports with --ray")
+        if isinstance(only, str) or not isinstance(only, Iterable | None):
+            raise InputError(f"only takes a list of episode numbers, got {only!r}")
+        numbers = None if only is None else {whole_number("only", number, 0) for number in only}
+        job = Import(
+            found if isinstance(found, Store) or not ray else found.absolute(), numbers, skip_bad, codec, fields
+        )
+        importer_for(found, only is not None)
+    if ray:
+        require("ray", "ray")
+    try:
+        target = store if isinstance(store, Store) else open(store, create=True)
+        if ray:
+            ingest_on_ray(target, job, ray, workers, tally)
+        elif isinstance(job, Play):
+            play_into(target, job, workers or 1, tally)
+        else:
+            job.run(target, tally)
+    finally:
+        tally.report(1, 1, now=True)
+    return tally.summary()
+
+
+def _stored(source: Store | str | os.PathLike[str]) -> Path | Store | None:
+    """The source, unless it is an environment's id."""
+    if isinstance(source, Store):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        kind = type(source).__name__
+        raise InputError(
+            f"expected a Gymnasium id, a path or a store, got {kind}; rollstore.record wraps an environment"
+        )
+    if is_url(source):
+        return open(source)
+    path = Path(source).expanduser()
+    if os.path.exists(path) and str(source):
+        return open(path) if is_store(path) else path
+    is_id = isinstance(source, str) and source.count("/") <= 1 and not source.startswith(("/", ".", "~"))
+    if not is_id or path.suffix in (".jsonl", ".gz", ".parquet", ".hdf5", ".json"):
+        raise InputError(f"there is no file or folder {source}")
+    return None
+
+
+def _refuse(options: Mapping[str, Any], purpose: str) -> None:
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise InputError(f"--{name.replace('_', '-')} is for {purpose}")

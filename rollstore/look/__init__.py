@@ -1,1 +1,0 @@
-"""Episodes for people to look at: conversations, films, and signs of bad data."""

@@ -1,0 +1,1 @@
+"""The rollout server for Atropos environments and trainers."""

@@ -1,0 +1,1 @@
+"""The web page for browsing, playing and marking episodes."""

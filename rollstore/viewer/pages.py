@@ -1,0 +1,139 @@
+"""What the viewer shows, as plain data."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from rollstore.display import conversation
+from rollstore.query.sql import run_sql
+from rollstore.query.views import episode_rows
+from rollstore.read import groups
+from rollstore.read.loading import build_snapshot
+from rollstore.read.snapshot import Snapshot, value_of
+from rollstore.schema.field import EPISODE, RAW, TEXT
+from rollstore.storage.version import Version
+
+PAGE_ROWS, SQL_SECONDS = 50, 5
+MARK = "good"
+_HIDDEN = ("start", "stop", "source_key", "metadata", "server_run")
+_POINTS, _PLOTTED_STEPS, _PLOTTED_LINES, _GROUP = 400, 2000, 32, 32
+_CURVES = {"mean": "avg", "low": "min", "high": "max"}
+_NOT_PLOTTED = ("tokens", "masks", "input_ids", "timestamp")
+
+
+def table(version: Version, where: str, order: str, descending: bool, page: int) -> dict[str, Any]:
+    """A page of episodes, and the returns of all that match."""
+    column = '"' + order.replace('"', '""') + '"'
+    chosen = f"from episodes where ({where or 'true'}\n)"
+    ordered = f"select id {chosen} order by {column} {'desc' if descending else 'asc'} nulls last, id"
+    ids = _query(version, f"{ordered} limit {PAGE_ROWS} offset {page * PAGE_ROWS}")["id"].to_numpy()
+    rows = episode_rows(version, ids[:PAGE_ROWS])
+    names = [
+        name
+        for name in rows.column_names
+        if name not in _HIDDEN and (name == order or rows[name].null_count < len(rows))
+    ]
+    late = ("terminated", "truncated", "source", "created_at", "group_id", "messages")
+    names.sort(key=lambda name: (name not in ("id", MARK), name in late))
+    curve, drawn = _curve(version, chosen, "total_reward"), "return"
+    if curve["mean"].null_count == len(curve):
+        curve, drawn = _curve(version, chosen, "length"), "length"
+    return {
+        "columns": names,
+        "rows": [[_cell(name, row[name]) for name in names] for row in rows.select(names).to_pylist()],
+        "matching": sum(curve["episodes"].to_pylist()),
+        "total": len(version.episodes.index.ids),
+        "pageRows": PAGE_ROWS,
+        "returns": curve.to_pydict() | {"drawn": drawn},
+    }
+
+
+def _curve(version: Version, chosen: str, column: str) -> Any:
+    """The mean and range of a column over stretches of consecutive episodes."""
+    parts = f"select id, {column} as y, ntile({_POINTS}) over (order by id) as part {chosen}"
+    figures = ", ".join(f"{figure}(y) filter (isfinite(y)) as {name}" for name, figure in _CURVES.items())
+    return _query(version, f"select min(id) id, count(*) episodes, {figures} from ({parts}) group by part order by 1")
+
+
+def _query(version: Version, query: str) -> Any:
+    return run_sql(version, query, seconds=SQL_SECONDS)
+
+
+def _cell(name: str, value: Any) -> Any:
+    if name in conversation.TEXTS and isinstance(value, str):
+        value = "".join(text for _, text in conversation.turns({name: value})[-1:])
+    if hasattr(value, "strftime"):
+        return value.strftime("%Y-%m-%d %H:%M:%S")
+    if isinstance(value, int) and abs(value) > 2**53:  # JavaScript would round it
+        return str(value)
+    return value[:200] if isinstance(value, str) else value
+
+
+def _images(episode: Snapshot, position: int, timed: bool) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "count": int(column.counts[position])}
+        for name, column in episode._columns.items()
+        if column.spec.is_image and column.spec.is_timed == timed and column.counts[position] > 0
+    ]
+
+
+def episode(version: Version, one: Snapshot) -> dict[str, Any]:
+    columns, length = one._columns, int(one.lengths[0])
+    about = {
+        name: _cell(name, value_of(one, name, 0))
+        for name, column in columns.items()
+        if column.spec.is_scalar and name not in (*_HIDDEN, *conversation.TEXTS)
+    }
+    steps = np.unique(np.linspace(0, length - 1, min(length, _PLOTTED_STEPS)).astype(np.int64))
+    plots, texts = [], {}
+    for name, column in columns.items():
+        spec = column.spec
+        if spec.is_timed and spec.codec == TEXT:
+            texts[name] = [text[:2000] for text in value_of(one, name, 0)]
+        elif spec.is_timed and spec.codec == RAW and name not in _NOT_PLOTTED and length:
+            values = value_of(one, name, 0)[:length].reshape(length, -1)[:, :_PLOTTED_LINES].astype(np.float64)
+            labels = spec.names or [f"{name}[{at}]" if spec.shape else name for at in range(values.shape[1])]
+            plots.append({"name": name, "labels": labels[:_PLOTTED_LINES], "lines": _peaks(values, steps).T})
+    first = ("action", "reward", "priority")
+    plots.sort(key=lambda plot: [*(str(plot["name"]).startswith(name) for name in first), True].index(True))
+    is_language = any(name in columns and columns[name].spec.axis == EPISODE for name in conversation.TEXTS)
+    return {
+        "about": about,
+        "length": length,
+        "fps": one._facts.get("fps") or 10,
+        "cameras": _images(one, 0, True),
+        "steps": steps,
+        "plots": plots,
+        "texts": texts,
+        "rollouts": _rollouts(version, one) if is_language or "tokens" in columns or _images(one, 0, False) else [],
+    }
+
+
+def _peaks(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Of each stretch of a long episode, the value farthest from 0, so that a rare reward still shows."""
+    low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+    return np.where(-low > high, low, high)
+
+
+def _rollouts(version: Version, one: Snapshot) -> list[dict[str, Any]]:
+    """The episode's group, or the part of a large one that is around it."""
+    index = version.episodes.index
+    members = np.flatnonzero(index.ids == one.ids[0])
+    with contextlib.suppress(KeyError):
+        group = groups.attribute(one._columns["group_id"])[0][0]
+        values, present = groups.attribute(
+            build_snapshot(version, index, None, ["length", "group_id"])._column("group_id")
+        )
+        found = np.flatnonzero(present & (values == group))
+        start = max(int(np.searchsorted(found, members[0])) - _GROUP // 2, 0) if len(found) > _GROUP else 0
+        members = found[start : start + _GROUP]
+    shown = build_snapshot(version, index.take(members), None)
+    return [
+        {name: value_of(shown, name, at) for name in ("id", "length", "total_reward", MARK)}
+        | {
+            "turns": conversation.turns({name: value_of(shown, name, at) for name in conversation.TEXTS}),
+            "pictures": _images(shown, at, False),
+        }
+        for at in range(len(shown))
+    ]

@@ -1,1 +1,0 @@
-"""The rollout server and the viewer."""

@@ -1,0 +1,165 @@
+"""An episode that is being put together. Every change is checked in full before it counts."""
+
+import datetime
+from collections.abc import Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from rollstore.schema import names
+from rollstore.schema.errors import InputError
+from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP, Spec
+from rollstore.schema.values import to_json
+from rollstore.write.catalog import Catalog, Values, default_axis
+from rollstore.write.pipeline import Clips, Pipeline
+from rollstore.write.tracks import Track, new_track
+
+
+class EpisodeBuilder:
+    """Fields come whole (`set`) or a step at a time (`step`, `observe`)."""
+
+    def __init__(self, catalog: Catalog, pipeline: Pipeline | None) -> None:
+        self._catalog = catalog
+        self._pipeline = pipeline
+        self.id: int | None = None
+        self.steps = self.length = 0  # steps given one by one, and the length that `columns` found
+        self.whole: dict[str, Values] = {}
+        self.tracks: dict[str, Track] = {}
+        # The tracks that hold one entry more than there are steps: the latest observation.
+        self.ahead: frozenset[str] = frozenset()
+
+    def set(self, fields: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
+        """Add whole fields and attributes. None stands for absent."""
+        attributes = dict(attributes)
+        if (metadata := attributes.get("metadata")) is not None:
+            try:
+                attributes["metadata"] = to_json(metadata)
+            except InputError as error:
+                raise InputError(f"metadata {error}") from None
+        fields, attributes = names.flatten(fields), names.flatten(attributes)
+        for name in fields:
+            _check_field_name(name)
+            if name in attributes:
+                raise InputError(f"the name {name!r} clashes: it is given as a field and as an attribute")
+        converted = {}
+        for name, value in (fields | attributes).items():
+            if name in names.RESERVED:
+                names.check_new(name, ())
+            if name in self.tracks:
+                raise InputError(f"the name {name!r} clashes: it is a field of this episode's steps")
+            if value is not None and (values := self._whole(name, value, name in attributes)):
+                converted[name] = values
+        if "policy_version" in converted and "policy_version" in self.whole:
+            versions = (converted["policy_version"], self.whole["policy_version"])
+            converted["policy_version"] = min(versions, key=lambda values: values.entries[0])
+        self.whole = self.whole | converted
+
+    def _whole(self, name: str, value: Any, is_attribute: bool) -> Values | None:
+        axis = self._catalog.axis(name, EPISODE if is_attribute else default_axis(name))
+        try:
+            if name == "created_at":
+                return Values(BUILTIN[name], [_timestamp(value)])
+            values = self._catalog.convert(
+                name, [value] if axis == EPISODE and type(value) is not Clips else value, axis
+            )
+            if values and name == "group_id" and not (values.spec.is_scalar and values.spec.dtype[:3] in ("int", "")):
+                raise InputError(f"expected an integer or text, got {value!r}")
+        except InputError as error:
+            place = "" if self.id is None else f" in episode {self.id}"
+            raise InputError(f"{Spec(name, axis).label}: {error}{place}") from None
+        if values and name == "group_id" and values.spec.dtype:
+            return Values(BUILTIN[name], values.entries.astype(np.int64))
+        if values and isinstance(values.entries, np.ndarray) and (is_attribute or not values.spec.is_image):
+            return Values(values.spec, values.entries.copy())  # a field's frames are copied as they are shipped
+        return values
+
+    def step(self, values: dict[str, Any]) -> None:
+        """One more entry for every track. `values` is flat."""
+        if self.steps and values.keys() != self.tracks.keys():
+            self._refuse_names(values, set(self.tracks))
+        self.tracks = self._put(values, self.ahead)
+        self.steps += 1
+
+    def observe(self, values: dict[str, Any]) -> None:
+        """The observation that follows the steps so far: the first one, or the final one."""
+        expected = {name for name, track in self.tracks.items() if track.spec.axis == OBSERVATION}
+        if self.steps and values.keys() != expected:
+            self._refuse_names(values, expected)
+        self.tracks = self._put(values, frozenset())
+        self.ahead = frozenset(values)
+
+    def _refuse_names(self, values: dict[str, Any], expected: Set[str]) -> None:
+        name = min(values.keys() ^ expected)
+        problem = "is missing" if name in expected else "was not in the earlier steps, but is"
+        raise InputError(f"field {name!r} {problem} at step {self.steps} of episode {self.id}")
+
+    def _put(self, values: dict[str, Any], ahead: frozenset[str]) -> dict[str, Track]:
+        steps = self.steps
+        tracks = self.tracks if steps else dict(self.tracks)
+        name = ""
+        try:
+            for name, value in values.items():
+                if name not in tracks:
+                    tracks[name] = self._track(name, value)
+                tracks[name].put(steps + (name in ahead), value)
+        except InputError as error:
+            episode = "a new episode" if self.id is None else f"episode {self.id}"
+            raise InputError(f"field {name!r}: {error} at step {steps} of {episode}") from None
+        return tracks
+
+    def _track(self, name: str, value: Any) -> Track:
+        _check_field_name(name)
+        axis = self._catalog.axis(name, default_axis(name))
+        if axis == EPISODE or name in self.whole:
+            raise InputError("the name clashes with a value for the whole episode, so it cannot be given")
+        spec = self._catalog.known.get(name)
+        if spec is None:
+            values = self._catalog.convert(name, [value], axis)
+            if values is None:
+                raise InputError("an empty list has no type")
+            spec = values.spec
+        return new_track(spec, self._catalog, self._pipeline)
+
+    def columns(self) -> tuple[int, dict[str, Values]]:
+        """The episode's length and all of its values."""
+        columns = dict(self.whole)
+        for name, track in self.tracks.items():
+            columns[name] = Values(track.spec, track.entries(self.steps + (name in self.ahead)))
+        self.length = _length(columns, self.steps if self.tracks else None)
+        return self.length, columns
+
+
+def _check_field_name(name: str) -> None:
+    if name in BUILTIN:
+        raise InputError(f"the name {name!r} is reserved: it holds one value an episode, given as a keyword argument")
+
+
+def _timestamp(value: Any) -> np.datetime64:
+    if not isinstance(value, datetime.datetime):
+        raise InputError(f"expected a datetime, got {type(value).__name__}")
+    return np.datetime64(value.astimezone(datetime.UTC).replace(tzinfo=None), "us")
+
+
+def _length(columns: dict[str, Values], steps: int | None) -> int:
+    """The number of steps, once the fields on each axis are seen to agree."""
+    axes: dict[str, tuple[str, int]] = {}
+    # The action or the reward says how long the episode is, so that an error blames the other field.
+    for name in (*(name for name in ("action", "reward") if name in columns), *columns):
+        spec, entries = columns[name]
+        if spec.axis != EPISODE:
+            other, count = axes.setdefault(spec.axis, (name, len(entries)))
+            if len(entries) != count:
+                raise _misfit(name, len(entries), f"{other!r}, also on the {spec.axis} axis, has {count}")
+    if steps is None:
+        steps = axes.get(STEP, axes.get(OBSERVATION, ("", 0)))[1]
+    for axis, fitting in ((STEP, (steps,)), (OBSERVATION, (steps + 1, steps))):
+        if axis in axes and axes[axis][1] not in fitting:
+            raise _misfit(*axes[axis], f"an episode of {steps} steps needs {' or '.join(map(str, fitting))}")
+    return steps
+
+
+def _misfit(name: str, count: int, but: str) -> InputError:
+    return InputError(
+        f"field {name!r} has {count} entries, but {but}. If it has a length of its own, "
+        f"declare its axis: store.writer(fields={{{name!r}: Field(axis=...)}})"
+    )
