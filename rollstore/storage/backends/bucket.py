@@ -21,6 +21,7 @@ class Bucket:
     """It has the methods of `Folder`."""
 
     is_local = False
+    maps_outlive_files = False
     orphan_seconds = 86400
 
     def __init__(self, uri: str, options: Mapping[str, Any]) -> None:

@@ -78,6 +78,7 @@ class Folder:
     """Names are relative to the store, with slashes."""
 
     is_local = True
+    maps_outlive_files = True  # a mapped file stays readable after clean-up has removed it
     options = None
     orphan_seconds = 3600  # a data file that no version has is removed at this age
 
