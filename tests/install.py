@@ -97,7 +97,7 @@ def check_lowest(home):
     ]
     lowest = sorted({re.sub(r">=([\d.]+).*", r"==\1", each) for each in ranges})
     print(*lowest)
-    tools = ("httpx", "jax", "minari", "pygame-ce", "pytest", "pytest-xdist", "transformers<5")
+    tools = ("httpx", "hypothesis", "jax", "minari", "pygame-ce", "pytest", "pytest-xdist", "transformers<5")
     programs = installed(home, *lowest, *tools, ROOT)
     left_out = (f"--ignore=tests/{name}" for name in ("server", "viewer", "project/test_docs.py"))
     print(run(programs / "pytest", "-q", "-n", 2, "--tb=short", *left_out).splitlines()[-1])

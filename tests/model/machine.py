@@ -1,0 +1,388 @@
+"""A state machine that does the same to a store and to the model, through the public API alone.
+
+To cover a new operation, give `Model` its meaning and add an `@operation` here. A new way of reading goes in checks.py.
+"""
+
+import itertools
+import shutil
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+import rollstore as rs
+from tests.model import checks
+from tests.model.model import COLUMNS, POSITION, Model, as_episode, as_fields, axis_length, column, timed
+
+OPERATIONS = {}
+REACHED = Counter()  # How often each operation has run, over all examples.
+ANNOTATED = [name for name in COLUMNS if name != "action"]
+TIMED = [name for name in ANNOTATED if column(name).axis != "episode"]
+ATTRIBUTES = [name for name in ANNOTATED if name not in TIMED]
+# An operation makes its smaller choices with this. Hypothesis's own would nearly all be the simplest in a short run.
+RANDOM = st.randoms(use_true_random=True)
+
+
+class View(NamedTuple):
+    """A snapshot, and the episodes that it must hold for ever."""
+
+    snapshot: rs.Snapshot
+    episodes: list
+
+
+def operation(when=lambda machine: True):
+    """Register a method, which takes a `random.Random`, to be chosen `when` it has something to do."""
+
+    def register(method):
+        OPERATIONS[method.__name__] = when
+        return method
+
+    return register
+
+
+def some(random, values):
+    values = list(values)
+    return random.sample(values, random.randint(1, min(len(values), 3)))
+
+
+def listed(ids):
+    return ", ".join(map(str, ids))
+
+
+class StoreMachine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp())
+        self.model, self.numbers = Model(), itertools.count(1)
+        self.store = rs.open(self.folder / "store", create=True)
+        self.writer, self.buffer = self.new_writer(), None
+        self.unfinished = {}  # The steps of each episode that the writer has begun.
+        self.held, self.turns = [], Counter()
+
+    @initialize(random=RANDOM)
+    def start(self, random):
+        """Begin with something of everything, so that few steps are spent on getting there."""
+        for key in ("a", "b", None, None):
+            self.add_episode(random, key)
+        self.flush_writer()
+        self.hold(random)
+        self.open_buffer(random)
+
+    @rule(data=st.data(), random=RANDOM)
+    def operate(self, data, random):
+        """Operations take rough turns. Given a rule for each, Hypothesis would hardly try some in a short run."""
+        possible = [name for name, when in OPERATIONS.items() if when(self)]
+        fewest = min(self.turns[name] for name in possible)
+        name = data.draw(st.sampled_from([name for name in possible if self.turns[name] <= fewest + 1]))
+        self.turns[name] += 1
+        REACHED[name] += 1
+        getattr(self, name)(random)
+
+    def teardown(self):
+        self.writer.close()
+        if self.buffer is not None:
+            self.buffer.close()
+        shutil.rmtree(self.folder)
+
+    @invariant()
+    def the_store_holds_the_model(self):
+        checks.snapshot(self.store.select(), self.model.episodes())
+        assert (len(self.store), self.store.tags) == (len(self.model.recorded), list(self.model.tags))
+
+    # No two values are alike, so one that turns up in the wrong place or at the wrong time is noticed.
+
+    def entry(self, name):
+        number, kind = next(self.numbers), column(name).kind
+        return {str: f"é{number}", bool: number % 2 == 0}.get(kind, kind(number))
+
+    def new_step(self, with_note):
+        return {name: self.entry(name) for name in (POSITION, "action", "reward", *["note"] * with_note)}
+
+    def new_attributes(self, random):
+        return {"terminated": random.random() < 0.5} | ({"task": self.entry("task")} if random.random() < 0.5 else {})
+
+    def new_path(self):
+        return self.folder / f"export-{next(self.numbers)}"
+
+    # Writing
+
+    def new_writer(self):
+        return self.store.writer(flush_seconds=3600)  # The model could not tell when a timer commits.
+
+    def add_episode(self, random, key):
+        with_note = random.random() < 0.5
+        steps = [self.new_step(with_note) for _ in range(random.randint(1, 4))]
+        fields = as_fields(steps, self.entry(POSITION) if random.random() < 0.6 else None)
+        attributes = self.new_attributes(random) | {"source_key": key}
+        id, holder = self.writer.add(fields, **attributes), self.model.id_of(key)
+        if holder is None:
+            self.model.claim(id)
+            self.model.end(as_episode(id, fields, attributes))
+        else:
+            assert id == holder
+
+    def flush_writer(self):
+        self.writer.flush()
+        self.model.flush()
+
+    @operation()
+    def add(self, random):
+        for key in some(random, ["a", "b", None]):
+            self.add_episode(random, key)
+        if random.random() < 0.6:
+            self.flush_writer()
+
+    @operation()
+    def begin(self, random):
+        for _ in range(2):
+            episode = self.writer.begin()
+            self.model.claim(episode.id)
+            self.unfinished[episode] = []
+        self.step(random)
+
+    def step_episode(self, episode):
+        self.unfinished[episode].append(self.new_step(with_note=episode.id % 2))
+        episode.step(self.unfinished[episode][-1])
+
+    @operation(lambda self: self.unfinished)
+    def step(self, random):
+        for episode in some(random, self.unfinished):
+            self.step_episode(episode)
+
+    @operation(lambda self: self.unfinished)
+    def end(self, random):
+        episode = random.choice(list(self.unfinished))
+        self.step_episode(episode)
+        final, attributes = self.entry(POSITION) if random.random() < 0.6 else None, self.new_attributes(random)
+        assert episode.end(final and {"position": final}, **attributes) == episode.id
+        self.model.end(as_episode(episode.id, as_fields(self.unfinished.pop(episode), final), attributes))
+
+    @operation(lambda self: self.unfinished)
+    def discard(self, random):
+        episode = random.choice(list(self.unfinished))
+        episode.discard()
+        del self.unfinished[episode]
+
+    @operation()
+    def flush(self, random):
+        self.flush_writer()
+
+    @operation()
+    def reopen(self, random):
+        """Closing keeps the unfinished episodes that have steps. Snapshots and the buffer stay open."""
+        self.writer.close()
+        for episode, steps in self.unfinished.items():
+            if steps:
+                self.model.end(as_episode(episode.id, as_fields(steps), {}))
+        self.model.flush()
+        self.store, self.unfinished = rs.open(self.store.path), {}
+        self.writer = self.new_writer()
+
+    # Curating
+
+    def some_episodes(self, random):
+        return some(random, self.model.episodes())
+
+    @operation()
+    def annotate_by_dict(self, random):
+        for name in some(random, ANNOTATED):
+            values = {episode["id"]: self.whole_value(episode, name) for episode in self.some_episodes(random)}
+            assert self.store.annotate(name, values) == len(values)
+            self.model.annotate(name, values)
+
+    def whole_value(self, episode, name):
+        if name in ATTRIBUTES:
+            return self.entry(name)
+        return column(name).array([self.entry(name) for _ in range(axis_length(episode, name))])
+
+    @operation()
+    def annotate_episodes_by_sql(self, random):
+        name = random.choice(ATTRIBUTES)
+        values = {
+            each["id"]: self.entry(name) if random.random() < 0.8 else None for each in self.some_episodes(random)
+        }
+        kind = {float: "double", str: "text", bool: "boolean"}[column(name).kind]
+        rows = listed(f"({id}, {'null' if value is None else repr(value)}::{kind})" for id, value in values.items())
+        assert self.store.annotate(name, f"select * from (values {rows})") == len(values)
+        self.model.annotate(name, values)
+
+    @operation()
+    def annotate_steps_by_sql(self, random):
+        # Rows of steps cannot say that a new column has a final observation, so a dict must make that one.
+        names = [name for name in TIMED if name != "observation/state" or name in timed(self.model.episodes())]
+        name, episodes = random.choice(names), self.some_episodes(random)
+        for _ in range(random.randint(1, 2)):
+            first = random.randrange(max(each["length"] for each in episodes))
+            last, base = first + random.randrange(3), 1000 * next(self.numbers)
+            is_text = column(name).kind is str
+            values = {
+                (each["id"], step): column(name).kind(base + step)
+                for each in episodes
+                for step in range(first, min(last + 1, each["length"]))
+            }
+            chosen = f"episode_id in ({listed(each['id'] for each in episodes)}) and step between {first} and {last}"
+            value = f"({base} + step)::{'text' if is_text else 'double'}"
+            self.store.annotate(name, f"select episode_id, step, {value} from steps where {chosen}")
+            self.model.annotate_steps(name, values)
+
+    @operation()
+    def remove_annotations(self, random):
+        name = random.choice(sorted(self.model.annotations) or ANNOTATED)
+        values = dict.fromkeys(some(random, self.model.recorded))
+        self.store.annotate(name, values)
+        self.model.annotate(name, values)
+
+    @operation()
+    def delete(self, random):
+        """Through the writer's own store, or through another as a second process would."""
+        ids = some(random, self.model.recorded)[:2]
+        store = random.choice([self.store, rs.open(self.store.path)])
+        assert store.delete(f"id in ({listed(ids)})") == len(ids)
+        self.model.delete(ids)
+        if not self.model.recorded:  # The other operations need an episode.
+            assert not len(self.store.select())
+            self.add_episode(random, None)
+            self.flush_writer()
+
+    @operation()
+    def compact(self, random):
+        self.store.compact()
+        assert self.store.verify() == []
+
+    @operation()
+    def tag(self, random):
+        name = f"t{next(self.numbers)}"
+        self.store.tag(name)
+        self.model.tag(name)
+
+    @operation(lambda self: self.model.tags)
+    def untag(self, random):
+        name = random.choice(list(self.model.tags))
+        self.store.untag(name)
+        del self.model.tags[name]
+
+    # Reading
+
+    def opened(self, tag):
+        """The store at a tag, or as it is now, and its episodes."""
+        if tag is None:
+            return self.store, self.model.episodes()
+        return rs.open(self.store.path, version=tag), self.model.tags[tag]
+
+    def any_tag(self, random):
+        return random.choice([None, *self.model.tags])
+
+    def new_view(self, random, tag):
+        store, episodes = self.opened(tag)
+        if random.random() < 0.7:
+            return View(store.select(), episodes)
+        ids = [episode["id"] for episode in some(random, episodes)]
+        return View(store.select(f"id in ({listed(ids)})"), [each for each in episodes if each["id"] in ids])
+
+    def any_view(self, random):
+        return random.choice(self.held) if random.random() < 0.5 else self.new_view(random, self.any_tag(random))
+
+    @operation()
+    def hold(self, random):
+        """It is not read yet, so that whatever it loads late is loaded from a store that has changed."""
+        self.held = [*self.held[-2:], self.new_view(random, self.any_tag(random))]
+
+    @operation()
+    def read_the_past(self, random):
+        for view in self.held:
+            checks.snapshot(*view)
+        for tag in self.model.tags:
+            store, episodes = self.opened(tag)
+            checks.snapshot(store.select(), episodes)
+
+    @operation()
+    def query(self, random):
+        checks.sql(*self.opened(self.any_tag(random)))
+
+    @operation()
+    def read_datasets(self, random):
+        view = self.any_view(random)
+        checks.transitions(*view, n_step=random.randint(1, 3), frame_stack=random.randint(1, 2))
+        checks.windows(*view, offsets=some(random, range(-2, 3)))
+        checks.whole_episodes(*view)
+        checks.clips(*view)
+
+    @operation()
+    def export(self, random):
+        checks.exported_store(*random.choice(self.held), self.new_path())
+        checks.exported_parquet(*self.any_view(random), self.new_path())
+
+    @operation()
+    def save_priorities(self, random):
+        tag = self.any_tag(random)
+        store, episodes = self.opened(tag)
+        if keys := checks.keys_of(checks.transition_items(episodes, [])):
+            values = {key: float(random.randint(1, 9)) for key in some(random, keys)}
+            sampler = rs.PrioritizedSampler(rs.Transitions(store.select(), fields=["reward"]), 1)
+            sampler.update(list(values), list(values.values()))
+            sampler.save()
+            self.model.save_priorities(values, tag)
+            store, episodes = self.opened(tag)
+            checks.priorities(store.select(), episodes, self.model.priorities(tag))
+
+    # The replay buffer
+
+    def open_buffer(self, random):
+        self.buffer_fields = [name for name in timed(self.model.episodes()) if name in COLUMNS]
+        self.buffer_shape = {"n_step": random.randint(1, 3), "frame_stack": random.randint(1, 2)}
+        self.played, self.position = [], self.entry(POSITION)  # The buffer's unfinished episode, and where it stands.
+        options = {"alpha": random.choice([0, 0.5]), "fields": self.buffer_fields, "gamma": checks.GAMMA}
+        self.buffer = rs.ReplayBuffer(self.store, 1000, **options, **self.buffer_shape)
+
+    def played_episode(self, id, **attributes):
+        return as_episode(id, as_fields(self.played, self.position), attributes)
+
+    def commit_played(self, **attributes):
+        """The buffer does not say which id it gave its episode, but only one can be new."""
+        (id,) = set(self.store.select().ids.tolist()) - self.model.recorded.keys()
+        self.model.claim(id)
+        self.model.recorded[id] = self.played_episode(id, **attributes)
+        self.played, self.position = [], self.entry(POSITION)
+
+    @operation()
+    def play(self, random):
+        for _ in range(random.randint(1, 3)):
+            step = self.new_step(with_note=False) | {POSITION: self.position}
+            self.played.append(step)
+            self.position = self.entry(POSITION)
+            terminated, truncated = random.choice([(True, False), (False, True), *[(False, False)] * 4])
+            seen, following = {"position": step[POSITION]}, {"position": self.position}
+            self.buffer.add(seen, step["action"], step["reward"], following, terminated, truncated)
+            if terminated or truncated:
+                self.buffer.flush()  # The model could not tell when the buffer's timer commits.
+                self.commit_played(terminated=terminated, truncated=truncated)
+        self.check_buffer()
+
+    @operation()
+    def sample(self, random):
+        self.check_buffer()
+
+    def check_buffer(self):
+        self.buffer.refresh()
+        episodes = self.model.episodes()
+        if not self.played and not checks.transition_items(episodes, []):
+            assert len(self.buffer) == 0
+            return
+        batch = self.buffer.sample(64)
+        batch.pop("weight", None)
+        if self.played:
+            unknown = set(batch["key"][:, 0].tolist()) - self.model.used_ids
+            episodes.append(self.played_episode(min(unknown, default=-1)))
+        items = checks.transition_items(episodes, self.buffer_fields, **self.buffer_shape)
+        assert len(self.buffer) == len(items)
+        checks.drawn_from(batch, items)
+
+    @operation()
+    def replace_buffer(self, random):
+        self.buffer.close()
+        if self.played:
+            self.commit_played()
+        self.open_buffer(random)

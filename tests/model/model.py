@@ -1,0 +1,150 @@
+"""What a store should hold, in plain Python. Nothing here calls rollstore.
+
+An episode is a dict, as `store.episode` gives it. Values are replaced and never changed in place, so a list of
+episodes stays true as a snapshot.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Column:
+    """is_recorded: whether episodes are written with it, so that an annotation of it is an overlay."""
+
+    axis: str
+    kind: type
+    is_recorded: bool = False
+
+    @property
+    def nothing(self):
+        """What stands at a step that has no value."""
+        return "" if self.kind is str else np.nan
+
+    def array(self, entries):
+        return list(entries) if self.kind is str else np.array(entries, self.kind)
+
+
+POSITION = "observation/position"
+COLUMNS = {
+    POSITION: Column("observation", float, is_recorded=True),
+    "action": Column("step", int, is_recorded=True),
+    "reward": Column("step", float, is_recorded=True),
+    "note": Column("step", str, is_recorded=True),
+    "terminated": Column("episode", bool, is_recorded=True),
+    "task": Column("episode", str, is_recorded=True),
+    "observation/state": Column("observation", float),
+    "value": Column("step", float),
+    "caption": Column("step", str),
+    "score": Column("episode", float),
+    "label": Column("episode", str),
+}
+PRIORITY = Column("step", float)
+
+
+def column(name):
+    return PRIORITY if name.startswith("priority") else COLUMNS[name]
+
+
+def present(episodes, *axes):
+    """The names on these axes that at least one of the episodes has."""
+    names = {name for episode in episodes for name in episode if name in COLUMNS or name.startswith("priority")}
+    return sorted(name for name in names if column(name).axis in axes)
+
+
+def timed(episodes):
+    return present(episodes, "step", "observation")
+
+
+def axis_length(episode, name):
+    return len(episode[POSITION]) if column(name).axis == "observation" else episode["length"]
+
+
+def as_episode(id, fields, attributes):
+    """A recording as it reads once it is stored."""
+    given = {name: column(name).array(entries) for name, entries in fields.items()}
+    derived = {"id": id, "length": len(given["reward"]), "total_reward": float(given["reward"].sum())}
+    attributes = {name: value for name, value in attributes.items() if value is not None}
+    return derived | {"terminated": False, "truncated": False} | given | attributes
+
+
+def as_fields(steps, final_position=None):
+    """The fields of an episode that was given one step at a time."""
+    fields = {name: [step[name] for step in steps] for name in steps[0]}
+    if final_position is not None:
+        fields[POSITION].append(final_position)
+    return fields
+
+
+class Model:
+    def __init__(self):
+        self.recorded = {}
+        self.unflushed = {}
+        self.annotations = defaultdict(dict)  # By name, and then by id.
+        self.tags = {}
+        self.used_ids = set()
+
+    def episode(self, id):
+        return self.recorded[id] | {name: values[id] for name, values in self.annotations.items() if id in values}
+
+    def episodes(self):
+        return [self.episode(id) for id in sorted(self.recorded)]
+
+    def claim(self, id):
+        assert id not in self.used_ids, f"the id {id} was given out before"
+        self.used_ids.add(id)
+
+    def id_of(self, source_key):
+        """The episode that makes a writer skip this key, or None."""
+        holders = (id for id, each in (self.recorded | self.unflushed).items() if each.get("source_key") == source_key)
+        return None if source_key is None else next(holders, None)
+
+    def end(self, episode):
+        self.unflushed[episode["id"]] = episode
+
+    def flush(self):
+        self.recorded |= self.unflushed
+        self.unflushed = {}
+
+    def delete(self, ids):
+        for id in ids:
+            del self.recorded[id]
+
+    def annotate(self, name, values):
+        """Whole values by id. None removes an annotation, which uncovers what was recorded."""
+        for id, value in values.items():
+            if value is None:
+                self.annotations[name].pop(id, None)
+            else:
+                self.annotations[name][id] = value
+
+    def annotate_steps(self, name, values):
+        """Values by id and step. Every other step reads as it did before."""
+        for (id, step), value in values.items():
+            episode = self.episode(id)
+            entries = list(episode.get(name, [column(name).nothing] * axis_length(episode, name)))
+            entries[step] = value
+            self.annotations[name][id] = column(name).array(entries)
+
+    def tag(self, name):
+        self.tags[name] = self.episodes()
+
+    def save_priorities(self, values, tag=None):
+        """Episodes that have been deleted are passed over."""
+        alive = {(id, step): value for (id, step), value in values.items() if id in self.recorded}
+        self.annotate_steps("priority" if tag is None else f"priority@{tag}", alive)
+
+    def priorities(self, tag=None):
+        """By id and step, the stored priorities that a new sampler starts from."""
+        layers = [(self.episodes(), "priority")]
+        if tag is not None:
+            layers = [(self.tags[tag], "priority"), (self.episodes(), f"priority@{tag}")]
+        return {
+            (episode["id"], step): value
+            for episodes, name in layers
+            for episode in episodes
+            for step, value in enumerate(episode.get(name, ()))
+            if not np.isnan(value)
+        }
