@@ -13,7 +13,7 @@ from rollstore.read.snapshot import Snapshot
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import Field
 from rollstore.storage import tags, upkeep
-from rollstore.storage.backends.bucket import home_at
+from rollstore.storage.backends.bucket import backend_at
 from rollstore.storage.database import Database
 from rollstore.storage.rows import Index
 from rollstore.storage.verify import Damage, verify
@@ -37,7 +37,7 @@ def open(
     version: a tag. The store is then as it was when tagged, and read-only.
     storage_options: for S3, as Lance takes them, in place of the AWS variables.
     """
-    return Store(Database(home_at(path, storage_options), create and version is None), version)
+    return Store(Database(backend_at(path, storage_options), create and version is None), version)
 
 
 class Store:

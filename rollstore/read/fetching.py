@@ -96,8 +96,8 @@ class RemotePages(Pages):
                 0 not in copy.marks[start // BLOCK : -(-stop // BLOCK)].data.tobytes() for start, stop in ranges
             ):
                 files[path] = copy
-            else:
-                lacking.append((path, some[0][0].remote, blocks_of(np.array(ranges))))
+            elif remote := some[0][0].remote:
+                lacking.append((path, remote, blocks_of(np.array(ranges))))
         for first in range(0, len(lacking), _OPEN_FILES):
             with ExitStack() as stack:
                 wanted = []

@@ -1,7 +1,6 @@
 """Image columns: each needed frame is decoded once, straight into the batch."""
 
 import math
-import os
 import threading
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from rollstore import codecs
+from rollstore import codecs, posix
 from rollstore.codecs import container, encoded, pixels
 from rollstore.read import memory
 from rollstore.read.columns import AS_STORED, Column, ImageOptions
@@ -29,10 +28,10 @@ def _pool() -> ThreadPoolExecutor:
 
 @cache
 def _cores() -> int:
-    return min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    return min(8, posix.cores())
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)
+posix.after_fork(_pool.cache_clear)
 
 
 @dataclass(eq=False)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rollstore import posix
 from rollstore.read import faults, memory
 from rollstore.schema.errors import StorageError
 from rollstore.schema.layout import Page
@@ -28,10 +29,10 @@ class File:
         File.mapped += len(self.bytes)
         weakref.finalize(self, File.forget, len(self.bytes))
         is_scarce = File.mapped > memory.allowed() // 2
-        memory.advise(self.bytes, is_scarce)
+        posix.advise(self.bytes, is_scarce)
         if is_scarce and File.mapped - len(self.bytes) <= memory.allowed() // 2:
             for other in list(_files.values()):
-                memory.advise(other.bytes, True)
+                posix.advise(other.bytes, True)
 
     @staticmethod
     def forget(size: int) -> None:

@@ -94,7 +94,7 @@ class Contents:
         new_rows = np.array(shelf.take_rows(arrivals.tolist()), np.int64)
         rows = np.array([shelf.row_of[episode] for episode in wanted.ids.tolist()], np.int64)
         shelf.put_stored(
-            rows, snapshot, wanted.addresses >> 32, None if episodes.folder.is_local else version.origin.lease
+            rows, snapshot, wanted.addresses >> 32, None if episodes.folder.maps_outlive_files else version.origin.lease
         )
         counts = np.abs(shelf.reach[new_rows]).astype(np.int64)
         runs = np.stack([arrivals, new_rows, counts * 0, counts], 1)

@@ -2,9 +2,12 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from rollstore.storage.backends.mirror import Remote
 
 PAGE, OFFSET, COUNT = range(3)
 
@@ -22,7 +25,7 @@ class Page(NamedTuple):
     size: int
     ends: int = -1
     modulus: int = 0
-    remote: Any = None
+    remote: "Remote | None" = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from lance.fragment import FragmentMetadata
 
 from rollstore.schema.arrow import build_column
 from rollstore.schema.errors import StorageError
@@ -15,10 +16,10 @@ from rollstore.storage import upkeep
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import MEDIA_SCHEMA, Database, lease_content
 from rollstore.storage.failures import reported
-from rollstore.storage.table import Fragment, Table
+from rollstore.storage.table import Table
 from rollstore.storage.version import EPISODES, MEDIA
 
-Staged = dict[str, list[Fragment]]  # by table
+Staged = dict[str, list[FragmentMetadata]]  # by table
 
 
 class ChunkRow(NamedTuple):

@@ -5,101 +5,72 @@ This is not Lance's clean-up, which knows nothing of leases and can let a late c
 
 import json
 import math
-import time
-from typing import Any
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import cache
 
 from rollstore.storage import tags
-from rollstore.storage.backends.bucket import Bucket
-from rollstore.storage.backends.s3 import in_parallel
 from rollstore.storage.database import Database
 from rollstore.storage.table import Table, version_of
 
 VERSIONS_KEPT = 16  # for a torn manifest to fall back on, and for other tools, which hold no lease
-# In a bucket a version stays this long after it is replaced, so that a process which has stalled and lost the lock
-# still sees every commit that its own could conflict with.
-FLOOR_SECONDS = 600
 
 
 def is_cluttered(table: Table) -> bool:
-    return len(table.manifests()) >= 2 * VERSIONS_KEPT if table.folder.is_local else table.has_turn_to_clean
+    """Where replaced versions must stay for a while, their number does not tell whether any can go."""
+    return table.has_turn_to_clean if table.folder.replaced_seconds else len(table.manifests()) >= 2 * VERSIONS_KEPT
 
 
 def clean(database: Database, table: Table, keep: int) -> None:
-    """Remove all versions but the newest `keep` and those in use."""
+    """Remove all versions but the newest `keep`, those in use, and those that were replaced too recently."""
+    folder, now = table.folder, table.folder.now()
     table.has_turn_to_clean = False
-    if isinstance(database.folder, Bucket):
-        _clean_bucket(database, database.folder, table, keep)
-    else:
-        _clean_folder(database, table, keep)
+    files_at = cache(lambda version: {f"{table.home}/{name}" for name in table.at(version).files})
 
+    def files(versions: Iterable[int]) -> set[str]:
+        return set().union(*folder.each(files_at, versions))
 
-def _in_use(database: Database, table: Table) -> tuple[set[int], list[dict[str, Any]]]:
-    """The versions that leases and tags name, and the leases. Call with the commit lock held."""
-    leases = [json.loads(lease) for lease in database.folder.leases()]
-    pinned = [lease.get("versions", {}) for lease in leases] + list(tags.read(database).values())
-    theirs = {tag["version"] for tag in table.latest().dataset.tags.list().values()}
-    return theirs | {versions[table.name] for versions in pinned if table.name in versions}, leases
-
-
-def _orphaned_before(database: Database, now: float, leases: list[dict[str, Any]]) -> float:
-    """A file that no version has, and that is older than this, will never be committed."""
-    return min([now, *(lease.get("since") or now for lease in leases)]) - database.folder.orphan_seconds
-
-
-def _stale_transactions(table: Table, kept: set[int], before: float = math.inf) -> list[str]:
-    names = {name: name.partition("-")[0] for name in table.folder.names(f"{table.home}/_transactions")}
-    made = {name: int(read) + 1 if read.isdigit() else -1 for name, read in names.items()}
-    return [f"_transactions/{name}" for name, version in made.items() if version not in kept and version < before]
-
-
-def _clean_folder(database: Database, table: Table, keep: int) -> None:
-    folder = database.folder
-    files = {number: table.at(number).files for number in table.manifests()}  # the slow part, outside the lock
-    with folder.lock():
-        manifests, (pinned, leases) = table.manifests(), _in_use(database, table)
-        kept = {*sorted(manifests)[-keep:], *pinned} & manifests.keys()
-        needed = set().union(*(files[number] if number in files else table.at(number).files for number in kept))
-        dropped = set().union(*(files.get(number) or () for number in manifests.keys() - kept))
+    files(_versions(table, now)[1])  # This is the slow part, so it is cached before the lock is taken.
+    with ExitStack() as lock:
+        lock.enter_context(folder.lock())
+        manifests, settled = _versions(table, now)
+        leases = [json.loads(lease) for lease in folder.leases()]
+        pinned = _pinned(database, table, [lease.get("versions", {}) for lease in leases]) & manifests.keys()
+        # A file that no version has is a dead writer's, or is about to be committed by a live one.
+        orphaned_before = min([now, *(lease.get("since") or now for lease in leases)]) - folder.orphan_seconds
+        if folder.lock_can_lapse:
+            lock.close()  # Ages keep the rest safe: later leases name versions that stay, and commits refuse old files.
+        elif keep == 1 and not any("chunk" in lease for lease in leases):
+            orphaned_before = math.inf  # There is no live writer.
+        oldest_kept = min(max(settled), *sorted(manifests)[-keep:])
+        dropped = {version for version in settled if version < oldest_kept} - pinned
+        # A file is in an unbroken run of versions, so an old one that a recent version has is in a settled one too.
+        needed = files({*settled, *pinned, max(manifests)} - dropped)
+        unused = files(dropped) - needed
+        stored = folder.files(f"{table.home}/data") | folder.files(f"{table.home}/_deletions")
+        orphans = {name for name, entry in stored.items() if entry.modified < orphaned_before} - needed - unused
         table.sync_latest()
-        for number in sorted(manifests.keys() - kept):
-            folder.remove(manifests[number])
-        folder.sync([f"{table.home}/_versions"])
-        # A file that no version ever had is a dead writer's, or is about to be committed by a live one.
-        is_quiet = keep == 1 and not any("chunk" in lease for lease in leases)
-        before = math.inf if is_quiet else _orphaned_before(database, time.time(), leases)
-        doomed = []
-        for place in ("data", "_deletions"):
-            for name in set(folder.names(f"{table.home}/{place}")):
-                if (path := f"{place}/{name}") in needed:
-                    continue
-                if path in dropped:
-                    doomed.append(path)
-                elif (entry := folder.stat(f"{table.home}/{path}")) and entry.modified < before:
-                    folder.remove(f"{table.home}/{path}")  # under the lock, so a commit of it would fail and retry
-        doomed += _stale_transactions(table, kept)
-    for path in doomed:
-        folder.remove(f"{table.home}/{path}")
+        folder.each(folder.remove, [manifests[version] for version in sorted(dropped)])
+        folder.sync([table.versions])
+        folder.each(folder.remove, orphans)  # A writer that commits one of these next will fail, and write it again.
+        for name in folder.names(f"{table.home}/_transactions"):
+            read_version = name.partition("-")[0]
+            version = int(read_version) + 1 if read_version.isdigit() else -1
+            if version < oldest_kept and version not in pinned:
+                unused.add(f"{table.home}/_transactions/{name}")
+    folder.each(folder.remove, unused)
 
 
-def _clean_bucket(database: Database, bucket: Bucket, table: Table, keep: int) -> None:
-    """Nothing here relies on the lock once leases and tags are read: later ones can only name versions that stay."""
-    listed = bucket.files(f"{table.home}/_versions")
-    manifests = {number: name for name in listed if (number := version_of(name)) is not None}
-    with bucket.lock():
-        (pinned, leases), now = _in_use(database, table), bucket.now()
-    pinned &= manifests.keys()
-    numbers = sorted(manifests)
-    settled = [number for number in numbers if listed[manifests[number]].modified < now - FLOOR_SECONDS]
-    first = min(max(settled, default=numbers[0]), numbers[-keep:][0])  # it and all later ones stay
-    dropped = [number for number in numbers if number < first and number not in pinned]
-    # A file is in an unbroken run of versions. So one that is old, and is in any from `first` on, is in `first`.
-    needed: set[str] = set().union(*in_parallel(lambda number: table.at(number).files, {first, numbers[-1], *pinned}))
-    doomed = set().union(*in_parallel(lambda number: table.at(number).files, dropped))
-    before = _orphaned_before(database, now, leases)
-    for place in ("data", "_deletions"):
-        for name, entry in bucket.files(f"{table.home}/{place}").items():
-            if entry.modified < before:
-                doomed.add(name.removeprefix(f"{table.home}/"))
-    in_parallel(bucket.remove, [manifests[number] for number in dropped])
-    doomed = (doomed - needed).union(_stale_transactions(table, pinned, first))
-    in_parallel(bucket.remove, [f"{table.home}/{path}" for path in doomed])
+def _versions(table: Table, now: float) -> tuple[dict[int, str], list[int]]:
+    """Each version's manifest, and the settled versions: those up to the last that is `replaced_seconds` old."""
+    listed, wait = table.folder.files(table.versions), table.folder.replaced_seconds
+    manifests = {version: name for name in listed if (version := version_of(name)) is not None}
+    old = (version for version, name in manifests.items() if not wait or listed[name].modified < now - wait)
+    last = max(old, default=min(manifests))
+    return manifests, [version for version in manifests if version <= last]
+
+
+def _pinned(database: Database, table: Table, leased: list[dict[str, int]]) -> set[int]:
+    """The versions that leases, the store's tags and Lance's own tags name."""
+    ours = {versions[table.name] for versions in (*leased, *tags.read(database).values()) if table.name in versions}
+    return ours | {tag["version"] for tag in table.latest().dataset.tags.list().values()}

@@ -16,10 +16,9 @@ from rollstore.schema import names
 from rollstore.schema.errors import InputError, StorageError
 from rollstore.schema.field import BUILTIN, CHECKSUM, EPISODE, ID, Spec
 from rollstore.schema.values import to_json
-from rollstore.storage.backends.bucket import Home
-from rollstore.storage.backends.folder import HOME
+from rollstore.storage.backends.base import HOME, Backend, Lease
 from rollstore.storage.failures import reported
-from rollstore.storage.origin import Lease, Origin
+from rollstore.storage.origin import Origin
 from rollstore.storage.table import Table
 from rollstore.storage.version import ANNOTATION, EPISODES, MEDIA, Version
 
@@ -52,7 +51,7 @@ def _stamped(counters: Mapping[str, int]) -> bytes:
 
 
 class Database:
-    def __init__(self, folder: Home, create: bool = False) -> None:
+    def __init__(self, folder: Backend, create: bool = False) -> None:
         self.folder = folder
         self.tag: str | None = None
         self._pinned: dict[str, int] | None = None
@@ -109,7 +108,8 @@ class Database:
     def tables(self) -> list[Table]:
         found = [name.removesuffix(".lance") for name in self.folder.names() if name.endswith(".lance")]
         annotations = (self.table(name) for name in found if name.startswith(ANNOTATION))
-        return [self.episodes, self.media, *(each for each in annotations if self.folder.is_local or each.exists())]
+        # A table without a manifest is still being created, unless files can tear: then it is damaged, and must fail.
+        return [self.episodes, self.media, *(each for each in annotations if self.folder.can_tear or each.exists())]
 
     def version(self, pinned: Mapping[str, int] | None = None) -> Version:
         """The given version of every table. By default those of the tag, or else the latest."""

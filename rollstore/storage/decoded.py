@@ -2,12 +2,13 @@
 
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 
+from rollstore import posix
 from rollstore.schema.arrow import is_present, leaves
 from rollstore.schema.errors import StorageError
 from rollstore.schema.layout import Layout, Page
@@ -15,10 +16,10 @@ from rollstore.storage import cache
 from rollstore.storage.pages import locate_rows
 
 
-def cached_column(key: str, field: pa.Field, read: Callable[[], Iterator[pa.Array]]) -> Layout:
-    """The layout of the rows that `read` yields. `key` must differ whenever they do."""
+def cached_column(key: str, field: pa.Field, arrays: Iterator[pa.Array]) -> Layout:
+    """The layout of the rows of `arrays`, which are read only if they are not cached. `key` must identify them."""
     path = os.path.join(cache.folder(), cache.name_of(key) + cache.DECODED)
-    with suppress(OSError, pa.ArrowInvalid):  # not there yet, or torn
+    with suppress(OSError, pa.ArrowInvalid):  # The file is not there yet, or is torn.
         os.utime(path)
         return _locate(path)
     os.makedirs(cache.folder(), 0o700, exist_ok=True)
@@ -27,10 +28,10 @@ def cached_column(key: str, field: pa.Field, read: Callable[[], Iterator[pa.Arra
     try:
         with open(scratch, "wb") as file:
             with pa.ipc.new_file(file, schema) as writer:
-                for array in read():
+                for array in arrays:
                     writer.write_batch(pa.record_batch([_plain(field.name, array)], schema=schema))
             file.flush()
-            os.fsync(file.fileno())
+            posix.sync(file.fileno())
         cache.make_room(os.path.getsize(scratch))
         os.replace(scratch, path)
     finally:

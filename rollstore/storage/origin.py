@@ -2,10 +2,7 @@
 
 from typing import NamedTuple
 
-from rollstore.storage.backends import claims, folder
-from rollstore.storage.backends.bucket import Home
-
-Lease = folder.Lease | claims.Lease
+from rollstore.storage.backends.base import Backend, Lease
 
 
 class Origin(NamedTuple):
@@ -13,7 +10,7 @@ class Origin(NamedTuple):
     versions: the version of each table. Clean-up spares their files while the lease lives.
     """
 
-    folder: Home
+    folder: Backend
     tag: str | None
     versions: dict[str, int]
     lease: Lease | None

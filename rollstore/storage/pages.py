@@ -3,111 +3,56 @@
 Only encodings that are recognised in full are mapped. Anything else is `None` here and goes through the cache.
 """
 
-import re
-import threading
-from collections import OrderedDict
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
-from lance.file import LanceFileReader
+from lance.fragment import FragmentMetadata
 
+from rollstore import posix
 from rollstore.schema.errors import StorageError
 from rollstore.schema.layout import COUNT, OFFSET, PAGE, Layout, Page, starts_of
-from rollstore.storage.backends.bucket import Home
-
-_NOISE = re.compile(r"ArrayEncoding|array_encoding|Some|[^\w]+")
-_FLAT = r"Flat Flat bits_per_value {} buffer Buffer buffer_index {} buffer_type Page compression None"
-_NO_NULLS = "Nullable Nullable nullability NoNulls NoNull values "
-_OFFSETS = _NO_NULLS + _FLAT.format(64, 0)
-_VECTOR = _NO_NULLS + r"FixedSizeList FixedSizeList dimension (\d+) has_validity false items "
-_VALUES = re.compile(f"(?:{_VECTOR})?" + _NO_NULLS + _FLAT.format("(8|16|32|64)", 0))
-_LIST = re.compile(rf"List List offsets {_OFFSETS} null_offset_adjustment (\d+) num_items (\d+)")
-_BYTES = re.compile(rf"Binary Binary indices {_OFFSETS} bytes {_FLAT.format(8, 1)} null_adjustment (\d+)")
-_ALL_NULL = "Nullable Nullable nullability AllNulls AllNull"
-
-_FOOTERS_KEPT = 4096
+from rollstore.storage.backends.base import Backend
+from rollstore.storage.footer import StoredPage, read_columns
 
 
-@dataclass(frozen=True)
-class _Stored:
-    """One page as the footer describes it: its encoding in plain words, and its buffers' positions and sizes."""
-
-    encoding: str
-    buffers: tuple[tuple[int, int], ...]
-
-
-_footers: OrderedDict[str, list[list[_Stored]]] = OrderedDict()
-_encodings: dict[str, str] = {}
-_footers_lock = threading.Lock()
-
-
-def _footer(path: str, options: dict[str, str] | None) -> list[list[_Stored]]:
-    """The pages of each column. Data files never change, so recent ones are remembered."""
-    known = _footers.get(path)
-    columns = None if known else LanceFileReader(path, storage_options=options).metadata().columns
-    with _footers_lock:
-        _footers[path] = footer = known or [[_describe(page) for page in column.pages] for column in columns or ()]
-        _footers.move_to_end(path)
-        if len(_footers) > _FOOTERS_KEPT:
-            _footers.popitem(last=False)
-    return footer
-
-
-def _describe(page: Any) -> _Stored:
-    text = page.encoding
-    if len(_encodings) > 1000:
-        _encodings.clear()
-    if text not in _encodings:
-        _encodings[text] = " ".join(_NOISE.sub(" ", text).split())
-    return _Stored(_encodings[text], tuple((buffer.position, buffer.size) for buffer in page.buffers))
-
-
-def map_column(folder: Home, table: str, fragment: Any, field_ids: list[int], kind: pa.DataType) -> Layout | None:
-    """The layout of a column's physical rows in one fragment.
-
-    field_ids: Lance's id of the column and, for a list, of its items.
-    """
+def map_column(
+    folder: Backend, table: str, fragment: FragmentMetadata, ids: list[int], kind: pa.DataType
+) -> Layout | None:
+    """The layout of a column's physical rows in one fragment. ids: Lance's for the column and for a list's items."""
     if fragment.overlays:
         return None
-    file = next((file for file in fragment.files if field_ids[-1] in file.fields), None)
+    file = next((file for file in fragment.files if ids[-1] in file.fields), None)
     if file is None:
         return Layout.absent(fragment.physical_rows)
-    if (file.file_major_version, file.file_minor_version) != (2, 0) or getattr(file, "base_id", None) is not None:
+    if (file.file_major_version, file.file_minor_version) != (2, 0) or file.base_id is not None:
         return None
     name = f"{table}/data/{file.path}"
-    path, size = folder.path(name), 0 if folder.is_local else file.file_size_bytes
-    if not size:
-        if (entry := folder.stat(name)) is None:
-            raise StorageError(f"{path} is missing; run `rollstore verify`")
-        size = entry.size
-    whole = Page(path, 0, 0, size, remote=folder.remote(name, size))
-    if file.file_size_bytes and size != file.file_size_bytes:
-        raise StorageError(
-            f"{path} is damaged: it has {size} bytes, not {file.file_size_bytes}; run `rollstore verify`"
-        )
-    footer = _footer(path, folder.options)
-    columns = [footer[file.column_indices[file.fields.index(field)]] for field in field_ids]
-    if any(position + length > size for column in columns for page in column for position, length in page.buffers):
-        raise StorageError(f"{path} is damaged: a page lies beyond its end; run `rollstore verify`")
+    size = file.file_size_bytes or (entry.size if (entry := folder.stat(name)) else 0)
+    whole = Page(folder.path(name), 0, 0, size, remote=folder.remote(name, size))
+    try:
+        indices = [file.column_indices[file.fields.index(field)] for field in ids]
+        return _map_pages(whole, read_columns(partial(_read, whole), size, indices), kind, fragment.physical_rows)
+    except ValueError as error:
+        raise StorageError(f"{whole.path} is damaged: {error}; run `rollstore verify`") from None
 
+
+def _map_pages(file: Page, columns: list[list[StoredPage]], kind: pa.DataType, rows: int) -> Layout | None:
     is_list = len(columns) > 1
-    pages = _leaf_pages(whole, columns[-1], kind.value_type if is_list else kind)
-    if pages is None:
-        return None
-    extents = _list_extents(whole, columns[0]) if is_list else _scalar_extents(pages)
-    if extents is None:
-        return None
-    counts, null = extents
-    if is_list and any(
-        page.ends >= 0 and _read_ends(page, page.ends, page.entries).max() >= page.modulus for page in pages
+    pages = _leaf_pages(file, columns[-1], entry_bytes(kind.value_type if is_list else kind))
+    if pages is None or any(
+        page.encoding.kind not in ("list" if is_list else "binary", "nulls") for page in columns[0]
     ):
-        return None  # NULL text inside a list
-    if len(counts) != fragment.physical_rows or counts.min() < 0 or counts.sum() != sum(page.entries for page in pages):
-        if any(page.encoding == _ALL_NULL for page in columns[-1]):
-            return None
-        raise StorageError(f"{path} is damaged: its row lengths do not match its values; run `rollstore verify`")
+        return None
+    if sum(page.rows for page in columns[0]) != rows:
+        raise ValueError("its pages do not have the rows that the manifest lists")
+    counts, null = map(np.concatenate, zip(*(_extents(file, page) for page in columns[0]), strict=True))
+    if is_list and any(page.encoding.kind == "binary" and _extents(file, page)[1].any() for page in columns[1]):
+        return None  # There is NULL text inside a list.
+    if len(counts) != rows or counts.min() < 0 or counts.sum() != sum(page.entries for page in pages):
+        if any(page.encoding.kind == "nulls" for page in columns[-1]):
+            return None  # There are NULL values inside a list.
+        raise ValueError("its row lengths do not match its values")
     return locate_rows(pages, counts, null)
 
 
@@ -124,21 +69,15 @@ def locate_rows(pages: list[Page], counts: np.ndarray, null: np.ndarray) -> Layo
     return Layout(pages, rows)
 
 
-def _leaf_pages(file: Page, column: list[_Stored], kind: pa.DataType) -> list[Page] | None:
+def _leaf_pages(file: Page, column: list[StoredPage], width: int) -> list[Page] | None:
     pages = []
-    for page in column:
-        if page.encoding == _ALL_NULL:
-            continue  # the page of rows that are all empty; if it does hold NULLs, the counts will not add up
-        if match := _BYTES.fullmatch(page.encoding):
-            (ends, ends_size), (position, size) = page.buffers
-            pages.append(Page(file.path, ends_size // 8, position, size, ends, int(match[1]), file.remote))
-        elif match := _VALUES.fullmatch(page.encoding):
-            width = int(match[1] or 1) * int(match[2]) // 8
-            ((position, size),) = page.buffers
-            if width != entry_bytes(kind) or size % width:
-                return None
-            pages.append(Page(file.path, size // width, position, size, remote=file.remote))
-        else:
+    for encoding, _, buffers in column:
+        if encoding.kind == "binary" and not width:
+            (ends, ends_size), (position, size) = buffers
+            pages.append(Page(file.path, ends_size // 8, position, size, ends, encoding.modulus, file.remote))
+        elif encoding.kind == "values" and encoding.width == width and buffers[0][1] % width == 0:
+            pages.append(Page(file.path, buffers[0][1] // width, *buffers[0], remote=file.remote))
+        elif encoding.kind != "nulls":  # Lance also writes such a page for lists that are all empty.
             return None
     return [page for page in pages if page.entries]
 
@@ -150,27 +89,24 @@ def entry_bytes(kind: pa.DataType) -> int:
     return int(kind.bit_width) // 8 if pa.types.is_primitive(kind) else 0
 
 
-def _read_ends(file: Page, position: int, count: int) -> np.ndarray:
+def _read(file: Page, position: int, size: int) -> bytes:
+    if not 0 <= position <= file.size - size:
+        raise ValueError("its footer points outside it")
     if file.remote:
-        return np.frombuffer(file.remote.read(position, position + 8 * count), np.int64)
-    return np.fromfile(file.path, np.int64, count, offset=position)
+        return file.remote.read(position, position + size)
+    with open(file.path, "rb", buffering=0) as opened:
+        content = posix.read_at(opened.fileno(), size, position)
+    if len(content) < size:
+        raise ValueError("it is cut short")
+    return content
 
 
-def _list_extents(file: Page, column: list[_Stored]) -> tuple[np.ndarray, np.ndarray] | None:
-    counts, null = [], []
-    for page in column:
-        match = _LIST.fullmatch(page.encoding)
-        if match is None:
-            return None
-        position, size = page.buffers[0]
-        ends, modulus = _read_ends(file, position, size // 8), int(match[1])
-        null.append(ends >= modulus)
-        counts.append(np.diff(np.where(null[-1], ends - modulus, ends), prepend=0))
-    return (np.concatenate(counts), np.concatenate(null)) if counts else None
-
-
-def _scalar_extents(pages: list[Page]) -> tuple[np.ndarray, np.ndarray] | None:
-    if not pages or any(page.ends < 0 for page in pages):
-        return None
-    null = np.concatenate([_read_ends(page, page.ends, page.entries) >= page.modulus for page in pages])
-    return np.ones(len(null), np.int64), null
+def _extents(file: Page, page: StoredPage) -> tuple[np.ndarray, np.ndarray]:
+    """How many entries each row of a page has, and whether it is NULL."""
+    if page.encoding.kind == "nulls":
+        return np.zeros(page.rows, np.int64), np.ones(page.rows, bool)
+    ends = np.frombuffer(_read(file, *page.buffers[0]), np.int64)
+    null = ends >= page.encoding.modulus
+    if page.encoding.kind == "binary":
+        return np.ones(len(ends), np.int64), null
+    return np.diff(ends - null * page.encoding.modulus, prepend=0), null

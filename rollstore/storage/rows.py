@@ -1,24 +1,31 @@
 """Reading one version of one table."""
 
 import json
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from lance import FragmentMetadata, LanceDataset
 
 from rollstore.schema.arrow import one_array
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import CHECKSUM, Spec
 from rollstore.schema.layout import PAGE, Layout, find, spans
-from rollstore.storage.backends.bucket import Home
+from rollstore.storage import cache
+from rollstore.storage.backends.base import Backend
 from rollstore.storage.decoded import cached_column
 from rollstore.storage.failures import reported
 from rollstore.storage.pages import map_column
 
 BATCH_BYTES = 16 << 20
+Groups = dict[int, np.ndarray | slice]
+FragmentKey = tuple[int | str, ...]
+_warned: set[tuple[str, str]] = set()
 
 
 class Index(NamedTuple):
@@ -40,7 +47,7 @@ def _sorted(index: Index) -> Index:
     return index if (index.ids[1:] > index.ids[:-1]).all() else index.take(np.argsort(index.ids, kind="stable"))
 
 
-def by_fragment(addresses: np.ndarray) -> dict[int, np.ndarray | slice]:
+def by_fragment(addresses: np.ndarray) -> Groups:
     """Which of the addresses lie in each fragment: as slices where they are together, which is usual and quicker."""
     numbers = np.ascontiguousarray(addresses, "<i8").view("<i4")[1::2]
     edges = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(numbers)] if len(numbers) else [0]
@@ -51,7 +58,7 @@ def by_fragment(addresses: np.ndarray) -> dict[int, np.ndarray | slice]:
     return {number: runs[number] for number in sorted(runs) if number >= 0}
 
 
-def files_of(fragment: Any) -> list[str]:
+def files_of(fragment: FragmentMetadata) -> list[str]:
     """A fragment's files, relative to its table."""
     files = [f"data/{file.path}" for file in fragment.files]
     files += [f"data/{overlay.data_file.path}" for overlay in fragment.overlays or ()]
@@ -61,7 +68,7 @@ def files_of(fragment: Any) -> list[str]:
 class Rows:
     """A table at one version, which never changes. Every table has an int64 column `id`."""
 
-    def __init__(self, folder: Home, home: str, dataset: Any, indexes: dict[tuple[Any, ...], Index]) -> None:
+    def __init__(self, folder: Backend, home: str, dataset: LanceDataset, indexes: dict[FragmentKey, Index]) -> None:
         """indexes: the ids of single fragments, shared between a table's versions so that each is read once."""
         self._indexes = indexes
         self.folder = folder
@@ -84,7 +91,7 @@ class Rows:
         return dict(json.loads(self.dataset.metadata.get("rollstore.facts", "{}")))
 
     @cached_property
-    def fragments(self) -> dict[int, Any]:
+    def fragments(self) -> dict[int, FragmentMetadata]:
         return {fragment.fragment_id: fragment.metadata for fragment in self.dataset.get_fragments()}
 
     @cached_property
@@ -96,7 +103,7 @@ class Rows:
 
     def written(self, name: str, fragments: Collection[int] | None = None) -> bool:
         """Whether any data file has the column. If none has, it is NULL throughout."""
-        ids = set(self._field_ids[name])  # from format 2.1 on, a file lists only a list's items
+        ids = set(self._field_ids[name])  # From format 2.1 on, a file names only a list's items.
         chosen = (self.fragments[number] for number in (self.fragments if fragments is None else fragments))
         return any(part.overlays or any(ids.intersection(file.fields) for file in part.files) for part in chosen)
 
@@ -114,16 +121,17 @@ class Rows:
         with reported(f"read {self.uri}"):
             for field in self.schema:
                 if pa.types.is_large_list(field.type) or field.type in (pa.large_string(), pa.large_binary()):
-                    map_column(
-                        self.folder, self.home, self.fragments[fragment], self._field_ids[field.name], field.type
-                    )
+                    self._map(fragment, field)
+
+    def _map(self, fragment: int, field: pa.Field) -> Layout | None:
+        return map_column(self.folder, self.home, self.fragments[fragment], self._field_ids[field.name], field.type)
 
     @cached_property
     def files(self) -> set[str]:
         return {name for fragment in self.fragments.values() for name in files_of(fragment)}
 
     @cached_property
-    def keys(self) -> dict[int, tuple[Any, ...]]:
+    def keys(self) -> dict[int, FragmentKey]:
         """For each fragment, something that changes whenever its rows do."""
         return {number: (number, *files_of(fragment)) for number, fragment in self.fragments.items()}
 
@@ -160,9 +168,7 @@ class Rows:
         if not fragments:
             return Index(np.zeros(0, np.int64), np.zeros(0, np.int64))
         with self._reading(fragments):
-            chosen = [self.dataset.get_fragment(number) for number in fragments]
-            scanner = self.dataset.scanner(columns=["id"], fragments=chosen, with_row_address=True, batch_size=1 << 16)
-            table = scanner.to_table()
+            table = self._scan(fragments, ["id"])
         return _sorted(Index(table["id"].to_numpy(), table["_rowaddr"].to_numpy().view(np.int64)))
 
     @contextmanager
@@ -185,25 +191,42 @@ class Rows:
             return self.take(addresses[found], columns).take(pa.array(np.cumsum(found) - 1, mask=~found))
         if not len(addresses):
             return schema.empty_table()
-        numbers = list(by_fragment(addresses))
-        stored = [name for name in columns if self.written(name, numbers)]
-        with self._reading(numbers):
-            quoted = {f"c{at}": f"`{name}`" for at, name in enumerate(stored)}
-            if not stored:
-                table = pa.table({})
-            elif len(addresses) > 0.8 * sum(self.fragments[number].physical_rows for number in numbers):
-                table = self._scan(numbers, quoted, addresses)
-            else:
-                table = self.dataset._take_rows(addresses.tolist(), columns=quoted)
-        values = dict(zip(stored, table.columns, strict=False))
+        groups = by_fragment(addresses)
+        stored = {name: f"`{name}`" for name in columns if self.written(name, groups)}
+        with self._reading(groups):
+            taken = self._take_stored(addresses, groups, list(stored.values())).columns if stored else []
+        values = dict(zip(stored, taken, strict=False))
         arrays = [values.get(field.name, pa.nulls(len(addresses), field.type)) for field in schema]
         return pa.Table.from_arrays(arrays, schema=schema)
 
-    def _scan(self, fragments: list[int], columns: dict[str, str], addresses: np.ndarray) -> pa.Table:
+    def _take_stored(self, addresses: np.ndarray, groups: Groups, columns: list[str]) -> pa.Table:
+        if len(addresses) > 0.8 * sum(self.fragments[number].physical_rows for number in groups):
+            table = self._scan(groups, columns)
+            scanned = table["_rowaddr"].to_numpy().view(np.int64)
+            return table if np.array_equal(scanned, addresses) else table.take(np.searchsorted(scanned, addresses))
+        rows, thinned = addresses & 0xFFFFFFFF, [number for number in groups if self.fragments[number].deletion_file]
+        for number in thinned:  # Lance does not count deleted rows.
+            rows[groups[number]] = np.searchsorted(self._live(number), addresses[groups[number]])
+        if thinned and len(rows) > 100 * len(groups):  # A dataset skips deleted rows far more slowly than a fragment.
+            parts = [self.dataset.get_fragment(each).take(rows[at].tolist(), columns) for each, at in groups.items()]
+            order = np.argsort(addresses >> 32, kind="stable")
+            return pa.concat_tables(parts).take(np.argsort(order, kind="stable"))
+        for number, members in groups.items():
+            rows[members] += self._first_rows[number]
+        return self.dataset.take(rows.tolist(), columns)
+
+    @cached_property
+    def _first_rows(self) -> dict[int, int]:
+        counts = (fragment.num_rows for fragment in self.fragments.values())
+        return dict(zip(self.fragments, accumulate(counts, initial=0), strict=False))
+
+    def _live(self, fragment: int) -> np.ndarray:
+        """The addresses of the rows that are not deleted, in order."""
+        return np.sort(self._fragment_indexes([fragment])[0].addresses, kind="stable")
+
+    def _scan(self, fragments: Collection[int], columns: list[str]) -> pa.Table:
         chosen = [self.dataset.get_fragment(number) for number in fragments]
-        table = self.dataset.scanner(columns, fragments=chosen, with_row_address=True, batch_size=1 << 16).to_table()
-        scanned = table["_rowaddr"].to_numpy().view(np.int64)
-        return table if np.array_equal(scanned, addresses) else table.take(np.searchsorted(scanned, addresses))
+        return self.dataset.scanner(columns, fragments=chosen, with_row_address=True, batch_size=1 << 16).to_table()
 
     def batches(self, addresses: np.ndarray, columns: Sequence[str]) -> Iterator[pa.Table]:
         """`take`, a few MB at a time."""
@@ -225,13 +248,14 @@ class Rows:
         return result
 
     def _fragment_layout(self, name: str, addresses: np.ndarray) -> Layout:
-        number = int(addresses[0] >> 32)
-        fragment, field = self.fragments[number], self.schema.field(name)
-        if mapped := map_column(self.folder, self.home, fragment, self._field_ids[name], field.type):
+        number, field = int(addresses[0] >> 32), self.schema.field(name)
+        if mapped := self._map(number, field):
             return mapped.take(addresses & 0xFFFFFFFF)
-        live = np.sort(self.index_of([number]).addresses)
-        key = json.dumps([self.uri, name, fragment.to_json()], default=str)
-        return cached_column(key, field, partial(self._arrays, name, live)).take(np.searchsorted(live, addresses))
-
-    def _arrays(self, name: str, addresses: np.ndarray) -> Iterator[pa.Array]:
-        return (one_array(table.column(0)) for table in self.batches(addresses, [name]))
+        live = self._live(number)
+        key = json.dumps([self.uri, name, self.fragments[number].to_json()], default=str)
+        layout = cached_column(key, field, (one_array(table.column(0)) for table in self.batches(live, [name])))
+        if (self.uri, name) not in _warned:
+            _warned.add((self.uri, name))
+            message = f"{name!r} in {self.uri} is not stored as plain arrays, so it is decoded into {cache.folder()}"
+            warnings.warn(message, stacklevel=2)
+        return layout.take(np.searchsorted(live, addresses))

@@ -1,7 +1,6 @@
 """Changing one Lance table, durably."""
 
 import os
-import shutil
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,18 +9,16 @@ from typing import Any
 import lance
 import numpy as np
 import pyarrow as pa
-from lance.fragment import write_fragments
+from lance.fragment import FragmentMetadata, write_fragments
 
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
-from rollstore.storage.backends.bucket import Bucket, Home
-from rollstore.storage.backends.folder import HOME, Entry
+from rollstore.storage.backends.base import HOME, Backend, Entry
 from rollstore.storage.failures import reported
-from rollstore.storage.rows import Index, Rows, by_fragment, files_of
+from rollstore.storage.rows import FragmentKey, Index, Rows, by_fragment, files_of
 
 # The last version in which fixed-width values are plain bytes.
 FILE_FORMAT = "2.0"
-Fragment = Any  # lance.FragmentMetadata
 _CLEAN_EVERY = 256
 _NO_ROWS = np.zeros(0, np.int64)
 
@@ -36,50 +33,47 @@ def version_of(manifest: str) -> int | None:
 class Table:
     """Whatever changes the table's version must hold the commit lock. `stage` need not."""
 
-    def __init__(self, folder: Home, name: str) -> None:
+    def __init__(self, folder: Backend, name: str) -> None:
         self.folder = folder
         self.name = name
         self.home = f"{name}.lance"
+        self.versions = f"{self.home}/_versions"
         self.uri = folder.path(self.home)
         self._latest: tuple[object, Rows] | None = None
-        self._indexes: dict[tuple[Any, ...], Index] = {}
-        self.has_turn_to_clean = False  # it falls to whoever commits a round version number
+        self._indexes: dict[FragmentKey, Index] = {}
+        self.has_turn_to_clean = False  # The turn falls to whoever commits a round version number.
 
     def exists(self) -> bool:
         return self._latest is not None or self._newest() is not None
 
     def create(self, schema: pa.Schema) -> None:
-        """Make the table unless it is there. It is built aside and renamed, so a crash leaves none of it."""
-        if self.exists():
-            return
-        if not self.folder.is_local:  # there it is whole with its first manifest
-            options = {"data_storage_version": FILE_FORMAT, "storage_options": self.folder.options}
-            lance.write_dataset(schema.empty_table(), self.uri, **options)
-            return
-        scratch = f"{HOME}/new-table"
-        shutil.rmtree(self.folder.path(scratch), ignore_errors=True)
-        lance.write_dataset(schema.empty_table(), self.folder.path(scratch), data_storage_version=FILE_FORMAT)
-        self.folder.sync([*self.folder.files(scratch), scratch])
-        os.rename(self.folder.path(scratch), self.uri)
-        self.folder.sync([""])
+        if not self.exists():
+            with self.folder.creating(self.home) as uri:
+                lance.write_dataset(schema.empty_table(), uri, **self._write_options())
+
+    def _write_options(self) -> dict[str, Any]:
+        return {"data_storage_version": FILE_FORMAT, "storage_options": self.folder.options}
 
     def manifests(self) -> dict[int, str]:
         """The file of each version that is retained."""
-        names = (f"{self.home}/_versions/{name}" for name in self.folder.names(f"{self.home}/_versions"))
+        names = (f"{self.versions}/{name}" for name in self.folder.names(self.versions))
         return {version: name for name in names if (version := version_of(name)) is not None}
 
     def _newest(self) -> tuple[int, Entry | None] | None:
-        if isinstance(self.folder, Bucket):  # Lance names manifests so that the newest is listed first
-            if (first := self.folder.first(f"{self.home}/_versions")) is None:
+        """The newest version, and what tells its manifest from an earlier one of the same number."""
+        if (first := self.folder.first(self.versions)) is None:
+            return None
+        manifest = f"{self.versions}/{first}"
+        # Lance's names of 20 digits count down, so that the newest is listed first. Its older names count up.
+        if len(first) != 20 + len(".manifest") or (version := version_of(first)) is None:
+            if not (manifests := self.manifests()):
                 return None
-            if len(os.path.basename(first[0])) == len(".manifest") + 20 and (version := version_of(first[0])):
-                return version, None
-        manifests = self.manifests()
-        return (max(manifests), self.folder.stat(manifests[max(manifests)])) if manifests else None
+            version, manifest = max(manifests.items())
+        return version, self.folder.stat(manifest) if self.folder.can_tear else None
 
     def at(self, version: int) -> Rows:
         with reported(f"open version {version} of {self.uri}"):
-            if self._latest and not self.folder.is_local:  # with the connections that it has
+            if self._latest and not self.folder.can_tear:  # This reuses Lance's connections, but also its caches.
                 dataset = self._latest[1].dataset.checkout_version(version)
             else:
                 dataset = lance.dataset(self.uri, version=version, storage_options=self.folder.options)
@@ -96,10 +90,10 @@ class Table:
         try:
             self._latest = known = key, self.at(version)
         except StorageError:
-            if not self.folder.is_local:
+            if not self.folder.can_tear:
                 raise
             if version != max(manifests := self.manifests(), default=version):
-                return self.latest()  # cleaned up while it was being opened
+                return self.latest()  # That version was cleaned up while it was being opened.
             if len(manifests) < 2 or not self._is_torn(manifests[version]):
                 raise
             return self._set_aside(manifests[version], sorted(manifests)[-2])
@@ -116,14 +110,14 @@ class Table:
         try:
             with self.folder.lock():
                 if self.folder.stat(manifest) and self._is_torn(manifest):
-                    aside = f"{HOME}/{self.name}-{os.path.basename(manifest)}.torn"
-                    os.replace(self.folder.path(manifest), self.folder.path(aside))
-                    self.folder.remove(f"{self.home}/_versions/latest_version_hint.json")
-        except OSError:  # read-only
+                    self.folder.copy(manifest, f"{HOME}/{self.name}-{os.path.basename(manifest)}.torn")
+                    self.folder.remove(manifest)
+                    self.folder.remove(f"{self.versions}/latest_version_hint.json")
+        except OSError:  # The store is read-only.
             return rows
         return self.latest()
 
-    def stage(self, data: pa.Table | pa.RecordBatchReader, rows: Rows | None = None) -> list[Fragment]:
+    def stage(self, data: pa.Table | pa.RecordBatchReader, rows: Rows | None = None) -> list[FragmentMetadata]:
         """Write and sync data files, which no reader sees until they are committed."""
         with reported(f"write to {self.uri}"):
             dataset = (rows or self.latest()).dataset
@@ -131,21 +125,21 @@ class Table:
             self._sync_files(fragments)
             return list(fragments)
 
-    def unstage(self, fragments: Sequence[Fragment]) -> None:
-        """Remove the files of a commit that failed. In a bucket it could yet arrive, so they are left to age."""
-        if self.folder.is_local:
+    def unstage(self, fragments: Sequence[FragmentMetadata]) -> None:
+        """Remove the files of a commit that failed. If it could yet arrive, they are left for clean-up."""
+        if not self.folder.lock_can_lapse:
             with self.folder.lock():
                 used = set().union(*(self.at(version).files for version in self.manifests()))
                 for file in {file for fragment in fragments for file in files_of(fragment)} - used:
                     self.folder.remove(f"{self.home}/{file}")
 
-    def _sync_files(self, fragments: Sequence[Fragment]) -> None:
+    def _sync_files(self, fragments: Sequence[FragmentMetadata]) -> None:
         if files := [f"{self.home}/data/{file.path}" for fragment in fragments for file in fragment.files]:
             self.folder.sync([*files, self.home])
 
     def commit(
         self,
-        add: Sequence[Fragment] = (),
+        add: Sequence[FragmentMetadata] = (),
         drop: Iterable[int] = (),
         delete: np.ndarray = _NO_ROWS,
         since: float | None = None,
@@ -157,8 +151,8 @@ class Table:
         with reported(f"commit to {self.uri}"), self.folder.lock():
             dataset = self.latest().dataset
             files = [f"{self.home}/data/{file.path}" for fragment in add for file in fragment.files]
-            # In a bucket, a clean-up that has stalled could still remove a file that was old when it looked.
-            oldest = 0 if self.folder.is_local else (since or time.time()) - self.folder.orphan_seconds / 2
+            # A clean-up that has lost its lock could still remove a file that was old when it looked.
+            oldest = (since or time.time()) - self.folder.orphan_seconds / 2 if self.folder.lock_can_lapse else 0
             for file, entry in zip(files, self.folder.each(self.folder.stat, files), strict=True):
                 if not entry or entry.modified < oldest:
                     raise StorageError(f"cannot commit to {self.uri}: {file} waited so long that it was cleaned up")
@@ -177,7 +171,9 @@ class Table:
         if len(doubles := addresses[:-1][ids[:-1] == ids[1:]]):
             self._commit(rows.dataset, self._operation(rows.dataset, (), (), doubles))
 
-    def _operation(self, dataset: Any, add: Sequence[Fragment], drop: Iterable[int], delete: np.ndarray) -> Any:
+    def _operation(
+        self, dataset: lance.LanceDataset, add: Sequence[FragmentMetadata], drop: Iterable[int], delete: np.ndarray
+    ) -> lance.LanceOperation.BaseOperation:
         removed, updated = list(drop), []
         for number, members in by_fragment(delete).items():
             left = dataset.get_fragment(number).delete_rows((delete[members] & 0xFFFFFFFF).tolist())
@@ -190,7 +186,7 @@ class Table:
             return lance.LanceOperation.Update(removed, updated, list(add))
         return lance.LanceOperation.Append(list(add))
 
-    def _commit(self, dataset: Any, operation: Any) -> int:
+    def _commit(self, dataset: lance.LanceDataset, operation: lance.LanceOperation.BaseOperation) -> int:
         options = {"read_version": dataset.version, "storage_options": self.folder.options}
         self._published(dataset := lance.LanceDataset.commit(dataset, operation, **options))
         return int(dataset.version)
@@ -207,8 +203,7 @@ class Table:
         """One new version that holds `data` alone, in its schema."""
         with reported(f"write to {self.uri}"), self.folder.lock():
             dataset = self.latest().dataset
-            options = {"data_storage_version": FILE_FORMAT, "storage_options": self.folder.options}
-            fragments = write_fragments(data, self.uri, mode="overwrite", **options)
+            fragments = write_fragments(data, self.uri, mode="overwrite", **self._write_options())
             self._sync_files(fragments)
             self.folder.confirm_lock()
             self._commit(dataset, lance.LanceOperation.Overwrite(data.schema, fragments))
@@ -225,15 +220,14 @@ class Table:
             dataset.update_metadata(dict(values))
             self._published(dataset)
 
-    def _published(self, dataset: Any) -> None:
+    def _published(self, dataset: lance.LanceDataset) -> None:
         self.has_turn_to_clean |= dataset.version % _CLEAN_EVERY == 0
         entry = None
-        if self.folder.is_local:
+        if self.folder.can_tear:
             self.folder.sync([manifest := self.manifests()[dataset.version]])
             entry = self.folder.stat(manifest)
         self._latest = (dataset.version, entry), Rows(self.folder, self.home, dataset, self._indexes)
 
     def sync_latest(self) -> None:
-        if self.folder.is_local:
-            manifests = self.manifests()
-            self.folder.sync([manifests[max(manifests)]])
+        if self.folder.can_tear:
+            self.folder.sync([max(self.manifests().items())[1]])

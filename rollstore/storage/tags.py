@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from rollstore.schema.errors import InputError, StorageError, suggest
 from rollstore.schema.values import as_text
-from rollstore.storage.backends.folder import HOME
+from rollstore.storage.backends.base import HOME
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 

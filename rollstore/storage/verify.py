@@ -14,7 +14,7 @@ from rollstore.schema.errors import StorageError
 from rollstore.schema.field import CHECKSUM, OBSERVATION, STEP, Spec
 from rollstore.schema.layout import find, spans, starts_of
 from rollstore.storage import upkeep
-from rollstore.storage.backends.folder import HOME
+from rollstore.storage.backends.base import HOME
 from rollstore.storage.checksums import checksums
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
@@ -177,7 +177,7 @@ def _set_aside(database: Database, check: _Check) -> None:
         touched = {*(bad >> 32).tolist(), *found.unmapped}
         for number in touched | found.lost.keys():
             for file in files_of(found.rows.fragments[number]):
-                folder.keep(f"{table.home}/{file}", f"{aside}/{table.home}/{file}")
+                folder.copy(f"{table.home}/{file}", f"{aside}/{table.home}/{file}")
         with folder.lock():
             folder.write(f"{aside}/report.json", json.dumps([asdict(each) for each in check.damage]).encode())
             present = table.latest().fragments.keys()

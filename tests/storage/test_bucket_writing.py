@@ -17,16 +17,16 @@ import numpy as np
 import pytest
 
 import rollstore as rs
-from rollstore.storage import cleanup, table
-from rollstore.storage.backends import claims
+from rollstore.storage import table
+from rollstore.storage.backends import s3_locks
 from rollstore.storage.backends.bucket import Bucket
 from tests import services
 from tests.support import Server, assert_holds, cli, environment, fill, random_store
 
 WRITER = """
 import itertools, sys, numpy as np, rollstore as rs
-from rollstore.storage.backends import claims
-claims.LOCK_SECONDS = 6
+from rollstore.storage.backends import s3_locks
+s3_locks.LOCK_SECONDS = 6
 number, count = int(sys.argv[2]), int(sys.argv[3])
 with rs.open(sys.argv[1], create=True).writer() as writer:
     for turn in itertools.islice(itertools.count(), count or None):
@@ -80,17 +80,17 @@ def test_four_writers_create_and_append_at_once_and_one_is_killed(s3):
 
 
 def test_a_writer_that_stalls_and_loses_its_lock_loses_and_doubles_nothing(s3, monkeypatch):
-    monkeypatch.setattr(claims, "LOCK_SECONDS", 2)
-    monkeypatch.setattr(cleanup, "FLOOR_SECONDS", -5)  # the worst case: every version it knew of is gone
+    monkeypatch.setattr(s3_locks, "LOCK_SECONDS", 2)
+    monkeypatch.setattr(Bucket, "replaced_seconds", -5)  # the worst case: every version it knew of is gone
     store, commit, stalls = rs.open(s3.new_uri(), create=True), table.lance.LanceDataset.commit, []
 
     def stalling(*arguments, **options):
         if not stalls:
             stalls.append(lock := store._database.folder._lock("commit"))
             with lock._writing:  # so that it is not renewed
-                code = "import sys, rollstore as rs; from rollstore.storage import cleanup\n"
-                code += "from rollstore.storage.backends import claims\n"
-                code += "claims.LOCK_SECONDS, cleanup.FLOOR_SECONDS = 2, -5; store = rs.open(sys.argv[1])\n"
+                code = "import sys, rollstore as rs; from rollstore.storage.backends.bucket import Bucket\n"
+                code += "from rollstore.storage.backends import s3_locks\n"
+                code += "s3_locks.LOCK_SECONDS, Bucket.replaced_seconds = 2, -5; store = rs.open(sys.argv[1])\n"
                 code += "for at in range(3):\n with store.writer() as writer: writer.add({'action': [at]})\n"
                 subprocess.run([sys.executable, "-c", code + "store.compact()", store.path], check=True)
         return commit(*arguments, **options)
@@ -147,7 +147,7 @@ def test_clean_up_waits_for_the_age_floor_and_spares_tags_and_snapshots(s3, buck
     bucket.compact()
     assert before.keys() <= s3.objects(bucket.path + "/episodes.lance").keys()
 
-    monkeypatch.setattr(cleanup, "FLOOR_SECONDS", -5)
+    monkeypatch.setattr(Bucket, "replaced_seconds", -5)
     assert bucket.compact() > 0
     for snapshot, first in ((rs.open(bucket.path, version="all").select(), 0), (held, 4), (bucket.select(), 9)):
         for episode, expected in zip(snapshot, given[first:], strict=True):
@@ -155,7 +155,7 @@ def test_clean_up_waits_for_the_age_floor_and_spares_tags_and_snapshots(s3, buck
 
     bucket.untag("all")
     s3.client.put_object(Bucket="rollouts", Key=bucket.path.split("/", 3)[3] + "/media.lance/data/x.lance", Body=b"x")
-    monkeypatch.setattr(claims, "LEASE_SECONDS", -5)  # as if the readers had died long ago
+    monkeypatch.setattr(s3_locks, "LEASE_SECONDS", -5)  # as if the readers had died long ago
     bucket.compact()
     assert len([key for key in s3.objects(bucket.path) if "/data/" in key]) == 3
     monkeypatch.setattr(Bucket, "orphan_seconds", -5)
@@ -165,7 +165,7 @@ def test_clean_up_waits_for_the_age_floor_and_spares_tags_and_snapshots(s3, buck
 
 
 def test_writers_clean_up_on_their_own(s3, bucket, monkeypatch):
-    monkeypatch.setattr(cleanup, "FLOOR_SECONDS", -5)
+    monkeypatch.setattr(Bucket, "replaced_seconds", -5)
     monkeypatch.setattr(table, "_CLEAN_EVERY", 8)
     with bucket.writer() as writer:
         for number in range(50):
@@ -178,7 +178,7 @@ def test_writers_clean_up_on_their_own(s3, bucket, monkeypatch):
 def test_a_writer_whose_lease_has_lapsed_does_not_commit(s3, bucket, monkeypatch):
     writer = bucket.writer()
     with monkeypatch.context() as patch:
-        patch.setattr(claims, "LEASE_SECONDS", -5)
+        patch.setattr(s3_locks, "LEASE_SECONDS", -5)
         bucket.compact()
         writer.add({"action": [1]})
         with pytest.raises(rs.StorageError, match="lease has lapsed"):

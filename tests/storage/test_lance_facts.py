@@ -1,5 +1,7 @@
 """What the mapped reader relies on in Lance's files. An upgrade that changes one of these must fail here."""
 
+import warnings
+
 import lance
 import numpy as np
 import pyarrow as pa
@@ -71,6 +73,27 @@ def test_what_cannot_be_mapped_is_decoded_once(store, read_path, cache):
     before = {file: file.stat().st_ino for file in cache.iterdir()}
     assert rs.open(store.path).episode(1)["action"].tolist() == [10, 11, 12, 13]
     assert {file: file.stat().st_ino for file in cache.iterdir()} == before
+
+
+def test_a_column_that_is_decoded_warns_once(store):
+    fill(store, [1])
+    append_foreign_row(store, reward=[[None, 2.0]])
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        for _ in range(2):
+            rs.open(store.path).select()
+    assert [str(each.message).split(" in ")[0] for each in warned] == ["'reward'"]
+
+
+@pytest.mark.parametrize("count", [1, 30, 900, 5000])
+@pytest.mark.parametrize("deleted", ["id < 0", "id % 7 = 0 and id < 2000 or id between 1000 and 1499"])
+def test_rows_are_taken_by_address_in_any_order(store, count, deleted):
+    rows = pa.table({"id": np.arange(3000), "length": np.arange(3000) * 2})
+    rows = rows.cast(pa.schema([episodes_table(store).schema.field(name) for name in rows.column_names]))
+    lance.write_dataset(rows, episodes_table(store), mode="append", max_rows_per_file=500, max_rows_per_group=500)
+    episodes_table(store).delete(deleted)
+    latest = store._database.episodes.latest()
+    ids, addresses = latest.index.take(np.random.default_rng(0).integers(len(latest.index.ids), size=count))
+    assert latest.take(addresses, ["length", "id"]).to_pydict() == {"length": (ids * 2).tolist(), "id": ids.tolist()}
 
 
 def test_thousands_of_data_files_need_few_descriptors_and_level_memory(store):

@@ -11,18 +11,17 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from rollstore.schema.errors import InputError
-from rollstore.storage.backends import claims
-from rollstore.storage.backends.folder import HOME, LEASES, Entry, Folder
+from rollstore.storage.backends import s3_locks
+from rollstore.storage.backends.base import HOME, LEASES, Backend, Entry, Item, Result
+from rollstore.storage.backends.folder import Folder
 from rollstore.storage.backends.mirror import Remote
 from rollstore.storage.backends.s3 import Client, in_parallel
 
 
-class Bucket:
-    """It has the methods of `Folder`."""
-
-    is_local = False
-    maps_outlive_files = False
-    orphan_seconds = 86400
+class Bucket(Backend):
+    can_tear, lock_can_lapse, maps_outlive_files = False, True, False
+    # A process that has stalled and lost the lock must still see every commit that its own could conflict with.
+    replaced_seconds, orphan_seconds = 600, 86400
 
     def __init__(self, uri: str, options: Mapping[str, Any]) -> None:
         # The address is not echoed, in case it has credentials in it.
@@ -34,17 +33,14 @@ class Bucket:
         self.uri, self._prefix = f"s3://{match[1]}{match[2]}", f"{match[2]}/"[1:]
         self._client = Client(match[1], options)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (self.uri, self._client)
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "options"}
 
     @functools.cached_property
     def options(self) -> dict[str, str]:
         return self._client.lance_options
 
-    def path(self, name: str) -> str:
-        return f"{self.uri}/{name}" if name else self.uri
-
-    def each(self, work: Callable[[Any], Any], items: Iterable[Any]) -> Iterable[Any]:
+    def each(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         return in_parallel(work, items)
 
     def remote(self, name: str, size: int) -> Remote:
@@ -59,7 +55,7 @@ class Bucket:
         self._client.put(self._prefix + name, content)
 
     def change(self, name: str, edit: Callable[[bytes | None], bytes | None]) -> None:
-        for pause in claims.pauses():
+        for pause in s3_locks.pauses():
             found = self._client.get(self._prefix + name)
             content = edit(found.content if found else None)
             if content is None or self._client.swap(self._prefix + name, content, found.etag if found else None):
@@ -71,11 +67,9 @@ class Bucket:
         found = {key[len(prefix) :].rstrip("/") for key, _, _ in self._client.list(prefix, Delimiter="/")}
         return sorted(found - {""})
 
-    def first(self, name: str) -> tuple[str, Entry] | None:
-        """The first file below a folder, in one small request."""
-        for key, size, modified in self._client.list(f"{self._prefix}{name}/", PaginationConfig={"PageSize": 1}):
-            return key[len(self._prefix) :], Entry(size, modified)
-        return None
+    def first(self, name: str) -> str | None:
+        listed = self._client.list(prefix := f"{self._prefix}{name}/", PaginationConfig={"PageSize": 1})
+        return next((key.removeprefix(prefix) for key, _, _ in listed), None)
 
     def stat(self, name: str) -> Entry | None:
         found = self._client.head(self._prefix + name)
@@ -88,40 +82,33 @@ class Bucket:
     def remove(self, name: str) -> None:
         self._client.delete(self._prefix + name)
 
-    def keep(self, name: str, copy: str) -> None:
+    def copy(self, name: str, to: str) -> None:
         if self.stat(name):
-            self._client.copy(self._prefix + name, self._prefix + copy)
+            self._client.copy(self._prefix + name, self._prefix + to)
 
-    def sync(self, names: Iterable[str]) -> None:
-        """An object is durable once it is written."""
-
-    def prepare(self) -> None:
-        """A bucket has no folders to make."""
-
-    def _lock(self, name: str) -> claims.Lock:
-        return claims.lock_of(self._client, f"{self._prefix}{HOME}/{name}.lock")
+    def _lock(self, name: str) -> s3_locks.Lock:
+        return s3_locks.lock_of(self._client, f"{self._prefix}{HOME}/{name}.lock")
 
     def lock(self, name: str = "commit", wait: bool = True) -> AbstractContextManager[bool]:
         return self._lock(name).held(math.inf if wait else 0)
 
     def sole(self, name: str) -> AbstractContextManager[bool]:
-        return self._lock(name).held(claims.LOCK_SECONDS + 3)  # by then a dead holder's has lapsed
+        return self._lock(name).held(s3_locks.LOCK_SECONDS + 3)  # By then a dead holder's lock has lapsed.
 
     def confirm_lock(self) -> None:
         self._lock("commit").confirm()
 
     def now(self) -> float:
-        """By the server's clock. Call with the commit lock held."""
         found = self._client.get(f"{self._prefix}{HOME}/commit.lock")
         return found.now if found else 0
 
-    def lease(self, content: bytes) -> claims.Lease:
-        return claims.Lease(self._client, f"{self._prefix}{LEASES}/{uuid.uuid4().hex}", content)
+    def lease(self, content: bytes) -> s3_locks.ObjectLease:
+        return s3_locks.ObjectLease(self._client, f"{self._prefix}{LEASES}/{uuid.uuid4().hex}", content)
 
     def leases(self) -> list[bytes]:
         def content(name: str) -> bytes | None:
             found = self._client.get(key := f"{self._prefix}{LEASES}/{name}")
-            if found and found.now - found.modified > claims.LEASE_SECONDS:
+            if found and found.now - found.modified > s3_locks.LEASE_SECONDS:
                 self._client.delete(key)
                 return None
             return found.content if found else None
@@ -129,20 +116,11 @@ class Bucket:
         return [found for found in in_parallel(content, self.names(LEASES)) if found]
 
 
-def _restored(uri: str, client: Client) -> Bucket:
-    bucket = Bucket(uri, {})
-    bucket._client = client
-    return bucket
-
-
-Home = Folder | Bucket
-
-
 def is_url(path: object) -> bool:
     return isinstance(path, str) and re.match(r"[A-Za-z][\w+]*://", path) is not None
 
 
-def home_at(path: str | os.PathLike[str], options: Mapping[str, Any] | None) -> Home:
+def backend_at(path: str | os.PathLike[str], options: Mapping[str, Any] | None) -> Backend:
     if is_url(path):
         return Bucket(str(path), {} if options is None else options)
     if os.fspath(path).startswith("s3:/"):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rollstore import posix
 from rollstore.schema.errors import StorageError
 from rollstore.storage import cache
 from rollstore.storage.backends.s3 import Client, in_parallel
@@ -59,7 +60,7 @@ class Remote(NamedTuple):
     def read(self, start: int, stop: int) -> bytes:
         with self.opened() as file:
             fill([(self, file, blocks_of(np.array([[start, stop]])))])
-            return os.pread(file, stop - start, start)
+            return posix.read_at(file, stop - start, start)
 
 
 def blocks_of(ranges: np.ndarray) -> np.ndarray:
@@ -74,7 +75,7 @@ def fill(wanted: list[tuple[Remote, int, np.ndarray]]) -> None:
     requests = []
     for remote, file, blocks in wanted:
         if len(blocks):
-            marks = os.pread(file, int(blocks[-1] - blocks[0]) + 1, remote.blocks * BLOCK + int(blocks[0]))
+            marks = posix.read_at(file, int(blocks[-1] - blocks[0]) + 1, remote.blocks * BLOCK + int(blocks[0]))
             blocks = blocks[np.frombuffer(marks, np.uint8)[blocks - blocks[0]] == 0]
             edges = np.flatnonzero((np.diff(blocks) > 1) | (blocks[1:] % _REQUEST_BLOCKS == 0)) + 1
             requests += [(remote, file, int(run[0]), len(run)) for run in np.split(blocks, edges) if len(run)]
@@ -84,9 +85,9 @@ def fill(wanted: list[tuple[Remote, int, np.ndarray]]) -> None:
     _progress.resume()
     in_parallel(_fetch, requests)
     for file in {file for _, file, _, _ in requests}:
-        os.fsync(file)  # or else a crash could leave marks without their blocks
+        posix.sync(file)  # Otherwise a crash could leave marks without their blocks.
     for remote, file, first, count in requests:
-        _write(file, b"\1" * count, remote.blocks * BLOCK + first)
+        posix.write_at(file, b"\1" * count, remote.blocks * BLOCK + first)
 
 
 def _fetch(request: tuple[Remote, int, int, int]) -> None:
@@ -95,14 +96,8 @@ def _fetch(request: tuple[Remote, int, int, int]) -> None:
     content = remote.client.get_range(remote.key, start, stop)
     if len(content) != stop - start:
         raise StorageError(f"{remote.uri} is cut short; run `rollstore verify`")
-    _write(file, content, start)
+    posix.write_at(file, content, start)
     _progress.add(len(content), remote)
-
-
-def _write(file: int, content: bytes, position: int) -> None:
-    done = 0
-    while done < len(content):
-        done += os.pwrite(file, memoryview(content)[done:], position + done)
 
 
 class _Progress:

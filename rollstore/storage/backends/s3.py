@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
+from rollstore import posix
 from rollstore.schema.errors import InputError, require
 from rollstore.storage.backends import secrets
 
@@ -23,8 +24,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Found(NamedTuple):
-    """An object. Both times are by the server's clock, so that the machines' clocks need not agree."""
+class S3Object(NamedTuple):
+    """Both times are by the server's clock, so that the machines' clocks need not agree."""
 
     content: bytes
     etag: str
@@ -37,7 +38,7 @@ class Conflict(Exception):
 
 
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    if len(items := list(items)) < 2 or not threading.main_thread().is_alive():  # at exit, pools refuse work
+    if len(items := list(items)) < 2 or not threading.main_thread().is_alive():  # At exit, pools refuse work.
         return [work(item) for item in items]
     with ThreadPoolExecutor(min(THREADS, len(items)), "rollstore_request") as pool:
         return list(pool.map(work, items))
@@ -77,7 +78,7 @@ class Client:
     @property
     def lance_options(self) -> dict[str, str]:
         options = _PATIENCE | self._options
-        if not (urlsplit(self.endpoint).hostname or "").endswith("amazonaws.com"):  # it may come from a profile
+        if not (urlsplit(self.endpoint).hostname or "").endswith("amazonaws.com"):  # It may come from a profile.
             options = {"endpoint": self.endpoint, "region": "us-east-1"} | options
         if self.endpoint.startswith("http:"):
             options.setdefault("allow_http", "true")
@@ -107,12 +108,12 @@ class Client:
         except (exceptions.BotoCoreError, ValueError) as error:
             raise OSError(secrets.hidden(str(error))) from None
 
-    def get(self, key: str) -> Found | None:
+    def get(self, key: str) -> S3Object | None:
         try:
             with self._asking(key) as s3:
                 reply = s3.get_object(Bucket=self.bucket, Key=key)
                 now = parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"]).timestamp()
-                return Found(reply["Body"].read(), reply["ETag"], reply["LastModified"].timestamp(), now)
+                return S3Object(reply["Body"].read(), reply["ETag"], reply["LastModified"].timestamp(), now)
         except FileNotFoundError:
             return None
 
@@ -170,7 +171,7 @@ def _connect(endpoint: str | None, region: str | None, is_anonymous: str | None,
         read_timeout=20,
         retries={"mode": "standard", "total_max_attempts": 3},
         max_pool_connections=4 * THREADS,
-        request_checksum_calculation="when_required",  # many servers lack the newer checksums
+        request_checksum_calculation="when_required",  # Many servers lack the newer checksums.
         response_checksum_validation="when_required",
         signature_version=botocore.UNSIGNED if is_anonymous == "true" else None,
     )
@@ -186,4 +187,4 @@ def _after_fork() -> None:
 
 
 _making = threading.Lock()
-os.register_at_fork(after_in_child=_after_fork)
+posix.after_fork(_after_fork)

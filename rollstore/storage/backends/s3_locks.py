@@ -2,7 +2,6 @@
 
 import atexit
 import itertools
-import os
 import random
 import threading
 import time
@@ -12,12 +11,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from rollstore import posix
 from rollstore.storage.backends.s3 import Client
 
 LOCK_SECONDS = 15
 LEASE_SECONDS, _LEASE_RENEWAL = 86400, 1800
 _HELD, _FREE = b"held ", b"free "
-_jitter = random.SystemRandom()  # the global generator is the user's
+_jitter = random.SystemRandom()  # Drawing from the global generator would disturb the user's seed.
 
 
 def pauses() -> Iterator[float]:
@@ -25,7 +25,7 @@ def pauses() -> Iterator[float]:
 
 
 def _start(renewing: threading.Thread) -> None:
-    with suppress(RuntimeError):  # Python 3.12 starts no thread at exit, when nothing lives long enough to lapse
+    with suppress(RuntimeError):  # Python 3.12 starts no thread at exit. Nothing held that briefly needs renewal.
         renewing.start()
 
 
@@ -37,7 +37,7 @@ class Lock:
 
     def __init__(self, client: Client, key: str) -> None:
         self._client, self._key = client, key
-        self._turn = threading.RLock()  # threads queue here, and not at the server
+        self._turn = threading.RLock()  # This process's threads queue here, and not at the server.
         self._writing = threading.Lock()
         self._depth, self._renewed, self._is_probed = 0, 0.0, False
         self._etag: str | None = None  # of this process's last write, unless the lock has been lost since
@@ -56,7 +56,7 @@ class Lock:
                 yield False
             else:
                 done = threading.Event()
-                _start(threading.Thread(target=self._keep, args=(done,), name="rollstore_lock", daemon=True))
+                _start(threading.Thread(target=self._renew, args=(done,), name="rollstore_lock", daemon=True))
                 try:
                     self._probe()
                     yield True
@@ -73,7 +73,7 @@ class Lock:
         content, began = state + uuid.uuid4().hex.encode(), time.time()
         etag = self._client.swap(self._key, content, over)
         if etag is None and (found := self._client.get(self._key)) and found.content == content:
-            etag = found.etag  # it was sent twice
+            etag = found.etag  # The request was sent twice, and the first one worked.
         self._etag, self._renewed = etag, began
         return etag is not None
 
@@ -90,6 +90,7 @@ class Lock:
         return False
 
     def _probe(self) -> None:
+        """Once, try two writes whose conditions are false, to see that the server refuses them."""
         with self._writing:
             for etag in () if self._is_probed else (None, '"0"'):
                 if written := self._client.swap(self._key, _FREE, etag):
@@ -97,7 +98,7 @@ class Lock:
                     raise PermissionError("the server ignores conditional writes, without which writing is not safe")
             self._is_probed = True
 
-    def _keep(self, done: threading.Event) -> None:
+    def _renew(self, done: threading.Event) -> None:
         while not done.wait(LOCK_SECONDS / 5):
             with self._writing, suppress(OSError):
                 if not done.is_set() and self._etag:
@@ -106,22 +107,21 @@ class Lock:
     def confirm(self) -> None:
         """Raise unless the lock is ours for some seconds yet."""
         with self._writing:
-            if not self._etag or (
-                time.time() - self._renewed > LOCK_SECONDS / 2 and not self._write(_HELD, self._etag)
-            ):
+            if self._etag and time.time() - self._renewed > LOCK_SECONDS / 2:
+                self._write(_HELD, self._etag)
+            if not self._etag:
                 raise _lost()
 
     def _release(self, done: threading.Event) -> None:
         with self._writing:
             done.set()
-            content = _FREE + uuid.uuid4().hex.encode()
-            is_fresh = time.time() - self._renewed < LOCK_SECONDS / 2
-            if not self._etag or not (self._client.swap(self._key, content, self._etag) or self._was_ours(is_fresh)):
+            was_fresh = time.time() - self._renewed < LOCK_SECONDS / 2
+            if not self._etag:
                 raise _lost()
-
-    def _was_ours(self, was_fresh: bool) -> bool:
-        """Whether a release that was refused must have been sent twice, since the lock cannot have lapsed."""
-        return was_fresh and time.time() - self._renewed < LOCK_SECONDS - 2
+            is_released = self._client.swap(self._key, _FREE + uuid.uuid4().hex.encode(), self._etag)
+            # If the lock cannot have lapsed, a refusal means that the request was sent twice.
+            if not is_released and not (was_fresh and time.time() - self._renewed < LOCK_SECONDS - 2):
+                raise _lost()
 
 
 def _lost() -> OSError:
@@ -129,7 +129,7 @@ def _lost() -> OSError:
 
 
 _locks: dict[tuple[Any, ...], Lock] = {}
-os.register_at_fork(after_in_child=_locks.clear)
+posix.after_fork(_locks.clear)
 
 
 def lock_of(client: Client, key: str) -> Lock:
@@ -137,20 +137,20 @@ def lock_of(client: Client, key: str) -> Lock:
     return _locks.get(name) or _locks.setdefault(name, Lock(client, key))
 
 
-class Lease:
+class ObjectLease:
     """An object that counts until it has not been written for `LEASE_SECONDS`. Copies in workers rely on this one."""
 
     def __init__(self, client: Client, key: str, content: bytes) -> None:
-        self._keeper = _Keeper(client, key, content)
-        self.update = self._keeper.update
-        self.release = weakref.finalize(self, self._keeper.ended.set)  # no request, since it can run anywhere
-        self.release.atexit = False  # writers still commit at exit
+        self._renewer = _Renewer(client, key, content)
+        self.update = self._renewer.update
+        self.release = weakref.finalize(self, self._renewer.ended.set)  # A finalizer must not make a request.
+        self.release.atexit = False  # Writers still commit at exit.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
 
-class _Keeper(threading.Thread):
+class _Renewer(threading.Thread):
     def __init__(self, client: Client, key: str, content: bytes) -> None:
         super().__init__(name="rollstore_lease", daemon=True)
         self._client, self._key, self._content, self._renewed = client, key, content, time.time()
@@ -178,8 +178,8 @@ class _Keeper(threading.Thread):
 
 @atexit.register
 def _end_leases() -> None:
-    keepers = [thread for thread in threading.enumerate() if isinstance(thread, _Keeper)]
-    for keeper in keepers:
-        keeper.ended.set()
-    for keeper in keepers:
-        keeper.join(5)
+    renewers = [thread for thread in threading.enumerate() if isinstance(thread, _Renewer)]
+    for renewer in renewers:
+        renewer.ended.set()
+    for renewer in renewers:
+        renewer.join(5)

@@ -1,0 +1,102 @@
+"""Every call that only POSIX has, and what differs between Linux and macOS."""
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import platform
+import signal
+import sys
+from collections.abc import Callable
+
+import numpy as np
+
+read_at = os.pread
+_libc = ctypes.CDLL(None)
+_libc.mmap.restype = ctypes.c_size_t
+
+
+def write_at(file: int, content: bytes, position: int) -> None:
+    done = 0
+    while done < len(content):
+        done += os.pwrite(file, memoryview(content)[done:], position + done)
+
+
+def sync(file: int) -> None:
+    """Force a file or folder to disk. On macOS, `fsync` alone leaves it in the drive's cache."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        try:
+            fcntl.fcntl(file, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):  # Network file systems lack it.
+                raise
+    os.fsync(file)
+
+
+def lock(file: int, shared: bool = False, wait: bool = True) -> bool:
+    """Whether the lock was taken. It lasts until `unlock`, or until every copy of the descriptor is closed."""
+    try:
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    return True
+
+
+def unlock(file: int) -> None:
+    fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def after_fork(reset: Callable[[], object]) -> None:
+    """Have every forked child call `reset` first."""
+    os.register_at_fork(after_in_child=reset)
+
+
+def cores() -> int:
+    """How many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+
+def advise(mapped: np.ndarray, is_scarce: bool) -> None:
+    """Tune a map. While memory is ample, huge pages speed up random reads. When scarce, read-ahead evicts too much."""
+    if sys.platform == "linux":
+        for advice in (mmap.MADV_NOHUGEPAGE, mmap.MADV_RANDOM) if is_scarce else (mmap.MADV_HUGEPAGE,):
+            _libc.madvise(ctypes.c_void_p(mapped.ctypes.data), ctypes.c_size_t(len(mapped)), advice)
+
+
+class _SignalAction(ctypes.Structure):
+    _fields_ = (
+        ("handler", ctypes.c_void_p),
+        ("mask", ctypes.c_byte * 128),
+        ("flags", ctypes.c_int),
+        ("restorer", ctypes.c_void_p),
+    )
+
+
+_SA_SIGINFO, _MAP_FIXED = 4, 0x10
+_SignalHandler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(ctypes.c_size_t), ctypes.c_void_p)
+
+
+def survive_bus_errors(claim: Callable[[int], bool]) -> object:
+    """On Linux, read zeros at each faulting address that `claim` accepts. The caller must keep the result alive."""
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        return None
+    previous = _SignalAction()
+
+    def handle(number: int, info: "ctypes._Pointer[ctypes.c_size_t]", context: int) -> None:
+        address = info[2]  # si_addr
+        page, flags = address & -mmap.PAGESIZE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        size, offset = ctypes.c_size_t(mmap.PAGESIZE), ctypes.c_size_t(0)
+        if not claim(address) or _libc.mmap(ctypes.c_void_p(page), size, mmap.PROT_READ, flags, -1, offset) != page:
+            _libc.sigaction(number, ctypes.byref(previous), None)
+            signal.raise_signal(number)
+
+    handler = _SignalHandler(handle)
+    action = _SignalAction(handler=ctypes.cast(handler, ctypes.c_void_p), flags=_SA_SIGINFO)
+    _libc.sigaction(signal.SIGBUS, ctypes.byref(action), ctypes.byref(previous))
+    return handler
