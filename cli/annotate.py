@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import rollstore as rs
-from rollstore_cli.options import StorePath, Where
+from rollstore_cli.options import StorePath, Where, chosen
 from rollstore_cli.output import counted, printable
 
 
@@ -29,7 +29,7 @@ def annotate(
     opened = rs.open(store)
     values: Any = sql
     if value is not None:
-        ids = opened._chosen(where or "").tolist()
+        ids = chosen(opened, where or "")["id"].to_pylist()
         columns = opened.sql("select * from episodes limit 0").schema
         is_text = name in columns.names and "string" in str(columns.field(name).type)
         values = dict.fromkeys(ids, _parsed(value, is_text))

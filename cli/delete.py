@@ -5,9 +5,8 @@ from typing import Annotated
 import typer
 
 import rollstore as rs
-from rollstore.formats.tally import ranges
-from rollstore_cli.options import StorePath
-from rollstore_cli.output import counted, say
+from rollstore_cli.options import StorePath, chosen
+from rollstore_cli.output import counted, ranges, say
 
 
 def delete(
@@ -17,9 +16,7 @@ def delete(
 ) -> None:
     """Delete episodes. Tags keep theirs, and `compact` frees the space."""
     opened = rs.open(store)
-    found = opened.sql(
-        "select id, length from episodes where id in (select unnest(?)) order by id", [opened._chosen(where)]
-    )
+    found = chosen(opened, where)
     ids, steps = found["id"].to_pylist(), sum(found["length"].to_pylist())
     if not ids:
         raise rs.InputError(f"no episode matches {where}")

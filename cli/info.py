@@ -19,12 +19,8 @@ def info(
     """Say what a store holds."""
     opened = rs.open(store)
     found = opened.info()
-    figures: list[dict[str, Any]] = []
-    warnings: list[str] = []
-    if stats:
-        from rollstore.analysis.health import examine
-
-        figures, warnings = examine(opened.select())
+    examined = opened.select().info(stats=True) if stats else {"stats": [], "warnings": []}
+    figures, warnings = examined["stats"], examined["warnings"]
     if format == Format.csv:
         _print_dicts(figures if stats else found["fields"], format)
     elif format != Format.table:

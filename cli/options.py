@@ -1,9 +1,11 @@
 """Arguments and options that several commands take."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+import rollstore as rs
 
 
 class Format(StrEnum):
@@ -20,3 +22,11 @@ FormatOption = Annotated[Format, typer.Option("--format", help="How to print row
 Where = Annotated[str | None, typer.Option(metavar="SQL", help="A condition on episodes, such as 'total_reward > 0'.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
+
+
+def chosen(store: "rs.Store", where: str) -> Any:
+    """`id` and `length` of the episodes to change. To SQL any number but 0 is true, so `3` would mean them all."""
+    found = store.sql(f"select id, length, ({where}\n) as chosen from episodes order by id")
+    if found["chosen"].type != "bool":
+        raise rs.QueryError(f"expected a condition that is true or false, such as 'id = 3', got {where!r}")
+    return found.filter(found["chosen"])

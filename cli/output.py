@@ -2,14 +2,16 @@
 
 import csv
 import decimal
+import itertools
 import json
+import math
 import re
 import sys
-import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rollstore.display.strict_json import strict
+from rich.cells import cell_len
+
 from rollstore_cli.options import Format
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
@@ -35,6 +37,30 @@ def size(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def strict(value: Any) -> Any:
+    """A value that strict JSON can hold. NaN and infinity become the strings that JavaScript and Python read back."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, decimal.Decimal):
+        return int(value) if value == value.to_integral_value() else float(value)
+    if isinstance(value, dict):
+        return {str(key): strict(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(part) for part in value]
+    if hasattr(value, "tolist"):
+        return strict(value.tolist())
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def ranges(ids: Sequence[int]) -> str:
+    """Ascending ids as `1, 4-9`, in the form that --only takes."""
+    runs = [[id for _, id in run] for _, run in itertools.groupby(enumerate(ids), lambda pair: pair[1] - pair[0])]
+    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:20])
+    return text + (f" and {sum(map(len, runs[20:])):,} more" if len(runs) > 20 else "")
 
 
 def print_rows(names: Sequence[str], rows: Iterable[Sequence[Any]], format: Format) -> None:
@@ -77,19 +103,16 @@ def cell(value: Any) -> str:
     return "NULL" if value is None else str(value).lower() if isinstance(value, bool) else printable(str(value)[:200])
 
 
-def _width(text: str) -> int:
-    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
-
-
 def _print_table(names: Sequence[str], rows: list[list[Any]]) -> None:
+    """Rich measures the cells. Its `Table` would take a minute over a hundred thousand episodes."""
     columns = []
     for at, name in enumerate(names):
         cells = [printable(name), *(cell(row[at]) for row in rows)]
         cells = [text if len(text) <= _CELL_WIDTH else text[: _CELL_WIDTH - 1] + "…" for text in cells]
-        width = max(map(_width, cells))
+        width = max(map(cell_len, cells))
         cells.insert(1, "-" * width)
-        numeric = any(type(row[at]) in (int, float, decimal.Decimal) for row in rows)
-        gaps = (" " * (width - _width(text)) for text in cells)
-        columns.append([gap + text if numeric else text + gap for gap, text in zip(gaps, cells, strict=True)])
+        is_numeric = any(type(row[at]) in (int, float, decimal.Decimal) for row in rows)
+        gaps = (" " * (width - cell_len(text)) for text in cells)
+        columns.append([gap + text if is_numeric else text + gap for gap, text in zip(gaps, cells, strict=True)])
     for line in zip(*columns, strict=True):
         print("  ".join(line).rstrip())

@@ -3,8 +3,6 @@
 import logging
 
 import rollstore as rs
-from rollstore.listening import is_loopback, listen
-from rollstore.schema.errors import require
 from rollstore_cli.options import Host, Port, StorePath
 from rollstore_cli.output import printable, say
 
@@ -16,13 +14,7 @@ class _Log(logging.Handler):
 
 def serve(store: StorePath, host: Host = "127.0.0.1", port: Port = 8000) -> None:
     """Be the rollout server of Atropos environments and trainers, and keep every rollout."""
-    with listen(host, port) as listener:
-        if not is_loopback(listener):
-            say("warning: the protocol has no authentication; whoever reaches this port can read and add rollouts")
-        for module in ("fastapi", "uvicorn"):
-            require(module, "serve")
-        from rollstore.server import app as server
-
-        server.log.addHandler(_Log())
-        server.log.setLevel(logging.INFO)
-        server.serve(rs.open(store, create=True), listener)
+    log = logging.getLogger("rollstore.serve")
+    log.addHandler(_Log())
+    log.setLevel(logging.INFO)
+    rs.serve(store, host=host, port=port)

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import typer
 
 import rollstore as rs
-from rollstore.display.strict_json import strict
 from rollstore_cli.options import Format, StorePath
-from rollstore_cli.output import cell, print_rows, printable
+from rollstore_cli.output import cell, print_rows, printable, strict
 
 _ENDS = 8  # steps shown at each end
+_TEXTS = ("messages", "prompt", "input", "completion", "output")  # those that make a transcript
 
 
 def show(
@@ -23,29 +23,26 @@ def show(
     ] = None,
 ) -> None:
     """Print one episode, or write its frames to a file."""
-    from rollstore.display import conversation, film
-    from rollstore.read.snapshot import value_of
-
-    episode = rs.open(store)._one(id)
+    opened = rs.open(store)
     if out:
-        film.write(episode, out)
+        opened.render(id, out)
         print(printable(f"wrote {out}"))
         return
-    columns, length = episode._columns, int(episode.lengths[0])
-    values = {name: value_of(episode, name, 0) for name, column in columns.items() if not column.spec.is_image}
-    turns, about = conversation.turns(values), {}
-    for name, column in columns.items():
-        spec, count = column.spec, int(column.counts[0])
-        if spec.is_image:
-            about[name] = f"{count} x {'x'.join(map(str, spec.shape)) or 'picture'}, {spec.codec}"
-        elif not spec.is_timed and name != "source_key" and not (turns and name in conversation.TEXTS):
-            about[name] = _short(values[name])
+    turns = opened.transcript(id)
+    fields = {each["name"]: each for each in opened.select("id = ?", [id]).info()["fields"] if each["episodes"]}
+    values = opened.episode(id, fields=[name for name, field in fields.items() if not field["codec"]])
+    timed = [name for name in fields if name in values and fields[name]["axis"] in ("step", "observation")]
+    hidden = [*timed, "source_key", *(_TEXTS if turns else ())]
+    about = {name: _short(value) for name, value in values.items() if name not in hidden and value is not None}
+    for name, field in fields.items():
+        if field["codec"]:
+            about[name] = f"{field['entries']} x {'x'.join(map(str, field['shape'])) or 'picture'}, {field['codec']}"
     for name, text in about.items():
         print(f"{printable(name):{max(map(len, about))}}  {text}")
     for role, text in turns:
         print(f"\n{printable(role)}:")
         print(textwrap.indent(printable(text, "\n\t"), "  "))
-    timed = [name for name in values if columns[name].spec.is_timed]
+    length = values["length"]
     if timed and length and not turns:
         steps = [step for step in range(length) if step < _ENDS or step >= length - _ENDS]
         rows = [[step, *(_entry(values[name][step]) for name in timed)] for step in steps]

@@ -5,9 +5,8 @@ from typing import Annotated
 import typer
 
 import rollstore as rs
-from rollstore.formats.tally import ranges
 from rollstore_cli.options import Format, FormatOption, StorePath
-from rollstore_cli.output import counted, print_rows, printable, say
+from rollstore_cli.output import counted, print_rows, printable, ranges, say
 
 
 def verify(

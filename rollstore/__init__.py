@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from rollstore.envs.recorder import record as record
     from rollstore.jobs.export import export as export
     from rollstore.jobs.ingest import ingest as ingest
-    from rollstore.read.snapshot import Snapshot as Snapshot
     from rollstore.replay.buffer import ReplayBuffer as ReplayBuffer
     from rollstore.schema.field import Field as Field
+    from rollstore.server import serve as serve
+    from rollstore.snapshot import Snapshot as Snapshot
     from rollstore.store import Store as Store
     from rollstore.store import open as open
     from rollstore.train.clips import ClipStream as ClipStream
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from rollstore.train.token_budget import TokenBudgetSampler as TokenBudgetSampler
     from rollstore.train.transitions import Transitions as Transitions
     from rollstore.train.windows import Windows as Windows
+    from rollstore.viewer import view as view
     from rollstore.write.writer import Writer as Writer
 
 # Each loads on first use, so that a program which only records or queries never waits for torch or numba.
@@ -41,7 +43,7 @@ _HOMES = {
     "Pad": "train.padding",
     "PrioritizedSampler": "train.prioritized",
     "ReplayBuffer": "replay.buffer",
-    "Snapshot": "read.snapshot",
+    "Snapshot": "snapshot",
     "Store": "store",
     "SumTree": "train.sumtree",
     "TokenBudgetSampler": "train.token_budget",
@@ -53,6 +55,8 @@ _HOMES = {
     "ingest": "jobs.ingest",
     "open": "store",
     "record": "envs.recorder",
+    "serve": "server",
+    "view": "viewer",
     "to_lerobot": "train.lerobot",
 }
 

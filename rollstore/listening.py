@@ -4,6 +4,7 @@ import errno
 import ipaddress
 import socket
 import time
+import warnings
 from collections.abc import Awaitable, Callable
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,14 +15,19 @@ _PORT_WAIT_SECONDS = 5  # for a predecessor that is still shutting down
 App = Callable[[Any, Any, Any], Awaitable[None]]
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """Call before anything slow is imported: clients of a restarting server then wait, and use up no retry."""
+def listen(host: str, port: int, allows: str) -> socket.socket:
+    """Call before anything slow is imported: clients of a restarting server then wait, and use up no retry.
+
+    allows: what a client can do, for the warning about an address that other machines reach.
+    """
     deadline = time.monotonic() + _PORT_WAIT_SECONDS
     while True:
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             listener = socket.create_server((host, port), family=family, backlog=2048)
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if not is_loopback(listener):
+                warnings.warn(f"there is no authentication; whoever reaches this port can {allows}", stacklevel=3)
             return listener
         except OSError as error:
             if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:

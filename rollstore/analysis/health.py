@@ -4,23 +4,24 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.formats.tally import ranges
+from rollstore.analysis.stats import Stats
 from rollstore.read.columns import Column
-from rollstore.read.snapshot import Snapshot
+from rollstore.read.selection import Selection
+from rollstore.schema.errors import ranges
 from rollstore.schema.field import BUILTIN, TEXT
 
 FROZEN_FRAMES = 15
 _FIGURES = ("mean", "std", "min", "max")
 
 
-def examine(snapshot: Snapshot) -> tuple[list[dict[str, Any]], list[str]]:
+def examine(selection: Selection) -> tuple[list[dict[str, Any]], list[str]]:
     """A row for each dimension of each numeric field, and warnings."""
     rows, warnings = [], []
-    for name, column in snapshot._columns.items():
+    for name, column in selection.columns.items():
         spec = column.spec
         if name in BUILTIN or spec.codec == TEXT or not (column.counts > 0).any():
             continue
-        found = snapshot.stats(name)
+        found = Stats(selection, name)
         figures = {key: np.ravel(getattr(found, key)) for key in (*_FIGURES, "nan_count")}
         width = len(figures["mean"])
         labels = list(spec.names) if spec.names and len(spec.names) == width else list(map(str, range(width)))
@@ -43,9 +44,9 @@ def examine(snapshot: Snapshot) -> tuple[list[dict[str, Any]], list[str]]:
                     + (f" in {'channel' if spec.is_image else 'dimension'} {listed}" if width > 1 else "")
                 )
         if spec.is_image and spec.shape and spec.is_timed:
-            runs = np.array([_longest_freeze(column, position) for position in range(len(snapshot))])
+            runs = np.array([_longest_freeze(column, position) for position in range(len(selection))])
             if (frozen := (runs >= FROZEN_FRAMES) | ((runs == column.counts) & (runs > 2))).any():
-                episodes = ranges(snapshot.ids[frozen].tolist())
+                episodes = ranges(selection.ids[frozen].tolist())
                 warnings.append(f"{name} is frozen for up to {runs.max()} frames in episodes {episodes}")
     return rows, warnings
 

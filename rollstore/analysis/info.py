@@ -1,49 +1,41 @@
-"""What a store holds, and the room it takes."""
+"""What a selection holds, and the room it takes."""
 
 from typing import Any
 
 import numpy as np
 
+from rollstore.analysis.health import examine
 from rollstore.read.columns import Column, MappedColumn
 from rollstore.read.frames import FrameColumn
-from rollstore.read.loading import build_snapshot
+from rollstore.read.selection import Selection
 from rollstore.schema.field import BUILTIN, RAW, TEXT
-from rollstore.storage.database import FORMAT_VERSION
-from rollstore.storage.version import Version
 
 
-def describe(version: Version, size: int) -> dict[str, Any]:
-    snapshot = build_snapshot(version, version.episodes.index, None)
-    fields = []
-    for name, spec in version.specs.items():
-        if name not in BUILTIN:
-            column = snapshot._columns.get(name)
-            counts = column.counts if column else np.zeros(0, int)
-            entries = int(np.maximum(counts, 0).sum())
-            taken = _stored_bytes(column, entries) if column else 0
-            fields.append(
-                {
-                    "name": name,
-                    "axis": spec.axis,
-                    "dtype": spec.dtype or TEXT,
-                    "shape": list(spec.shape),
-                    "codec": None if spec.codec in (RAW, TEXT) else spec.codec,
-                    "names": spec.names and list(spec.names),
-                    "annotation": name in version.annotations,
-                    "episodes": int((counts >= 0).sum()),
-                    "entries": entries,
-                    "bytes": taken,
-                    "compression": round(entries * spec.itemsize / taken, 1)
-                    if taken and spec.is_image and spec.shape
-                    else None,
-                }
-            )
+def describe(selection: Selection, stats: bool = False) -> dict[str, Any]:
+    fields = [_field(selection, name) for name in selection.specs if name not in BUILTIN]
+    found = {"episodes": len(selection), "steps": int(selection.lengths.sum()), "fields": fields}
+    if stats:
+        found["stats"], found["warnings"] = examine(selection)
+    return found
+
+
+def _field(selection: Selection, name: str) -> dict[str, Any]:
+    spec, column = selection.specs[name], selection.column(name)
+    entries = int(np.maximum(column.counts, 0).sum())
+    taken = _stored_bytes(column, entries)
+    is_compressed = taken and spec.is_image and spec.shape
     return {
-        "format_version": FORMAT_VERSION,
-        "episodes": len(snapshot),
-        "steps": int(snapshot.lengths.sum()),
-        "bytes": size,
-        "fields": fields,
+        "name": name,
+        "axis": spec.axis,
+        "dtype": spec.dtype or TEXT,
+        "shape": list(spec.shape),
+        "codec": None if spec.codec in (RAW, TEXT) else spec.codec,
+        "names": spec.names and list(spec.names),
+        "annotation": name in selection.annotated,
+        "episodes": int((column.counts >= 0).sum()),
+        "entries": entries,
+        "bytes": taken,
+        "compression": round(entries * spec.itemsize / taken, 1) if is_compressed else None,
     }
 
 

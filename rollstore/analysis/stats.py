@@ -7,6 +7,7 @@ import numpy as np
 
 from rollstore.codecs import pixels
 from rollstore.read.columns import Column
+from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import TEXT, TIMESTAMP
 from rollstore.schema.layout import spans, starts_of
@@ -36,13 +37,14 @@ class Stats:
     `std` is that of the population.
     """
 
-    def __init__(self, column: Column, lease: object) -> None:
+    def __init__(self, selection: Selection, name: str) -> None:
+        column = selection.column(name)
         spec = column.spec
         if spec.codec == TEXT or spec.dtype == TIMESTAMP:
             raise InputError(f"{spec.label} holds no numbers, so it has no statistics")
         if not (column.counts > 0).any():
             raise InputError(f"no selected episode has a value of {spec.label}")
-        self._column, self._lease = column, lease
+        self._column, self._lease = column, selection.origin.lease
         self._levels = _histogram(column) if spec.is_image else None
         self._shape = spec.shape if self._levels is None else (len(self._levels),)
         with np.errstate(all="ignore"):

@@ -2,38 +2,36 @@
 
 import datetime
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rollstore.cluster.connection import connect, cpus
+from rollstore.read.selection import Selection
 from rollstore.schema.layout import spans
 from rollstore.schema.values import to_json, widened
-
-if TYPE_CHECKING:
-    from rollstore.read.snapshot import Snapshot
 
 _BLOCK_BYTES = 64 << 20
 
 
-def to_ray(snapshot: "Snapshot", names: list[str]) -> Any:
+def to_ray(selection: Selection, names: list[str]) -> Any:
     ray = connect(True)[0]
-    sizes = np.full(len(snapshot), 64)
-    for column in map(snapshot._column, names):
+    sizes = np.full(len(selection), 64)
+    for column in map(selection.column, names):
         spec = column.spec  # text and pictures of varying size are guessed at
         size = spec.itemsize if spec.dtype and (spec.shape or not spec.is_image) else 1 << (20 if spec.is_image else 8)
         sizes += np.maximum(column.counts, 0).astype(np.int64) * size
     tasks = 2 * cpus(ray)
     parts = [
-        snapshot._take(np.arange(span.start, span.stop), names)
+        selection.take(np.arange(span.start, span.stop), names)
         for span in spans(sizes, min(_BLOCK_BYTES, -(-int(sizes.sum()) // tasks)))
     ]
-    read = _Reader([ray.put(part) for part in parts], names, snapshot._lease)
+    read = _Reader([ray.put(part) for part in parts], names, selection.origin.lease)
     return ray.data.range(len(parts), override_num_blocks=len(parts)).flat_map(read.episodes)
 
 
 class _Reader:
-    """The dataset keeps it alive, and with it the snapshot's lease."""
+    """The dataset keeps it alive, and with it the selection's lease."""
 
     def __init__(self, parts: list[Any], names: list[str], lease: object) -> None:
         self._parts, self._names, self._lease = parts, names, lease
@@ -41,8 +39,9 @@ class _Reader:
     def episodes(self, task: dict[str, int]) -> Iterator[dict[str, Any]]:
         import ray
 
-        for episode in ray.get(self._parts[task["id"]]):
-            yield {name: _for_ray(name, episode.get(name)) for name in self._names}
+        part = ray.get(self._parts[task["id"]])
+        for position in range(len(part)):
+            yield {name: _for_ray(name, part.value(name, position)) for name in self._names}
 
 
 def _for_ray(name: str, value: Any) -> Any:

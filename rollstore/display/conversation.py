@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from rollstore.read.selection import Selection
+
 TEXTS = ("messages", "prompt", "input", "completion", "output")
 _ROLES = {"prompt": "user", "input": "user", "completion": "assistant", "output": "assistant", "messages": "text"}
 # The chat templates of Llama 3 and of ChatML.
@@ -17,6 +19,10 @@ def turns(episode: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [
         turn for name in TEXTS if isinstance(episode.get(name), str) for turn in _turns(episode[name], _ROLES[name])
     ]
+
+
+def turns_of(selection: Selection, position: int) -> list[tuple[str, str]]:
+    return turns({name: selection.value(name, position) for name in TEXTS})
 
 
 def _turns(text: str, role: str) -> list[tuple[str, str]]:

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from rollstore.codecs import pixels
 from rollstore.read.columns import Column
-from rollstore.read.snapshot import Snapshot
+from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError, require
 from rollstore.storage.failures import reported
 
@@ -41,15 +41,15 @@ def _strips(cameras: list[Column], entries: np.ndarray, height: int) -> Iterator
         yield strip
 
 
-def write(episode: Snapshot, out: Path) -> None:
+def write(episode: Selection, out: Path) -> None:
     """episode: a snapshot of one."""
     kind = out.suffix.lower()
     if kind not in (".png", ".gif", ".mp4"):
         raise InputError(f"--out takes a name that ends in .png, .gif or .mp4, got {out.name!r}")
-    cameras = [each for each in episode._columns.values() if each.spec.is_image and each.counts[0] > 0]
+    cameras = [each for each in episode.columns.values() if each.spec.is_image and each.counts[0] > 0]
     if not cameras:
         raise InputError(f"episode {episode.ids[0]} has no images")
-    count, fps = max(int(each.counts[0]) for each in cameras), float(episode._facts.get("fps") or 10)
+    count, fps = max(int(each.counts[0]) for each in cameras), float(episode.facts.get("fps") or 10)
     height = max(*(picture(each, 0, 0).height for each in cameras), 96)
     scratch = out.with_name(f".{os.getpid()}.{out.name}")
     with reported(f"write {out}"):

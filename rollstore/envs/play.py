@@ -17,12 +17,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollstore.envs.recorder import record
+from rollstore.envs.recorder import Recorder
 from rollstore.envs.spaces import describe_env
 from rollstore.formats.tally import Tally, deferred_interrupt
 from rollstore.schema.errors import InputError, RollstoreError, require, whole_number
 from rollstore.schema.field import Field
-from rollstore.store import Store
+from rollstore.store import Store, database_of
+from rollstore.write.sink import Sink
 
 Policy = Callable[[Any], Any]
 
@@ -164,8 +165,9 @@ def _play_share(store: Store, play: Play, budget: _Budget, after_step: Callable[
         return budget.may_step()
 
     policy = play.load_policy()
-    with record(play.make_env(), store, fields=play.fields, infos=play.infos, pixels=play.pixels) as env:
-        env._sink.catalog.image_codec = play.codec
+    inner = play.make_env()
+    sink = Sink(database_of(store), play.fields, describe_env(inner), image_codec=play.codec)
+    with Recorder(inner, sink, {}, play.infos, play.pixels) as env:
         while (number := budget.next_episode()) is not None:
             play.episode(env, policy, number, may_step)
 

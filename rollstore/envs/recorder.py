@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import gymnasium
@@ -10,12 +10,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
-from rollstore.envs.episode import Take
+from rollstore.envs.episode import EnvEpisode
 from rollstore.envs.spaces import describe_env
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import Field
-from rollstore.store import Store
+from rollstore.store import Store, database_of
 from rollstore.write.sink import Sink
 
 PIXELS = "observation/pixels"
@@ -38,15 +38,13 @@ def record(
     """
     if not isinstance(env, gymnasium.Env | VectorEnv):
         raise InputError(f"expected a Gymnasium Env or VectorEnv, got {type(env).__name__}")
-    if not isinstance(store, Store):
-        raise InputError(f"expected a store, as from rollstore.open(), got {type(store).__name__}")
     if pixels and env.render_mode != "rgb_array":
         raise InputError("recording pixels needs an environment made with render_mode='rgb_array'")
     if pixels and isinstance(env, VectorEnv) and autoreset_mode(env) == AutoresetMode.SAME_STEP:
         raise InputError(
             "recording pixels needs another autoreset mode: SAME_STEP resets before the last frame is drawn"
         )
-    sink = Sink(store._writable(), fields, describe_env(env))
+    sink = Sink(database_of(store), fields, describe_env(env))
     return (VectorRecorder if isinstance(env, VectorEnv) else Recorder)(env, sink, attributes, infos, pixels)
 
 
@@ -78,16 +76,26 @@ class _Recording:
 
     env: Any
 
-    def _start(self, sink: Sink, attributes: dict[str, Any], infos: bool, pixels: bool, count: int) -> None:
-        self.attributes = attributes = {"source": self.env.spec and self.env.spec.id} | attributes
-        self._sink = sink
-        self._pixels = pixels
-        self._takes = [Take(sink, attributes, infos) for _ in range(count)]
-        sink.before_close = self._end_takes
+    def _start(self, sink: Sink, attributes: dict[str, Any], infos: bool, pixels: bool) -> None:
+        self.attributes = {"source": self.env.spec and self.env.spec.id} | attributes
+        self._sink, self._infos, self._pixels = sink, infos, pixels
+        self._episodes: dict[int, EnvEpisode] = {}  # the latest of each environment
 
-    def _end_takes(self) -> None:
-        for take in self._takes:
-            take.end()
+    def _begin(self, index: int, seen: dict[str, Any], info: Mapping[str, Any], seed: int | None = None) -> None:
+        if index in self._episodes:
+            self._episodes.pop(index).finish()
+        attributes = self.attributes if seed is None else self.attributes | {"seed": seed}
+        self._episodes[index] = EnvEpisode(self._sink, attributes, seen, info if self._infos else None)
+
+    def _is_running(self, index: int) -> bool:
+        return index in self._episodes and self._episodes[index].is_open
+
+    def _step(self, index: int, values: dict[str, Any], outcome: Sequence[Any], info: Mapping[str, Any]) -> None:
+        """outcome: the reward, terminated and truncated."""
+        if not self._is_running(index):
+            raise InputError("step() was called outside an episode, so it cannot be recorded; call reset() first")
+        reward, terminated, truncated = outcome
+        self._episodes[index].env_step(values, reward, terminated, truncated, info if self._infos else None)
 
     def flush(self) -> None:
         """On return, every episode that has ended is on disk."""
@@ -110,23 +118,23 @@ class Recorder(_Recording, gymnasium.Wrapper, gymnasium.utils.RecordConstructorA
     def __init__(self, env: Any, sink: Sink, attributes: dict[str, Any], infos: bool, pixels: bool) -> None:
         gymnasium.utils.RecordConstructorArgs.__init__(self)
         gymnasium.Wrapper.__init__(self, env)
-        self._start(sink, attributes, infos, pixels, 1)
+        self._start(sink, attributes, infos, pixels)
         self._is_tuple = isinstance(env.action_space, gymnasium.spaces.Tuple)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self._sink.check()
         observation, info = self.env.reset(seed=seed, options=options)
         seen = _seen(observation, self.env.render() if self._pixels else None)
-        self._takes[0].begin(seen, info, **({} if seed is None else {"seed": seed}))
+        self._begin(0, seen, info, seed)
         return observation, info
 
     def step(self, action: Any) -> Any:
         self._sink.check()
         given = tuple(action) if self._is_tuple else list(action) if isinstance(action, tuple) else action
         acted = _acted(given.copy() if isinstance(given, np.ndarray) else given)  # some environments clip it in place
-        observation, reward, terminated, truncated, info = result = self.env.step(action)
+        observation, *outcome, info = result = self.env.step(action)
         seen = _seen(observation, self.env.render() if self._pixels else None)
-        self._takes[0].step(seen | acted, reward, terminated, truncated, info)
+        self._step(0, seen | acted, outcome, info)
         return result
 
 
@@ -141,16 +149,15 @@ class _OwnFinalObservation(gymnasium.Wrapper):
 class VectorRecorder(_Recording, VectorWrapper):
     def __init__(self, env: Any, sink: Sink, attributes: dict[str, Any], infos: bool, pixels: bool) -> None:
         VectorWrapper.__init__(self, env)
-        self._start(sink, attributes, infos, pixels, env.num_envs)
+        self._start(sink, attributes, infos, pixels)
         self._mode = autoreset_mode(env)
-        self._infos = infos
         self._checks_finals = self._mode == AutoresetMode.SAME_STEP
         if self._checks_finals and isinstance(env.unwrapped, SyncVectorEnv):
             env.unwrapped.envs = [_OwnFinalObservation(each) for each in env.unwrapped.envs]
             self._checks_finals = False
 
-    def _final(self, infos: Mapping[str, Any], lane: int, first: dict[str, Any]) -> dict[str, Any]:
-        final = _seen(infos["final_obs"][lane], None)
+    def _final(self, infos: Mapping[str, Any], index: int, first: dict[str, Any]) -> dict[str, Any]:
+        final = _seen(infos["final_obs"][index], None)
         arrays = [name for name, value in final.items() if isinstance(value, np.ndarray)]
         if self._checks_finals and arrays:
             self._checks_finals = False
@@ -166,24 +173,23 @@ class VectorRecorder(_Recording, VectorWrapper):
         frames = self.env.render() if self._pixels else [None] * self.num_envs
         return [_seen(*pair) for pair in zip(iterate(self.observation_space, observations), frames, strict=True)]
 
-    def _info(self, infos: Mapping[str, Any], lane: int) -> dict[str, Any]:
+    def _info(self, infos: Mapping[str, Any], index: int) -> dict[str, Any]:
         """One environment's info. Vector infos are zero-filled, with a mask `_key` beside each key."""
         return {
-            key: self._info(values, lane) if isinstance(values, Mapping) else values[lane]
+            key: self._info(values, index) if isinstance(values, Mapping) else values[index]
             for key, values in (infos.items() if self._infos else ())
             if not (key.startswith("_") and key[1:] in infos) and key not in ("final_obs", "final_info")
-            if f"_{key}" not in infos or infos[f"_{key}"][lane]
+            if f"_{key}" not in infos or infos[f"_{key}"][index]
         }
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         self._sink.check()
         chosen = (options or {}).get("reset_mask")  # the environment pops it
         observations, infos = self.env.reset(seed=seed, options=options)
-        seeds = [seed + lane for lane in range(self.num_envs)] if isinstance(seed, int) else seed
-        for lane, seen in enumerate(self._all_seen(observations)):
-            if chosen is None or chosen[lane]:
-                seeded = {} if seeds is None or seeds[lane] is None else {"seed": seeds[lane]}
-                self._takes[lane].begin(seen, self._info(infos, lane), **seeded)
+        seeds = [seed + index for index in range(self.num_envs)] if isinstance(seed, int) else seed
+        for index, seen in enumerate(self._all_seen(observations)):
+            if chosen is None or chosen[index]:
+                self._begin(index, seen, self._info(infos, index), None if seeds is None else seeds[index])
         return observations, infos
 
     def step(self, actions: Any) -> Any:
@@ -191,18 +197,18 @@ class VectorRecorder(_Recording, VectorWrapper):
         acted = [_acted(action) for action in iterate(self.action_space, copy.deepcopy(actions))]
         observations, rewards, terminated, truncated, infos = result = self.env.step(actions)
         refused = None
-        for lane, (take, seen) in enumerate(zip(self._takes, self._all_seen(observations), strict=True)):
-            info = self._info(infos, lane)
-            outcome = rewards[lane], terminated[lane], truncated[lane]
+        for index, seen in enumerate(self._all_seen(observations)):
+            info = self._info(infos, index)
+            outcome = rewards[index], terminated[index], truncated[index]
             try:
-                if self._mode == AutoresetMode.NEXT_STEP and not take.is_open:
-                    take.begin(seen, info)  # this step was a reset, and the action was ignored
-                elif self._mode == AutoresetMode.SAME_STEP and (terminated[lane] or truncated[lane]):
-                    final = self._final(infos, lane, seen)
-                    take.step(final | acted[lane], *outcome, self._info(infos.get("final_info", {}), lane))
-                    take.begin(seen, info)
+                if self._mode == AutoresetMode.NEXT_STEP and not self._is_running(index):
+                    self._begin(index, seen, info)  # this step was a reset, and the action was ignored
+                elif self._mode == AutoresetMode.SAME_STEP and (terminated[index] or truncated[index]):
+                    final = self._final(infos, index, seen)
+                    self._step(index, final | acted[index], outcome, self._info(infos.get("final_info", {}), index))
+                    self._begin(index, seen, info)
                 else:
-                    take.step(seen | acted[lane], *outcome, info)
+                    self._step(index, seen | acted[index], outcome, info)
             except InputError as error:  # the other environments' steps must still be kept
                 refused = error
         if refused:

@@ -1,11 +1,10 @@
 """Counting what an ingest or an export has done, and stopping it cleanly."""
 
-import itertools
 import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -34,13 +33,6 @@ class Tally(Summary):
 
     def summary(self) -> Summary:
         return Summary(self.episodes, self.steps, self.notes)
-
-
-def ranges(numbers: Sequence[int], most: int | None = 20) -> str:
-    """Ascending numbers as `1, 4-9`."""
-    runs = [[at for _, at in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most])
-    return text + (f" and {sum(map(len, runs[most:])):,} more" if most and len(runs) > most else "")
 
 
 @contextmanager

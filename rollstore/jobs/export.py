@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rollstore.formats.exports.job import Job
 from rollstore.formats.tally import Progress, Summary, Tally
-from rollstore.read.snapshot import Snapshot
 from rollstore.schema.errors import InputError, one_of
+from rollstore.snapshot import Snapshot, selection_of
 from rollstore.storage.backends.bucket import is_url
 from rollstore.storage.failures import reported
 
@@ -34,10 +34,7 @@ def export(
             "an export goes to a local path; `rollstore ingest s3://bucket/prefix STORE` copies a store up"
         )
     target = Path(out).expanduser().absolute()
-    if not isinstance(snapshot, Snapshot):
-        raise InputError(f"expected a snapshot, as from store.select(), got {type(snapshot).__name__}")
-    if not len(snapshot):
-        raise InputError("the selection is empty: there is nothing to export")
+    selection = selection_of(snapshot)
     if fps is not None and to != "lerobot":
         raise InputError("--fps is for --to lerobot")
     with reported(f"write {out}"):
@@ -45,7 +42,7 @@ def export(
             raise InputError(f"{out} exists; choose a new name")
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".rollstore-export-", dir=target.parent) as scratch:
-            job = Job(snapshot, Path(scratch, target.name), Tally(progress), fps)
+            job = Job(selection, Path(scratch, target.name), Tally(progress), fps)
             importlib.import_module(f"rollstore.formats.exports.{'store' if to == 'rollstore' else to}").write(job)
             if target.is_dir():
                 target.rmdir()

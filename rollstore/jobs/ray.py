@@ -23,7 +23,7 @@ from rollstore.formats.imports.job import Import
 from rollstore.formats.tally import Summary, Tally, deferred_interrupt
 from rollstore.schema.errors import RollstoreError, StorageError
 from rollstore.storage.appender import Appender, Staged, Stager
-from rollstore.store import Store
+from rollstore.store import Store, database_of
 from rollstore.write.sink import Sink
 
 TASK_SECONDS, COMMIT_SECONDS, RETRIES = 5.0, 2.0, 5
@@ -53,7 +53,7 @@ def _task(store: Store, job: Play | Import, part: Any, folder: str) -> _Result |
     began, tally = time.monotonic(), Tally(None)
     try:
         with warnings.catch_warnings(record=True) as warned:
-            stager = Stager(store._writable())
+            stager = Stager(database_of(store).writable())
             if isinstance(job, Play):
                 _play(store, job, part, stager, tally)
             else:
@@ -71,7 +71,7 @@ def _play(store: Store, play: Play, block: _Block, stager: Stager, tally: Tally)
         return True
 
     env, policy = play.make_env(), play.load_policy()
-    sink = Sink(store._writable(), play.fields, describe_env(env), 3600, appender=stager, ids=block.ids)
+    sink = Sink(database_of(store).writable(), play.fields, describe_env(env), 3600, appender=stager, ids=block.ids)
     sink.catalog.image_codec = play.codec
     with Recorder(env, sink, {}, play.infos, play.pixels) as recorder:
         while tally.episodes < len(block.ids) and may_step():
@@ -86,7 +86,7 @@ class _Driver:
         self.is_stopping = False
         self._remote = ray.remote(num_cpus=1, max_retries=RETRIES)(_task)
         self._shared = ray.put(store), ray.put(job)
-        self._appender = Appender(store._writable(), for_others=True)
+        self._appender = Appender(database_of(store).writable(), for_others=True)
         self._taken: list[_Result] = []
         self._running: list[Any] = []
         self._warned: set[str] = set()
@@ -175,7 +175,7 @@ def ingest_on_ray(store: Store, job: Play | Import, address: bool | str, workers
 
 def _play_all(driver: _Driver, store: Store, play: Play, tally: Tally) -> None:
     """Blocks are taken in order, so the store gets the episodes, and the ids, that one process would give it."""
-    database, blocks, ended = store._writable(), deque[tuple[_Block, Any]](), set()
+    database, blocks, ended = database_of(store).writable(), deque[tuple[_Block, Any]](), set()
     begun = episodes = steps = 0
     size, unused, seconds = 1, range(0), max(TASK_SECONDS, driver.workers / _TASKS_A_SECOND)
     try:

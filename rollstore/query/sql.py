@@ -10,7 +10,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from rollstore.query.views import EpisodesView, Source, StepsView
+from rollstore.query.views import EpisodesView, Scan, StepsView
 from rollstore.schema.errors import QueryError, suggest
 from rollstore.schema.layout import find
 from rollstore.storage.rows import Index
@@ -30,8 +30,8 @@ def run_sql(
         raise QueryError(f"expected SQL text, got {type(query).__name__}")
     if isinstance(parameters, str) or not isinstance(parameters, Iterable | None):
         raise QueryError(f"parameters are a list with a value for each ?, got {type(parameters).__name__}")
-    source = Source(version)
-    views = {"episodes": EpisodesView(source), "steps": StepsView(source)}
+    scan = Scan(version)
+    views = {"episodes": EpisodesView(scan), "steps": StepsView(scan)}
     with tempfile.TemporaryDirectory(prefix="rollstore-") as spill, duckdb.connect(config=_SETTINGS) as connection:
         timer = threading.Timer(seconds or 0, connection.interrupt)
         try:

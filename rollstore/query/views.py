@@ -1,5 +1,6 @@
 """The `episodes` and `steps` views, as Arrow datasets that read only the columns a query names."""
 
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset
 
-from rollstore.schema.arrow import leaves, list_counts, list_values, one_array
+from rollstore.schema.arrow import leaves, list_counts, list_values
 from rollstore.schema.field import BUILTIN, CHECKSUM, EPISODE, TEXT, Spec, is_float
 from rollstore.schema.layout import find, ramps, spans, starts_of
 from rollstore.storage.version import Version
@@ -42,8 +43,8 @@ def _entries(spec: Spec, array: pa.Array, nan_is_null: bool = False) -> pa.Array
     return pa.LargeListArray.from_arrays(np.arange(len(array) + 1) * array.type.list_size, leaf)
 
 
-class Source:
-    """Stored columns by position in id order, with annotations laid over them."""
+class Scan:
+    """What the views of one query share. Episodes are named by their position in id order."""
 
     def __init__(self, version: Version) -> None:
         self.version = version
@@ -57,28 +58,14 @@ class Source:
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        return self.read(np.arange(len(self.ids)), ["length"])["length"].to_numpy()
+        return self.version.lengths(self.version.episodes.index)
 
     @cached_property
     def starts(self) -> np.ndarray:
         return starts_of(self.lengths)
 
     def read(self, episodes: np.ndarray, names: list[str]) -> dict[str, pa.Array]:
-        rows, index = self.version.episodes, self.version.episodes.index.take(episodes)
-        table = rows.take(index.addresses, [name for name in names if name in self.recorded and name != "id"])
-        columns = dict(zip(table.column_names, map(one_array, table.columns), strict=True))
-        for name in names:
-            if name == "id":
-                columns[name] = pa.array(index.ids)
-            elif notes := self.annotations.get(name):
-                noted = one_array(notes.take(notes.index.lookup(index.ids), [name]).column(0))
-                if name in columns:
-                    picks = np.arange(len(noted)) + len(noted) * noted.is_null().to_numpy(zero_copy_only=False)
-                    noted = pa.concat_arrays([noted, columns[name].cast(noted.type)]).take(picks)
-                columns[name] = noted
-            elif name not in columns:
-                columns[name] = pa.nulls(len(episodes), self.specs[name].entry_type)
-        return columns
+        return self.version.read(self.version.episodes.index.take(episodes), names)
 
     def is_light(self, name: str) -> bool:
         """Whether a column is one number an episode."""
@@ -100,8 +87,8 @@ class Source:
 class _View(pyarrow.dataset.Dataset):
     """DuckDB calls `scanner` with the columns and the filter of each scan."""
 
-    def __init__(self, source: Source, fields: dict[str, pa.DataType]) -> None:
-        self._source = source
+    def __init__(self, scan: Scan, fields: dict[str, pa.DataType]) -> None:
+        self._scan = scan
         self._schema = pa.schema(fields)
         self.failure: Exception | None = None
 
@@ -116,15 +103,15 @@ class _View(pyarrow.dataset.Dataset):
 
     def _batches(self, names: list[str], condition: Any) -> Iterator[pa.RecordBatch]:
         try:
-            episodes = np.arange(len(self._source.ids))
+            episodes = np.arange(len(self._scan.ids))
             # An expression does not list its columns, but it prints their names.
             tested = [] if condition is None else [name for name in self._schema.names if _mentions(condition, name)]
             if condition is not None and (keys := self._episode_keys(episodes, tested)) is not None:
                 kept = keys.append_column("`row`", pa.array(episodes)).filter(condition)
                 episodes, condition, tested = kept["`row`"].to_numpy(), None, []
             needed = list(dict.fromkeys([*names, *tested, self._schema.names[0]]))
-            for group in self._source.groups(episodes, needed):
-                table = pa.table(self._read(group, needed))
+            for group in self._scan.groups(episodes, needed):
+                table = pa.table(self.read(group, needed))
                 yield from (table if condition is None else table.filter(condition)).select(names).to_batches()
         except Exception as error:
             self.failure = error  # DuckDB would hand it on as text, with a traceback inside
@@ -134,25 +121,21 @@ class _View(pyarrow.dataset.Dataset):
         """A row for each episode, if a filter on `names` can pick episodes before their arrays are read."""
         raise NotImplementedError
 
-    def _read(self, episodes: np.ndarray, names: list[str]) -> dict[str, pa.Array]:
+    def read(self, episodes: np.ndarray, names: list[str]) -> dict[str, pa.Array]:
         raise NotImplementedError
 
 
-def _mentions(condition: Any, name: str) -> bool:
-    text, at = f" {condition} ", 0
-    while (at := text.find(name, at + 1)) > 0:
-        if not (text[at - 1] + "a").replace("/", "_").isidentifier() and not f"a{text[at + len(name)]}".isidentifier():
-            return True
-    return False
+def _mentions(condition: pc.Expression, name: str) -> bool:
+    return re.search(rf"(?<![^\W\d])(?<!/){re.escape(name)}(?!\w)", str(condition)) is not None
 
 
 class EpisodesView(_View):
-    def __init__(self, source: Source) -> None:
-        specs = source.specs
+    def __init__(self, scan: Scan) -> None:
+        specs = scan.specs
         self._means = {
             name
-            for name in source.annotations
-            if name not in source.recorded
+            for name in scan.annotations
+            if name not in scan.recorded
             and specs[name].is_timed
             and specs[name].codec != TEXT
             and not specs[name].shape
@@ -162,21 +145,21 @@ class EpisodesView(_View):
             is_list = spec.axis != EPISODE or spec.is_image
             fields[name] = pa.large_list(entry_type(spec)) if is_list else entry_type(spec)
         fields |= dict.fromkeys(self._means, pa.float64())
-        fields |= {name: field.type for name, field in source.recorded.items() if name not in specs}
-        super().__init__(source, fields)
+        fields |= {name: field.type for name, field in scan.recorded.items() if name not in specs}
+        super().__init__(scan, fields)
 
     def _episode_keys(self, episodes: np.ndarray, names: list[str]) -> pa.Table | None:
-        return pa.table(self._read(episodes, names or ["id"])) if all(map(self._source.is_light, names)) else None
+        return pa.table(self.read(episodes, names or ["id"])) if all(map(self._scan.is_light, names)) else None
 
-    def _read(self, episodes: np.ndarray, names: list[str]) -> dict[str, pa.Array]:
-        source = self._source
-        columns = source.read(episodes, [name for name in names if name not in ("start", "stop")])
+    def read(self, episodes: np.ndarray, names: list[str]) -> dict[str, pa.Array]:
+        scan = self._scan
+        columns = scan.read(episodes, [name for name in names if name not in ("start", "stop")])
         for name, array in columns.items():
-            if spec := source.specs.get(name):
+            if spec := scan.specs.get(name):
                 columns[name] = _mean(spec, array) if name in self._means else _whole(spec, array)
         for name, shift in (("start", 0), ("stop", 1)):
             if name in names:
-                columns[name] = pa.array(source.starts[episodes + shift])
+                columns[name] = pa.array(scan.starts[episodes + shift])
         return columns
 
 
@@ -201,22 +184,22 @@ def _mean(spec: Spec, array: pa.Array) -> pa.Array:
 
 
 class StepsView(_View):
-    def __init__(self, source: Source) -> None:
-        timed = {name: entry_type(spec) for name, spec in source.specs.items() if spec.is_timed and not spec.is_image}
-        super().__init__(source, {"episode_id": pa.int64(), "step": pa.int64()} | timed)
+    def __init__(self, scan: Scan) -> None:
+        timed = {name: entry_type(spec) for name, spec in scan.specs.items() if spec.is_timed and not spec.is_image}
+        super().__init__(scan, {"episode_id": pa.int64(), "step": pa.int64()} | timed)
 
     def _episode_keys(self, episodes: np.ndarray, names: list[str]) -> pa.Table | None:
-        return pa.table({"episode_id": self._source.ids}) if names == ["episode_id"] else None
+        return pa.table({"episode_id": self._scan.ids}) if names == ["episode_id"] else None
 
-    def _read(self, episodes: np.ndarray, names: list[str]) -> dict[str, pa.Array]:
-        source = self._source
-        lengths = source.lengths[episodes]
+    def read(self, episodes: np.ndarray, names: list[str]) -> dict[str, pa.Array]:
+        scan = self._scan
+        lengths = scan.lengths[episodes]
         steps = ramps(lengths)
-        columns = {"episode_id": pa.array(np.repeat(source.ids[episodes], lengths)), "step": pa.array(steps)}
-        for name, array in source.read(episodes, [name for name in names if name not in columns]).items():
+        columns = {"episode_id": pa.array(np.repeat(scan.ids[episodes], lengths)), "step": pa.array(steps)}
+        for name, array in scan.read(episodes, [name for name in names if name not in columns]).items():
             counts = np.maximum(list_counts(array), 0)
             entries = array.flatten()
-            values = _entries(source.specs[name], entries, nan_is_null=name not in source.recorded)
+            values = _entries(scan.specs[name], entries, nan_is_null=name not in scan.recorded)
             if not np.array_equal(counts, lengths):  # a final observation, or an episode without the field
                 picks = np.repeat(starts_of(counts)[:-1], lengths) + steps
                 values = values.take(pa.array(picks, mask=steps >= np.repeat(counts, lengths)))
@@ -226,6 +209,6 @@ class StepsView(_View):
 
 def episode_rows(version: Version, ids: np.ndarray) -> pa.Table:
     """The columns of `episodes` that are one plain value a row, for those of `ids` that exist, in their order."""
-    source = Source(version)
-    view, found = EpisodesView(source), find(source.ids, ids)
-    return pa.table(view._read(found[found >= 0], [field.name for field in view.schema if not field.type.num_fields]))
+    scan = Scan(version)
+    view, found = EpisodesView(scan), find(scan.ids, ids)
+    return pa.table(view.read(found[found >= 0], [field.name for field in view.schema if not field.type.num_fields]))

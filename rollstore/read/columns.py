@@ -1,12 +1,11 @@
 """A snapshot's columns. Episodes are named by their position in the snapshot, not by id."""
 
-from functools import cached_property, lru_cache
-from types import ModuleType
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollstore.read.maps import Pages, Piece
+from rollstore.read.maps import Pages
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
 from rollstore.schema.layout import COUNT, ramps
@@ -40,24 +39,27 @@ class Column:
     def take(self, episodes: np.ndarray) -> "Column":
         raise NotImplementedError
 
-    def at(self, episodes: np.ndarray, entries: np.ndarray, look: ImageOptions = AS_STORED) -> np.ndarray:
+    def at(self, episodes: np.ndarray, entries: np.ndarray, images: ImageOptions = AS_STORED) -> np.ndarray:
         """`[N, ...]`: one entry of each episode. Entry -1 is a blank: zeros, or None."""
         raise NotImplementedError
 
     def check(self) -> None:
         """Raise if a read of the column's files has faulted."""
 
+    def map(self) -> None:
+        """Map the column's local files now, and not on first use."""
+
     def window(
-        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, look: ImageOptions = AS_STORED
+        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, images: ImageOptions = AS_STORED
     ) -> tuple[np.ndarray, np.ndarray]:
         """`[B, K, ...]` entries at `steps + offsets`, clamped to the episode, and a mask of those not clamped."""
         wanted = steps[:, None] + offsets
         entries = np.minimum(np.maximum(wanted, 0), np.maximum(self.counts[episodes], 0)[:, None] - 1)
-        values = self.at(np.repeat(episodes, len(offsets)), entries.reshape(-1), look)
+        values = self.at(np.repeat(episodes, len(offsets)), entries.reshape(-1), images)
         return values.reshape(*wanted.shape, *values.shape[1:]), (entries == wanted) & (entries >= 0)
 
     def spread(
-        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, look: ImageOptions = AS_STORED
+        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, images: ImageOptions = AS_STORED
     ) -> np.ndarray:
         """`[total, ...]`: each episode's entries from its place on, and `fill` between them."""
         counts = np.maximum(self.counts[episodes], 0)
@@ -65,7 +67,7 @@ class Column:
         slots = np.repeat(places, counts) + ramp
         owners, entries = np.zeros(total, np.int64), np.full(total, -1)
         owners[slots], entries[slots] = np.repeat(episodes, counts), ramp
-        values = self.at(owners, entries, look)
+        values = self.at(owners, entries, images)
         if fill and values.dtype != object:
             values[entries < 0] = fill
         return values
@@ -80,6 +82,10 @@ class ScalarColumn(Column):
 
     def __init__(self, spec: Spec, values: np.ndarray, present: np.ndarray) -> None:
         self.spec, self.values, self.present = spec, values, present
+        values.flags.writeable = False  # users are handed the ids and the lengths
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ScalarColumn, (self.spec, self.values, self.present)
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -88,11 +94,11 @@ class ScalarColumn(Column):
     def take(self, episodes: np.ndarray) -> "ScalarColumn":
         return ScalarColumn(self.spec, self.values[episodes], self.present[episodes])
 
-    def at(self, episodes: np.ndarray, entries: np.ndarray, look: ImageOptions = AS_STORED) -> np.ndarray:
+    def at(self, episodes: np.ndarray, entries: np.ndarray, images: ImageOptions = AS_STORED) -> np.ndarray:
         return self.values[episodes]
 
     def window(
-        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, look: ImageOptions = AS_STORED
+        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, images: ImageOptions = AS_STORED
     ) -> tuple[np.ndarray, np.ndarray]:
         return self.values[episodes][:, None], self.present[episodes][:, None]
 
@@ -111,12 +117,15 @@ class MappedColumn(Column):
     def check(self) -> None:
         self.pages.check()
 
+    def map(self) -> None:
+        self.pages.map()
+
     def take(self, episodes: np.ndarray) -> "MappedColumn":
         return type(self)(self.spec, self.pages, self.rows[episodes])
 
 
 class TextColumn(MappedColumn):
-    def at(self, episodes: np.ndarray, entries: np.ndarray, look: ImageOptions = AS_STORED) -> np.ndarray:
+    def at(self, episodes: np.ndarray, entries: np.ndarray, images: ImageOptions = AS_STORED) -> np.ndarray:
         values = np.full(len(episodes), None, object)
         rows = zip(self.rows[episodes].tolist(), entries.tolist(), strict=True)
         places = [(page, offset + entry) for (page, offset, _), entry in rows if entry >= 0]
@@ -129,68 +138,3 @@ class TextColumn(MappedColumn):
             raise StorageError(f"{self.spec.label} is damaged; run `rollstore verify`") from None
         values[entries >= 0] = np.array([texts[place] for place in places], object)
         return values
-
-
-class ArrayColumn(MappedColumn):
-    is_remote = False
-
-    def local(self, episodes: np.ndarray) -> "ArrayColumn":
-        """A column from which kernels can gather these episodes."""
-        return self
-
-    @cached_property
-    def _kernels(self) -> ModuleType:
-        from rollstore.read import kernels  # numba takes a second to load
-
-        return kernels
-
-    @cached_property
-    def table(self) -> np.ndarray:
-        return self._kernels.page_table(self.pages.buffers, self.spec.itemsize)
-
-    def at(self, episodes: np.ndarray, entries: np.ndarray, look: ImageOptions = AS_STORED) -> np.ndarray:
-        values, mask = self.window(episodes, entries, HERE)
-        values[~mask] = 0
-        return values[:, 0]
-
-    def window(
-        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, look: ImageOptions = AS_STORED
-    ) -> tuple[np.ndarray, np.ndarray]:
-        from rollstore.read.bundle import Bundle, Window
-
-        out: dict[str, np.ndarray] = {}
-        Bundle([Window("values", self, offsets, "mask")]).gather(out, episodes, steps, steps)
-        return out["values"], out["mask"]
-
-    def spread(
-        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, look: ImageOptions = AS_STORED
-    ) -> np.ndarray:
-        spec = self.spec
-        out = np.empty(total * spec.itemsize, np.uint8)
-        if not self._kernels.gather_rows(self.rows, self.table, episodes, places, _entry(spec, fill), out):
-            raise self.damaged()
-        return np.ndarray((total, *spec.shape), spec.numpy, out)
-
-    def run(self, episode: int, start: int, stop: int) -> np.ndarray:
-        out = np.concatenate([np.empty(0, np.uint8), *self.pages.slices(self.pieces(episode, start, stop))])
-        return np.ndarray((stop - start, *self.spec.shape), self.spec.numpy, out)
-
-    def pieces(self, episode: int, start: int, stop: int) -> list[Piece]:
-        number, offset, _ = self.rows[episode].tolist()
-        size, pieces, start, stop = self.spec.itemsize, [], offset + start, offset + stop
-        while start < stop:
-            if number >= len(self.pages.pages):
-                raise self.damaged()
-            page = self.pages.pages[number]
-            if start < page.entries:
-                pieces.append((page, page.position + start * size, (min(stop, page.entries) - start) * size))
-            number, start, stop = number + 1, max(start - page.entries, 0), stop - page.entries
-        return pieces
-
-    def damaged(self) -> StorageError:
-        return StorageError(f"{self.spec.label} points outside its files; run `rollstore verify`")
-
-
-@lru_cache(256)
-def _entry(spec: Spec, fill: Any) -> np.ndarray:
-    return np.full(spec.itemsize // spec.numpy.itemsize, fill, spec.numpy).view(np.uint8)

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.read.columns import AS_STORED, ArrayColumn, ImageOptions, MappedColumn, TextColumn
+from rollstore.read.arrays import ArrayColumn
+from rollstore.read.columns import AS_STORED, ImageOptions, MappedColumn, TextColumn
 from rollstore.read.maps import File, Pages, Piece
 from rollstore.schema.field import TEXT, Spec
 from rollstore.schema.layout import Layout, Page
@@ -80,7 +81,7 @@ class RemotePages(Pages):
         _copies.holders.add(self)
 
     def let_go(self) -> None:
-        self._mapped = {path: file for path, file in list(self._mapped.items()) if not _is_dropped(file)}
+        self.files = {path: file for path, file in list(self.files.items()) if not _is_dropped(file)}
 
     def fetch(self, pieces: Sequence[Piece]) -> dict[str, File]:
         """Maps, by path, that have these pieces."""
@@ -91,7 +92,7 @@ class RemotePages(Pages):
             if piece[0].remote:
                 by_file[piece[0].path].append(piece)
         for path, some in by_file.items():
-            copy, ranges = self._mapped.get(path), [(position, position + size) for _, position, size in some]
+            copy, ranges = self.files.get(path), [(position, position + size) for _, position, size in some]
             if isinstance(copy, _Copy) and all(
                 0 not in copy.marks[start // BLOCK : -(-stop // BLOCK)].data.tobytes() for start, stop in ranges
             ):
@@ -103,7 +104,7 @@ class RemotePages(Pages):
                 wanted = []
                 for path, remote, blocks in lacking[first : first + _OPEN_FILES]:
                     wanted.append((remote, descriptor := stack.enter_context(remote.opened()), blocks))
-                    files[path] = self._mapped[path] = _copies.of(remote, descriptor)
+                    files[path] = self.files[path] = _copies.of(remote, descriptor)
                 fill(wanted)
         return files
 
@@ -130,7 +131,7 @@ class RemoteArrays(ArrayColumn):
         return ArrayColumn(self.spec, Pages(self.pages.pages), self.rows), self.counts <= 0
 
     def let_go(self) -> None:
-        if any(map(_is_dropped, self._fetched[0].pages._mapped.values())):
+        if any(map(_is_dropped, self._fetched[0].pages.files.values())):
             self.__dict__.pop("_fetched", None)
 
     def local(self, episodes: np.ndarray) -> ArrayColumn:
@@ -138,7 +139,7 @@ class RemoteArrays(ArrayColumn):
         column, has = self._fetched
         if has[episodes].all():
             return column
-        known, files = column.pages._mapped, self._fetch(episodes[~has[episodes]])
+        known, files = column.pages.files, self._fetch(episodes[~has[episodes]])
         if any(_is_dropped(file) or files.get(path, file) is not file for path, file in known.items()):
             known, files, has = {}, self._fetch(episodes), self.counts <= 0
         if not files.keys() <= known.keys():
@@ -154,9 +155,9 @@ class RemoteArrays(ArrayColumn):
         )
 
     def spread(
-        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, look: ImageOptions = AS_STORED
+        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, images: ImageOptions = AS_STORED
     ) -> np.ndarray:
-        return self.local(episodes).spread(episodes, places, total, fill, look)
+        return self.local(episodes).spread(episodes, places, total, fill, images)
 
 
 def pages_of(layout: Layout) -> Pages:

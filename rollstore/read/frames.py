@@ -2,10 +2,11 @@
 
 import math
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -60,6 +61,9 @@ class FrameColumn(Column):
     def check(self) -> None:
         self.pages.check()
 
+    def map(self) -> None:
+        self.pages.map()
+
     def locate(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """`[N, 3]`: the page and offset of each frame's chunk, and its number in the chunk."""
         numbers = self.bases[episodes] + entries
@@ -74,10 +78,8 @@ class FrameColumn(Column):
         while number < stop:
             clip = int(np.searchsorted(self.starts, number, "right"))
             page, offset, first = self.clips[clip - 1].tolist()
-            count, chunk = (
-                min([stop, *self.starts[clip : clip + 1].tolist()]) - number,
-                bytes(self.chunks([(page, offset)])[0]),
-            )
+            count = min([stop, *self.starts[clip : clip + 1].tolist()]) - number
+            chunk = bytes(self.chunks([(page, offset)])[0])
             self.check()
             yield chunk, codecs.frame_count(self.spec.codec, memoryview(chunk)), first, count
             number += count
@@ -101,16 +103,8 @@ class FrameColumn(Column):
             raise StorageError(f"{self.spec.label} refers to frames that are missing; run `rollstore verify`")
         return self.pages.blobs(places)
 
-    def at(self, episodes: np.ndarray, entries: np.ndarray, look: ImageOptions = AS_STORED) -> np.ndarray:
-        shape = self.spec.shape or ((*look.size, 3) if look.size else ())
-        slots = np.flatnonzero(entries >= 0)
-        if shape:
-            whole = (len(entries), *pixels.resized_shape(shape, look.size))
-            out = memory.empty_bytes(math.prod(whole)).reshape(whole)
-            if len(slots) < len(entries):
-                out[entries < 0] = 0
-        else:
-            out = np.full(len(entries), None, object)
+    def at(self, episodes: np.ndarray, entries: np.ndarray, images: ImageOptions = AS_STORED) -> np.ndarray:
+        out, slots = _empty_frames(self.spec, entries, images), np.flatnonzero(entries >= 0)
         # chunk -> frame -> the slots that want it
         wanted: dict[tuple[int, int], dict[int, list[int]]] = {}
         places = self.locate(episodes[slots], entries[slots]).tolist()
@@ -120,39 +114,73 @@ class FrameColumn(Column):
 
         def decode(part: Iterator[tuple[memoryview, dict[int, list[int]]]]) -> None:
             for chunk, frames in part:
-                self._decode(chunk, frames, out, look)
+                _decode(self.spec, chunk, frames, out, images)
 
-        heavy = not shape or len(slots) * out[:1].nbytes >= len(tasks) * _THREAD_BYTES[self.spec.codec]
+        heavy = out.dtype == object or len(slots) * out[:1].nbytes >= len(tasks) * _THREAD_BYTES[self.spec.codec]
         try:
-            _in_parallel(decode, tasks, _cores() if heavy or look.size else 1)
+            _in_parallel(decode, tasks, _cores() if heavy or images.size else 1)
         except RollstoreError:
             raise
         except Exception as error:
             raise StorageError(f"cannot decode {self.spec.label}: {error}; run `rollstore verify`") from error
-        return arranged(out, shape, look)
-
-    def _decode(self, chunk: memoryview, slots: dict[int, list[int]], out: np.ndarray, look: ImageOptions) -> None:
-        spec, frames = self.spec, sorted(slots)
-        if out.dtype == object:
-            out[slots[0][0]] = encoded.decode_any(chunk)
-        elif spec.codec == "lossless" and look.size:  # the others resize as they decode
-            full = np.empty((len(frames), *spec.shape), np.uint8)
-            codecs.codec(spec.codec).decode(chunk, frames, full)
-            for frame, picture in zip(frames, full, strict=True):
-                out[slots[frame][0]] = pixels.resize(picture, look.size)
-        else:
-            codecs.codec(spec.codec).decode(chunk, frames, [out[slots[frame][0]] for frame in frames])
-        for first, *others in slots.values():
-            for other in others:
-                out[other] = out[first].copy() if out.dtype == object else out[first]
+        return _arranged(self.spec, out, images)
 
 
-def arranged(frames: np.ndarray, shape: tuple[int, ...], look: ImageOptions) -> np.ndarray:
-    """`[N, ...]` frames with their channels where `look` wants them."""
-    if not look.channels_first:
+class MemoryFrames(Column):
+    """The frames of one episode that is not stored yet: arrays, or picture files for the codec "encoded"."""
+
+    def __init__(self, spec: Spec, frames: Sequence[Any]) -> None:
+        self.spec, self._frames = spec, frames
+
+    def at(self, episodes: np.ndarray, entries: np.ndarray, images: ImageOptions = AS_STORED) -> np.ndarray:
+        out = _empty_frames(self.spec, entries, images)
+        for slot in np.flatnonzero(entries >= 0).tolist():
+            frame = self._frames[entries[slot]]
+            if self.spec.codec == "encoded":
+                _decode(self.spec, memoryview(frame), {0: [slot]}, out, images)
+            else:
+                out[slot] = pixels.resize(frame, images.size) if images.size else frame
+        return _arranged(self.spec, out, images)
+
+
+def _shape(spec: Spec, images: ImageOptions) -> tuple[int, ...]:
+    """Of a frame before it is resized. Pictures of varying size have none, unless they are resized, and then as RGB."""
+    return spec.shape or ((*images.size, 3) if images.size else ())
+
+
+def _empty_frames(spec: Spec, entries: np.ndarray, images: ImageOptions) -> np.ndarray:
+    """Room for a frame for each entry, with the blank ones filled in."""
+    if not (shape := _shape(spec, images)):
+        return np.full(len(entries), None, object)
+    shape = (len(entries), *pixels.resized_shape(shape, images.size))
+    out = memory.empty_bytes(math.prod(shape)).reshape(shape)
+    out[np.flatnonzero(entries < 0)] = 0
+    return out
+
+
+def _decode(spec: Spec, chunk: memoryview, slots: dict[int, list[int]], out: np.ndarray, images: ImageOptions) -> None:
+    """slots: for each frame of the chunk, the places in `out` that want it."""
+    frames = sorted(slots)
+    if out.dtype == object:
+        out[slots[0][0]] = encoded.decode_any(chunk)
+    elif spec.codec == "lossless" and images.size:  # the others resize as they decode
+        full = np.empty((len(frames), *spec.shape), np.uint8)
+        codecs.codec(spec.codec).decode(chunk, frames, full)
+        for frame, picture in zip(frames, full, strict=True):
+            out[slots[frame][0]] = pixels.resize(picture, images.size)
+    else:
+        codecs.codec(spec.codec).decode(chunk, frames, [out[slots[frame][0]] for frame in frames])
+    for first, *others in slots.values():
+        for other in others:
+            out[other] = out[first].copy() if out.dtype == object else out[first]
+
+
+def _arranged(spec: Spec, frames: np.ndarray, images: ImageOptions) -> np.ndarray:
+    """`[N, ...]` frames with their channels where `images` wants them."""
+    if not images.channels_first:
         return frames
     if frames.dtype != object:
-        return pixels.to_channels_first(frames, shape)
+        return pixels.to_channels_first(frames, _shape(spec, images))
     for slot, picture in enumerate(frames):
         frames[slot] = None if picture is None else pixels.to_channels_first(picture, picture.shape)
     return frames

@@ -1,4 +1,4 @@
-"""Groups of episodes, such as the rollouts of one prompt: labelling, splitting and comparing within them."""
+"""Groups of episodes, such as the rollouts of one prompt: labelling and splitting them."""
 
 import hashlib
 
@@ -47,15 +47,7 @@ def lots(ids: np.ndarray, groups: Column, seed: int) -> np.ndarray:
     return (_mix(_mix(keys) ^ _mix(np.array([seed % 2**64], np.uint64))) >> np.uint64(11)) / 2.0**53
 
 
-def advantages(scores: np.ndarray, groups: np.ndarray, scale: bool, ddof: int, eps: float) -> np.ndarray:
-    """scores: float64, NaN where there is none."""
-    result, scored = np.zeros(len(scores)), ~np.isnan(scores)
-    _, first, groups = np.unique(groups[scored], return_index=True, return_inverse=True)
-    sizes = np.bincount(groups)
-    shifted = scores[scored] - scores[scored][first][groups]  # equal scores give exactly 0, which a mean would not
-    centred = shifted - (np.bincount(groups, shifted) / sizes)[groups]
-    if scale:
-        spread = np.sqrt(np.bincount(groups, centred**2) / np.maximum(sizes - ddof, 1))[groups] + eps
-        centred = np.divide(centred, spread, out=np.zeros_like(centred), where=spread > 0)
-    result[scored] = centred
-    return result
+def members(labels: np.ndarray) -> list[np.ndarray]:
+    """The positions of each group's episodes."""
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)

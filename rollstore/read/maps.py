@@ -48,17 +48,17 @@ Piece = tuple[Page, int, int]  # a position in the page's file, and a size
 class Pages:
     """A column's pages, mapped on first use. It pickles as paths and offsets."""
 
-    def __init__(self, pages: list[Page], mapped: dict[str, File] | None = None) -> None:
+    def __init__(self, pages: list[Page], files: dict[str, File] | None = None) -> None:
         self.pages = pages
-        self._mapped = mapped or {}
+        self.files = files or {}  # those that are mapped, by path
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.pages,)
 
     def _slice(self, path: str, position: int, size: int) -> np.ndarray:
-        if path not in self._mapped:
-            self._mapped[path] = _files[path] = _files.get(path) or File(path)
-        content = self._mapped[path].bytes
+        if path not in self.files:
+            self.files[path] = _files[path] = _files.get(path) or File(path)
+        content = self.files[path].bytes
         if position + size > len(content):
             raise StorageError(f"{path} is cut short; run `rollstore verify`")
         return content[position : position + size]
@@ -71,9 +71,7 @@ class Pages:
         """Each page's bytes, and none for a remote one of which nothing has been fetched."""
         nothing = np.zeros(0, np.uint8)
         return [
-            nothing
-            if page.remote and page.path not in self._mapped
-            else self._slice(page.path, page.position, page.size)
+            nothing if page.remote and page.path not in self.files else self._slice(page.path, page.position, page.size)
             for page in self.pages
         ]
 
@@ -84,7 +82,7 @@ class Pages:
 
     def check(self) -> None:
         """Call after reading, if `faults.happened`."""
-        for file in list(self._mapped.values()):
+        for file in list(self.files.values()):
             if file.faulted:
                 raise StorageError(f"{file.path} was cut short or became unreadable in use; run `rollstore verify`")
 

@@ -7,23 +7,23 @@ from typing import Any, Self
 
 import numpy as np
 
-from rollstore.read.columns import AS_STORED
-from rollstore.read.snapshot import Snapshot
+from rollstore.read.selection import Selection
+from rollstore.replay.collector import SINGLE, Collector
 from rollstore.replay.contents import Contents
-from rollstore.replay.lanes import Lanes
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, number, one_of, whole_number
 from rollstore.schema.field import Field
 from rollstore.schema.values import as_array
+from rollstore.snapshot import Snapshot, selection_of
 from rollstore.storage import upkeep
-from rollstore.store import Store
-from rollstore.train.dataset import Dataset, Transform, check_snapshot, finished
-from rollstore.train.demos import mixed, shared_fields
-from rollstore.train.fields import BatchField, Resize, check_keys, looks
+from rollstore.store import Store, database_of
+from rollstore.train.dataset import DatasetCore, Transform
+from rollstore.train.padding import Joining, join
 from rollstore.train.priorities import Priorities, as_update
+from rollstore.train.reader import Reader, Resize, to_tensor
 from rollstore.train.rng import fill_uniform, key_of
-from rollstore.train.transitions import TransitionRule, Transitions
-from rollstore.train.windows import Offsets, WindowRule, Windows
+from rollstore.train.transitions import TransitionReader
+from rollstore.train.windows import Offsets, WindowReader
 from rollstore.write.sink import Sink
 
 REFRESH_SECONDS, SAVE_SECONDS = 5.0, 60.0
@@ -59,16 +59,14 @@ class ReplayBuffer:
         channels_first: bool = False,
         transform: Transform = None,
     ) -> None:
-        if not isinstance(store, Store):
-            raise InputError(f"expected a store, as from rollstore.open(), got {type(store).__name__}")
+        self._database, self.beta, self._transform = database_of(store), beta, transform
         if offsets is not None and (n_step, frame_stack) != (1, 1):
             raise InputError("offsets give windows, which have no n_step or frame_stack")
-        self._store, self.beta, self._transform = store, beta, transform
-        self._shape: dict[str, Any] = (
-            {"n_step": n_step, "gamma": gamma, "frame_stack": frame_stack} if offsets is None else {"offsets": offsets}
+        self._reader: Reader = (
+            TransitionReader(n_step, gamma, frame_stack) if offsets is None else WindowReader(offsets)
         )
-        self._rule = TransitionRule(**self._shape) if offsets is None else WindowRule(offsets)
-        self._look: dict[str, Any] = {"resize": resize, "channels_first": channels_first}
+        self._revision = -1  # of the pool, when the reader was bound to it
+        self._images = resize, channels_first
         self._max_length = whole_number("max_length", max_length, 1)
         mode = getattr(autoreset_mode, "value", autoreset_mode)
         self._mode = one_of("autoreset_mode", mode, ("NextStep", "SameStep", "Disabled"))
@@ -77,19 +75,19 @@ class ReplayBuffer:
         wanted = [*names.listed(offsets), *(self._read or ())] if isinstance(offsets, Mapping) else self._read
         capacity = whole_number("capacity", capacity, 1)
         priorities = Priorities(capacity, alpha, eps) if number("alpha", alpha) else None
-        self._contents = Contents(store, capacity, priorities, wanted)
-        self._lanes: Lanes | None = None
-        self._picks: tuple[int, list[BatchField]] = -1, []
-        self._demos: tuple[Snapshot, int, Dataset] | None = None
+        self._contents = Contents(self._database, capacity, priorities, wanted)
+        self._collector: Collector | None = None
+        self._demos: DatasetCore | None = None
+        self._demos_revision = -1
         self._spared = np.zeros(0, np.int64)
-        self._commits, self._drawn, self._closed = 0, 0, False
+        self._drawn, self._closed = 0, False
         self._save_at = time.monotonic() + SAVE_SECONDS
         self.refresh()
         self._key = key_of(whole_number("seed", seed, 0), len(self))
 
     def __len__(self) -> int:
         """How many steps can be drawn."""
-        self._shelve()
+        self._take_in()
         return len(self._contents.ring)
 
     def add(
@@ -110,42 +108,40 @@ class ReplayBuffer:
         info: a vector environment's, of which only `final_obs` is used.
         fields: more values of this step, such as `log_prob`.
         """
-        lanes = self._lanes or self._open_lanes()
-        lanes.sink.check()
-        if lanes.sink.pipeline.commits != self._commits:
+        collector = self._collector or self._open_collector()
+        collector.sink.check()
+        if collector.ended and collector.ended[0].is_durable:
             self.refresh()
         seen, values = {"observation": observation}, {"observation": next_observation, "action": action}
         if fields or type(observation) is not np.ndarray or isinstance(action, dict | tuple):
             seen, values = names.flatten(seen), names.flatten(values | fields)
         if type(terminated) is bool or not np.ndim(terminated):
             values["reward"] = reward if getattr(reward, "ndim", 0) else float(reward)
-            lanes.add(-1, seen, values, bool(terminated), bool(truncated))
+            collector.add(SINGLE, seen, values, bool(terminated), bool(truncated))
         else:
             ended, timed_out = np.broadcast_arrays(as_array(terminated)[0], as_array(truncated)[0])
-            lanes.add_vector(seen, values | {"reward": reward}, ended, timed_out, info or {})
+            collector.add_vector(seen, values | {"reward": reward}, ended, timed_out, info or {})
 
-    def _open_lanes(self) -> Lanes:
+    def _open_collector(self) -> Collector:
         self._check_open()
-        self._lanes = Lanes(Sink(self._store._writable(), self._declared), self._max_length, self._mode)
+        self._collector = Collector(Sink(self._database, self._declared), self._max_length, self._mode)
         atexit.register(self.close)  # after the sink's own, so it runs first
-        return self._lanes
+        return self._collector
 
     def _check_open(self) -> None:
         if self._closed:
             raise InputError("the replay buffer is closed")
 
-    def _shelve(self) -> None:
-        if self._lanes and self._lanes.changed:
-            self._contents.shelve(self._lanes.changed)
-            self._lanes.changed.clear()
+    def _take_in(self) -> None:
+        if self._collector and self._collector.changed:
+            self._contents.take_in(self._collector.changed)
+            self._collector.changed.clear()
 
     def refresh(self) -> int:
         """Take in other processes' new episodes, and count them. `sample` does this every few seconds."""
-        self._shelve()
-        self._refresh_at, committed = time.monotonic() + REFRESH_SECONDS, []
-        if self._lanes:
-            self._commits, committed = self._lanes.sink.pipeline.commits, self._lanes.committed()
-        return self._contents.refresh(committed)
+        self._take_in()
+        self._refresh_at = time.monotonic() + REFRESH_SECONDS
+        return self._contents.refresh(self._collector.committed() if self._collector else [])
 
     def sample(self, batch_size: int, *, demos: Snapshot | None = None, demo_ratio: float = 0.5) -> Any:
         """A batch, drawn with replacement.
@@ -154,14 +150,9 @@ class ReplayBuffer:
         """
         if time.monotonic() > self._refresh_at:
             self.refresh()
-        self._shelve()
+        self._take_in()
         count = whole_number("batch_size", batch_size, 1)
-        if demos is None:
-            batch = self._own(count)
-        else:
-            data, shown = self._demo_data(demos), round(count * number("demo_ratio", demo_ratio, 0, 1))
-            own = self._own(count - shown) if shown < count else None
-            batch = mixed(own, data, self._uniform(len(data), shown), bool(self._contents.priorities))
+        batch = self._own(count) if demos is None else self._mixed(count, selection_of(demos), demo_ratio)
         return self._transform(batch) if self._transform else batch
 
     def _uniform(self, limit: int, count: int) -> np.ndarray:
@@ -171,50 +162,50 @@ class ReplayBuffer:
         return drawn
 
     def _own(self, count: int) -> dict[str, Any]:
-        ring, shelf, priorities = self._contents.ring, self._contents.shelf, self._contents.priorities
+        ring, pool, priorities = self._contents.ring, self._contents.pool, self._contents.priorities
         if not ring.pushed:
             raise InputError("the replay buffer is empty")
-        if self._picks[0] != shelf.changes:
-            self._picks = shelf.changes, self._pick()
+        if self._revision != pool.revision:
+            fields = self._read and names.named(self._read, pool.specs)
+            if isinstance(self._reader, TransitionReader):
+                fields = list(pool.columns)  # the same ones, in the store's order
+            reader = self._reader.over(pool, fields, *self._images)
+            reader.check_keys(["is_demo", "weight"] if priorities else ["is_demo"])
+            self._reader, self._revision = reader, pool.revision
         if priorities:
             slots, weights = priorities.draw(self._key, self._drawn, count, number("beta", self.beta))
             self._drawn += count
         else:
             slots, weights = self._uniform(len(ring), count), None
-        rows, steps = ring.read(slots)
-        if isinstance(self._rule, WindowRule):
-            gathered = self._rule.gather(rows, steps)
-        else:
-            gathered = self._rule.gather(shelf.reach, rows, steps)
-        return finished(gathered, self._picks[1], shelf.ids, rows, steps, weights)
+        return self._reader.batch(*ring.read(slots), weights)
 
-    def _pick(self) -> list[BatchField]:
-        shelf = self._contents.shelf
-        specs = {name: column.spec for name, column in shelf.columns.items()}
-        for name in self._read or ():
-            names.expand(name, specs)
-        chosen = self._rule.choose(specs, specs, self._read) if isinstance(self._rule, WindowRule) else specs
-        how = looks(specs, **self._look)
-        picks = [
-            BatchField(name, shelf.columns[name], how.get(name, AS_STORED), name in shelf.lacking) for name in chosen
-        ]
-        if isinstance(self._rule, WindowRule):
-            self._rule.read(picks)
-        else:
-            self._rule.read(picks, shelf.ends_unseen)
-        check_keys(picks, ["is_demo", "weight"] if self._contents.priorities else ["is_demo"])
-        return picks
+    def _mixed(self, count: int, demos: Selection, ratio: float) -> dict[str, Any]:
+        """The buffer's rows, then the demonstrations'. Their ids become -1 - id, which `update` passes over."""
+        _, items, reader = self._demo_data(demos)
+        shown = round(count * number("demo_ratio", ratio, 0, 1))
+        parts = [self._own(count - shown)] if shown < count else []
+        if shown:
+            weights = np.ones(shown, np.float32) if self._contents.priorities else None
+            parts.append(reader.batch(*items.locate(self._uniform(items.total, shown)), weights))
+            parts[-1]["key"][:, 0] = -1 - parts[-1]["key"][:, 0]
+        for name in parts[0].keys() & parts[-1].keys():
+            shapes = sorted({tuple(part[name].shape[1:]) for part in parts if not isinstance(part[name], list)})
+            if len(shapes) > 1:
+                raise InputError(f"{name!r} has different shapes in the buffer and the demonstrations: {shapes}")
+        batch = join(parts, [len(part["key"]) for part in parts], Joining())
+        return batch | {"is_demo": to_tensor(np.arange(count) >= count - shown)}
 
-    def _demo_data(self, demos: Snapshot) -> Dataset:
-        shelf = self._contents.shelf
-        if not self._demos or self._demos[:2] != (demos, shelf.changes):
-            check_snapshot(demos)
-            kind = Windows if isinstance(self._rule, WindowRule) else Transitions
-            data = kind(demos, **self._shape, fields=shared_fields(demos, shelf.columns), **self._look)
-            self._demos = demos, shelf.changes, data
-            if demos._origin.path == self._store.path:
+    def _demo_data(self, demos: Selection) -> DatasetCore:
+        pool = self._contents.pool
+        if not self._demos or self._demos.selection is not demos or self._demos_revision != pool.revision:
+            shared = [name for name in pool.columns if name in demos.columns]
+            if pool.columns and not shared:
+                raise InputError(f"the demonstrations have none of the buffer's fields: {', '.join(pool.columns)}")
+            reader = self._reader.over(demos, shared or None, *self._images)
+            self._demos, self._demos_revision = DatasetCore(demos, reader.items(demos), reader), pool.revision
+            if demos.origin.folder.uri == self._database.folder.uri:
                 self._spared = np.union1d(self._spared, demos.ids)
-        return self._demos[2]
+        return self._demos
 
     def update(self, keys: Any, priorities: Any) -> None:
         """Give the steps of `batch["key"]` new priorities, all or none. Steps that have left are passed over."""
@@ -226,14 +217,14 @@ class ReplayBuffer:
 
     def _save(self) -> None:
         self._save_at = time.monotonic() + SAVE_SECONDS
-        if not self._store._pinned:
+        if self._database.tag is None:
             self._contents.save_priorities()
 
     def flush(self) -> None:
         """On return, every episode that has ended is on disk, with its priorities."""
         self._check_open()
-        if self._lanes:
-            self._lanes.sink.pipeline.flush()
+        if self._collector:
+            self._collector.sink.pipeline.flush()
         self.refresh()
         self._save()
 
@@ -242,21 +233,21 @@ class ReplayBuffer:
 
         Episodes that `sample` has been given as `demos` stay.
         """
-        database = self._store._writable()
+        database = self._database.writable()
         self.flush()
         count = database.episodes.delete(np.setdiff1d(self._contents.displaced(), self._spared))
-        if self._lanes:
-            self._lanes.sink.pipeline.forget_digests()
+        if self._collector:
+            self._collector.sink.pipeline.forget_digests()
         upkeep.compact(database, merge=False)
         self.refresh()
         return count
 
     def close(self) -> None:
         """Flush, and keep the unfinished episodes too."""
-        if self._closed or (self._lanes and self._lanes.sink.is_forked):
+        if self._closed or (self._collector and self._collector.sink.is_forked):
             return
-        if self._lanes:
-            self._lanes.sink.close()
+        if self._collector:
+            self._collector.sink.close()
         self.refresh()
         self._save()
         self._closed = True
@@ -269,4 +260,5 @@ class ReplayBuffer:
         self.close()
 
     def __repr__(self) -> str:
-        return f"ReplayBuffer({len(self):,} of {self._contents.ring.capacity:,} steps, in {self._store.path!r})"
+        capacity, path = self._contents.ring.capacity, self._database.folder.uri
+        return f"ReplayBuffer({len(self):,} of {capacity:,} steps, in {path!r})"

@@ -5,55 +5,60 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.read.loading import build_snapshot
-from rollstore.replay.columns import grown
-from rollstore.replay.lanes import Run
+from rollstore.read.loading import load
+from rollstore.read.pooled import grown
+from rollstore.read.selection import Selection
+from rollstore.replay.collector import LiveEpisode
+from rollstore.replay.pool import DELETED, IN_MEMORY, Pool
 from rollstore.replay.ring import ID, ROW, STEP, Ring
-from rollstore.replay.shelf import IN_MEMORY, Shelf
 from rollstore.schema.field import OBSERVATION, Spec
-from rollstore.schema.layout import ramps
+from rollstore.storage.database import Database
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
-from rollstore.store import Store
 from rollstore.train.priorities import Priorities, stored_priorities
+from rollstore.write import priorities as saved
 
 PRIORITY = "priority"
 
 
 class Contents:
     def __init__(
-        self, store: Store, capacity: int, priorities: Priorities | None, fields: Collection[str] | None
+        self, database: Database, capacity: int, priorities: Priorities | None, fields: Collection[str] | None
     ) -> None:
-        self.ring, self.shelf, self.priorities = Ring(capacity), Shelf(), priorities
-        self._store, self._fields = store, fields
+        self.ring, self.pool, self.priorities = Ring(capacity), Pool(), priorities
+        self._database, self._fields = database, fields
         self._known = np.zeros(0, bool)  # by id: whether the episode has ever been offered to the ring
+        # What the last refresh saw: the key of each fragment of episodes, and the version of each annotation in use.
         self._fragments: dict[int, Any] = {}
+        self._annotations: dict[str, int] = {}
         self._updates = 0
 
-    def wants(self, spec: Spec) -> bool:
+    def _wants(self, spec: Spec) -> bool:
         if self._fields is None:
             return spec.is_timed
         return any(spec.name == name or spec.name.startswith(f"{name}/") for name in self._fields)
 
-    def shelve(self, runs: Iterable[Run]) -> None:
+    def take_in(self, episodes: Iterable[LiveEpisode]) -> None:
         """Make the buffer's own latest steps drawable."""
-        shelf, pushes, count = self.shelf, [], 0
-        for run in runs:
-            if run.row < 0:
-                shelf.add_columns(track.spec for track in run.draft.tracks.values() if self.wants(track.spec))
-                (run.row,) = shelf.take_rows([run.id])
-                self._know(run.id)
-                self._known[run.id] = True
-            shelf.put_live(run.row, run.draft, run.terminated)
-            pushes.append((run.id, run.row, run.shelved, run.draft.steps))
-            count, run.shelved = count + run.draft.steps - run.shelved, run.draft.steps
-        slots = self.ring.push(np.array(pushes, np.int64), count, shelf.held)
+        pool, runs, count = self.pool, [], 0
+        for episode in episodes:
+            assert episode.id is not None
+            if not episode.pushed:
+                pool.add_columns(track.spec for track in episode.tracks.values() if self._wants(track.spec))
+                (episode.row,) = pool.add_rows([episode.id])
+                self._make_room(episode.id)
+                self._known[episode.id] = True
+            pool.put_memory(episode.row, episode, episode.terminated)
+            runs.append((episode.id, episode.row, episode.pushed, episode.steps))
+            count += episode.steps - episode.pushed
+            episode.pushed = episode.steps
+        slots = self.ring.push(np.array(runs, np.int64), count, pool.held)
         if self.priorities:
             self.priorities.admit_unseen(slots)
 
-    def _know(self, episode: int) -> None:
-        if episode >= len(self._known):
-            self._known = grown(self._known, 2 * episode + 64)
+    def _make_room(self, id: int) -> None:
+        if id >= len(self._known):
+            self._known = grown(self._known, 2 * id + 64)
 
     def refresh(self, committed: list[int]) -> int:
         """Read the fragments that are new or have changed: other writers' episodes, the buffer's own now that they
@@ -61,68 +66,73 @@ class Contents:
 
         committed: the buffer's own episodes that were committed since the last call.
         """
-        version, shelf = self._store._version(), self.shelf
-        episodes = version.episodes
-        if episodes.keys == self._fragments and not committed:
+        version, pool = self._database.version(), self.pool
+        specs, fragments = version.specs, version.episodes.keys
+        drawn = [
+            specs[name] for name in (specs if self._fields else version.episodes.specs) if self._wants(specs[name])
+        ]
+        observed = [name for name, spec in specs.items() if spec.axis == OBSERVATION]
+        needed = {"terminated", *pool.columns, *(spec.name for spec in drawn), *observed}
+        annotations = {name: rows.version for name, rows in version.annotations.items() if name in needed}
+        if fragments == self._fragments and annotations == self._annotations and not committed:
             return 0
-        index = episodes.index_of(
-            [number for number, key in episodes.keys.items() if self._fragments.get(number) != key]
-        )
-        stale = [number for number, key in self._fragments.items() if episodes.keys.get(number) != key]
-        self._know(int(index.ids.max(initial=0)))
+        unchanged = dict(self._fragments.items() & fragments.items()) if annotations == self._annotations else {}
+        index = version.episodes.index_of([number for number in fragments if number not in unchanged])
+        self._make_room(int(index.ids.max(initial=0)))
         is_new = ~self._known[index.ids]
         arrivals = self._newest(version, index.take(is_new))
-        is_shelved = np.isin(index.ids, shelf.ids[shelf.part >= IN_MEMORY])
-        wanted = index.take(is_shelved | np.isin(index.ids, arrivals))
-        specs = version.specs
-        shelf.add_columns(
-            specs[name] for name in (specs if self._fields else episodes.specs) if self.wants(specs[name])
-        )
-        observed = [name for name, spec in specs.items() if spec.axis == OBSERVATION]
-        only = {"length", "terminated", *shelf.columns, *observed, *([PRIORITY] if self.priorities else [])}
-        snapshot = build_snapshot(version, wanted, None, only)
+        wanted = index.take(np.isin(index.ids, pool.ids[pool.part >= IN_MEMORY]) | np.isin(index.ids, arrivals))
+        selection = load(version, wanted, needed | {PRIORITY} if self.priorities else needed)
 
-        # Whatever could fail has been read. An episode of a stale fragment that turned up nowhere was deleted.
-        gone = np.isin(shelf.fragment, stale) & ~np.isin(shelf.ids, index.ids)
-        if len(in_memory := np.flatnonzero(shelf.part == IN_MEMORY)):
-            deleted = in_memory[np.isin(shelf.ids[in_memory], committed) & ~np.isin(shelf.ids[in_memory], index.ids)]
-            gone[deleted], shelf.part[deleted] = True, 0
-        if shelf.held[gone].any():
-            kept = self.ring.remove(np.flatnonzero(gone), shelf.held)
+        # Whatever could fail has been read. An episode that should be among these fragments' and is not was deleted.
+        expected = np.isin(pool.fragment, list(self._fragments.keys() - unchanged.keys()))
+        expected |= (pool.part == IN_MEMORY) & np.isin(pool.ids, committed)
+        deleted = np.flatnonzero(expected & ~np.isin(pool.ids, index.ids))
+        pool.add_columns(drawn)
+        pool.add_rows(arrivals.tolist())
+        rows = np.array([pool.row_of[id] for id in wanted.ids.tolist()], np.int64)
+        before = pool.transitions.copy()
+        pool.put_stored(rows, selection, wanted.addresses >> 32)
+        pool.part[deleted], pool.transitions[deleted] = DELETED, 0
+        self._follow(before, rows, selection)
+        self._known[index.ids], self._fragments, self._annotations = True, fragments, annotations
+        pool.sweep()
+        return int(is_new.sum())
+
+    def _follow(self, before: np.ndarray, rows: np.ndarray, selection: Selection) -> None:
+        """Give the ring the transitions that episodes have gained since `before`, and take those that they have lost.
+
+        They are all of a new or deleted episode's, or its last if an annotation has changed `terminated`.
+        """
+        pool, ring = self.pool, self.ring
+        if pool.held[pool.transitions < before].any():
+            kept = ring.shorten(pool.transitions, pool.held)
             if self.priorities:
                 self.priorities.rearrange(kept)
-        new_rows = np.array(shelf.take_rows(arrivals.tolist()), np.int64)
-        rows = np.array([shelf.row_of[episode] for episode in wanted.ids.tolist()], np.int64)
-        shelf.put_stored(
-            rows, snapshot, wanted.addresses >> 32, None if episodes.folder.maps_outlive_files else version.origin.lease
-        )
-        counts = np.abs(shelf.reach[new_rows]).astype(np.int64)
-        runs = np.stack([arrivals, new_rows, counts * 0, counts], 1)
-        slots = self.ring.push(runs, int(counts.sum()), shelf.held)[-self.ring.capacity :]
+        rows = rows[pool.transitions[rows] > before[rows]]
+        runs = np.stack([pool.ids[rows], rows, before[rows], pool.transitions[rows]], 1)
+        slots = ring.push(runs, int((runs[:, 3] - runs[:, 2]).sum()), pool.held)[-ring.capacity :]
         if self.priorities and len(slots):
-            column, raw = snapshot._columns.get(PRIORITY), np.full(len(slots), np.nan)
+            column, raw = selection.columns.get(PRIORITY), np.full(len(slots), np.nan)
             if column:
-                positions = np.repeat(np.searchsorted(wanted.ids, arrivals), counts)
-                raw = stored_priorities(column, positions[-len(slots) :], ramps(counts)[-len(slots) :])
+                positions = np.searchsorted(selection.ids, ring.slots[slots, ID])
+                raw = stored_priorities(column, positions, ring.slots[slots, STEP])
             self.priorities.admit(slots, raw)
-        self._known[index.ids], self._fragments = True, episodes.keys
-        shelf.sweep()
-        return int(is_new.sum())
 
     def _newest(self, version: Version, index: Index) -> np.ndarray:
         """The ids of as many of the last episodes as the ring can hold steps of."""
-        lengths = version.episodes.take(index.addresses, ["length"]).column(0).to_numpy()
+        lengths = version.lengths(index)
         sure = np.maximum(lengths - 1, 0)  # a last step is not always a transition
-        return index.ids[(lengths > 0) & (sure[::-1].cumsum()[::-1] - sure < self.ring.capacity)]
+        after = sure[::-1].cumsum()[::-1] - sure
+        return index.ids[(lengths > 0) & (after < self.ring.capacity)]
 
     def displaced(self) -> np.ndarray:
         """The ids of stored episodes with steps that have all made way for newer ones."""
-        episodes = self._store._version().episodes
-        index = episodes.index.take(episodes.index.ids < len(self._known))
-        index = index.take(self._known[index.ids] & ~np.isin(index.ids, self.shelf.ids[self.shelf.held > 0]))
         if self.ring.pushed < self.ring.capacity:
-            return index.ids[:0]
-        return index.ids[episodes.take(index.addresses, ["length"]).column(0).to_numpy() > 0]
+            return np.zeros(0, np.int64)
+        version = self._database.version()
+        index = version.find(np.setdiff1d(np.flatnonzero(self._known), self.pool.ids[self.pool.held > 0]))
+        return index.ids[version.lengths(index) > 0]
 
     def update(self, keys: np.ndarray, values: np.ndarray) -> None:
         assert self.priorities
@@ -136,8 +146,8 @@ class Contents:
         """Those of episodes that are not committed yet wait for a later save."""
         if self.priorities:
             slots = np.flatnonzero(self.priorities.unsaved)
-            slots = slots[self.shelf.part[self.ring.slots[slots, ROW]] >= 0]
+            slots = slots[self.pool.part[self.ring.slots[slots, ROW]] > IN_MEMORY]
             if len(slots):
                 keys = self.ring.slots[slots]
-                self._store._save_priorities(PRIORITY, keys[:, ID], keys[:, STEP], self.priorities.raw[slots])
+                saved.save(self._database, PRIORITY, keys[:, ID], keys[:, STEP], self.priorities.raw[slots])
                 self.priorities.unsaved[slots] = False

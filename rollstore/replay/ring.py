@@ -51,7 +51,7 @@ def _read(slots: np.ndarray, chosen: np.ndarray, rows: np.ndarray, steps: np.nda
 
 
 class Ring:
-    """A slot holds an episode id, a step, and the episode's row on the shelf.
+    """A slot holds an episode id, a step, and the episode's row in the pool.
 
     To find a key, the steps that hash alike are chained from newest to oldest by their numbers, which count from 1.
     A number tells whether its slot has been taken over, so a chain ends by itself and nothing is ever unlinked.
@@ -86,10 +86,10 @@ class Ring:
         _read(self.slots, chosen, rows, steps)
         return rows, steps
 
-    def remove(self, rows: np.ndarray, held: np.ndarray) -> np.ndarray:
-        """Close up the slots of some rows. Returns the slot that each remaining step had, by its new slot."""
+    def shorten(self, limits: np.ndarray, held: np.ndarray) -> np.ndarray:
+        """Remove each row's steps from its limit on. Returns the slot that each remaining step had, by its new slot."""
         kept = np.arange(self.pushed - len(self), self.pushed) % self.capacity
-        kept = kept[~np.isin(self.slots[kept, ROW], rows)]
+        kept = kept[self.slots[kept, STEP] < limits[self.slots[kept, ROW]]]
         runs = self.slots[kept][:, [ID, ROW, STEP, STEP]] + [0, 0, 0, 1]
         self.pushed = self._heads[:] = held[:] = 0
         self.push(np.ascontiguousarray(runs), len(kept), held)

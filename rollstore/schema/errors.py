@@ -2,9 +2,10 @@
 
 import difflib
 import importlib
+import itertools
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -31,6 +32,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(str(name), names, n=1):
         return f"; did you mean {close[0]!r}?"
     return f"; there are: {', '.join(names)}" if names else ""
+
+
+def ranges(numbers: Sequence[int], most: int | None = 20) -> str:
+    """Ascending numbers as `1, 4-9`."""
+    runs = [[at for _, at in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most])
+    return text + (f" and {sum(map(len, runs[most:])):,} more" if most and len(runs) > most else "")
 
 
 def whole_number(name: str, value: Any, least: int) -> int:

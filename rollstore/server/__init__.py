@@ -1,1 +1,20 @@
 """The rollout server for Atropos environments and trainers."""
+
+import os
+
+from rollstore.listening import listen
+from rollstore.schema.errors import require
+
+
+def serve(path: str | os.PathLike[str], *, host: str = "127.0.0.1", port: int = 8000) -> None:
+    """Serve the Atropos API from a store, which is made if it is missing, until interrupted.
+
+    It logs to the logger `rollstore.serve`.
+    """
+    with listen(host, port, allows="read and add rollouts") as listener:
+        for module in ("fastapi", "uvicorn"):
+            require(module, "serve")
+        from rollstore.server import app
+        from rollstore.store import open
+
+        app.run(open(path, create=True), listener)

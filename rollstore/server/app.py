@@ -15,14 +15,14 @@ from rollstore import listening
 from rollstore.schema.errors import InputError, RollstoreError
 from rollstore.server import bodies
 from rollstore.server.exchange import Exchange, log
-from rollstore.store import Store
+from rollstore.store import Store, database_of
 
 LEAST_WEIGHT = 0.01
 _EMPTY = ("tokens", "masks", "scores", "advantages", "ref_logprobs", "generation_params", "inference_logprobs")
 
 
-def serve(store: Store, listener: socket.socket) -> None:
-    with store._writable().folder.sole("serve") as is_free:
+def run(store: Store, listener: socket.socket) -> None:
+    with database_of(store).writable().folder.sole("serve") as is_free:
         if not is_free:
             raise RollstoreError(f"another server is already serving {store.path}")
         exchange = Exchange(store)

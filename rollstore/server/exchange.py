@@ -19,14 +19,14 @@ from rollstore.formats.exports.atropos import COLUMNS, group_at
 from rollstore.formats.imports.intake import Intake
 from rollstore.formats.tally import Tally
 from rollstore.read import groups
-from rollstore.read.loading import build_snapshot
+from rollstore.read.loading import load
 from rollstore.schema.errors import InputError
 from rollstore.schema.layout import find
 from rollstore.server.batching import Group, can_fill, choose, exactly
 from rollstore.storage.backends.folder import HOME
 from rollstore.storage.failures import reported
-from rollstore.storage.rows import Index
-from rollstore.store import Store
+from rollstore.store import Store, database_of
+from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.sink import Sink
 
 STATE = f"{HOME}/server.json"
@@ -42,12 +42,13 @@ class Exchange:
     """`state` and `waiting` are replaced and never changed, so they can be read without waiting for the disk."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._folder = store, store._writable().folder
+        self._store, self._database = store, database_of(store).writable()
+        self._folder = self._database.folder
         self._changing = threading.RLock()  # the state, and what is served
         self._queueing = threading.RLock()  # the lists below; never held while the disk is used
         self._queue: list[Group] = []
         self._odd: dict[int | None, list[Group]] = {}
-        self._pending: deque[tuple[int, str, Group]] = deque()  # the pipeline's job, the run, the group
+        self._pending: deque[tuple[EpisodeBuilder, str, Group]] = deque()  # an episode of the group, and the run
         self._latest: Group | None = None
         self._said: set[str] = set()
         self.waiting: Counter[tuple[int | None, int]] = Counter()  # groups, by environment and size
@@ -58,7 +59,7 @@ class Exchange:
             self._recover()
         else:
             self._save()
-        self._sink = Sink(store._writable())
+        self._sink = Sink(self._database)
         self._intake = Intake(self._sink, Tally(None))
 
     @property
@@ -66,28 +67,19 @@ class Exchange:
         return f"{self.state['run']}-{self.state['id']}"
 
     def _recover(self) -> None:
-        version = self._store._version()
+        version = self._database.version()
         if RUN not in version.specs:
             return
         ids = self._store.sql(f"select id from episodes where {RUN} = ? order by id", [self.run])["id"].to_numpy()
-        index = Index(ids, version.episodes.lookup(ids))
-        found = build_snapshot(
-            version, index.take(index.addresses >= 0), None, ["length", "group_id", "env_id", SERVED]
-        )
+        found = load(version, version.find(ids), ["group_id", "env_id", SERVED])
         if not len(found):
             return
-        labels, served, envs = (
-            groups.labels(found._column("group_id")),
-            found._columns.get(SERVED),
-            found._columns.get("env_id"),
-        )
-        if served:
-            self.state["step"] = max(self.state["step"], int(found._scalars(SERVED)[served.counts > 0].max()) + 1)
-        order = np.argsort(labels, kind="stable")
-        for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-            env = int(found._scalars("env_id")[members[0]]) if envs and envs.counts[members[0]] > 0 else None
-            self._latest = Group(tuple(found.ids[members].tolist()), env)
-            if not served or served.counts[members[0]] < 0:
+        if SERVED in found.columns:
+            steps, is_served = groups.attribute(found.column(SERVED))
+            self.state["step"] = max(self.state["step"], int(steps[is_served].max()) + 1)
+        for members in groups.members(groups.labels(found.column("group_id"))):
+            self._latest = Group(tuple(found.ids[members].tolist()), found.value("env_id", members[0]))
+            if found.value(SERVED, members[0]) is None:
                 self._queue.append(self._latest)
         self.waiting = Counter((group.env, group.size) for group in self._queue)
 
@@ -160,9 +152,9 @@ class Exchange:
             for each, group in zip(drafts, posted, strict=True)
         ]
         with self._queueing:
-            self._pending.extend((self._sink.pipeline.given, run, group) for group in added)
-            wanted = self._sink.pipeline.given
-        self._sink.pipeline.flush(wanted)
+            self._pending.extend((each[0], run, group) for each, group in zip(drafts, added, strict=True))
+        if drafts:
+            drafts[0][0].wait_until_durable()
         self._settle()
         return [self._buffered(group) for group in added]
 
@@ -170,7 +162,7 @@ class Exchange:
         """Queue what has been committed, even if its post was told of a failure that has since been made good."""
         with self._queueing:
             waiting = Counter(self.waiting)
-            while self._pending and self._pending[0][0] <= self._sink.pipeline.committed:
+            while self._pending and self._pending[0][0].is_durable:
                 _, run, group = self._pending.popleft()
                 if run == self.run:
                     bisect.insort(self._queue, group, key=lambda each: each.ids[0])
@@ -230,9 +222,8 @@ class Exchange:
 
     def _read(self, chosen: Sequence[Group]) -> list[dict[str, Any] | None]:
         """What was posted. None for a group of which an episode has been deleted."""
-        version, ids = self._store._version(), np.sort([episode for group in chosen for episode in group.ids])
-        index = Index(ids, version.episodes.lookup(ids))
-        snapshot = build_snapshot(version, index.take(index.addresses >= 0), None, ["length", *COLUMNS])
+        version, ids = self._database.version(), np.sort([episode for group in chosen for episode in group.ids])
+        snapshot = load(version, version.find(ids), COLUMNS)
         places = (find(snapshot.ids, np.array(group.ids)) for group in chosen)
         return [group_at(snapshot, at.tolist()) if at.min() >= 0 else None for at in places]
 

@@ -13,12 +13,19 @@ from rollstore.schema.field import ID, Spec
 from rollstore.storage import upkeep
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import Database
+from rollstore.storage.origin import Origin
 from rollstore.storage.rows import Rows
+from rollstore.storage.version import Version
 
 
 def stored(database: Database, name: str) -> Rows | None:
     table = database.annotation(name)
     return table.latest() if table.exists() else None
+
+
+def latest(database: Database) -> Version:
+    """Call with the commit lock held, under which it needs no lease."""
+    return Version({table.name: table.latest() for table in database.tables()}, Origin(database.folder, None, {}, None))
 
 
 def tidy(database: Database, name: str) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollstore.read.snapshot import Snapshot
 from rollstore.schema.errors import InputError, whole_number
+from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.collate import LazyItem
-from rollstore.train.dataset import Transform, check_snapshot
-from rollstore.train.fields import Resize
+from rollstore.train.dataset import Transform, core_of
+from rollstore.train.reader import Resize
 from rollstore.train.sampler import check_state, place_in_job
 from rollstore.train.windows import Windows
 
@@ -40,13 +40,12 @@ class ClipStream(torch.utils.data.IterableDataset):
         channels_first: bool = False,
         transform: Transform = None,
     ) -> None:
-        check_snapshot(snapshot)
+        lengths = selection_of(snapshot).lengths
         offsets = np.arange(whole_number("clip_size", clip_size, 1)) * whole_number("stride", stride, 1)
         self.snapshot = snapshot
-        self._choices = snapshot.lengths - offsets[-1]
+        self._choices = lengths - offsets[-1]
         if self._choices.max() < 1:
-            longest = snapshot.lengths.max()
-            raise InputError(f"no episode is long enough for {offsets[-1] + 1} steps: the longest has {longest}")
+            raise InputError(f"no episode is long enough for {offsets[-1] + 1} steps: the longest has {lengths.max()}")
         self._windows = Windows(
             snapshot,
             offsets.tolist(),
@@ -69,22 +68,23 @@ class ClipStream(torch.utils.data.IterableDataset):
             self._epoch, self._start, self._drawn = int(epoch), 0, 0
 
     def __iter__(self) -> Iterator[LazyItem]:
+        _, items, reader = core_of(self._windows)
         worker = torch.utils.data.get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         # A loader takes a batch from each worker in turn, and begins with the first also after a resume.
-        turns, lane = divmod(self._start + number, workers)
+        turns, stream = divmod(self._start + number, workers)
         episodes = np.random.default_rng([self._seed, self._epoch]).permutation(np.flatnonzero(self._choices > 0))
-        for part, parts in ((self._rank, self._world), (lane, workers)):
+        for part, parts in ((self._rank, self._world), (stream, workers)):
             episodes = episodes[part::parts] if len(episodes) >= parts else episodes
         first, skip = divmod(turns * self._batch_size, _BLOCK)
         self._drawn = 0
         for block in itertools.count(first):
-            rng = np.random.default_rng([self._seed, self._epoch, self._rank, lane, block + 1])
+            rng = np.random.default_rng([self._seed, self._epoch, self._rank, stream, block + 1])
             chosen = rng.choice(episodes, _BLOCK)
             steps = self._choices[chosen] - 1 if self._only_last else rng.integers(self._choices[chosen])
-            for index in (self._windows._items.starts[chosen] + steps)[skip if block == first else 0 :].tolist():
+            for index in (items.starts[chosen] + steps)[skip if block == first else 0 :].tolist():
                 self._drawn += 1
-                yield LazyItem(self._windows, index)
+                yield LazyItem(self._windows, reader.joining, index)
 
     def state_dict(self, consumed: int | None = None, batch_size: int | None = None) -> dict[str, Any]:
         """Where to go on, in a loader with the same `batch_size` and `num_workers`.

@@ -6,7 +6,7 @@ item gets the real thing, and the batch is then put together from the items as t
 """
 
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from torch.utils.data import default_collate
@@ -20,21 +20,40 @@ class Draw(list[int]):
     """What a sampler yields: a list of indices that carries their importance weights through workers."""
 
     def __init__(self, array: np.ndarray, weights: np.ndarray | None = None) -> None:
-        super().__init__(array.tolist())
-        self.array = array
-        self.weights = weights
+        self._drawn = array.tolist()
+        super().__init__(self._drawn)
+        self.array, self.weights = array, weights
         self.sent: list[bool] = []
+
+    @property
+    def is_as_drawn(self) -> bool:
+        """Whether `array` and `weights` still hold. Like any list, it can be changed in place."""
+        return self._drawn == self
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.sent[:] = [True]  # so its sampler knows that workers draw ahead
-        return Draw, (self.array, self.weights)
+        return Draw, (self.array if self.is_as_drawn else np.array(self, np.int64), weights_of(self))
+
+
+def weights_of(indices: object) -> np.ndarray | None:
+    """The importance weights of a prioritised draw. An item that was added to it afterwards weighs 1."""
+    if not isinstance(indices, Draw) or indices.weights is None:
+        return None
+    if indices.is_as_drawn:
+        return indices.weights
+    drawn = dict(zip(indices.array.tolist(), indices.weights.tolist(), strict=True))
+    return np.array([drawn.get(int(index), 1) for index in indices], np.float32)
+
+
+class Batches(Protocol):
+    def batch(self, indices: Sequence[int]) -> Any: ...
 
 
 class LazyItem(MutableMapping[str, Any]):
-    __slots__ = ("_item", "dataset", "index", "weight")
+    __slots__ = ("_item", "_joining", "dataset", "index", "weight")
 
-    def __init__(self, dataset: Any, index: int, weight: np.ndarray | None = None) -> None:
-        self.dataset, self.index, self.weight = dataset, index, weight
+    def __init__(self, dataset: Batches, joining: Joining, index: int, weight: np.ndarray | None = None) -> None:
+        self.dataset, self._joining, self.index, self.weight = dataset, joining, index, weight
         self._item: Any = None
 
     @property
@@ -45,7 +64,7 @@ class LazyItem(MutableMapping[str, Any]):
     def item(self) -> Any:
         if self._item is None:
             batch = self.dataset.batch(Draw(np.array([self.index], np.int64), self.weight))
-            self._item = first_item(batch, self.dataset._joining)
+            self._item = first_item(batch, self._joining)
         return self._item
 
     def __getitem__(self, key: str) -> Any:
@@ -75,8 +94,8 @@ def _same(value: Any) -> Any:
 
 
 class LazyBatch(Sequence[Any]):
-    def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
-        self.dataset, self.indices = dataset, indices
+    def __init__(self, dataset: Batches, joining: Joining, indices: Sequence[int]) -> None:
+        self.dataset, self._joining, self.indices = dataset, joining, indices
         self.handed_out: dict[int, LazyItem] = {}
 
     def __len__(self) -> int:
@@ -87,10 +106,9 @@ class LazyBatch(Sequence[Any]):
         if isinstance(at, range):
             return [self[each] for each in at]
         if at not in self.handed_out:
-            weights = getattr(self.indices, "weights", None)
-            self.handed_out[at] = LazyItem(
-                self.dataset, self.indices[at], None if weights is None else weights[at : at + 1]
-            )
+            weights = weights_of(self.indices)
+            weight = None if weights is None else weights[at : at + 1]
+            self.handed_out[at] = LazyItem(self.dataset, self._joining, self.indices[at], weight)
         return self.handed_out[at]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -105,9 +123,8 @@ def collate(items: Sequence[Any]) -> Any:
         raise InputError("cannot collate an empty batch")
     first = items[0]
     if all(type(each) is LazyItem and each.is_unread and each.dataset is first.dataset for each in items):
-        weights = (
-            None if any(each.weight is None for each in items) else np.concatenate([each.weight for each in items])
-        )
+        is_weighted = all(each.weight is not None for each in items)
+        weights = np.concatenate([each.weight for each in items]) if is_weighted else None
         return first.dataset.batch(Draw(np.array([each.index for each in items], np.int64), weights))
     read = [each.item if type(each) is LazyItem else each for each in items]
     if not isinstance(read[0], Mapping):

@@ -2,89 +2,69 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from rollstore.read import faults
-from rollstore.read.snapshot import Snapshot
+from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError
-from rollstore.train.collate import Draw, LazyBatch
-from rollstore.train.fields import BatchField, Gathered, to_tensor
-from rollstore.train.items import Items, make_keys
-from rollstore.train.padding import Joining, first_item
+from rollstore.snapshot import Snapshot, selection_of
+from rollstore.train.collate import Draw, LazyBatch, weights_of
+from rollstore.train.items import Items
+from rollstore.train.padding import first_item
+from rollstore.train.reader import Reader
 
 Transform = Callable[[dict[str, Any]], Any] | None
 Indices = Sequence[int] | np.ndarray | torch.Tensor
 _NOT_ONE = "several items are read by data.batch(indices); give a sampler to DataLoader as batch_sampler="
 
 
-def check_snapshot(snapshot: Snapshot) -> None:
-    if not isinstance(snapshot, Snapshot):
-        raise InputError(f"expected a snapshot, as from store.select(), got {type(snapshot).__name__}")
-    if not len(snapshot):
-        raise InputError("the selection is empty: the snapshot has no episodes")
+class DatasetCore(NamedTuple):
+    """The inside of a dataset: its episodes, the numbering of its items, and how to read them."""
+
+    selection: Selection
+    items: Items
+    reader: Reader
 
 
 class Dataset(torch.utils.data.Dataset):
-    _joining = Joining()
-
-    def __init__(self, snapshot: Snapshot, picks: list[BatchField], items: Items, transform: Transform) -> None:
-        self.snapshot = snapshot
-        self._picks = picks
-        self._items = items
-        self._transform = transform
-
-    def _gather(self, episodes: np.ndarray, steps: np.ndarray) -> Gathered:
-        raise NotImplementedError
+    def __init__(self, snapshot: Snapshot, reader: Reader, transform: Transform) -> None:
+        selection = selection_of(snapshot)
+        self.snapshot, self._transform = snapshot, transform
+        self._core = DatasetCore(selection, reader.items(selection), reader)
 
     def __len__(self) -> int:
-        return self._items.total
+        return self._core.items.total
 
     def batch(self, indices: Indices) -> Any:
         """The items at `indices`, as a dict of tensors with the batch first."""
-        if type(indices) is Draw:
-            return self._at(*self._items.locate(indices.array), indices.weights)
-        return self._at(*self._items.locate(_as_indices(indices)))
-
-    def _at(self, episodes: np.ndarray, steps: np.ndarray, weights: np.ndarray | None = None) -> Any:
-        batch = finished(self._gather(episodes, steps), self._picks, self.snapshot.ids, episodes, steps, weights)
+        _, items, reader = self._core
+        if type(indices) is Draw and indices.is_as_drawn:
+            array, weights = indices.array, indices.weights
+        else:
+            array, weights = _as_indices(indices), weights_of(indices)
+        batch = reader.batch(*items.locate(array), weights)
         return self._transform(batch) if self._transform else batch
 
     def __getitem__(self, index: int) -> Any:
         if isinstance(index, Draw | slice):
             raise TypeError(_NOT_ONE)
-        return first_item(self.batch([operator.index(index)]), self._joining)
+        return first_item(self.batch([operator.index(index)]), self._core.reader.joining)
 
     def __getitems__(self, indices: Sequence[int]) -> LazyBatch:
         """What `DataLoader` calls. Nothing is read until the collate function asks for the whole batch."""
-        return LazyBatch(self, indices)
+        return LazyBatch(self, self._core.reader.joining, indices)
 
     def __repr__(self) -> str:
-        fields = ", ".join(each.name for each in self._picks)
+        fields = ", ".join(field.name for field in self._core.reader.fields)
         return f"{type(self).__name__}({len(self):,} items from {len(self.snapshot):,} episodes: {fields})"
 
 
-def finished(
-    batch: Gathered,
-    picks: list[BatchField],
-    ids: np.ndarray,
-    episodes: np.ndarray,
-    steps: np.ndarray,
-    weights: np.ndarray | None,
-) -> dict[str, Any]:
-    """What was gathered, with its keys and weights, as tensors."""
-    if faults.happened:
-        for each in picks:
-            each.column.check()
-    batch["key"] = np.empty((len(episodes), 2), np.int64)
-    make_keys(ids, episodes, steps, batch["key"])
-    if weights is not None:
-        batch["weight"] = weights
-    for name, values in batch.items():
-        batch[name] = to_tensor(values)
-    return batch
+def core_of(data: Dataset) -> DatasetCore:
+    if not isinstance(data, Dataset):
+        raise InputError(f"expected Transitions, Windows or Episodes, got {type(data).__name__}")
+    return data._core
 
 
 def _as_indices(indices: Indices) -> np.ndarray:

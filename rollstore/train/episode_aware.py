@@ -9,7 +9,7 @@ from rollstore.read import groups
 from rollstore.schema.errors import InputError, one_of, whole_number
 from rollstore.schema.layout import find
 from rollstore.train.collate import Draw
-from rollstore.train.dataset import Dataset
+from rollstore.train.dataset import Dataset, core_of
 from rollstore.train.episodes import Episodes
 from rollstore.train.items import Items
 from rollstore.train.packing import Plan, Units, cut, even_out
@@ -62,7 +62,7 @@ class EpisodeAwareSampler(Sampler):
 
     def _grouped(self, by: str) -> Units:
         episodes, offsets = self._items.locate(np.arange(self._items.total))
-        labels = groups.labels(self._data.snapshot._column(by))[episodes]
+        labels = groups.labels(self._core.selection.column(by))[episodes]
         if (largest := (sizes := np.bincount(labels)).max()) > self._size:
             episode = self._data.snapshot.ids[episodes[labels == sizes.argmax()][0]]
             raise InputError(
@@ -84,8 +84,9 @@ class EpisodeAwareSampler(Sampler):
     def _plain_batches(self, start: int) -> Iterator[Draw]:
         size, stride, total, rounds = self._size, self._size * self._world, self._items.total, len(self)
         key = key_of(self._seed, self._epoch)
-        # Where the last round has too few items to give each rank one, the last two share theirs.
-        full = rounds if self._last != "keep" else max(total // stride - (0 < total % stride < self._world), 0)
+        full = total // stride if self._last == "keep" else rounds
+        if self._last == "keep" and full and 0 < total % stride < self._world:
+            full -= 1  # the last round has too few items to give each rank one, so the last two rounds share theirs
         step = max(_BLOCK // size, 1)
         for first in range(start, full, step):
             places = np.arange(first, min(first + step, full))[:, None] * stride + self._rank * size + np.arange(size)
@@ -128,7 +129,7 @@ class EpisodeAwareSampler(Sampler):
 
 def _eligible(data: Dataset, ids: Iterable[int] | None, head: int, tail: int) -> tuple[np.ndarray, np.ndarray]:
     """For each episode of the snapshot: the first of its items that may be drawn, and how many follow."""
-    items, snapshot = data._items, data.snapshot
+    snapshot, items, _ = core_of(data)
     if isinstance(data, Episodes) and (head or tail):
         raise InputError("frames cannot be dropped from Episodes, whose items are whole episodes")
     skipped = max(head - items.first, 0)

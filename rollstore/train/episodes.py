@@ -4,17 +4,18 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from rollstore.read.snapshot import Snapshot
+from rollstore.read.selection import Selection
 from rollstore.schema import names
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, STEP, TEXT, Spec
 from rollstore.schema.layout import ramps, starts_of
 from rollstore.schema.values import as_array, cast
-from rollstore.train.dataset import Dataset, Transform, check_snapshot
-from rollstore.train.fields import BatchField, Gathered, Resize, check_keys, gather_one, pick
+from rollstore.snapshot import Snapshot, selection_of
+from rollstore.train.dataset import Dataset, Transform
 from rollstore.train.items import Items
 from rollstore.train.padding import Joining, Packed, Pad, packing_keys
+from rollstore.train.reader import BatchField, EpisodeSet, Gathered, Reader, Resize
 
 _UNASKED = ("id", "source", "created_at", "source_key", "metadata")
 
@@ -38,63 +39,77 @@ class Episodes(Dataset):
         channels_first: bool = False,
         transform: Transform = None,
     ) -> None:
-        check_snapshot(snapshot)
-        specs = snapshot._specs
-        chosen = (
-            [name for name in snapshot._columns if name not in _UNASKED]
-            if fields is None
-            else names.named(fields, specs)
-        )
-        picks = pick(snapshot, chosen, resize, channels_first)
-        super().__init__(snapshot, picks, Items(np.ones(len(snapshot), np.int64)), transform)
-        self._packed = packed
-        self._lists = [each for each in picks if each.axis != EPISODE]
-        self._pads = _pads(pad, {each.name: each.column.spec for each in self._lists}, specs)
-        # The length of each axis in each episode, which a field that is missing there is padded to when packed.
-        self._axes: dict[str, np.ndarray] = {}
-        for each in self._lists:
-            self._axes[each.axis] = np.maximum(self._axes.get(each.axis, 0), each.column.counts)
-        self._twins = _twins(self._lists, self._pads)
-        self._keys = {axis: packing_keys(axis if len(self._axes) > 1 else STEP) for axis in self._axes}
-        made = [f"{each.name}_mask" for each in picks if each.masked or (each.axis != EPISODE and not packed)]
-        check_keys(picks, [*made, *(key for keys in self._keys.values() for key in keys if packed)])
-        cuts = {positions: cut for cut, positions in self._keys.values()}
-        for each in self._lists:
-            cuts |= dict.fromkeys((each.name, f"{each.name}_mask"), self._keys[each.axis][0])
-        self._joining = Joining(self._pads, cuts if packed else {})
+        reader = EpisodeReader(pad, bool(packed)).over(selection_of(snapshot), fields, resize, channels_first)
+        super().__init__(snapshot, reader, transform)
 
-    def _gather(self, episodes: np.ndarray, steps: np.ndarray) -> Gathered:
-        out: Gathered = {}
-        if self._packed:
-            out = Packed()
-            out.cuts = dict(self._joining.cuts)
-        lengths = {axis: counts[episodes] for axis, counts in self._axes.items()}
-        frames: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        for each in self._picks:
-            if each.axis == EPISODE:
-                gather_one(out, each, episodes, steps)
-            elif self._packed:
-                self._pack(out, each, episodes, lengths[each.axis])
-            elif (twin := self._twins[each.name]) in frames:
-                self._pad(out, each, episodes, frames[twin][0], frames[twin][1].copy())
+
+class EpisodeReader(Reader):
+    def __init__(self, pad: Mapping[str, Pad | float] | Pad | None, packed: bool) -> None:
+        self._pad, self.packed = pad, packed
+
+    def choose(self, episodes: EpisodeSet, fields: Iterable[str] | None) -> list[str]:
+        if fields is None:
+            return [name for name in episodes.columns if name not in _UNASKED]
+        return super().choose(episodes, fields)
+
+    def plan(self) -> None:
+        self.sequences = sequences = [field for field in self.fields if field.axis != EPISODE]
+        self._pads = _pads(self._pad, {field.name: field.column.spec for field in sequences}, self.episodes.specs)
+        self._lengths: dict[str, np.ndarray] = {}  # of each axis in each episode
+        for field in sequences:
+            self._lengths[field.axis] = np.maximum(self._lengths.get(field.axis, 0), field.column.counts)
+        self._leaders = {field.name: self._first_alike(field) for field in sequences}
+        self._has_gaps = {each.name for each in sequences if (each.column.counts < self._lengths[each.axis]).any()}
+        masked = {field.name for field in self.fields if field.masked} | self._has_gaps
+        masks = [f"{name}_mask" for name in (masked if self.packed else masked | self._pads.keys())]
+        axes = self._lengths if self.packed else {}
+        self._packing_keys = {axis: packing_keys(axis if len(axes) > 1 else STEP) for axis in axes}
+        self.check_keys([*masks, *(key for keys in self._packing_keys.values() for key in keys)])
+        cuts = {positions: cut for cut, positions in self._packing_keys.values()}
+        for field in sequences if self.packed else ():
+            cuts |= dict.fromkeys((field.name, f"{field.name}_mask"), self._packing_keys[field.axis][0])
+        self.joining = Joining(self._pads, cuts)
+
+    def _first_alike(self, field: BatchField) -> str:
+        """The first field that is laid out just like this one in every batch, and so shares its placement."""
+        side = self._pads[field.name].side
+        others = (each for each in self.sequences if (each.axis, self._pads[each.name].side) == (field.axis, side))
+        return next(each.name for each in others if np.array_equal(each.column.counts, field.column.counts))
+
+    def items(self, selection: Selection) -> Items:
+        return Items(np.ones(len(selection), np.int64))
+
+    def gather(self, episodes: np.ndarray, steps: np.ndarray) -> Gathered:
+        out: Gathered = Packed.cut_by(self.joining.cuts) if self.packed else {}
+        lengths = {axis: counts[episodes] for axis, counts in self._lengths.items()}
+        placed: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        for field in self.fields:
+            if field.axis == EPISODE:
+                field.gather_one(out, episodes, steps)
+            elif self.packed:
+                self._gather_packed(out, field, episodes, lengths[field.axis])
+            elif (leader := self._leaders[field.name]) in placed:
+                places, mask = placed[leader]
+                self._gather_padded(out, field, episodes, places, mask.copy())
             else:
-                frames[twin] = _frame(each.column.counts[episodes], lengths[each.axis], self._pads[each.name].side)
-                self._pad(out, each, episodes, *frames[twin])
-        for axis, (cut, positions) in self._keys.items() if self._packed else ():
+                side = self._pads[field.name].side
+                placed[leader] = _placement(field.column.counts[episodes], lengths[field.axis], side)
+                self._gather_padded(out, field, episodes, *placed[leader])
+        for axis, (cut, positions) in self._packing_keys.items():
             out[cut], out[positions] = starts_of(lengths[axis]).astype(np.int32), ramps(lengths[axis])
         return out
 
-    def _pack(self, out: Gathered, each: BatchField, episodes: np.ndarray, lengths: np.ndarray) -> None:
-        starts = starts_of(lengths)
-        out[each.name] = each.column.spread(
-            episodes, starts[:-1], int(starts[-1]), self._pads[each.name].value, each.look
-        )
-        if each.masked:
-            out[f"{each.name}_mask"] = np.repeat(each.column.counts[episodes] >= 0, lengths)
+    def _gather_packed(self, out: Gathered, field: BatchField, episodes: np.ndarray, lengths: np.ndarray) -> None:
+        (name, column, images, masked), starts = field, starts_of(lengths)
+        out[name] = column.spread(episodes, starts[:-1], int(starts[-1]), self._pads[name].value, images)
+        if masked or name in self._has_gaps:
+            out[f"{name}_mask"] = ramps(lengths) < np.repeat(column.counts[episodes], lengths)
 
-    def _pad(self, out: Gathered, each: BatchField, episodes: np.ndarray, places: np.ndarray, mask: np.ndarray) -> None:
-        (name, column, look, _), (batch, width) = each, mask.shape
-        flat = column.spread(episodes, places, batch * width, self._pads[name].value, look)
+    def _gather_padded(
+        self, out: Gathered, field: BatchField, episodes: np.ndarray, places: np.ndarray, mask: np.ndarray
+    ) -> None:
+        (name, column, images, _), (batch, width) = field, mask.shape
+        flat = column.spread(episodes, places, batch * width, self._pads[name].value, images)
         if flat.dtype == object:  # lists need no padding
             out[name] = np.empty(batch, object)
             for row, (values, real) in enumerate(zip(flat.reshape(batch, width), mask, strict=True)):
@@ -104,29 +119,19 @@ class Episodes(Dataset):
         out[f"{name}_mask"] = mask
 
 
-def _twins(lists: list[BatchField], pads: dict[str, Pad]) -> dict[str, str]:
-    """For each field, the first one that is laid out just like it in every batch."""
-
-    def is_alike(one: BatchField, other: BatchField) -> bool:
-        same = (one.axis, pads[one.name].side) == (other.axis, pads[other.name].side)
-        return same and np.array_equal(one.column.counts, other.column.counts)
-
-    return {each.name: next(other.name for other in lists if is_alike(each, other)) for each in lists}
-
-
-def _frame(counts: np.ndarray, lengths: np.ndarray, side: str) -> tuple[np.ndarray, np.ndarray]:
-    """Where each episode's `counts` entries begin in the flattened batch, and the mask."""
+def _placement(counts: np.ndarray, lengths: np.ndarray, side: str) -> tuple[np.ndarray, np.ndarray]:
+    """Where each episode's `counts` entries begin in the flattened batch, and the mask. lengths: of their axis."""
     places, mask = np.empty(len(counts), np.int64), np.empty((len(counts), lengths.max()), np.bool_)
-    _lay_out(counts.astype(np.int64), side == "left", places, mask)
+    _lay_out(counts.astype(np.int64), lengths.astype(np.int64), side == "left", places, mask)
     return places, mask
 
 
 @kernel
-def _lay_out(counts: np.ndarray, is_left: bool, places: np.ndarray, mask: np.ndarray) -> None:
+def _lay_out(counts: np.ndarray, lengths: np.ndarray, is_left: bool, places: np.ndarray, mask: np.ndarray) -> None:
     width = mask.shape[1]
     for i in range(len(counts)):
-        count = min(max(counts[i], 0), width)
-        start = width - count if is_left else 0
+        count = min(max(counts[i], 0), lengths[i])
+        start = width - lengths[i] if is_left else 0
         places[i] = i * width + start
         row = mask[i]
         for j in range(width):

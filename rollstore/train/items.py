@@ -3,6 +3,7 @@
 import numpy as np
 
 from rollstore.schema.compiled import kernel
+from rollstore.schema.errors import InputError
 from rollstore.schema.layout import starts_of
 
 
@@ -32,6 +33,23 @@ def make_keys(ids: np.ndarray, episodes: np.ndarray, steps: np.ndarray, keys: np
         keys[i, 0], keys[i, 1] = ids[episodes[i]], steps[i]
 
 
+@kernel
+def _find(keys: np.ndarray, ids: np.ndarray, starts: np.ndarray, first: int, out: np.ndarray) -> int:
+    """Each key's item, and -1 for another snapshot's episode. Returns the place of a key with no such step, or -1."""
+    for i in range(len(keys)):
+        # Ids ascend by at least 1, which bounds the search, and ends it at once where they have no gaps.
+        low, high = max(len(ids) - 1 - (ids[-1] - keys[i, 0]), 0), min(keys[i, 0] - ids[0], len(ids) - 1)
+        while low < high:
+            middle = (low + high) >> 1
+            low, high = (middle + 1, high) if ids[middle] < keys[i, 0] else (low, middle)
+        out[i] = -1
+        if low == high and ids[low] == keys[i, 0]:
+            if not 0 <= keys[i, 1] - first < starts[low + 1] - starts[low]:
+                return i
+            out[i] = starts[low] + keys[i, 1] - first
+    return -1
+
+
 class Items:
     """Episode `e` holds `counts[e]` items, at consecutive steps from `first` on."""
 
@@ -55,3 +73,10 @@ class Items:
             wrong = indices[(indices >= self.total) | (indices < -self.total)][0]
             raise IndexError(f"there is no item {wrong} in a dataset of {self.total}")
         return episodes, steps + self.first if self.first else steps
+
+    def find(self, ids: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """The item of each key, and -1 where its episode is not among `ids`."""
+        items = np.empty(len(keys), np.int64)
+        if (at := _find(keys, ids, self.starts, self.first, items)) >= 0:
+            raise InputError(f"the dataset has no item at step {keys[at, 1]} of episode {keys[at, 0]}")
+        return items

@@ -1,5 +1,6 @@
 """Padding, and putting a batch together from items or smaller batches that were read one by one."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,6 +34,12 @@ class Packed(dict[str, Any]):
 
     cuts: dict[str, str]
 
+    @staticmethod
+    def cut_by(cuts: Mapping[str, str]) -> "Packed":
+        batch = Packed()
+        batch.cuts = dict(cuts)
+        return batch
+
 
 @dataclass(frozen=True)
 class Joining:
@@ -59,9 +66,9 @@ class Item(dict[str, Any]):
 def first_item(batch: Any, joining: Joining) -> Any:
     """The item in a batch of one. A transform may have given the batch any form."""
     if isinstance(batch, Mapping):
-        item = Item(
-            {key: value if joining.is_packed(key) else first_item(value, Joining()) for key, value in batch.items()}
-        )
+        item = Item()
+        for key, value in batch.items():
+            item[key] = value if joining.is_packed(key) else first_item(value, Joining())
         item.joining = joining
         return item
     if isinstance(batch, tuple):
@@ -73,14 +80,12 @@ def join_items(items: Sequence[Mapping[str, Any]], joining: Joining) -> dict[str
     def batched(key: str, value: Any) -> Any:
         if joining.is_packed(key):
             return value
-        is_loose = value is None or isinstance(value, str | list | Mapping | tuple)
-        return (
-            [value] if is_loose else torch.as_tensor(value, dtype=torch.float64 if type(value) is float else None)[None]
-        )
+        if value is None or isinstance(value, str | list | Mapping | tuple):
+            return [value]
+        return torch.as_tensor(value, dtype=torch.float64 if type(value) is float else None)[None]
 
-    batch = join(
-        [{key: batched(key, value) for key, value in item.items()} for item in items], [1] * len(items), joining
-    )
+    batches = [{key: batched(key, value) for key, value in item.items()} for item in items]
+    batch = join(batches, [1] * len(items), joining)
     for key, value in items[0].items():
         if isinstance(value, Mapping | tuple):
             batch[key] = default_collate(batch[key])
@@ -89,19 +94,14 @@ def join_items(items: Sequence[Mapping[str, Any]], joining: Joining) -> dict[str
 
 def join(batches: Sequence[Mapping[str, Any]], sizes: Sequence[int], joining: Joining) -> dict[str, Any]:
     """Concatenate batches. What one of them lacks, or has less of, is padded and masked."""
-    joined: dict[str, Any] = {}
+    joined: dict[str, Any] = Packed.cut_by(joining.cuts) if joining.cuts else {}
     keys = dict.fromkeys(key for batch in batches for key in batch)
-    if joining.cuts:
-        joined = Packed()
-        joined.cuts = dict(joining.cuts)
     for key in keys:
         if key in joined or (key.endswith("_mask") and key.removesuffix("_mask") in keys):
             continue
         parts = [batch.get(key) for batch in batches]
         if key in joining.cuts.values():
-            lengths = [
-                torch.zeros(size) if part is None else part.diff() for part, size in zip(parts, sizes, strict=True)
-            ]
+            lengths = [torch.zeros(sizes[at]) if part is None else part.diff() for at, part in enumerate(parts)]
             joined[key] = torch.cat([torch.zeros(1), *lengths]).long().cumsum(0).int()
             continue
         cut = joining.cuts.get(key)
@@ -130,15 +130,12 @@ def _all_real(part: Any, rank: int, like: Any) -> torch.Tensor:
 def _concatenate(key: str, parts: Sequence[Any], rows: Sequence[int], pad: Pad) -> Any:
     present = [part for part in parts if part is not None]
     if not all(isinstance(part, torch.Tensor) for part in present):
-        return [
-            value
-            for part, count in zip(parts, rows, strict=True)
-            for value in ([None] * count if part is None else part)
-        ]
+        return [value for at, part in enumerate(parts) for value in ([None] * rows[at] if part is None else part)]
+    if all(part.is_floating_point() for part in present):
+        dtype = functools.reduce(torch.promote_types, (part.dtype for part in present))
+        present = [part.to(dtype) for part in present]
     first = present[0]
-    if any(
-        part.shape[2:] != first.shape[2:] or part.ndim != first.ndim or part.dtype != first.dtype for part in present
-    ):
+    if len({(part.ndim, part.shape[2:], part.dtype) for part in present}) > 1:
         kinds = sorted({f"{part.dtype} {tuple(part.shape[1:])}" for part in present})
         raise InputError(f"cannot put {key!r} in one batch: it comes as {' and as '.join(kinds)}")
     width = max(part.shape[1:2] for part in present)

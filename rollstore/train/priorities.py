@@ -9,7 +9,7 @@ from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number
 from rollstore.schema.field import RAW
 from rollstore.train.rng import fill_uniform
-from rollstore.train.sumtree import LARGEST, SumTree, as_numbers, descend, set_leaves
+from rollstore.train.sumtree import LARGEST, Tree, as_numbers, descend, set_leaves
 
 
 @kernel
@@ -68,7 +68,7 @@ class Priorities:
     def __init__(self, capacity: int, alpha: float, eps: float) -> None:
         self._alpha, self._eps = number("alpha", alpha), number("eps", eps)
         self.raw, self.unsaved = np.full(capacity, np.nan), np.zeros(capacity, bool)
-        self.tree = SumTree(capacity)
+        self.tree = Tree(np.zeros(capacity))
         self.largest = -1.0  # none yet
 
     @property
@@ -87,14 +87,14 @@ class Priorities:
     def admit_unseen(self, slots: np.ndarray) -> None:
         self.raw[slots], self.unsaved[slots] = np.nan, False
         powered = np.full(len(slots), (self.default + self._eps) ** self._alpha)
-        set_leaves(self.tree._nodes, self.tree._levels, slots, powered)
+        set_leaves(self.tree.nodes, self.tree.levels, slots, powered)
 
     def rearrange(self, kept: np.ndarray) -> None:
         """Move the slots `kept` to the front, and empty the rest."""
-        powered, count = self.tree[kept], len(kept)
+        powered, count = self.tree.nodes[kept], len(kept)
         self.raw[:count], self.unsaved[:count] = self.raw[kept], self.unsaved[kept]
         self.raw[count:], self.unsaved[count:] = np.nan, False
-        self.tree = SumTree(len(self.tree))
+        self.tree = Tree(np.zeros(self.tree.count))
         self.tree.update(np.arange(count), powered)
 
     def update(self, slots: np.ndarray, values: np.ndarray) -> None:
@@ -105,15 +105,15 @@ class Priorities:
             at = int(-1 - largest)
             raise InputError(f"priorities must be finite, got {values[at]} at position {at}; none was changed")
         self.largest = max(self.largest, largest)
-        set_leaves(self.tree._nodes, self.tree._levels, slots, powered)
+        set_leaves(self.tree.nodes, self.tree.levels, slots, powered)
 
     def draw(self, key: int, position: int, count: int, beta: float) -> tuple[np.ndarray, np.ndarray]:
         """Slots, and their importance weights over the largest among them."""
-        nodes = self.tree._nodes
-        if not (total := self.tree.total):
+        nodes = self.tree.nodes
+        if not (total := float(nodes[-1])):
             raise InputError("cannot draw: every priority is 0, and so is eps")
         masses, slots, weights = np.empty(count), np.empty(count, np.int64), np.empty(count, np.float32)
         fill_uniform(key, position, total, masses)
-        descend(nodes, self.tree._levels, masses, slots)
+        descend(nodes, self.tree.levels, masses, slots)
         _weigh(nodes, slots, beta, weights)
         return slots, weights

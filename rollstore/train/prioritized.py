@@ -7,36 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from rollstore.read.columns import Column
 from rollstore.schema import names
-from rollstore.schema.compiled import kernel
-from rollstore.schema.errors import InputError, number, whole_number
+from rollstore.schema.errors import number, whole_number
 from rollstore.schema.layout import ramps
 from rollstore.train.collate import Draw
 from rollstore.train.dataset import Dataset
 from rollstore.train.episodes import Episodes
-from rollstore.train.fields import check_keys
 from rollstore.train.priorities import Priorities, as_update, stored_priorities
 from rollstore.train.rng import key_of
 from rollstore.train.sampler import Sampler
 
 _DRAWS_KEPT = 256  # more than any loader draws ahead
-
-
-@kernel
-def _items_of(keys: np.ndarray, ids: np.ndarray, starts: np.ndarray, first: int, out: np.ndarray) -> int:
-    """Each key's item, and -1 for another snapshot's episode. Returns the place of a key with no such step, or -1."""
-    for i in range(len(keys)):
-        # Ids ascend by at least 1, which bounds the search, and ends it at once where they have no gaps.
-        low, high = max(len(ids) - 1 - (ids[-1] - keys[i, 0]), 0), min(keys[i, 0] - ids[0], len(ids) - 1)
-        while low < high:
-            middle = (low + high) >> 1
-            low, high = (middle + 1, high) if ids[middle] < keys[i, 0] else (low, middle)
-        out[i] = -1
-        if low == high and ids[low] == keys[i, 0]:
-            if not 0 <= keys[i, 1] - first < starts[low + 1] - starts[low]:
-                return i
-            out[i] = starts[low] + keys[i, 1] - first
-    return -1
 
 
 class PrioritizedSampler(Sampler):
@@ -63,7 +45,8 @@ class PrioritizedSampler(Sampler):
     ) -> None:
         self._size, self._name, self.beta = whole_number("batch_size", batch_size, 1), names.clean(name), beta
         super().__init__(data, seed, rank, world_size, batch_size=self._size)
-        check_keys(data._picks, ["weight"])
+        self._core.reader.check_keys(["weight"])
+        self._by_episode = isinstance(data, Episodes)
         samples = len(data) if num_samples_per_epoch is None else num_samples_per_epoch
         self._samples = -(-whole_number("num_samples_per_epoch", samples, 1) // self._world)
         self._priorities = Priorities(len(data), alpha, eps)
@@ -83,17 +66,20 @@ class PrioritizedSampler(Sampler):
         self._beta = number("beta", value)
 
     def _stored(self) -> np.ndarray:
-        data = self._data
-        column = data.snapshot._columns.get(self._name)
-        if column is None:
-            return np.full(len(data), np.nan)
-        if not (isinstance(data, Episodes) and column.spec.is_timed):
-            return stored_priorities(column, *data._items.locate(np.arange(len(data))))
-        episodes = np.repeat(np.arange(len(data)), data.snapshot.lengths)
-        raw = stored_priorities(column, episodes, ramps(data.snapshot.lengths))
-        episodes, raw = episodes[~np.isnan(raw)], raw[~np.isnan(raw)]
-        with np.errstate(invalid="ignore"):
-            return np.bincount(episodes, raw, len(data)) / np.bincount(episodes, minlength=len(data))
+        selection, items, _ = self._core
+        columns = [selection.columns.get(self._name)]
+        if selection.origin.tag is not None:
+            from rollstore.write.priorities import saved_at_tag  # it loads Lance, which workers do without
+
+            columns.append(saved_at_tag(selection, self._name))
+        raw = np.full(items.total, np.nan)
+        for column in filter(None, columns):
+            if self._by_episode and column.spec.is_timed:
+                values = _episode_means(column, selection.lengths)
+            else:
+                values = stored_priorities(column, *items.locate(np.arange(items.total)))
+            np.copyto(raw, values, where=~np.isnan(values))
+        return raw
 
     def __len__(self) -> int:
         return -(-self._samples // self._size)
@@ -102,31 +88,28 @@ class PrioritizedSampler(Sampler):
         key, ahead, self._ahead = key_of(self._seed, self._epoch, self._rank), self._ahead, {}
         for batch in range(start, len(self)):
             first = batch * self._size
-            draw = ahead.get((self._epoch, batch)) or Draw(
-                *self._priorities.draw(key, first, min(self._size, self._samples - first), self._beta)
-            )
+            count = min(self._size, self._samples - first)
+            draw = ahead.get((self._epoch, batch)) or Draw(*self._priorities.draw(key, first, count, self._beta))
             self._recent.append(draw)
             yield draw
 
     def update(self, keys: Any, priorities: Any) -> None:
         """Give the items of `batch["key"]` new priorities, all or none. Keys of other episodes are passed over."""
         keys, values = as_update(keys, priorities)
-        items, slots = self._data._items, np.empty(len(keys), np.int64)
-        if (at := _items_of(keys, self._data.snapshot.ids, items.starts, items.first, slots)) >= 0:
-            raise InputError(f"the dataset has no item at step {keys[at, 1]} of episode {keys[at, 0]}")
-        self._priorities.update(slots, values)
+        self._priorities.update(self._core.items.find(self._core.selection.ids, keys), values)
 
     def save(self) -> None:
-        """Store the priorities that were updated since the last save, as the annotation `name`."""
-        data, priorities = self._data, self._priorities
+        """Store the priorities that were updated since the last save, as the annotation `name`.
+
+        A tag never changes, so on one they are stored as `name@tag`, from which later samplers on that tag start.
+        """
+        from rollstore.write.priorities import save_for_snapshot  # it loads Lance, which workers do without
+
+        (selection, items, _), priorities = self._core, self._priorities
         slots = np.flatnonzero(priorities.unsaved)
-        episodes, steps = data._items.locate(slots)
-        data.snapshot._origin._save_priorities(
-            self._name,
-            data.snapshot.ids[episodes],
-            None if isinstance(data, Episodes) else steps,
-            priorities.raw[slots],
-        )
+        episodes, steps = items.locate(slots)
+        ids, raw = selection.ids[episodes], priorities.raw[slots]
+        save_for_snapshot(selection.origin, self._name, ids, None if self._by_episode else steps, raw)
         priorities.unsaved[slots] = False
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
@@ -155,3 +138,11 @@ class PrioritizedSampler(Sampler):
             (self._epoch, self._start + at): Draw(items.cpu().numpy(), weights.cpu().numpy())
             for at, (items, weights) in enumerate(state["ahead"] if state["rank"] == self._rank else [])
         }
+
+
+def _episode_means(column: Column, lengths: np.ndarray) -> np.ndarray:
+    episodes = np.repeat(np.arange(len(lengths)), lengths)
+    raw = stored_priorities(column, episodes, ramps(lengths))
+    episodes, raw = episodes[~np.isnan(raw)], raw[~np.isnan(raw)]
+    with np.errstate(invalid="ignore"):
+        return np.bincount(episodes, raw, len(lengths)) / np.bincount(episodes, minlength=len(lengths))

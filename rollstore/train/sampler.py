@@ -8,7 +8,7 @@ import torch
 
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.train.collate import Draw
-from rollstore.train.dataset import Dataset
+from rollstore.train.dataset import Dataset, core_of
 
 
 def place_in_job(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -41,9 +41,7 @@ class Sampler(torch.utils.data.Sampler):
     """A subclass gives `__len__` and `_batches`, and lists in `_settings` whatever else decides the order."""
 
     def __init__(self, data: Dataset, seed: int, rank: int | None, world_size: int | None, **settings: Any) -> None:
-        if not isinstance(data, Dataset):
-            raise InputError(f"expected Transitions, Windows or Episodes, got {type(data).__name__}")
-        self._data = data
+        self._data, self._core = data, core_of(data)
         self._seed = whole_number("seed", seed, 0)
         self._rank, self._world = place_in_job(rank, world_size)
         self._settings = {"sampler": type(self).__name__, "items": len(data), "world_size": self._world} | settings

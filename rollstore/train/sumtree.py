@@ -64,48 +64,55 @@ def as_numbers(name: str, given: Any, dtype: type) -> np.ndarray:
     return np.ascontiguousarray(array, dtype)
 
 
+class Tree:
+    """The sums of every level in one array, the leaves first. levels: where each begins."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        count, rows = len(values), list[np.ndarray]()
+        while not rows or len(values) > 1:
+            rows.append(np.pad(values, (0, -len(values) % FAN)))
+            values = np.add.reduce([rows[-1][child::FAN] for child in range(FAN)])  # in the kernel's order
+        self.count, self.levels = count, starts_of(np.array([len(row) for row in rows]))
+        room = np.empty(self.levels[-1] + 1 + FAN)
+        to_cache_line = -room.ctypes.data % 64 // 8
+        self.nodes = room[to_cache_line:][: self.levels[-1] + 1]
+        np.concatenate([*rows, values], out=self.nodes)
+
+    def update(self, indices: np.ndarray, values: np.ndarray) -> None:
+        if (wrong := values[~((values >= 0) & (values <= LARGEST))]).size:
+            raise InputError(f"values must be from 0 to {LARGEST:g}, got {wrong[0]}")
+        set_leaves(self.nodes, self.levels, indices, values)
+
+
 class SumTree:
     """`capacity` values that start at 0, and their running sums. Every call takes arrays."""
 
     def __init__(self, capacity: int) -> None:
-        self._build(np.zeros(whole_number("capacity", capacity, 1)))
-
-    def _build(self, values: np.ndarray) -> None:
-        self._capacity = len(values)
-        rows: list[np.ndarray] = []
-        while not rows or len(values) > 1:
-            rows.append(np.pad(values, (0, -len(values) % FAN)))
-            values = np.add.reduce([rows[-1][child::FAN] for child in range(FAN)])  # in the kernel's order
-        self._levels = starts_of(np.array([len(row) for row in rows]))
-        room = np.empty(self._levels[-1] + 1 + FAN)
-        self._nodes = room[-room.ctypes.data % 64 // 8 :][: self._levels[-1] + 1]
-        np.concatenate([*rows, values], out=self._nodes)
+        self._tree = Tree(np.zeros(whole_number("capacity", capacity, 1)))
 
     def __len__(self) -> int:
-        return self._capacity
+        return self._tree.count
 
     @property
     def total(self) -> float:
-        return float(self._nodes[-1])
+        return float(self._tree.nodes[-1])
 
     def __getitem__(self, indices: Any) -> Any:
-        return self._nodes[: self._capacity][indices].copy()
+        return self._tree.nodes[: len(self)][indices].copy()
 
     def grow(self, capacity: int) -> None:
         """Make room for more values, which start at 0."""
-        more = whole_number("capacity", capacity, self._capacity) - self._capacity
-        self._build(np.pad(self._nodes[: self._capacity], (0, more)))
+        more = whole_number("capacity", capacity, len(self)) - len(self)
+        self._tree = Tree(np.pad(self[:], (0, more)))
 
     def update(self, indices: Any, values: Any) -> None:
         """Set values, all or none. Of a repeated index, the last counts."""
         indices, values = as_numbers("indices", indices, np.int64), as_numbers("values", values, np.float64)
         if indices.ndim != 1 or indices.shape != values.shape:
             raise InputError(f"expected one value for each index, got shapes {indices.shape} and {values.shape}")
-        if (wrong := indices[(indices < 0) | (indices >= self._capacity)]).size:
-            raise InputError(f"there is no index {wrong[0]} in a tree of {self._capacity}")
-        if (wrong := values[~((values >= 0) & (values <= LARGEST))]).size:
-            raise InputError(f"values must be from 0 to {LARGEST:g}, got {wrong[0]}")
-        set_leaves(self._nodes, self._levels, indices, values)
+        if (wrong := indices[(indices < 0) | (indices >= len(self))]).size:
+            raise InputError(f"there is no index {wrong[0]} in a tree of {len(self)}")
+        self._tree.update(indices, values)
 
     def find(self, masses: Any) -> np.ndarray:
         """For each mass from 0 to `total`, the index at which the running sum passes it. Never one that holds 0.
@@ -118,8 +125,8 @@ class SumTree:
         if (wrong := masses[~((masses >= 0) & (masses <= self.total))]).size:
             raise InputError(f"masses must be from 0 to the total, {self.total}, got {wrong[0]}")
         found = np.empty(masses.size, np.int64)
-        descend(self._nodes, self._levels, masses.flatten(), found)
+        descend(self._tree.nodes, self._tree.levels, masses.flatten(), found)
         return found.reshape(masses.shape)
 
     def __repr__(self) -> str:
-        return f"SumTree({self._capacity:,} values, total {self.total:g})"
+        return f"SumTree({len(self):,} values, total {self.total:g})"

@@ -8,8 +8,10 @@ from rollstore.read import groups
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import RAW, STEP
 from rollstore.train.collate import Draw
-from rollstore.train.episodes import Episodes
+from rollstore.train.dataset import core_of
+from rollstore.train.episodes import EpisodeReader, Episodes
 from rollstore.train.packing import Plan, Units, cut, even_out
+from rollstore.train.reader import BatchField
 from rollstore.train.sampler import Sampler
 
 
@@ -33,15 +35,17 @@ class TokenBudgetSampler(Sampler):
     ) -> None:
         if not isinstance(data, Episodes):
             raise InputError(f"a token budget needs Episodes, got {type(data).__name__}")
+        selection, _, reader = core_of(data)
+        assert isinstance(reader, EpisodeReader)
         self._budget = whole_number("max_tokens", max_tokens, 1)
-        super().__init__(data, seed, rank, world_size, max_tokens=self._budget, by=by, packed=bool(data._packed))
+        super().__init__(data, seed, rank, world_size, max_tokens=self._budget, by=by, packed=reader.packed)
         episodes = np.arange(len(data))
-        self._units = units = Units.of(episodes, episodes if by is None else groups.labels(data.snapshot._column(by)))
-        tokens = _tokens(data)[units.items]
+        self._units = units = Units.of(episodes, episodes if by is None else groups.labels(selection.column(by)))
+        tokens = _tokens(reader.sequences, selection.lengths)[units.items]
         self._widths = np.maximum.reduceat(tokens, units.starts[:-1])
-        self._sizes = np.add.reduceat(tokens.sum(1), units.starts[:-1]) if data._packed else units.sizes
+        self._sizes = np.add.reduceat(tokens.sum(1), units.starts[:-1]) if reader.packed else units.sizes
         self._lengths = self._widths.sum(1)
-        if data._packed:
+        if reader.packed:
             self._widths = np.ones((len(self._sizes), 1), np.int64)
         costs = self._sizes * self._widths.sum(1)
         if costs.max() > self._budget:
@@ -66,11 +70,11 @@ class TokenBudgetSampler(Sampler):
         return (Draw(self._units.members(units)) for units in self._plan().share(self._rank, self._world, start))
 
 
-def _tokens(data: Episodes) -> np.ndarray:
+def _tokens(fields: list[BatchField], lengths: np.ndarray) -> np.ndarray:
     """int64 `[episodes, axes]`"""
-    is_timed = any(each.column.spec.is_timed for each in data._lists)
-    axes = {STEP: data.snapshot.lengths * is_timed}
-    for each in data._lists:
+    is_timed = any(each.column.spec.is_timed for each in fields)
+    axes = {STEP: lengths * is_timed}
+    for each in fields:
         spec = each.column.spec
         if spec.codec == RAW and not spec.shape and spec.numpy.kind in "iu":
             axis = STEP if spec.is_timed else spec.axis

@@ -5,75 +5,73 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.read.bundle import Bundle
-from rollstore.read.snapshot import Snapshot, frame_rate
+from rollstore.read.arrays import WindowGather
+from rollstore.read.selection import Selection
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, one_of
-from rollstore.schema.field import Spec
-from rollstore.train.dataset import Dataset, Transform, check_snapshot
-from rollstore.train.fields import (
-    BatchField,
-    Gathered,
-    Resize,
-    check_keys,
-    check_timed,
-    gather_one,
-    is_default,
-    is_plain,
-    pick,
-    window_of,
-)
+from rollstore.snapshot import Snapshot, selection_of
+from rollstore.train.dataset import Dataset, Transform
 from rollstore.train.items import Items
+from rollstore.train.reader import BatchField, EpisodeSet, Gathered, Reader, Resize
 
 Offsets = Sequence[float] | Mapping[str, Sequence[float]]
 
 
-class WindowRule:
-    """What a window is. The dataset and the replay buffer share it."""
-
+class WindowReader(Reader):
     def __init__(self, offsets: Offsets, fps: float | None = None, pad: bool = True) -> None:
         self._pad = pad
-        self._all = None if isinstance(offsets, Mapping) else _in_steps(offsets, fps)
-        self._given = (
-            {name: _in_steps(each, fps) for name, each in offsets.items()} if isinstance(offsets, Mapping) else {}
-        )
-        self.offsets: dict[str, np.ndarray] = {}
+        self._given: np.ndarray | dict[str, np.ndarray]
+        if isinstance(offsets, Mapping):
+            self._given = {name: _in_steps(each, fps) for name, each in offsets.items()}
+        else:
+            self._given = _in_steps(offsets, fps)
 
-    def choose(self, specs: Mapping[str, Spec], present: Iterable[str], fields: Iterable[str] | None) -> list[str]:
-        """The columns to read. Fixes `offsets` for those that get a time dimension."""
-        chosen = names.named(() if fields is None else fields, specs)
-        if self._all is not None:
-            chosen = [name for name in present if is_default(specs[name])] if fields is None else chosen
-            self.offsets = {name: self._all for name in chosen if specs[name].is_timed}
+    def choose(self, episodes: EpisodeSet, fields: Iterable[str] | None) -> list[str]:
+        """It also fixes the offsets of the columns that get a time dimension."""
+        specs, given = episodes.specs, self._given
+        if not isinstance(given, dict):
+            chosen = super().choose(episodes, fields)
+            self._offsets = {name: given for name in chosen if specs[name].is_timed}
             return chosen
-        self.offsets = {found: each for name, each in self._given.items() for found in names.expand(name, specs)}
-        for name in self.offsets:
+        chosen = names.named(() if fields is None else fields, specs)
+        self._offsets = {found: each for name, each in given.items() for found in names.expand(name, specs)}
+        for name in self._offsets:
             if not specs[name].is_timed:
                 raise InputError(f"{specs[name].label} has no steps, so it takes no offsets; name it in fields=")
-        return list(dict.fromkeys([*self.offsets, *chosen]))
+        return list(dict.fromkeys([*self._offsets, *chosen]))
 
-    def read(self, picks: list[BatchField]) -> None:
-        """Fix what `gather` reads."""
-        check_timed(picks)
-        check_keys(picks, [f"{each.name}_mask" for each in picks if self._is_masked(each)])
-        self._others = [each for each in picks if not is_plain(each)]
-        self._bundle = Bundle(
-            [window_of(each, self.offsets.get(each.name), self._is_masked(each)) for each in picks if is_plain(each)]
+    def plan(self) -> None:
+        self.check_timed()
+        self.check_keys(f"{field.name}_mask" for field in self.fields if self._is_masked(field))
+        self._others = [field for field in self.fields if not field.is_array]
+        arrays = [field for field in self.fields if field.is_array]
+        self._arrays = WindowGather(
+            [each.window(self._offsets.get(each.name), self._is_masked(each)) for each in arrays]
         )
 
-    def _is_masked(self, each: BatchField) -> bool:
-        return each.masked or (self._pad and each.name in self.offsets)
+    def _is_masked(self, field: BatchField) -> bool:
+        return field.masked or (self._pad and field.name in self._offsets)
+
+    def items(self, selection: Selection) -> Items:
+        first, stops = 0, selection.lengths
+        for name, offsets in () if self._pad else self._offsets.items():
+            counts = selection.column(name).counts
+            first = max(first, -int(offsets.min()))
+            stops = np.minimum(stops, np.where(counts < 0, selection.lengths, counts) - offsets.max())
+        if stops.max() <= first:
+            raise InputError(f"no episode is long enough for a window: the longest has {selection.lengths.max()} steps")
+        return Items(stops - first, first)
 
     def gather(self, episodes: np.ndarray, steps: np.ndarray) -> Gathered:
         out: Gathered = {}
-        self._bundle.gather(out, episodes, steps, steps)
-        for each in self._others:
-            if (offsets := self.offsets.get(each.name)) is None:
-                gather_one(out, each, episodes, steps)
+        self._arrays.gather(out, episodes, steps, steps)
+        for field in self._others:
+            if (offsets := self._offsets.get(field.name)) is None:
+                field.gather_one(out, episodes, steps)
                 continue
-            out[each.name], mask = each.column.window(episodes, steps, offsets, each.look)
-            if self._is_masked(each):
-                out[f"{each.name}_mask"] = mask
+            out[field.name], mask = field.column.window(episodes, steps, offsets, field.images)
+            if self._is_masked(field):
+                out[f"{field.name}_mask"] = mask
         return out
 
 
@@ -108,24 +106,10 @@ class Windows(Dataset):
         channels_first: bool = False,
         transform: Transform = None,
     ) -> None:
-        check_snapshot(snapshot)
+        selection = selection_of(snapshot)
         if not isinstance(pad, bool | np.bool_):
             raise InputError(f"pad is True or False here, since a window repeats the episode's ends; got {pad!r}")
         in_seconds = one_of("unit", unit, ("steps", "seconds")) == "seconds"
-        fps = frame_rate(snapshot, "give the offsets in steps") if in_seconds else None
-        self._rule = rule = WindowRule(offsets, fps, pad)
-        picks = pick(snapshot, rule.choose(snapshot._specs, snapshot._columns, fields), resize, channels_first)
-        rule.read(picks)
-        first, stops = 0, snapshot.lengths
-        for name, column, _, _ in () if pad else picks:
-            if name in rule.offsets:
-                first = max(first, -int(rule.offsets[name].min()))
-                counts = np.where(column.counts < 0, snapshot.lengths, column.counts)
-                stops = np.minimum(stops, counts - rule.offsets[name].max())
-        super().__init__(snapshot, picks, Items(stops - first, first), transform)
-        if not len(self):
-            longest = int(snapshot.lengths.max())
-            raise InputError(f"no episode is long enough for a window: the longest has {longest} steps")
-
-    def _gather(self, episodes: np.ndarray, steps: np.ndarray) -> Gathered:
-        return self._rule.gather(episodes, steps)
+        fps = selection.frame_rate("give the offsets in steps") if in_seconds else None
+        reader = WindowReader(offsets, fps, pad).over(selection, fields, resize, channels_first)
+        super().__init__(snapshot, reader, transform)

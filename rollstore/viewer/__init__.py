@@ -1,1 +1,19 @@
 """The web page for browsing, playing and marking episodes."""
+
+import os
+
+from rollstore.listening import listen, url_of
+from rollstore.schema.errors import require
+from rollstore.store import open
+
+
+def view(path: str | os.PathLike[str], *, host: str = "127.0.0.1", port: int = 8080) -> None:
+    """Serve the viewer of a store until interrupted, and print its address."""
+    for module in ("fastapi", "uvicorn", "plotly"):
+        require(module, "view")
+    from rollstore.viewer import app
+
+    store = open(path)
+    with listen(host, port, allows="read and mark episodes") as listener:
+        print(f"open {url_of(listener)} in a browser; Ctrl-C stops", flush=True)
+        app.run(store, listener, host)

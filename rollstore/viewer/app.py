@@ -3,19 +3,18 @@
 import functools
 import importlib.resources
 import io
-import json
 import socket
 from typing import Annotated, Any
 
 from fastapi import Body, FastAPI, Query, Request, Response
+from pydantic_core import to_json
 
 from rollstore import listening
 from rollstore.display import film
-from rollstore.display.strict_json import strict
-from rollstore.read.loading import build_snapshot
-from rollstore.read.snapshot import Snapshot
+from rollstore.read.loading import load
+from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError, RollstoreError
-from rollstore.store import Store, row_of
+from rollstore.store import Store, database_of
 from rollstore.viewer import pages
 
 _HEADERS = {
@@ -28,13 +27,14 @@ _HEADERS = {
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 
 
-def view(store: Store, listener: socket.socket, host: str) -> None:
+def run(store: Store, listener: socket.socket, host: str) -> None:
     names = {"localhost", host.lower()} | (set() if listening.is_loopback(listener) else {socket.gethostname().lower()})
     listening.run(listening.guarded(_app(store), names), listener)
 
 
 def _json(value: Any, status: int = 200) -> Response:
-    return Response(json.dumps(strict(value)), status, _HEADERS, "application/json")
+    body = to_json(value, inf_nan_mode="strings", fallback=lambda array: array.tolist())
+    return Response(body, status, _HEADERS, "application/json")
 
 
 def _app(store: Store) -> FastAPI:
@@ -55,26 +55,27 @@ def _app(store: Store) -> FastAPI:
 
     @app.get("/api/version")
     def version() -> Response:
-        return _json({"path": store.path, "version": [each.latest().version for each in store._database.tables()]})
+        return _json({"path": store.path, "version": [each.latest().version for each in database_of(store).tables()]})
 
     @app.get("/api/table")
     def table(
         where: str = "", order: str = "id", descending: bool = False, page: Annotated[int, Query(ge=0)] = 0
     ) -> Response:
-        return _json(pages.table(store._version(), where.strip(), order, descending, page))
+        return _json(pages.table(database_of(store).version(), where.strip(), order, descending, page))
 
     @app.get("/api/episode")
     def episode(id: int) -> Response:
-        now = store._version()
-        return _json(pages.episode(now, build_snapshot(now, row_of(now, id), None)))
+        now = database_of(store).version()
+        return _json(pages.episode(now, load(now, now.find_one(id))))
 
     @functools.lru_cache(4)
-    def playing(id: int) -> Snapshot:
-        return store._one(id)
+    def playing(id: int) -> Selection:
+        now = database_of(store).version()
+        return load(now, now.find_one(id))
 
     @app.get("/api/frame")
     def frame(id: int, field: str, entry: int) -> Response:
-        column = playing(id)._column(field)
+        column = playing(id).column(field)
         if not column.spec.is_image or not 0 <= entry < column.counts[0]:
             raise InputError(f"episode {id} has no frame {entry} of {field!r}")
         kind, file = "jpeg" if column.spec.codec in ("jpeg", "video") else "png", io.BytesIO()

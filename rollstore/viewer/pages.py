@@ -9,8 +9,8 @@ from rollstore.display import conversation
 from rollstore.query.sql import run_sql
 from rollstore.query.views import episode_rows
 from rollstore.read import groups
-from rollstore.read.loading import build_snapshot
-from rollstore.read.snapshot import Snapshot, value_of
+from rollstore.read.loading import load
+from rollstore.read.selection import Selection
 from rollstore.schema.field import EPISODE, RAW, TEXT
 from rollstore.storage.version import Version
 
@@ -70,18 +70,18 @@ def _cell(name: str, value: Any) -> Any:
     return value[:200] if isinstance(value, str) else value
 
 
-def _images(episode: Snapshot, position: int, timed: bool) -> list[dict[str, Any]]:
+def _images(episode: Selection, position: int, timed: bool) -> list[dict[str, Any]]:
     return [
         {"name": name, "count": int(column.counts[position])}
-        for name, column in episode._columns.items()
+        for name, column in episode.columns.items()
         if column.spec.is_image and column.spec.is_timed == timed and column.counts[position] > 0
     ]
 
 
-def episode(version: Version, one: Snapshot) -> dict[str, Any]:
-    columns, length = one._columns, int(one.lengths[0])
+def episode(version: Version, one: Selection) -> dict[str, Any]:
+    columns, length = one.columns, int(one.lengths[0])
     about = {
-        name: _cell(name, value_of(one, name, 0))
+        name: _cell(name, one.value(name, 0))
         for name, column in columns.items()
         if column.spec.is_scalar and name not in (*_HIDDEN, *conversation.TEXTS)
     }
@@ -90,9 +90,9 @@ def episode(version: Version, one: Snapshot) -> dict[str, Any]:
     for name, column in columns.items():
         spec = column.spec
         if spec.is_timed and spec.codec == TEXT:
-            texts[name] = [text[:2000] for text in value_of(one, name, 0)]
+            texts[name] = [text[:2000] for text in one.value(name, 0)]
         elif spec.is_timed and spec.codec == RAW and name not in _NOT_PLOTTED and length:
-            values = value_of(one, name, 0)[:length].reshape(length, -1)[:, :_PLOTTED_LINES].astype(np.float64)
+            values = one.value(name, 0)[:length].reshape(length, -1)[:, :_PLOTTED_LINES].astype(np.float64)
             labels = spec.names or [f"{name}[{at}]" if spec.shape else name for at in range(values.shape[1])]
             plots.append({"name": name, "labels": labels[:_PLOTTED_LINES], "lines": _peaks(values, steps).T})
     first = ("action", "reward", "priority")
@@ -101,7 +101,7 @@ def episode(version: Version, one: Snapshot) -> dict[str, Any]:
     return {
         "about": about,
         "length": length,
-        "fps": one._facts.get("fps") or 10,
+        "fps": one.facts.get("fps") or 10,
         "cameras": _images(one, 0, True),
         "steps": steps,
         "plots": plots,
@@ -116,23 +116,21 @@ def _peaks(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
     return np.where(-low > high, low, high)
 
 
-def _rollouts(version: Version, one: Snapshot) -> list[dict[str, Any]]:
+def _rollouts(version: Version, one: Selection) -> list[dict[str, Any]]:
     """The episode's group, or the part of a large one that is around it."""
     index = version.episodes.index
     members = np.flatnonzero(index.ids == one.ids[0])
     with contextlib.suppress(KeyError):
-        group = groups.attribute(one._columns["group_id"])[0][0]
-        values, present = groups.attribute(
-            build_snapshot(version, index, None, ["length", "group_id"])._column("group_id")
-        )
+        group = groups.attribute(one.columns["group_id"])[0][0]
+        values, present = groups.attribute(load(version, index, ["group_id"]).column("group_id"))
         found = np.flatnonzero(present & (values == group))
         start = max(int(np.searchsorted(found, members[0])) - _GROUP // 2, 0) if len(found) > _GROUP else 0
         members = found[start : start + _GROUP]
-    shown = build_snapshot(version, index.take(members), None)
+    shown = load(version, index.take(members))
     return [
-        {name: value_of(shown, name, at) for name in ("id", "length", "total_reward", MARK)}
+        {name: shown.value(name, at) for name in ("id", "length", "total_reward", MARK)}
         | {
-            "turns": conversation.turns({name: value_of(shown, name, at) for name in conversation.TEXTS}),
+            "turns": conversation.turns_of(shown, at),
             "pictures": _images(shown, at, False),
         }
         for at in range(len(shown))

@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rollstore.read.loading import load
 from rollstore.schema import names
 from rollstore.schema.arrow import one_array
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP, TEXT, Field, Spec
-from rollstore.schema.layout import COUNT
+from rollstore.schema.values import widened
 from rollstore.storage import annotations
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
-from rollstore.storage.rows import Rows
-from rollstore.write.catalog import Catalog
+from rollstore.storage.rows import Index
+from rollstore.storage.version import Version
+from rollstore.write.catalog import Catalog, default_axis
 
 _FIXED = ("created_at", "source_key", "metadata")
 
@@ -28,50 +30,46 @@ def checked_name(name: str) -> str:
     return name
 
 
-def lengths_at(episodes: Rows, addresses: np.ndarray) -> np.ndarray:
-    return episodes.take(addresses, ["length"]).column(0).to_numpy()
-
-
 def annotate(database: Database, name: str, values: Mapping[int, Any] | pa.Table, axis: str | None) -> int:
     name, axis = checked_name(name), Field(axis=axis).axis
     with reported(f"annotate {database.folder.uri}"), database.folder.lock():
-        episodes = database.episodes.latest()
-        if isinstance(values, pa.Table):
-            values = _from_rows(values, episodes)
-        if not isinstance(values, Mapping):
-            raise InputError(f"expected a dict from episode id to value, or a SELECT, got {type(values).__name__}")
-        ids, given = _checked_ids(list(values), episodes), list(values.values())
-        present = np.array([at for at, value in enumerate(given) if value is not None], np.int64)
-        catalog, old = Catalog(database), annotations.stored(database, name)
-        if not len(present):
-            if old and len(ids):
-                annotations.put(database, old.specs[name], ids, given)
-            return len(ids)
-        is_unused = old is not None and not len(old.index.ids) and name not in episodes.specs
+        version, catalog = annotations.latest(database), Catalog(database)
+        old = version.annotations.get(name)
+        is_unused = old is not None and not len(old.index.ids) and name not in version.episodes.specs
         if is_unused:  # every value was removed, which frees the name for another type
             del catalog.known[name]
+        if isinstance(values, pa.Table):
+            values = _from_rows(values, version, name)
+        if not isinstance(values, Mapping):
+            raise InputError(f"expected a dict from episode id to value, or a SELECT, got {type(values).__name__}")
+        index, given = _checked_ids(list(values), version), list(values.values())
+        present = np.flatnonzero([value is not None for value in given])
+        if not len(present):
+            if old and given:
+                annotations.put(database, old.specs[name], index.ids, given)
+            return len(given)
         try:
-            spec, rows = _converted(catalog, episodes, name, axis, ids[present], [given[at] for at in present])
+            spec, rows = _converted(catalog, version, name, axis, index.take(present), [given[at] for at in present])
         except InputError as error:
             raise InputError(f"annotation {name!r}: {error}") from None
         for at, row in zip(present.tolist(), rows, strict=True):
             given[at] = row
-        annotations.put(database, spec, ids, given, replace=is_unused)
+        annotations.put(database, spec, index.ids, given, replace=is_unused)
     annotations.tidy(database, name)
-    return len(ids)
+    return len(given)
 
 
-def _checked_ids(keys: Any, episodes: Rows) -> np.ndarray:
+def _checked_ids(keys: Any, version: Version) -> Index:
     ids = np.asarray(keys if len(keys) else np.zeros(0, int))
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         raise InputError(f"episode ids must be integers, got {ids.dtype.name} such as {keys[0]!r}")
-    ids = ids.astype(np.int64)
-    if (missing := ids[episodes.lookup(ids) < 0]).size:
-        raise InputError(f"there is no episode {missing[0]} in {episodes.folder.uri}")
+    index = version.find(ids.astype(np.int64))
+    if len(index.ids) < len(ids):
+        raise InputError(f"there is no episode {ids[~np.isin(ids, index.ids)][0]} in {version.origin.folder.uri}")
     unique, counts = np.unique(ids, return_counts=True)
     if len(unique) < len(ids):
         raise InputError(f"episode {unique[counts > 1][0]} is given more than once")
-    return ids
+    return index
 
 
 def _is_one(value: Any) -> bool:
@@ -79,24 +77,28 @@ def _is_one(value: Any) -> bool:
 
 
 def _converted(
-    catalog: Catalog, episodes: Rows, name: str, axis: str | None, ids: np.ndarray, given: list[Any]
+    catalog: Catalog, version: Version, name: str, axis: str | None, index: Index, given: list[Any]
 ) -> tuple[Spec, list[Any]]:
     if any(isinstance(value, Mapping) for value in given):
         raise InputError("a dict cannot be a value; give each of its keys an annotation, or give text, by json.dumps")
     spec = catalog.known.get(name)
     if spec and axis not in (None, spec.axis):
         raise InputError(f"it is stored as {spec.describe()}; its axis cannot change")
-    axis = spec.axis if spec else axis or (EPISODE if _is_one(given[0]) else STEP)
+    axis = spec.axis if spec else axis or (EPISODE if _is_one(given[0]) else default_axis(name))
     if axis == EPISODE:
         spec, entries = _typed(catalog, name, given, axis, spec)
         return spec, list(entries) if spec.is_scalar else [entry[None] for entry in entries]
-    counts = _counts(episodes, name, axis, ids)
+    counts = _counts(version, axis, index)
+    if axis == OBSERVATION and name not in version.episodes.specs:  # as in a recording, the final one may be left out
+        for at, length in enumerate(version.lengths(index).tolist()):
+            if not _is_one(given[at]) and len(given[at]) == length:
+                counts[at] = length
     given = [[value] * max(count, 0) if _is_one(value) else value for value, count in zip(given, counts, strict=True)]
     if spec is None:  # from all values, so that [1, 0] and [0.5] make a float annotation
         sample = [entry for value in given for entry in value] if type(given[0]) is list else given[0]
         spec = _typed(catalog, name, sample, axis, None)[0]
     rows = []
-    for episode, value, count in zip(ids.tolist(), given, counts, strict=True):
+    for episode, value, count in zip(index.ids.tolist(), given, counts, strict=True):
         try:
             rows.append(_typed(catalog, name, value, axis, spec)[1])
             if count >= 0 and len(value) != count:
@@ -122,22 +124,20 @@ def _typed(catalog: Catalog, name: str, entries: Any, axis: str, spec: Spec | No
     return converted
 
 
-def _counts(episodes: Rows, name: str, axis: str, ids: np.ndarray) -> list[int]:
+def _counts(version: Version, axis: str, index: Index) -> list[int]:
     """The length of an axis in each episode, and -1 where nothing recorded fixes it."""
-    addresses = episodes.lookup(ids)
-    counts = lengths_at(episodes, addresses) if axis == STEP else np.full(len(ids), -1)
-    for other in () if axis == STEP else episodes.specs.values():
-        if other.axis == axis and other.is_image:
-            clips = episodes.take(addresses, [other.name]).column(0).to_pylist()
-            counts = np.maximum(counts, [-1 if row is None else sum(clip[2] for clip in row) for row in clips])
-        elif other.axis == axis:
-            counts = np.maximum(counts, episodes.layout(other.name, addresses).rows[:, COUNT])
-    if axis == OBSERVATION:
-        counts = np.where(counts < 0, lengths_at(episodes, addresses), counts)
+    counts = np.full(len(index.ids), -1)
+    if axis != STEP:
+        on_axis = [name for name, spec in version.episodes.specs.items() if spec.axis == axis]
+        recorded = load(version.recorded(), index, on_axis)
+        for name in on_axis:
+            counts = np.maximum(counts, recorded.column(name).counts)
+    if axis in (STEP, OBSERVATION):
+        counts = np.where(counts < 0, version.lengths(index), counts)
     return list(counts.tolist())
 
 
-def _from_rows(table: pa.Table, episodes: Rows) -> dict[int, Any]:
+def _from_rows(table: pa.Table, version: Version, name: str) -> dict[int, Any]:
     """Rows of id and value, or of episode id, step and value."""
     if table.num_columns not in (2, 3) or any(column.null_count for column in table.columns[:-1]):
         raise InputError(
@@ -148,20 +148,36 @@ def _from_rows(table: pa.Table, episodes: Rows) -> dict[int, Any]:
     if pa.types.is_decimal(values.type):  # what SQL makes of 0.5, and of a sum of integers
         values = values.cast(pa.string()).cast(pa.float64() if values.type.scale else pa.int64())
     if table.num_columns == 2:
-        return dict(zip(_checked_ids(ids, episodes).tolist(), values.to_pylist(), strict=True))
+        return dict(zip(_checked_ids(ids, version).ids.tolist(), values.to_pylist(), strict=True))
     ids, owners = np.unique(ids, return_inverse=True)
-    lengths = lengths_at(episodes, episodes.lookup(_checked_ids(ids, episodes)))
-    steps = table.column(1).to_numpy()
-    if steps.dtype.kind not in "iu" or ((steps < 0) | (steps >= lengths[owners])).any():
+    before, steps = load(version, _checked_ids(ids, version), [name]), table.column(1).to_numpy()
+    if steps.dtype.kind not in "iu" or ((steps < 0) | (steps >= before.lengths[owners])).any():
         raise InputError("the second column must hold step numbers within each episode")
-    places = (np.cumsum(lengths) - lengths)[owners] + steps
-    picks = np.full(int(lengths.sum()), -1)
-    picks[places] = np.arange(len(places))
-    if (picks >= 0).sum() < len(places):
+    order = np.lexsort((steps, owners))
+    if ((np.diff(owners[order]) == 0) & (np.diff(steps[order]) == 0)).any():
         raise InputError("a step is given more than once")
-    values = values.take(pa.array(picks, mask=picks < 0))
-    if values.null_count and not (pa.types.is_floating(values.type) or pa.types.is_integer(values.type)):
-        raise InputError("some steps have no value, which only a numeric annotation can express (as NaN)")
-    flat = values.to_numpy(zero_copy_only=False)
-    parts = np.split(flat, np.cumsum(lengths)[:-1]) if len(ids) else []
-    return dict(zip(ids.tolist(), (list(part) if flat.dtype == object else part for part in parts), strict=True))
+    is_text = pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
+    given = (values.fill_null("") if is_text else values).to_numpy(zero_copy_only=False)
+    is_timed = name in before.columns and before.specs[name].is_timed
+    result = {}
+    for position, rows in enumerate(np.split(order, np.flatnonzero(np.diff(owners[order])) + 1) if len(ids) else ()):
+        old = before.value(name, position) if is_timed else None
+        result[int(ids[position])] = _with_steps(old, int(before.lengths[position]), steps[rows], given[rows])
+    return result
+
+
+def _with_steps(old: Any, length: int, steps: np.ndarray, given: np.ndarray) -> Any:
+    """An episode's entries, with new values at some steps. A step without a value is NaN, or empty text."""
+    if len(steps) == (length if old is None else len(old)):
+        return list(given) if given.dtype == object else given
+    if given.dtype.kind in "iuf" and not isinstance(old, list):
+        entries = np.full(length, np.nan, given.dtype if given.dtype.kind == "f" else np.float64)
+        entries = entries if old is None else old.astype(np.result_type(widened(old), given))
+        entries[steps] = given
+        return entries
+    if old is None and not isinstance(given[0], str):
+        raise InputError('some steps have no value, which only numbers and text can express (as NaN and "")')
+    listed = [""] * length if old is None else list(old)
+    for step, value in zip(steps.tolist(), given, strict=True):
+        listed[step] = value
+    return listed

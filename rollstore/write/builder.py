@@ -1,6 +1,7 @@
-"""An episode that is being put together. Every change is checked in full before it counts."""
+"""The episode builder. The writer, the recorder, the importers, the server and the replay buffer all use it."""
 
 import datetime
+import sys
 from collections.abc import Mapping, Set
 from typing import Any
 
@@ -10,23 +11,37 @@ from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP, Spec
 from rollstore.schema.values import to_json
-from rollstore.write.catalog import Catalog, Values, default_axis
-from rollstore.write.pipeline import Clips, Pipeline
+from rollstore.write.catalog import Values, default_axis
+from rollstore.write.pipeline import Clips
+from rollstore.write.sink import Sink
 from rollstore.write.tracks import Track, new_track
 
 
 class EpisodeBuilder:
-    """Fields come whole (`set`) or a step at a time (`step`, `observe`)."""
+    """Fields come whole (`set`) or a step at a time (`observe`, `step`). A call that raises has changed nothing.
 
-    def __init__(self, catalog: Catalog, pipeline: Pipeline | None) -> None:
-        self._catalog = catalog
-        self._pipeline = pipeline
-        self.id: int | None = None
-        self.steps = self.length = 0  # steps given one by one, and the length that `columns` found
+    If the sink is closed before `end`, an episode that has steps is kept, neither terminated nor truncated.
+    """
+
+    stays_in_memory = False  # if so, frames wait for the end to be encoded, and `tracks` can be read after it
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink, self._catalog = sink, sink.catalog
+        self.id: int | None = None  # unless it is set, it is taken at the first step, or else at the end
+        self.is_open = True
+        self.steps = self.length = 0  # the steps given one by one, and the length that the episode ended with
         self.whole: dict[str, Values] = {}
         self.tracks: dict[str, Track] = {}
-        # The tracks that hold one entry more than there are steps: the latest observation.
-        self.ahead: frozenset[str] = frozenset()
+        self._ahead: frozenset[str] = frozenset()  # the tracks that already hold the next step's observation
+        self._job = sys.maxsize  # the number of the pipeline's job that commits the episode
+
+    @property
+    def source_key(self) -> str | None:
+        return self.whole["source_key"].entries[0] if "source_key" in self.whole else None
+
+    def count(self, name: str) -> int:
+        """How many entries a track has."""
+        return self.steps + (name in self._ahead)
 
     def set(self, fields: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
         """Add whole fields and attributes. None stands for absent."""
@@ -59,9 +74,8 @@ class EpisodeBuilder:
         try:
             if name == "created_at":
                 return Values(BUILTIN[name], [_timestamp(value)])
-            values = self._catalog.convert(
-                name, [value] if axis == EPISODE and type(value) is not Clips else value, axis
-            )
+            is_one = axis == EPISODE and type(value) is not Clips
+            values = self._catalog.convert(name, [value] if is_one else value, axis)
             if values and name == "group_id" and not (values.spec.is_scalar and values.spec.dtype[:3] in ("int", "")):
                 raise InputError(f"expected an integer or text, got {value!r}")
         except InputError as error:
@@ -77,7 +91,11 @@ class EpisodeBuilder:
         """One more entry for every track. `values` is flat."""
         if self.steps and values.keys() != self.tracks.keys():
             self._refuse_names(values, set(self.tracks))
-        self.tracks = self._put(values, self.ahead)
+        tracks = self._put(values, self._ahead)
+        if not self.steps:
+            self.id = self._sink.next_id() if self.id is None else self.id
+            self._sink.unfinished[self] = None
+        self.tracks = tracks
         self.steps += 1
 
     def observe(self, values: dict[str, Any]) -> None:
@@ -86,7 +104,52 @@ class EpisodeBuilder:
         if self.steps and values.keys() != expected:
             self._refuse_names(values, expected)
         self.tracks = self._put(values, frozenset())
-        self.ahead = frozenset(values)
+        self._ahead = frozenset(values)
+
+    def continues_with(self, observation: dict[str, Any]) -> bool:
+        """Whether a flat observation is the one that the last step led to."""
+        for name, value in observation.items():
+            if name not in self.tracks or not self.tracks[name].holds(self.steps, value):
+                return False
+        return True
+
+    def end(self, final_observation: Any = None, /, **attributes: Any) -> int:
+        """Hand the episode over, and return its id: that of the stored one, if its `source_key` is known."""
+        before = self.whole, self.tracks, self._ahead
+        try:
+            self.set({}, attributes)
+            if final_observation is not None:
+                self.observe(self._final_values(final_observation))
+            return self._sink.submit([self])[0]
+        except Exception:
+            self.whole, self.tracks, self._ahead = before
+            raise
+
+    def accepted(self, id: int, job: int) -> None:
+        """The sink has taken the episode."""
+        self.id, self._job = id, job
+        self.discard()
+
+    def discard(self) -> None:
+        self.is_open = False
+        self._sink.unfinished.pop(self, None)
+        if not self.stays_in_memory:
+            self.whole, self.tracks = {}, {}
+
+    @property
+    def is_durable(self) -> bool:
+        return self._job <= self._sink.pipeline.committed
+
+    def wait_until_durable(self) -> None:
+        self._sink.pipeline.flush(self._job)
+
+    def _final_values(self, observation: Any) -> dict[str, Any]:
+        """The observation itself, or a dict of all fields on the observation axis."""
+        nested = names.flatten({"observation": observation})
+        if isinstance(observation, Mapping) and not nested.keys() <= self.tracks.keys():
+            by_name = names.flatten(observation)
+            return by_name if by_name.keys() <= self.tracks.keys() else nested
+        return nested
 
     def _refuse_names(self, values: dict[str, Any], expected: Set[str]) -> None:
         name = min(values.keys() ^ expected)
@@ -118,13 +181,16 @@ class EpisodeBuilder:
             if values is None:
                 raise InputError("an empty list has no type")
             spec = values.spec
-        return new_track(spec, self._catalog, self._pipeline)
+        return new_track(spec, self._catalog, None if self.stays_in_memory else self._sink.pipeline)
 
     def columns(self) -> tuple[int, dict[str, Values]]:
         """The episode's length and all of its values."""
         columns = dict(self.whole)
         for name, track in self.tracks.items():
-            columns[name] = Values(track.spec, track.entries(self.steps + (name in self.ahead)))
+            entries = track.entries(self.count(name))
+            if isinstance(entries, np.ndarray) and not track.spec.is_image:
+                entries = entries.copy()  # so that the track's larger buffer is not kept until the commit
+            columns[name] = Values(track.spec, entries)
         self.length = _length(columns, self.steps if self.tracks else None)
         return self.length, columns
 

@@ -38,10 +38,12 @@ def declarations(fields: Mapping[str, Field] | None) -> dict[str, Field]:
 
 
 class Catalog:
-    def __init__(self, database: Database, fields: Mapping[str, Field] | None = None) -> None:
+    def __init__(
+        self, database: Database, fields: Mapping[str, Field] | None = None, image_codec: str | None = None
+    ) -> None:
         self._database = database
         self.declared: dict[str, Field] = {}
-        self.image_codec: str | None = None  # for new image fields that are not declared
+        self.image_codec = image_codec  # for new image fields that are not declared
         self._suggested: dict[str, tuple[str, Sequence[str] | None]] = {}
         self._expected: dict[str, Spec] = {}
         self.refresh()

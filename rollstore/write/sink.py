@@ -1,31 +1,41 @@
-"""Where finished drafts go: ids, new columns, and the hand-over to the background threads.
-
-`Writer`, the recorder, the importers and the replay buffer are all fronts of this.
-"""
+"""Where ended episodes go: it gives them ids and new columns, and hands them to the background threads."""
 
 import atexit
 import os
 import threading
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+import pyarrow as pa
 
 from rollstore.schema.errors import InputError, RollstoreError, StorageError
 from rollstore.schema.field import BUILTIN, Field
 from rollstore.schema.values import to_json
 from rollstore.storage.appender import Appender
 from rollstore.storage.database import Database
-from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.catalog import Catalog, Values
 from rollstore.write.pipeline import Pipeline, Row
 from rollstore.write.tracks import ship
 
 FLUSH_SECONDS = 5.0
 _LARGEST_BLOCK = 4096
+
+
+class Episode(Protocol):
+    """What the sink needs of an `EpisodeBuilder`."""
+
+    id: int | None
+
+    @property
+    def source_key(self) -> str | None: ...
+    def columns(self) -> tuple[int, dict[str, Values]]: ...
+    def accepted(self, id: int, job: int) -> None: ...
+    def end(self) -> int: ...
+    def discard(self) -> None: ...
 
 
 class Sink:
@@ -38,22 +48,26 @@ class Sink:
         *,
         appender: Appender | None = None,
         ids: range = range(0),
+        image_codec: str | None = None,
     ) -> None:
-        """ids: to be used first. Whoever has reserved them gives back the rest."""
+        """ids: to be used first. Whoever has reserved them gives back the rest.
+        image_codec: for new image fields that are not declared.
+        """
         if not flush_seconds >= 0:
             raise InputError(f"flush_seconds must be 0 or more, got {flush_seconds!r}")
-        self._database = database
-        self.catalog = Catalog(database, fields)
+        self._database = database.writable()
+        self.catalog = Catalog(database, fields, image_codec)
         self.facts = dict(facts or {})
         to_json(self.facts)
         self.pipeline = Pipeline(appender or Appender(database), flush_seconds)
         self.closed = False
-        # Called first by `close`, also at exit, to hand over what is unfinished.
-        self.before_close: Callable[[], None] = lambda: None
+        self.unfinished: dict[Episode, None] = {}  # `close` ends these, in order
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._ids, self._block, self._reserved_at = ids, 1, 0.0
-        self._keys: dict[str, int] | None = None
+        self._keys: dict[str, int] = {}
+        self._has_keys = False
+        self._jobs: dict[str, int] = {}  # for each key that was given here, the pipeline's job that commits it
         atexit.register(self.close)
 
     @property
@@ -78,10 +92,6 @@ class Sink:
                 "a writer cannot be used in a forked process; start the process with spawn and open one there"
             )
 
-    def draft(self, stream: bool = True) -> EpisodeBuilder:
-        """Without `stream`, frames stay in memory until the episode ends."""
-        return EpisodeBuilder(self.catalog, self.pipeline if stream else None)
-
     def next_id(self) -> int:
         with self._lock:
             if not self._ids:
@@ -96,37 +106,51 @@ class Sink:
     def find(self, source_key: str) -> int | None:
         """The id of the episode with this key, among those stored when first asked and those given since."""
         with self._lock:
-            if self._keys is None:
-                version = self._database.version()
-                table = version.episodes.take(version.episodes.index.addresses, ["source_key", "id"]).drop_null()
-                self._keys = dict(zip(*table.to_pydict().values(), strict=True))
+            if not self._has_keys:
+                self._keys, self._has_keys = self._stored_keys(), True
             return self._keys.get(source_key)
 
-    def submit(self, drafts: Sequence[EpisodeBuilder]) -> list[int]:
-        """Finish episodes, all or none, and commit them together. One whose `source_key` is known is skipped."""
+    def _stored_keys(self) -> dict[str, int]:
+        version = self._database.version()
+        table = pa.table(version.read(version.episodes.index, ["source_key", "id"])).drop_null()
+        return dict(zip(*table.to_pydict().values(), strict=True))
+
+    def _existing(self, source_key: str | None) -> int | None:
+        """As `find`, but never an episode that has been deleted since."""
+        if source_key is None or (found := self.find(source_key)) is None:
+            return None
+        committed = self.pipeline.committed
+        is_pending = self._jobs.get(source_key, 0) > committed
+        if not is_pending and self._database.episodes.latest().lookup(np.array([found]))[0] < 0:
+            pending = {key: id for key, id in self._keys.items() if self._jobs.get(key, 0) > committed}
+            self._keys = self._stored_keys() | pending
+        return self.find(source_key)
+
+    def submit(self, episodes: Sequence[Episode]) -> list[int]:
+        """End episodes, all or none, and commit them together. One whose `source_key` is known is skipped."""
         with self._lock:
             self._check_open()  # another thread may have closed it since the call began
-            keys = [draft.whole["source_key"].entries[0] if "source_key" in draft.whole else None for draft in drafts]
-            known = [None if key is None else self.find(key) for key in keys]
-            fresh = [(draft, *draft.columns()) for draft, found in zip(drafts, known, strict=True) if found is None]
-            for _, _, columns in fresh:
+            known = {episode: self._existing(episode.source_key) for episode in episodes}
+            fresh = {episode: episode.columns() for episode in episodes if known[episode] is None}
+            for _, columns in fresh.values():
                 self.catalog.register(columns)
             if fresh and self.facts:
                 self._database.add_facts(self.facts)
                 self.facts = {}
-            for draft, _, _ in fresh:
-                draft.id = self.next_id() if draft.id is None else draft.id
+            ids = {episode: found for episode, found in known.items() if found is not None}
+            ids |= {episode: self.next_id() if episode.id is None else episode.id for episode in fresh}
             if fresh:
-                self.pipeline.episodes([self._row(*episode) for episode in fresh])
-            ids = [draft.id if found is None else found for draft, found in zip(drafts, known, strict=True)]
-            if self._keys is not None:
-                self._keys.update((key, at) for key, at in zip(keys, ids, strict=True) if key and at is not None)
-            return [at for at in ids if at is not None]
+                self.pipeline.episodes([self._row(ids[episode], *values) for episode, values in fresh.items()])
+            for episode in episodes:
+                if episode in fresh and (key := episode.source_key):
+                    self._keys[key], self._jobs[key] = ids[episode], self.pipeline.given
+                episode.accepted(ids[episode], self.pipeline.given)
+            return [ids[episode] for episode in episodes]
 
-    def _row(self, draft: EpisodeBuilder, length: int, columns: dict[str, Values]) -> Row:
+    def _row(self, id: int, length: int, columns: dict[str, Values]) -> Row:
         reward = columns.get("reward")
         own: dict[str, Any] = {
-            "id": draft.id,
+            "id": id,
             "length": length,
             "terminated": False,
             "truncated": False,
@@ -138,8 +162,6 @@ class Sink:
         for name, (spec, entries) in columns.items():
             if spec.is_image:
                 entries = ship(self.pipeline, spec, entries, self.catalog.field(name).quality)
-            elif name in draft.tracks and isinstance(entries, np.ndarray):
-                entries = entries.copy()  # not the whole buffer that it is a view of
             row[name] = spec, entries[0] if spec.is_scalar else entries
         return row
 
@@ -152,10 +174,12 @@ class Sink:
 
     def _close(self) -> None:
         failure: RollstoreError | None = None
-        try:
-            self.before_close()
-        except InputError as error:
-            failure = error
+        for episode in list(self.unfinished):
+            try:
+                episode.end()
+            except InputError as error:
+                failure = InputError(f"the unfinished episode {episode.id} was not stored: {error}")
+                episode.discard()
         try:
             self.pipeline.flush()
         except RollstoreError as error:

@@ -26,6 +26,8 @@ _UNCHECKED: dict[str, tuple[type | None, float]] = {
 
 
 class Track:
+    buffer: Any  # the entries, if the track keeps them all in memory. It may have room for more.
+
     def __init__(self, spec: Spec, catalog: Catalog) -> None:
         self.spec = spec
         self._catalog = catalog
@@ -35,6 +37,9 @@ class Track:
 
     def entries(self, count: int) -> Any:
         raise NotImplementedError
+
+    def holds(self, at: int, value: Any) -> bool:
+        return bool(self.entries(at + 1)[-1] == self.checked(value))
 
     def checked(self, value: Any) -> Any:
         values = self._catalog.convert(self.spec.name, [value], self.spec.axis, self.spec)
@@ -75,6 +80,10 @@ class ArrayTrack(Track):
                 self._adopt(dataclasses.replace(self.spec, dtype="float64"))
         return self.checked(value)
 
+    def holds(self, at: int, value: Any) -> bool:
+        entry = self.buffer[at].tobytes()
+        return (type(value) is np.ndarray and value.tobytes() == entry) or self.checked(value).tobytes() == entry
+
     def entries(self, count: int) -> np.ndarray:
         return self.buffer[:count]
 
@@ -84,13 +93,13 @@ class ListTrack(Track):
 
     def __init__(self, spec: Spec, catalog: Catalog) -> None:
         super().__init__(spec, catalog)
-        self._items: list[Any] = []
+        self.buffer = []
 
     def put(self, at: int, value: Any) -> None:
-        self._items[at:] = [self.checked(value)]
+        self.buffer[at:] = [self.checked(value)]
 
     def entries(self, count: int) -> list[Any]:
-        return self._items[:count]
+        return self.buffer[:count]
 
 
 class FrameTrack(Track):

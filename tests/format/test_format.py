@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import rollstore as rs
-from rollstore.read.snapshot import value_of
 from rollstore.server.exchange import Exchange
 from tests.format import contents, reader
 from tests.support import assert_holds, assert_ramp, assert_same
@@ -60,7 +59,7 @@ def test_it_can_be_trained_on_served_and_written_to(path):
     assert next(field for field in store.info()["fields"] if field["name"] == "action")["names"] == ["x", "y"]
 
     exchange = Exchange(store)
-    (file,) = value_of(store.select("id = 7"), "images", 0, as_files=True)
+    (file,) = store.select("id = 7")._selection.value("images", 0, as_files=True)
     assert (exchange.batch(), exchange.batch(), exchange.state["step"]) == ([contents.group(file)], None, 6)
     exchange.close()
 

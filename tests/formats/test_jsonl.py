@@ -59,7 +59,7 @@ def test_awkward_groups_survive_import_and_export(store, tmp_path):
     assert [episodes[at]["total_reward"] for at in (0, 1, 12, 13)] == [1, -0.5, None, None]
     assert (episodes[4]["env_id"], episodes[8]["policy_version"], episodes[5]["messages"]) == (3, 7, "é plain")
     assert PNG not in episodes[4]["messages"] and len(episodes[4]["images"]) == 1
-    assert len(store._version().media.index.ids) == 1
+    assert len(store._database.version().media.index.ids) == 1
 
 
 def test_a_selection_and_late_scores_are_exported(store, tmp_path):

@@ -7,7 +7,7 @@ from tests.support import assert_ramp, fill, ramp_frames, run_python
 
 @pytest.mark.parametrize("row", [(5, 0, 3), (-1, 0, 3), (0, 10**6, 3), (0, -9, 3), (0, 2, 2**31 - 1)])
 def test_a_row_that_points_outside_its_pages_is_an_error(store, row):
-    column = fill(store, [3])._columns["action"]
+    column = fill(store, [3])._selection.columns["action"]
     column.rows[0] = row
     one = np.zeros(1, np.int64)
     with pytest.raises(rs.StorageError, match="outside its files"):

@@ -239,7 +239,7 @@ def test_a_real_environment_with_pictures_runs_through_a_kill(server, store, tmp
     acknowledged = {int(line.split()[-1]) for line in said if line.startswith("acknowledged")}
     snapshot = store.select()
     assert len(acknowledged) > 40 and acknowledged <= {episode["metadata"]["scene"] for episode in snapshot}
-    assert len(store._version().media.index.ids) <= len(snapshot) // 8
+    assert len(store._database.version().media.index.ids) <= len(snapshot) // 8
     data = rs.Episodes(snapshot, {"masks": -100}, resize=(60, 80))
     for batch in DataLoader(data, batch_sampler=rs.EpisodeAwareSampler(data, 16, by="group_id")):
         assert batch["images"].shape[1:] == (1, 60, 80, 3) and batch["images_mask"].all()

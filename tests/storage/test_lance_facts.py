@@ -21,7 +21,7 @@ def test_a_row_larger_than_a_page_is_mapped(store, cache):
         writer.add({"action": values[:5]})
         writer.add({"action": values})
     snapshot = store.select()
-    assert len(snapshot._columns["action"].pages.pages) > 1
+    assert len(snapshot._selection.columns["action"].pages.pages) > 1
     assert np.array_equal(snapshot[1]["action"], values)
     assert np.array_equal(rs.Episodes(snapshot).batch([1])["action"][0], values)
     indices = np.random.default_rng(0).integers(len(values), size=999)

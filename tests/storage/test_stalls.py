@@ -12,6 +12,7 @@ from rollstore.storage import upkeep
 from rollstore.storage.appender import Appender, Stager
 from rollstore.storage.cleanup import clean
 from rollstore.write import pipeline
+from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.sink import Sink
 from tests.support import fill, run_python
 
@@ -34,7 +35,7 @@ def test_an_annotation_that_is_overtaken_leaves_one_value(store, monkeypatch):
 def test_a_retry_that_its_first_try_overtakes_doubles_nothing(store, monkeypatch):
     stager = Stager(store._database)
     sink = Sink(store._database, appender=stager, ids=range(1))
-    (draft := sink.draft()).set({"action": [5]}, {})
+    (draft := EpisodeBuilder(sink)).set({"action": [5]}, {})
     sink.submit([draft])
     sink.close()
     overtaken(store, monkeypatch, lambda other: other._database.episodes.commit(stager.staged["episodes"]))
@@ -55,7 +56,7 @@ def test_files_wait_for_their_driver_however_long(store, monkeypatch):
         patch.setattr(time, "time", lambda: now - 9000)
         driver = Appender(database, for_others=True)
     sink = Sink(database, appender=(stager := Stager(database)))
-    (draft := sink.draft()).set({"action": [5]}, {})
+    (draft := EpisodeBuilder(sink)).set({"action": [5]}, {})
     sink.submit([draft])
     sink.close()
     for path in Path(store.path).glob("episodes.lance/data/*"):

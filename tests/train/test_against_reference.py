@@ -18,7 +18,7 @@ def case(request, store, read_path, cache):
     snapshot = store.select("id % 5 != 1")
     assert bool(list(cache.iterdir())) == (read_path.name == "cached")
     if read_path.name == "straddling":
-        column = snapshot._columns["reward"]
+        column = snapshot._selection.columns["reward"]
         assert any(offset + count > column.pages.pages[page].entries for page, offset, count in column.rows)
     return snapshot, [episode for episode in episodes if episode["id"] % 5 != 1], np.random.default_rng(request.param)
 

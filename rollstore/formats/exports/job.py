@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from rollstore.formats.tally import Tally
 from rollstore.read.frames import FrameColumn
-from rollstore.read.snapshot import Snapshot, value_of
+from rollstore.read.selection import Selection
 from rollstore.schema.field import Spec
 from rollstore.schema.values import widened
 
@@ -19,7 +19,7 @@ _BOOKKEEPING = ("id", "length", "created_at", "source_key", "source")
 
 @dataclass
 class Job:
-    snapshot: Snapshot
+    snapshot: Selection
     out: Path
     tally: Tally
     fps: float | None
@@ -27,7 +27,7 @@ class Job:
     @property
     def specs(self) -> dict[str, Spec]:
         """The columns that some selected episode has."""
-        return {name: column.spec for name, column in self.snapshot._columns.items()}
+        return {name: column.spec for name, column in self.snapshot.columns.items()}
 
     def positions(self, order: Iterable[int] | None = None) -> Iterator[int]:
         for position in range(len(self.snapshot)) if order is None else order:
@@ -42,16 +42,16 @@ class Job:
 
     def leave_out(self, written: Collection[str]) -> None:
         """Note each column that holds something and is not written."""
-        for name, column in self.snapshot._columns.items():
+        for name, column in self.snapshot.columns.items():
             if name not in written and name not in _BOOKKEEPING:
-                held = self.snapshot._scalars(name) if name in ("terminated", "truncated") else column.counts >= 0
+                held = self.snapshot.scalars(name) if name in ("terminated", "truncated") else column.counts >= 0
                 self.note(f"episode has {name!r}, which this format cannot hold", held.sum())
 
     def value(self, name: str, position: int) -> Any:
-        return value_of(self.snapshot, name, position)
+        return self.snapshot.value(name, position)
 
     def frames(self, name: str) -> FrameColumn:
-        column = self.snapshot._column(name)
+        column = self.snapshot.column(name)
         assert isinstance(column, FrameColumn)
         return column
 

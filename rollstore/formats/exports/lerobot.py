@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollstore import codecs
+from rollstore.analysis.stats import Stats
 from rollstore.codecs import pixels
 from rollstore.formats.exports.job import Job, nested
-from rollstore.read.snapshot import frame_rate, value_of
 from rollstore.schema.errors import InputError, number
 from rollstore.schema.field import TEXT, Spec
 from rollstore.schema.names import lerobot_name
@@ -55,7 +55,7 @@ def _place(prefix: str, file: int) -> dict[str, int]:
 
 def write(job: Job) -> None:
     snapshot = job.snapshot
-    fps = frame_rate(snapshot, "give it with --fps") if job.fps is None else job.fps
+    fps = snapshot.frame_rate("give it with --fps") if job.fps is None else job.fps
     fps = int(fps) if number("fps", fps, 1e-3).is_integer() else fps
     if (empty := snapshot.ids[snapshot.lengths == 0]).size:
         raise InputError(f"episode {empty[0]} has no steps, which a LeRobot episode needs")
@@ -64,7 +64,7 @@ def write(job: Job) -> None:
     for name, spec in job.specs.items():
         key, feature = lerobot_name(name, spec.is_image), _feature(spec)
         is_free = key not in (*features, *_COUNTERS, "timestamp", "task", "step_task")
-        if spec.is_timed and feature and is_free and (snapshot._columns[name].counts >= 0).all():
+        if spec.is_timed and feature and is_free and (snapshot.columns[name].counts >= 0).all():
             specs[key], features[key] = spec, feature
     attributes = [name for name, spec in job.specs.items() if spec.is_scalar]
     attributes = [
@@ -73,11 +73,11 @@ def write(job: Job) -> None:
     job.leave_out(
         [*(spec.name for spec in specs.values()), *attributes, "timestamp", "task", "step_task", "episode_index"]
     )
-    longer = [snapshot._columns[spec.name].counts > snapshot.lengths for spec in specs.values()]
+    longer = [snapshot.columns[spec.name].counts > snapshot.lengths for spec in specs.values()]
     job.note("episode has a final observation, which this format cannot hold", np.any(longer, 0).sum())
     ends = {
-        "next.done": snapshot._scalars("terminated") | snapshot._scalars("truncated"),
-        "next.truncated": snapshot._scalars("truncated"),
+        "next.done": snapshot.scalars("terminated") | snapshot.scalars("truncated"),
+        "next.truncated": snapshot.scalars("truncated"),
     }
     ends = {key: flags for key, flags in ends.items() if flags.any() and key not in features}
     features |= {key: {"dtype": "bool", "shape": [1], "names": None} for key in ends}
@@ -138,9 +138,7 @@ def write(job: Job) -> None:
 
 def _column(job: Job, spec: Spec, position: int, feature: dict[str, Any]) -> pa.Array:
     if feature["dtype"] == "image":
-        return pa.array(
-            [{"bytes": file} for file in value_of(job.snapshot, spec.name, position, as_files=True)], _IMAGE
-        )
+        return pa.array([{"bytes": file} for file in job.snapshot.value(spec.name, position, as_files=True)], _IMAGE)
     values = job.value(spec.name, position)
     if spec.codec == TEXT:
         return pa.array(values, pa.string())
@@ -182,7 +180,7 @@ def _write_meta(
     pq.write_table(listed, job.out / "meta/tasks.parquet")
     info = {
         "codebase_version": "v3.0",
-        "robot_type": job.snapshot._facts.get("lerobot", {}).get("robot_type"),
+        "robot_type": job.snapshot.facts.get("lerobot", {}).get("robot_type"),
         "fps": fps,
         "total_episodes": len(episodes),
         "total_frames": job.tally.steps,
@@ -219,7 +217,7 @@ def _stats(job: Job, spec: Spec, feature: dict[str, Any]) -> dict[str, Any] | No
     elif spec.is_image:
         return None
     else:
-        found = snapshot.stats(spec.name)
+        found = Stats(snapshot, spec.name)
         figures = [found.min, found.max, found.mean, found.std, *found.quantile(levels)]
         shape, count = feature["shape"], int(np.max(found.count))
     keys = ("min", "max", "mean", "std", *_QUANTILES)

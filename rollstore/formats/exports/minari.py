@@ -21,7 +21,7 @@ def _space(job: Job, root: str) -> dict[str, Any]:
     specs = {name: spec for name, spec in job.specs.items() if name.partition("/")[0] == root and spec.is_timed}
     if not specs:
         raise InputError(f"a Minari dataset needs the field {root!r}, which no selected episode has")
-    facts = job.snapshot._facts
+    facts = job.snapshot.facts
     if (space := facts.get(f"{root}_space")) and not any(f"{root}_space" in each for each in facts.get("variants", ())):
         leaves = leaf_spaces(root, space).items()
         if all(name in specs and list(specs[name].shape) == leaf.get("shape", []) for name, leaf in leaves):
@@ -74,14 +74,14 @@ def write(job: Job) -> None:
     spaces = {root: _space(job, root) for root in ("observation", "action")}
     paths = {field: path for root, space in spaces.items() for field, path in _paths(root, f"{root}s", space).items()}
     for name in paths:
-        if (lacking := snapshot.ids[snapshot._columns[name].counts < 0]).size:
+        if (lacking := snapshot.ids[snapshot.columns[name].counts < 0]).size:
             raise InputError(f"episode {lacking[0]} lacks the field {name!r}; choose those that have it with --where")
-    observed = snapshot._columns[next(iter(paths))].counts
+    observed = snapshot.columns[next(iter(paths))].counts
     job.note(
         "episode has no final observation, so it has as many observations as steps",
         (observed == snapshot.lengths).sum(),
     )
-    rewarded = snapshot._columns["reward"].counts >= 0 if "reward" in specs else np.zeros(len(snapshot), bool)
+    rewarded = snapshot.columns["reward"].counts >= 0 if "reward" in specs else np.zeros(len(snapshot), bool)
     job.note("episode has no rewards, so zeros were written", (~rewarded).sum())
     for name, spec in specs.items():
         if name not in paths and spec.is_timed and (spec.shape or not spec.is_image):
@@ -93,8 +93,8 @@ def write(job: Job) -> None:
         for position in job.positions():
             group, length = file.create_group(f"episode_{position}"), int(snapshot.lengths[position])
             for name, path in paths.items():
-                if (count := int(snapshot._columns[name].counts[position])) >= 0:
-                    _write_field(h5py, group, path, snapshot._columns[name], position, count)
+                if (count := int(snapshot.columns[name].counts[position])) >= 0:
+                    _write_field(h5py, group, path, snapshot.columns[name], position, count)
             if not rewarded[position]:
                 group["rewards"] = np.zeros(length)
             for name, path in (("terminated", "terminations"), ("truncated", "truncations")):
@@ -104,7 +104,7 @@ def write(job: Job) -> None:
                 if (value := job.value(name, position)) is not None:
                     group.attrs[name] = json.dumps(value) if name == "metadata" else value
     name = re.sub(r"[^\w-]", "_", job.out.name)
-    described = dict(snapshot._facts.get("minari", {})) | {
+    described = dict(snapshot.facts.get("minari", {})) | {
         "dataset_id": name if re.search(r"-v\d+$", name) else f"{name}-v0",
         "minari_version": "0.5.0",
         "data_format": "hdf5",

@@ -8,7 +8,6 @@ import pyarrow.parquet as pq
 
 from rollstore.codecs import pixels
 from rollstore.formats.exports.job import Job, nested
-from rollstore.read.snapshot import value_of
 from rollstore.schema.field import EPISODE, OBSERVATION, TEXT, Spec
 
 _GROUP_BYTES = 32 << 20
@@ -20,10 +19,10 @@ def _is_files(spec: Spec) -> bool:
 
 def _entries(job: Job, spec: Spec, position: int) -> pa.Array:
     """An episode's entries. None if it has no such column."""
-    column = job.snapshot._columns[spec.name]
+    column = job.snapshot.columns[spec.name]
     count = max(int(column.counts[position]), 0)
     if _is_files(spec):
-        return pa.array(value_of(job.snapshot, spec.name, position, as_files=True) or [], pa.large_binary())
+        return pa.array(job.snapshot.value(spec.name, position, as_files=True) or [], pa.large_binary())
     values: Any = column.run(position, 0, count)
     column.check()
     if spec.codec == TEXT:
@@ -35,7 +34,7 @@ def write(job: Job) -> None:
     snapshot = job.snapshot
     specs = [spec for name, spec in job.specs.items() if name != "id"]
     finals = [
-        s.name for s in specs if s.axis == OBSERVATION and (snapshot._columns[s.name].counts > snapshot.lengths).any()
+        s.name for s in specs if s.axis == OBSERVATION and (snapshot.columns[s.name].counts > snapshot.lengths).any()
     ]
     job.note("episode has no steps, so it is one row whose step is NULL", (snapshot.lengths == 0).sum())
     writer, pending = None, []
@@ -54,7 +53,7 @@ def write(job: Job) -> None:
                 picks, absent = steps * 0, steps * 0 >= len(entries)
             else:  # a prompt, say: whole, in the episode's first row
                 entries = pa.LargeListArray.from_arrays([0, len(entries)], entries)
-                picks, absent = steps, (steps > 0) | (snapshot._columns[spec.name].counts[position] < 0)
+                picks, absent = steps, (steps > 0) | (snapshot.columns[spec.name].counts[position] < 0)
             columns[spec.name] = entries.take(pa.array(picks, mask=absent))
             if spec.name in finals:
                 is_last = (steps == steps[-1]) & (len(entries) > length)

@@ -2,8 +2,12 @@
 
 from rollstore.formats.exports.job import Job
 from rollstore.formats.imports.job import Import
-from rollstore.store import open
+from rollstore.storage.database import Database
+from rollstore.store import Store, open
 
 
 def write(job: Job) -> None:
-    Import(job.snapshot._origin, set(job.snapshot.ids.tolist())).run(open(job.out, create=True), job.tally)
+    origin = job.snapshot.origin
+    database = Database(origin.folder)
+    database.pin("", origin.versions)
+    Import(Store(database), set(job.snapshot.ids.tolist())).run(open(job.out, create=True), job.tally)

@@ -10,8 +10,8 @@ import numpy as np
 
 from rollstore import codecs
 from rollstore.codecs import container, encoded, jpeg, pixels
-from rollstore.formats.tally import Tally, ranges
-from rollstore.schema.errors import InputError
+from rollstore.formats.tally import Tally
+from rollstore.schema.errors import InputError, ranges
 from rollstore.schema.field import EPISODE, TEXT, Spec
 from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.pipeline import Clip, Clips
@@ -130,7 +130,7 @@ class Intake:
         return str(number) if known and known.codec == TEXT else number
 
     def draft(self, fields: Mapping[str, Any], **attributes: Any) -> EpisodeBuilder:
-        draft = self.sink.draft()
+        draft = EpisodeBuilder(self.sink)
         ready = {
             name: self._shipped(name, each) if isinstance(each, Encoded) else each for name, each in fields.items()
         }

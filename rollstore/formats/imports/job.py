@@ -10,7 +10,7 @@ from rollstore.formats.imports.recognise import importer_for
 from rollstore.formats.tally import Tally, deferred_interrupt
 from rollstore.schema.field import Field
 from rollstore.storage.appender import Stager
-from rollstore.store import Store
+from rollstore.store import Store, database_of
 from rollstore.write.sink import FLUSH_SECONDS, Sink
 
 
@@ -23,7 +23,9 @@ class Import:
     fields: Mapping[str, Field] | None = None
 
     def run(self, target: Store, tally: Tally, share: tuple[int, int] = WHOLE, stager: Stager | None = None) -> None:
-        sink = Sink(target._writable(), self.fields, None, 3600 if stager else FLUSH_SECONDS, appender=stager)
+        sink = Sink(
+            database_of(target).writable(), self.fields, None, 3600 if stager else FLUSH_SECONDS, appender=stager
+        )
         sink.catalog.image_codec = self.codec
         intake = Intake(sink, tally, self.only, self.skip_bad, share)
         with nullcontext() if stager else deferred_interrupt(intake.stop):  # a task that is told to end is run again

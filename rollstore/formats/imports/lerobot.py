@@ -13,9 +13,8 @@ from rollstore.formats.imports.columns import entries
 from rollstore.formats.imports.files import inside, reading
 from rollstore.formats.imports.intake import Encoded, Intake, Part, digest, from_files
 from rollstore.formats.imports.lerobot_layout import Layout, dimension_names
-from rollstore.formats.tally import ranges
 from rollstore.schema import names
-from rollstore.schema.errors import InputError
+from rollstore.schema.errors import InputError, ranges
 from rollstore.schema.field import BUILTIN
 from rollstore.write.catalog import default_axis
 

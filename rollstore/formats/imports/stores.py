@@ -8,29 +8,29 @@ import numpy as np
 from rollstore.formats.imports.intake import WHOLE, Encoded, Intake
 from rollstore.read import groups
 from rollstore.read.frames import FrameColumn
-from rollstore.read.loading import build_snapshot
-from rollstore.read.snapshot import Snapshot, plain
+from rollstore.read.loading import load
+from rollstore.read.selection import Selection, plain
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE
 from rollstore.schema.layout import find, spans
 from rollstore.storage import annotations
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
-from rollstore.store import Store
+from rollstore.store import Store, database_of
 
 
 def copy(intake: Intake, source: Store, target: Store) -> None:
     if source.path == target.path:
         raise InputError(f"{source.path} cannot be merged into itself")
-    version = source._version()
+    version = database_of(source).version()
     index = version.episodes.index
     index = index.take(find(index.ids, np.array(intake.asked_for(index.ids.tolist(), source.path), np.int64)))
     recorded = version.recorded()
     if intake.share != WHOLE:
         index = _share(recorded, index, *intake.share)
-    snapshot = build_snapshot(recorded, index, None)
+    snapshot = load(recorded, index)
     intake.sink.facts |= version.episodes.facts
-    for name, column in snapshot._columns.items():
+    for name, column in snapshot.columns.items():
         if name not in BUILTIN:
             intake.sink.catalog.expect(column.spec)
     keys, numbering = _keys(snapshot), _Groups(intake, target)
@@ -39,7 +39,7 @@ def copy(intake: Intake, source: Store, target: Store) -> None:
     for position, key in enumerate(keys):
         with intake.record(f"{source.path}, episode {snapshot.ids[position]}"):
             if not intake.has(key):
-                values = {name: _value(snapshot, name, position) for name in snapshot._columns}
+                values = {name: _value(snapshot, name, position) for name in snapshot.columns}
                 del values["id"], values["length"]
                 values |= {"source_key": key, "group_id": numbering.here(values.get("group_id"), key)}
                 fields = {name: values.pop(name) for name in list(values) if _is_field(snapshot, name)}
@@ -56,26 +56,26 @@ def copy(intake: Intake, source: Store, target: Store) -> None:
 
 def _share(version: Version, index: Index, part: int, parts: int) -> Index:
     """By group, since one may get a new number. Of episodes with one key only the first, as in a single process."""
-    snapshot = build_snapshot(version, index, None, ["length", "group_id", "source_key", "created_at"])
+    snapshot = load(version, index, ["group_id", "source_key", "created_at"])
     firsts = np.sort(np.unique(np.array(_keys(snapshot), object), return_index=True)[1])
-    lots = groups.lots(index.ids, snapshot._column("group_id"), 0)[firsts]
+    lots = groups.lots(index.ids, snapshot.column("group_id"), 0)[firsts]
     return index.take(firsts[(lots * parts).astype(int) == part])
 
 
-def _is_field(snapshot: Snapshot, name: str) -> bool:
-    return snapshot._specs[name].axis != EPISODE or snapshot._specs[name].is_image
+def _is_field(snapshot: Selection, name: str) -> bool:
+    return snapshot.specs[name].axis != EPISODE or snapshot.specs[name].is_image
 
 
-def _keys(snapshot: Snapshot) -> list[str]:
-    moments = snapshot._scalars("created_at").view(np.int64).tolist()
+def _keys(snapshot: Selection) -> list[str]:
+    moments = snapshot.scalars("created_at").view(np.int64).tolist()
     return [
         _value(snapshot, "source_key", position) or f"rollstore:{episode}:{moment}"
         for position, (episode, moment) in enumerate(zip(snapshot.ids.tolist(), moments, strict=True))
     ]
 
 
-def _value(snapshot: Snapshot, name: str, position: int) -> Any:
-    column = snapshot._columns.get(name)
+def _value(snapshot: Selection, name: str, position: int) -> Any:
+    column = snapshot.columns.get(name)
     if column is None or (count := int(column.counts[position])) < 0:
         return None
     if isinstance(column, FrameColumn):
@@ -92,9 +92,9 @@ class _Groups:
 
     def __init__(self, intake: Intake, target: Store) -> None:
         self._intake = intake
-        version = target._version()
-        self._theirs = build_snapshot(version, version.episodes.index, None, ["length", "group_id"])
-        values, present = groups.attribute(self._theirs._column("group_id"))
+        version = database_of(target).version()
+        self._theirs = load(version, version.episodes.index, ["group_id"])
+        values, present = groups.attribute(self._theirs.column("group_id"))
         self._taken = set(values[present].tolist())
         self._mapped: dict[Any, Any] = {}
 
@@ -113,9 +113,9 @@ class _Groups:
 def _copy_annotations(version: Version, index: Index, ids: np.ndarray, target: Store) -> None:
     """ids: each copied episode's id in the target, or -1. What the target has already annotated stays."""
     for name, rows in version.annotations.items():
-        theirs = annotations.stored(target._database, name)
+        theirs = annotations.stored(database_of(target), name)
         wanted = (ids >= 0) & (rows.lookup(index.ids) >= 0) & (theirs.lookup(ids) < 0 if theirs else True)
-        snapshot = build_snapshot(version, index.take(wanted), None, ["length", name])
+        snapshot = load(version, index.take(wanted), [name])
         for span in spans(snapshot.lengths + 64, 1 << 20):
             values = {new: _value(snapshot, name, at) for at, new in enumerate(ids[wanted][span].tolist(), span.start)}
             target.annotate(name, values, axis=rows.specs[name].axis)

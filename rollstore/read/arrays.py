@@ -1,0 +1,168 @@
+"""Array columns, and gathering windows of several in one kernel call, so that their cache misses overlap."""
+
+from collections.abc import Sequence
+from functools import cache, cached_property, lru_cache
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollstore.read.columns import AS_STORED, HERE, ImageOptions, MappedColumn
+from rollstore.read.maps import Piece
+from rollstore.schema.errors import StorageError
+from rollstore.schema.field import Spec
+from rollstore.schema.layout import spans
+
+_BOOL, _BYTE, _ADDRESS = np.dtype(np.bool_), np.dtype(np.uint8), np.dtype(np.int64)
+_UNUSED = np.empty(0, np.uint8)
+
+
+@cache
+def _kernels() -> ModuleType:
+    from rollstore.read import kernels  # numba takes a second to load
+
+    return kernels
+
+
+class ArrayColumn(MappedColumn):
+    """Numbers of a fixed shape, which kernels copy straight from the maps."""
+
+    is_remote = False
+
+    def local(self, episodes: np.ndarray) -> "ArrayColumn":
+        """A column from which kernels can gather these episodes."""
+        return self
+
+    @cached_property
+    def table(self) -> np.ndarray:
+        return _kernels().page_table(self.pages.buffers, self.spec.itemsize)
+
+    def at(self, episodes: np.ndarray, entries: np.ndarray, images: ImageOptions = AS_STORED) -> np.ndarray:
+        values, mask = self.window(episodes, entries, HERE)
+        values[~mask] = 0
+        return values[:, 0]
+
+    def window(
+        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, images: ImageOptions = AS_STORED
+    ) -> tuple[np.ndarray, np.ndarray]:
+        out: dict[str, np.ndarray] = {}
+        WindowGather([Window("values", self, offsets, "mask")]).gather(out, episodes, steps, steps)
+        return out["values"], out["mask"]
+
+    def spread(
+        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, images: ImageOptions = AS_STORED
+    ) -> np.ndarray:
+        spec = self.spec
+        out = np.empty(total * spec.itemsize, np.uint8)
+        if not _kernels().gather_rows(self.rows, self.table, episodes, places, _entry(spec, fill), out):
+            raise self.damaged()
+        return np.ndarray((total, *spec.shape), spec.numpy, out)
+
+    def run(self, episode: int, start: int, stop: int) -> np.ndarray:
+        out = np.concatenate([np.empty(0, np.uint8), *self.pages.slices(self.pieces(episode, start, stop))])
+        return np.ndarray((stop - start, *self.spec.shape), self.spec.numpy, out)
+
+    def pieces(self, episode: int, start: int, stop: int) -> list[Piece]:
+        number, offset, _ = self.rows[episode].tolist()
+        size, pieces, start, stop = self.spec.itemsize, [], offset + start, offset + stop
+        while start < stop:
+            if number >= len(self.pages.pages):
+                raise self.damaged()
+            page = self.pages.pages[number]
+            if start < page.entries:
+                pieces.append((page, page.position + start * size, (min(stop, page.entries) - start) * size))
+            number, start, stop = number + 1, max(start - page.entries, 0), stop - page.entries
+        return pieces
+
+    def damaged(self) -> StorageError:
+        return StorageError(f"{self.spec.label} points outside its files; run `rollstore verify`")
+
+
+@lru_cache(256)
+def _entry(spec: Spec, fill: Any) -> np.ndarray:
+    return np.full(spec.itemsize // spec.numpy.itemsize, fill, spec.numpy).view(np.uint8)
+
+
+class Window(NamedTuple):
+    """What to gather under `name`, and under which name to put its mask, if at all.
+
+    is_later: around the later of an item's two steps. is_flat: `[B, ...]` and not `[B, 1, ...]`.
+    """
+
+    name: str
+    column: ArrayColumn
+    offsets: np.ndarray
+    mask: str | None = None
+    is_later: bool = False
+    is_flat: bool = False
+
+
+class _Output(NamedTuple):
+    name: str
+    size: int  # bytes an item
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+class _Call(NamedTuple):
+    jobs: np.ndarray
+    outputs: list[_Output]
+    windows: Sequence[Window]
+
+
+def _call(windows: Sequence[Window]) -> _Call:
+    jobs, outputs = [], list[_Output]()
+    for name, column, offsets, mask, is_later, is_flat in windows:
+        spec, width = column.spec, len(offsets)
+        places = len(outputs), len(outputs) + 1 if mask else -1
+        jobs.append(_kernels().window_job(column.rows, column.table, spec.itemsize, offsets, is_later, *places))
+        time = () if is_flat else (width,)
+        outputs.append(_Output(name, width * spec.itemsize, time + spec.shape, spec.numpy))
+        if mask:
+            outputs.append(_Output(mask, width, time, _BOOL))
+    return _Call(np.array(jobs, np.int64), outputs, windows)
+
+
+class WindowGather:
+    def __init__(self, windows: Sequence[Window]) -> None:
+        self._windows = windows
+        self._calls: list[_Call] = []
+        # The arrays whose addresses the calls hold. A replay buffer replaces its columns' now and then.
+        self._held: list[tuple[ArrayColumn, Any, Any]] = [(each.column, None, None) for each in windows]
+        self._is_remote = any(each.column.is_remote for each in windows)
+        self._local: tuple[list[ArrayColumn], WindowGather | None] = [], None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WindowGather, (self._windows,)
+
+    def _plan(self) -> None:
+        outputs = np.array([2 if each.mask else 1 for each in self._windows])
+        most = _kernels().OUTPUTS - (outputs.max() - 1)  # a span may run over by all but one of its last outputs
+        self._calls = [_call(self._windows[span]) for span in spans(outputs, most)]
+        self._held = [(each.column, each.column.rows, each.column.table) for each in self._windows]
+
+    def _fetched(self, episodes: np.ndarray) -> "WindowGather":
+        local = {column: column.local(episodes) for column in {each.column for each in self._windows}}
+        columns, (known, gather) = [local[each.column] for each in self._windows], self._local
+        if gather is None or columns != known:
+            gather = WindowGather([each._replace(column=local[each.column]) for each in self._windows])
+            self._local = columns, gather
+        return gather
+
+    def gather(self, out: dict[str, np.ndarray], episodes: np.ndarray, steps: np.ndarray, later: np.ndarray) -> None:
+        if self._is_remote:
+            return self._fetched(episodes).gather(out, episodes, steps, later)
+        for column, rows, table in self._held:
+            if column.rows is not rows or column.table is not table:
+                self._plan()
+                break
+        batch, kernels = len(episodes), _kernels()
+        for jobs, outputs, windows in self._calls:
+            flats = [_UNUSED] * kernels.OUTPUTS
+            for at, (name, size, shape, dtype) in enumerate(outputs):
+                flats[at] = flat = np.empty(batch * size, _BYTE)
+                out[name] = np.ndarray((batch, *shape), dtype, flat)
+            sources = np.empty(len(jobs) * batch, _ADDRESS)
+            failed = kernels.gather_windows(jobs, episodes, steps, later, tuple(flats), sources)
+            if failed >= 0:
+                raise windows[failed].column.damaged()

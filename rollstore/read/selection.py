@@ -1,0 +1,134 @@
+"""The inside of a snapshot: a fixed set of episodes, and their columns by name."""
+
+import datetime
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rollstore.read.columns import Column, ScalarColumn
+from rollstore.read.fetching import mapped_column
+from rollstore.read.frames import FrameColumn
+from rollstore.read.maps import Pages
+from rollstore.schema import names
+from rollstore.schema.errors import InputError, suggest
+from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, TIMESTAMP, Spec
+from rollstore.schema.layout import COUNT, Layout
+from rollstore.storage.origin import Origin
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """Episodes are in id order, and are named by their position. It pickles as paths and offsets."""
+
+    columns: Mapping[str, Column]  # those that some selected episode has, with annotations applied
+    specs: Mapping[str, Spec]  # every column of the store
+    annotated: frozenset[str]
+    facts: dict[str, Any]
+    origin: Origin
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self.scalars("id")
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.scalars("length")
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def column(self, name: str) -> Column:
+        name = names.clean(name)
+        if name not in self.specs:
+            raise InputError(f"no field or attribute {name!r}{suggest(name, self.specs)}")
+        return self.columns.get(name) or absent_column(self.specs[name], len(self))
+
+    def scalars(self, name: str) -> np.ndarray:
+        """A numeric attribute of every episode, with 0 where it is absent."""
+        column = self.columns.get(name)
+        return column.values if isinstance(column, ScalarColumn) else np.zeros(len(self), self.specs[name].numpy)
+
+    def lacks(self, name: str) -> bool:
+        """Whether some episode has no value in a column."""
+        return bool((self.column(name).counts < 0).any())
+
+    @cached_property
+    def terminated(self) -> np.ndarray:
+        return self.scalars("terminated")
+
+    @cached_property
+    def transitions(self) -> np.ndarray:
+        """int32: how many each episode has. A last step with no final observation and no termination is none."""
+        observations = np.full(len(self), -1, np.int32)
+        for column in self.columns.values():
+            if column.spec.axis == OBSERVATION:
+                observations = np.maximum(observations, column.counts)
+        is_open_ended = (observations == self.lengths) & ~self.terminated
+        return np.maximum(self.lengths - is_open_ended, 0).astype(np.int32)
+
+    def lacks_final(self, name: str) -> bool:
+        """Whether some episode's last transition has no next value of an observation."""
+        return bool(((self.column(name).counts == self.transitions) & (self.transitions > 0)).any())
+
+    def value(self, name: str, position: int, as_files: bool = False) -> Any:
+        """One episode's value as users get it, or None. as_files: images as picture files."""
+        column = self.columns.get(name)
+        if column is None or (count := int(column.counts[position])) < 0:
+            return None
+        if as_files and isinstance(column, FrameColumn):
+            return list(column.files(position))
+        entries = column.run(position, 0, count)
+        column.check()
+        return plain(column.spec, entries)
+
+    def episode(self, position: int) -> dict[str, Any]:
+        present = [name for name, column in self.columns.items() if column.counts[position] >= 0]
+        return dict.fromkeys(BUILTIN) | {name: self.value(name, position) for name in present}
+
+    def take(self, positions: np.ndarray, only: Collection[str] | None = None) -> "Selection":
+        kept = self.columns.keys() if only is None else {"id", "length", *only}
+        columns = {name: column.take(positions) for name, column in self.columns.items() if name in kept}
+        return replace(self, columns=columns)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for name in ("id", "length", "created_at"):
+            digest.update(np.ascontiguousarray(self.scalars(name)).view(np.uint8).data)
+        return digest.hexdigest()[:16]
+
+    def frame_rate(self, otherwise: str) -> float:
+        """The store's one frame rate. Episodes do not say which they have, so several are an error."""
+        found = sorted(_frame_rates(self.facts) - {0})
+        if len(found) != 1:
+            has = f"several: {found}" if found else "none (a writer takes it as facts={'fps': ...})"
+            raise InputError(f"this needs one frame rate, and the store has {has}; {otherwise}")
+        return found[0]
+
+
+def _frame_rates(facts: Mapping[str, Any]) -> set[float]:
+    return {facts.get("fps") or 0}.union(*map(_frame_rates, facts.get("variants", ())))
+
+
+def plain(spec: Spec, entries: np.ndarray) -> Any:
+    if spec.axis != EPISODE:
+        return entries.tolist() if entries.dtype == object else entries
+    if spec.name == "metadata":
+        return json.loads(entries[0])
+    if spec.dtype == TIMESTAMP:
+        return entries[0].item().replace(tzinfo=datetime.UTC)
+    return entries.tolist()[0] if spec.is_scalar else entries[0]
+
+
+def absent_column(spec: Spec, episodes: int) -> Column:
+    """A column that none of the episodes has."""
+    layout = Layout.absent(episodes)
+    if not spec.is_image:
+        return mapped_column(spec, layout)
+    bases, starts = np.zeros(episodes, int), np.zeros(0, int)
+    return FrameColumn(spec, bases, layout.rows[:, COUNT], starts, layout.rows[:0], Pages([]))

@@ -1,0 +1,101 @@
+"""The episodes that have steps in the ring, a row each. Readers gather from it as from a selection."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from rollstore.read.pooled import PooledArrays, PooledColumn, grown, pooled_column
+from rollstore.read.selection import Selection
+from rollstore.schema.field import OBSERVATION, Spec
+from rollstore.write.builder import EpisodeBuilder
+
+FREE, IN_MEMORY, DELETED = -2, -1, 0  # in place of a part, which are numbered from 1
+
+
+class Pool:
+    """By row: an episode's id, transitions and termination, how many of its steps the ring has `held`, the `part`
+    (selection) that it is read from, and the `fragment` of the store that it lies in.
+    """
+
+    def __init__(self) -> None:
+        self.ids, self.held, self.part, self.fragment = (np.zeros(0, np.int64) for _ in range(4))
+        self.transitions, self.terminated = np.zeros(0, np.int32), np.zeros(0, bool)
+        self.specs: dict[str, Spec] = {}
+        self.columns: dict[str, PooledArrays | PooledColumn] = {}
+        self.row_of: dict[int, int] = {}
+        self._lacking: set[str] = set()
+        self._lacking_final: set[str] = set()
+        self._free: list[int] = []
+        self._leases: dict[int, object] = {}  # by part
+        self._last_part = 0
+
+    @property
+    def revision(self) -> int:
+        """It grows whenever a batch's entries change, so that readers must be made again."""
+        return len(self.columns) + len(self._lacking) + len(self._lacking_final)
+
+    def column(self, name: str) -> PooledArrays | PooledColumn:
+        return self.columns[name]
+
+    def lacks(self, name: str) -> bool:
+        return name in self._lacking
+
+    def lacks_final(self, name: str) -> bool:
+        return name in self._lacking_final
+
+    def add_columns(self, specs: Iterable[Spec]) -> None:
+        for spec in specs:
+            if spec.name not in self.columns:
+                self.specs[spec.name], self.columns[spec.name] = spec, pooled_column(spec)
+                self.columns[spec.name].grow(len(self.ids))
+                if self.row_of:
+                    self._lacking.add(spec.name)
+
+    def add_rows(self, ids: list[int]) -> list[int]:
+        if len(self._free) < len(ids):
+            size = max(2 * len(self.ids), len(self.ids) + len(ids), 64)
+            self._free += range(size - 1, len(self.ids) - 1, -1)
+            self.ids, self.held = grown(self.ids, size), grown(self.held, size)
+            self.transitions, self.terminated = grown(self.transitions, size), grown(self.terminated, size)
+            self.part, self.fragment = grown(self.part, size, FREE), grown(self.fragment, size, -1)
+            for column in self.columns.values():
+                column.grow(size)
+        rows = [self._free.pop() for _ in ids]
+        self.ids[rows], self.part[rows] = ids, IN_MEMORY
+        self.row_of.update(zip(ids, rows, strict=True))
+        return rows
+
+    def put_memory(self, row: int, episode: EpisodeBuilder, terminated: bool) -> None:
+        self.transitions[row], self.terminated[row] = episode.steps, terminated
+        for name, column in self.columns.items():
+            if track := episode.tracks.get(name):
+                column.put_memory(row, track.buffer, episode.count(name))
+            else:
+                self._lacking.add(name)
+
+    def put_stored(self, rows: np.ndarray, selection: Selection, fragments: np.ndarray) -> None:
+        part = self._last_part = self._last_part + 1
+        origin = selection.origin
+        self._leases[part] = None if origin.folder.maps_outlive_files else origin.lease
+        for name, column in self.columns.items():
+            column.put_stored(part, rows, selection.columns.get(name))
+            if selection.lacks(name):
+                self._lacking.add(name)
+            if column.spec.axis == OBSERVATION and selection.lacks_final(name):
+                self._lacking_final.add(name)
+        self.transitions[rows], self.terminated[rows] = selection.transitions, selection.terminated
+        self.part[rows], self.fragment[rows] = part, fragments
+
+    def sweep(self) -> None:
+        """Free the stored episodes that have left the ring, and the maps that only they needed."""
+        rows = np.flatnonzero((self.held == 0) & (self.part > IN_MEMORY))
+        self.part[rows], self.fragment[rows], self.transitions[rows] = FREE, -1, 0
+        self._free += rows.tolist()
+        for episode in self.ids[rows].tolist():
+            del self.row_of[episode]
+        unused = set(self._leases).difference(np.unique(self.part).tolist())
+        self._leases = {part: lease for part, lease in self._leases.items() if part not in unused}
+        for column in self.columns.values():
+            column.clear(rows)
+            for part in unused:
+                column.drop(part)

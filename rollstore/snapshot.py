@@ -1,0 +1,107 @@
+"""`Snapshot`: the public front of a `Selection`."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from rollstore.analysis.advantages import advantages
+from rollstore.analysis.info import describe
+from rollstore.analysis.stats import Stats
+from rollstore.cluster.ray_data import to_ray
+from rollstore.read import groups
+from rollstore.read.selection import Selection
+from rollstore.schema import names
+from rollstore.schema.errors import InputError, number, whole_number
+from rollstore.schema.field import EPISODE
+
+
+class Snapshot:
+    """Made by `Store.select`. Later writes, deletes and compactions do not change it."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+
+    @property
+    def ids(self) -> np.ndarray:
+        """int64, ascending."""
+        return self._selection.ids
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """int64: each episode's number of steps."""
+        return self._selection.lengths
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for snapshots of the same episodes, wherever the store lies and however it was compacted."""
+        return self._selection.fingerprint
+
+    def __len__(self) -> int:
+        return len(self._selection)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """The episode at a position: its fields as numpy arrays (text as lists), and its attributes."""
+        if isinstance(index, slice):
+            raise TypeError("a snapshot cannot be sliced; use store.select with a condition on id, or split")
+        if not -len(self) <= (index := operator.index(index)) < len(self):
+            raise IndexError(f"the snapshot has {len(self)} episodes, so there is none at position {index}")
+        return self._selection.episode(index % len(self))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[index] for index in range(len(self)))
+
+    def split(self, fraction: float, seed: int = 0) -> "tuple[Snapshot, Snapshot]":
+        """Two snapshots, the first with about `fraction` of the episodes.
+
+        Each group, or episode without one, draws its own lot, so it stays on its side as the store grows.
+        """
+        selection = self._selection
+        lots = groups.lots(self.ids, selection.column("group_id"), whole_number("seed", seed, 0))
+        first = lots < number("fraction", fraction, 0, 1)
+        return Snapshot(selection.take(np.flatnonzero(first))), Snapshot(selection.take(np.flatnonzero(~first)))
+
+    def info(self, *, stats: bool = False) -> dict[str, Any]:
+        """`episodes`, `steps` and `fields` as in `Store.info`, for these episodes.
+
+        stats: read everything, and add `stats` for each dimension and `warnings` about signs of bad data.
+        """
+        return describe(self._selection, stats)
+
+    def stats(self, name: str) -> Stats:
+        """`.mean`, `.std`, `.min`, `.max` and `.quantile(q)` over every entry of a field or attribute."""
+        return Stats(self._selection, name)
+
+    def advantages(
+        self, score: str = "total_reward", by: str = "group_id", *, scale: bool = True, ddof: int = 1, eps: float = 1e-8
+    ) -> dict[int, float]:
+        """By episode id: the score less its group's mean and, with `scale`, over its group's deviation plus `eps`.
+
+        An episode without a score, or with NaN, gets 0 and does not count in its group.
+        """
+        found = advantages(self._selection, score, by, scale, whole_number("ddof", ddof, 0), number("eps", eps))
+        return dict(zip(self.ids.tolist(), found.tolist(), strict=True))
+
+    def to_ray(self, fields: Iterable[str] | None = None) -> Any:
+        """A Ray Data dataset with a row for each episode: its `id`, and the given fields and attributes, or all.
+
+        `metadata` is JSON text, `created_at` is UTC without a zone, and bfloat16 becomes float32.
+        Unless `ray.init` has been called, this starts Ray on this machine.
+        """
+        selection = selection_of(self)
+        chosen = selection.columns if fields is None else names.named(fields, selection.specs)
+        return to_ray(selection, list(dict.fromkeys(["id", *chosen])))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(name for name, column in self._selection.columns.items() if column.spec.axis != EPISODE)
+        return f"Snapshot({len(self):,} episodes, {int(self.lengths.sum()):,} steps, fields: {fields or 'none'})"
+
+
+def selection_of(snapshot: Snapshot) -> Selection:
+    """The inside of a user's snapshot, which must have episodes."""
+    if not isinstance(snapshot, Snapshot):
+        raise InputError(f"expected a snapshot, as from store.select(), got {type(snapshot).__name__}")
+    if not len(snapshot):
+        raise InputError("the selection is empty: the snapshot has no episodes")
+    return snapshot._selection
