@@ -8,7 +8,7 @@ import pytest
 
 import rollstore as rs
 from tests import reference
-from tests.model.model import COLUMNS, axis_length, column, present, timed
+from tests.model.model import COLUMNS, POSITION, STATE, axis_length, column, present, timed
 from tests.support import assert_same
 
 GAMMA = 0.5  # With whole rewards, every discounted sum is exact.
@@ -83,7 +83,14 @@ def sql(store, episodes):
 
 
 def transition_items(episodes, names, n_step=1, frame_stack=1):
-    return reference.transitions([*episodes, BLANK], names, n_step, GAMMA, frame_stack)
+    """An annotation may leave out the final observation. That costs no transition: it is repeated there, and masked."""
+    short = {each["id"]: each for each in episodes if 0 < len(each.get(STATE, ())) < len(each[POSITION])}
+    filled = [each | {STATE: np.pad(each[STATE], (0, 1), "edge")} if each["id"] in short else each for each in episodes]
+    items = reference.transitions([*filled, BLANK], names, n_step, GAMMA, frame_stack)
+    for item, (id, step) in zip(items, keys_of(items), strict=True):
+        if STATE in names and id in short and step + n_step >= short[id]["length"]:
+            item[f"next_{STATE}_mask"] = np.False_
+    return items
 
 
 def transitions(found, episodes, n_step, frame_stack):

@@ -211,9 +211,7 @@ class StoreMachine(RuleBasedStateMachine):
 
     @operation()
     def annotate_steps_by_sql(self, random):
-        # Rows of steps cannot say that a new column has a final observation, so a dict must make that one.
-        names = [name for name in TIMED if name != "observation/state" or name in timed(self.model.episodes())]
-        name, episodes = random.choice(names), self.some_episodes(random)
+        name, episodes = random.choice(TIMED), self.some_episodes(random)
         for _ in range(random.randint(1, 2)):
             first = random.randrange(max(each["length"] for each in episodes))
             last, base = first + random.randrange(3), 1000 * next(self.numbers)

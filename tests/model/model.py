@@ -27,7 +27,7 @@ class Column:
         return list(entries) if self.kind is str else np.array(entries, self.kind)
 
 
-POSITION = "observation/position"
+POSITION, STATE = "observation/position", "observation/state"
 COLUMNS = {
     POSITION: Column("observation", float, is_recorded=True),
     "action": Column("step", int, is_recorded=True),
@@ -35,7 +35,7 @@ COLUMNS = {
     "note": Column("step", str, is_recorded=True),
     "terminated": Column("episode", bool, is_recorded=True),
     "task": Column("episode", str, is_recorded=True),
-    "observation/state": Column("observation", float),
+    STATE: Column("observation", float),
     "value": Column("step", float),
     "caption": Column("step", str),
     "score": Column("episode", float),
@@ -124,7 +124,7 @@ class Model:
         """Values by id and step. Every other step reads as it did before."""
         for (id, step), value in values.items():
             episode = self.episode(id)
-            entries = list(episode.get(name, [column(name).nothing] * axis_length(episode, name)))
+            entries = list(episode.get(name, [column(name).nothing] * episode["length"]))
             entries[step] = value
             self.annotations[name][id] = column(name).array(entries)
 

@@ -118,3 +118,15 @@ def test_a_batch_that_is_changed_in_place_reads_the_rows_that_it_lists(store, ch
     change(batch)
     change(expected)
     assert data.batch(batch)["action"].tolist() == list(batch) == expected
+
+
+def test_annotating_some_observations_costs_no_transition(store):
+    with store.writer() as writer:
+        for _ in range(2):
+            writer.add({"observation/position": np.zeros(3), "reward": np.ones(2)})
+    store.annotate("observation/state", {0: np.ones(3)})
+    annotate_steps(store, "observation/state", "5.0", "episode_id = 1 and step = 0")
+    assert_same(store.episode(1)["observation/state"], np.array([5, np.nan]))
+    data = rs.Transitions(store.select())
+    assert len(data) == 4
+    assert data.batch(range(4))["next_observation/state_mask"].tolist() == [True, True, True, False]
