@@ -18,20 +18,13 @@ from rollstore.schema.field import EPISODE
 
 
 class Snapshot:
-    """Made by `Store.select`. Later writes, deletes and compactions do not change it."""
+    """Made by `Store.select`. Later writes, deletes and compactions do not change it.
+
+    ids, lengths: int64 arrays, in id order.
+    """
 
     def __init__(self, selection: Selection) -> None:
-        self._selection = selection
-
-    @property
-    def ids(self) -> np.ndarray:
-        """int64, ascending."""
-        return self._selection.ids
-
-    @property
-    def lengths(self) -> np.ndarray:
-        """int64: each episode's number of steps."""
-        return self._selection.lengths
+        self._selection, self.ids, self.lengths = selection, selection.ids, selection.lengths
 
     @property
     def fingerprint(self) -> str:
@@ -104,4 +97,4 @@ def selection_of(snapshot: Snapshot) -> Selection:
         raise InputError(f"expected a snapshot, as from store.select(), got {type(snapshot).__name__}")
     if not len(snapshot):
         raise InputError("the selection is empty: the snapshot has no episodes")
-    return snapshot._selection
+    return snapshot._selection  # noqa: SLF001

@@ -199,7 +199,7 @@ def database_of(store: Store) -> Database:
     """The inside of a user's store."""
     if not isinstance(store, Store):
         raise InputError(f"expected a store, as from rollstore.open(), got {type(store).__name__}")
-    return store._database
+    return store._database  # noqa: SLF001
 
 
 def _matching(version: Version, where: str | None, parameters: Sequence[Any] | None) -> Index:

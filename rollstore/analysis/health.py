@@ -26,10 +26,8 @@ def examine(selection: Selection) -> tuple[list[dict[str, Any]], list[str]]:
         width = len(figures["mean"])
         labels = list(spec.names) if spec.names and len(spec.names) == width else list(map(str, range(width)))
         for at, label in enumerate(labels):
-            rows.append(
-                {"field": name, "dimension": label if spec.shape else ""}
-                | {key: values[at].item() for key, values in figures.items()}
-            )
+            row = {key: values[at].item() for key, values in figures.items()}
+            rows.append({"field": name, "dimension": label if spec.shape else ""} | row)
         signs = {
             "has NaN": figures["nan_count"] * (name != "priority") > 0,  # there it stands for "not seen yet"
             "has infinite values": np.isinf(figures["min"]) | np.isinf(figures["max"]),
@@ -38,11 +36,9 @@ def examine(selection: Selection) -> tuple[list[dict[str, Any]], list[str]]:
         for sign, where in signs.items():
             dimensions = np.flatnonzero(where).tolist()
             listed = ", ".join(labels[at] for at in dimensions) if spec.names else ranges(dimensions)
+            place = f" in {'channel' if spec.is_image else 'dimension'} {listed}" if width > 1 else ""
             if dimensions:
-                warnings.append(
-                    f"{name} {sign}"
-                    + (f" in {'channel' if spec.is_image else 'dimension'} {listed}" if width > 1 else "")
-                )
+                warnings.append(f"{name} {sign}{place}")
         if spec.is_image and spec.shape and spec.is_timed:
             runs = np.array([_longest_freeze(column, position) for position in range(len(selection))])
             if (frozen := (runs >= FROZEN_FRAMES) | ((runs == column.counts) & (runs > 2))).any():

@@ -81,9 +81,8 @@ def remux(out: IO[bytes], parts: Iterable[tuple[IO[bytes], np.ndarray]], fps: fl
                 with _opened(file) as source:
                     stream = target.add_stream_from_template(source.streams.video[0], opaque=True)
                     stream.time_base = tick
-                delay = _REORDER * bool(
-                    (np.diff(packets[:, FRAME]) < 0).any() or stream.codec_context.name != "libdav1d"
-                )
+                may_reorder = (np.diff(packets[:, FRAME]) < 0).any() or stream.codec_context.name != "libdav1d"
+                delay = _REORDER if may_reorder else 0
             first = int(packets[:, FRAME].min())
             for data, (_, _, frame, is_key) in zip(_read(file, packets), packets.tolist(), strict=True):
                 packet = av.Packet(data)

@@ -55,9 +55,7 @@ def autoreset_mode(env: VectorEnv) -> AutoresetMode:
 
 
 def _seen(observation: Any, frame: Any) -> dict[str, Any]:
-    seen = (
-        {"observation": observation} if type(observation) is np.ndarray else names.flatten({"observation": observation})
-    )
+    seen = _flat("observation", observation)
     if frame is not None:
         if PIXELS in seen:
             raise InputError(f"the observation already has {PIXELS!r}")
@@ -65,10 +63,8 @@ def _seen(observation: Any, frame: Any) -> dict[str, Any]:
     return seen
 
 
-def _acted(action: Any) -> dict[str, Any]:
-    return (
-        {"action": action} if isinstance(action, int | np.generic | np.ndarray) else names.flatten({"action": action})
-    )
+def _flat(name: str, value: Any) -> dict[str, Any]:
+    return {name: value} if isinstance(value, np.ndarray | int | np.generic) else names.flatten({name: value})
 
 
 class _Recording:
@@ -131,7 +127,9 @@ class Recorder(_Recording, gymnasium.Wrapper, gymnasium.utils.RecordConstructorA
     def step(self, action: Any) -> Any:
         self._sink.check()
         given = tuple(action) if self._is_tuple else list(action) if isinstance(action, tuple) else action
-        acted = _acted(given.copy() if isinstance(given, np.ndarray) else given)  # some environments clip it in place
+        acted = _flat(
+            "action", given.copy() if isinstance(given, np.ndarray) else given
+        )  # some environments clip it in place
         observation, *outcome, info = result = self.env.step(action)
         seen = _seen(observation, self.env.render() if self._pixels else None)
         self._step(0, seen | acted, outcome, info)
@@ -194,7 +192,7 @@ class VectorRecorder(_Recording, VectorWrapper):
 
     def step(self, actions: Any) -> Any:
         self._sink.check()
-        acted = [_acted(action) for action in iterate(self.action_space, copy.deepcopy(actions))]
+        acted = [_flat("action", action) for action in iterate(self.action_space, copy.deepcopy(actions))]
         observations, rewards, terminated, truncated, infos = result = self.env.step(actions)
         refused = None
         for index, seen in enumerate(self._all_seen(observations)):

@@ -52,9 +52,8 @@ def by_text(version: Version, among: Index, words: str, limit: int) -> pa.Table:
     def read(positions: np.ndarray) -> Iterator[pa.RecordBatch]:
         for start in range(0, len(positions), _BLOCK):
             block = positions[start : start + _BLOCK]
-            yield pa.record_batch(
-                [stamps[block], [_spaced(_text(selection, names, at)) for at in block]], schema=finder.TEXTS
-            )
+            texts = [_spaced(_text(selection, names, at)) for at in block]
+            yield pa.record_batch([stamps[block], texts], schema=finder.TEXTS)
 
     passed_over = len(everything.ids) - len(among.ids)
     found = finder.by_text(version.episodes.uri, stamps, read, _spaced(words), limit + passed_over)
@@ -64,9 +63,8 @@ def by_text(version: Version, among: Index, words: str, limit: int) -> pa.Table:
     best = np.lexsort((positions, -scores))
     best = best[np.isin(selection.ids[positions[best]], among.ids)][:limit]
     excerpts = [_excerpt(_text(selection, names, position), words) for position in positions[best]]
-    return pa.table(
-        {"id": selection.ids[positions[best]], "score": scores[best], "text": pa.array(excerpts, pa.string())}
-    )
+    ids = selection.ids[positions[best]]
+    return pa.table({"id": ids, "score": scores[best], "text": pa.array(excerpts, pa.string())})
 
 
 def _excerpt(text: str, words: str) -> str:
@@ -77,18 +75,12 @@ def _excerpt(text: str, words: str) -> str:
 
 
 def by_example(version: Version, among: Index, episode: Index, name: str | None, limit: int) -> pa.Table:
-    vectors = [
-        other
-        for other, spec in version.specs.items()
-        if (spec.axis, spec.codec, len(spec.shape)) == (EPISODE, RAW, 1) and is_float(spec.numpy)
-    ]
+    attributes = [spec for spec in version.specs.values() if (spec.axis, spec.codec) == (EPISODE, RAW)]
+    vectors = [spec.name for spec in attributes if len(spec.shape) == 1 and is_float(spec.numpy)]
     name = name or ("embedding" if "embedding" in vectors else vectors[0] if len(vectors) == 1 else None)
     if name is None or name not in vectors:
-        have = (
-            f"choose one of {', '.join(vectors)} with --embedding"
-            if vectors
-            else "store.annotate(..., axis='episode') adds one"
-        )
+        choose = f"choose one of {', '.join(vectors)} with --embedding"
+        have = choose if vectors else "store.annotate(..., axis='episode') adds one"
         raise InputError(f"finding similar episodes needs an embedding, one float vector an episode: {have}")
     vector = load(version, episode, [name]).value(name, 0)
     if vector is None or not _is_usable(vector := vector.astype(np.float64)):

@@ -77,10 +77,9 @@ class Scan:
         specs = [self.specs[name] for name in names if name in self.specs and not self.is_light(name)]
         sizes = np.full(len(episodes), 64)
         if specs:
-            timed = sum(
-                64 if spec.codec == TEXT else spec.itemsize for spec in specs if spec.is_timed and not spec.is_image
-            )
-            sizes += self.lengths[episodes] * timed + 2048 * sum(not spec.is_timed for spec in specs)
+            timed = [spec for spec in specs if spec.is_timed and not spec.is_image]
+            step_bytes = sum(64 if spec.codec == TEXT else spec.itemsize for spec in timed)
+            sizes += self.lengths[episodes] * step_bytes + 2048 * sum(not spec.is_timed for spec in specs)
         return [episodes[span] for span in spans(sizes, _BATCH_BYTES)]
 
 
@@ -132,14 +131,8 @@ def _mentions(condition: pc.Expression, name: str) -> bool:
 class EpisodesView(_View):
     def __init__(self, scan: Scan) -> None:
         specs = scan.specs
-        self._means = {
-            name
-            for name in scan.annotations
-            if name not in scan.recorded
-            and specs[name].is_timed
-            and specs[name].codec != TEXT
-            and not specs[name].shape
-        }
+        added = (specs[name] for name in scan.annotations if name not in scan.recorded)
+        self._means = {spec.name for spec in added if spec.is_timed and spec.codec != TEXT and not spec.shape}
         fields = {name: entry_type(specs[name]) for name in BUILTIN} | {"start": pa.int64(), "stop": pa.int64()}
         for name, spec in sorted(specs.items(), key=lambda item: item[1].axis != EPISODE):
             is_list = spec.axis != EPISODE or spec.is_image
@@ -178,9 +171,8 @@ def _mean(spec: Spec, array: pa.Array) -> pa.Array:
     values = list_values(spec, array).astype(np.float64)
     owners = np.repeat(np.arange(len(array)), np.maximum(list_counts(array), 0))[~np.isnan(values)]
     counts = np.bincount(owners, minlength=len(array))
-    return pa.array(
-        np.bincount(owners, values[~np.isnan(values)], len(array)) / np.maximum(counts, 1), mask=counts == 0
-    )
+    sums = np.bincount(owners, values[~np.isnan(values)], len(array))
+    return pa.array(sums / np.maximum(counts, 1), mask=counts == 0)
 
 
 class StepsView(_View):

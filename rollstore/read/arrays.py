@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollstore.read.columns import AS_STORED, HERE, ImageOptions, MappedColumn
+from rollstore.read.columns import HERE, MappedColumn
 from rollstore.read.maps import Piece
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
@@ -37,21 +37,17 @@ class ArrayColumn(MappedColumn):
     def table(self) -> np.ndarray:
         return _kernels().page_table(self.pages.buffers, self.spec.itemsize)
 
-    def at(self, episodes: np.ndarray, entries: np.ndarray, images: ImageOptions = AS_STORED) -> np.ndarray:
+    def at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         values, mask = self.window(episodes, entries, HERE)
         values[~mask] = 0
         return values[:, 0]
 
-    def window(
-        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, images: ImageOptions = AS_STORED
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def window(self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         out: dict[str, np.ndarray] = {}
         WindowGather([Window("values", self, offsets, "mask")]).gather(out, episodes, steps, steps)
         return out["values"], out["mask"]
 
-    def spread(
-        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, images: ImageOptions = AS_STORED
-    ) -> np.ndarray:
+    def spread(self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0) -> np.ndarray:
         spec = self.spec
         out = np.empty(total * spec.itemsize, np.uint8)
         if not _kernels().gather_rows(self.rows, self.table, episodes, places, _entry(spec, fill), out):

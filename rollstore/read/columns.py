@@ -20,9 +20,6 @@ class ImageOptions(NamedTuple):
     channels_first: bool = False
 
 
-AS_STORED = ImageOptions()
-
-
 class Column:
     """A subclass gives `counts`, `take` and `at`. The rest follows from them, and is overridden only for speed.
 
@@ -30,6 +27,7 @@ class Column:
     """
 
     spec: Spec
+    pages = Pages([])  # the files that it reads
 
     @property
     def counts(self) -> np.ndarray:
@@ -39,35 +37,33 @@ class Column:
     def take(self, episodes: np.ndarray) -> "Column":
         raise NotImplementedError
 
-    def at(self, episodes: np.ndarray, entries: np.ndarray, images: ImageOptions = AS_STORED) -> np.ndarray:
+    def at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """`[N, ...]`: one entry of each episode. Entry -1 is a blank: zeros, or None."""
         raise NotImplementedError
 
     def check(self) -> None:
         """Raise if a read of the column's files has faulted."""
+        self.pages.check()
 
-    def map(self) -> None:
-        """Map the column's local files now, and not on first use."""
+    def viewed(self, images: ImageOptions) -> "Column":
+        """The column with its images handed out in this way."""
+        return self
 
-    def window(
-        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, images: ImageOptions = AS_STORED
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def window(self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`[B, K, ...]` entries at `steps + offsets`, clamped to the episode, and a mask of those not clamped."""
         wanted = steps[:, None] + offsets
         entries = np.minimum(np.maximum(wanted, 0), np.maximum(self.counts[episodes], 0)[:, None] - 1)
-        values = self.at(np.repeat(episodes, len(offsets)), entries.reshape(-1), images)
+        values = self.at(np.repeat(episodes, len(offsets)), entries.reshape(-1))
         return values.reshape(*wanted.shape, *values.shape[1:]), (entries == wanted) & (entries >= 0)
 
-    def spread(
-        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, images: ImageOptions = AS_STORED
-    ) -> np.ndarray:
+    def spread(self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0) -> np.ndarray:
         """`[total, ...]`: each episode's entries from its place on, and `fill` between them."""
         counts = np.maximum(self.counts[episodes], 0)
         ramp = ramps(counts)
         slots = np.repeat(places, counts) + ramp
         owners, entries = np.zeros(total, np.int64), np.full(total, -1)
         owners[slots], entries[slots] = np.repeat(episodes, counts), ramp
-        values = self.at(owners, entries, images)
+        values = self.at(owners, entries)
         if fill and values.dtype != object:
             values[entries < 0] = fill
         return values
@@ -94,12 +90,10 @@ class ScalarColumn(Column):
     def take(self, episodes: np.ndarray) -> "ScalarColumn":
         return ScalarColumn(self.spec, self.values[episodes], self.present[episodes])
 
-    def at(self, episodes: np.ndarray, entries: np.ndarray, images: ImageOptions = AS_STORED) -> np.ndarray:
+    def at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         return self.values[episodes]
 
-    def window(
-        self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray, images: ImageOptions = AS_STORED
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def window(self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.values[episodes][:, None], self.present[episodes][:, None]
 
 
@@ -114,26 +108,18 @@ class MappedColumn(Column):
     def counts(self) -> np.ndarray:
         return self.rows[:, COUNT]
 
-    def check(self) -> None:
-        self.pages.check()
-
-    def map(self) -> None:
-        self.pages.map()
-
     def take(self, episodes: np.ndarray) -> "MappedColumn":
         return type(self)(self.spec, self.pages, self.rows[episodes])
 
 
 class TextColumn(MappedColumn):
-    def at(self, episodes: np.ndarray, entries: np.ndarray, images: ImageOptions = AS_STORED) -> np.ndarray:
+    def at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         values = np.full(len(episodes), None, object)
         rows = zip(self.rows[episodes].tolist(), entries.tolist(), strict=True)
         places = [(page, offset + entry) for (page, offset, _), entry in rows if entry >= 0]
         distinct = list(dict.fromkeys(places))
         try:
-            texts = {
-                place: str(blob, "utf-8") for place, blob in zip(distinct, self.pages.blobs(distinct), strict=True)
-            }
+            texts = dict(zip(distinct, (str(blob, "utf-8") for blob in self.pages.blobs(distinct)), strict=True))
         except UnicodeDecodeError:
             raise StorageError(f"{self.spec.label} is damaged; run `rollstore verify`") from None
         values[entries >= 0] = np.array([texts[place] for place in places], object)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rollstore.read.arrays import ArrayColumn
-from rollstore.read.columns import AS_STORED, ImageOptions, MappedColumn, TextColumn
+from rollstore.read.columns import MappedColumn, TextColumn
 from rollstore.read.maps import File, Pages, Piece
 from rollstore.schema.field import TEXT, Spec
 from rollstore.schema.layout import Layout, Page
@@ -154,10 +154,8 @@ class RemoteArrays(ArrayColumn):
             [piece for at in np.unique(episodes).tolist() for piece in self.pieces(at, 0, int(counts[at]))]
         )
 
-    def spread(
-        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0, images: ImageOptions = AS_STORED
-    ) -> np.ndarray:
-        return self.local(episodes).spread(episodes, places, total, fill, images)
+    def spread(self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0) -> np.ndarray:
+        return self.local(episodes).spread(episodes, places, total, fill)
 
 
 def pages_of(layout: Layout) -> Pages:

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from rollstore import codecs, posix
 from rollstore.codecs import container, encoded, pixels
 from rollstore.read import memory
-from rollstore.read.columns import AS_STORED, Column, ImageOptions
+from rollstore.read.columns import Column, ImageOptions
 from rollstore.read.maps import Pages
 from rollstore.schema.errors import RollstoreError, StorageError
 from rollstore.schema.field import Spec
@@ -49,7 +49,8 @@ class FrameColumn(Column):
     lengths: np.ndarray
     starts: np.ndarray
     clips: np.ndarray
-    pages: Pages
+    pages: Pages = field()
+    images: ImageOptions = field(default_factory=ImageOptions)
 
     @property
     def counts(self) -> np.ndarray:
@@ -58,11 +59,8 @@ class FrameColumn(Column):
     def take(self, episodes: np.ndarray) -> "FrameColumn":
         return replace(self, bases=self.bases[episodes], lengths=self.lengths[episodes])
 
-    def check(self) -> None:
-        self.pages.check()
-
-    def map(self) -> None:
-        self.pages.map()
+    def viewed(self, images: ImageOptions) -> "FrameColumn":
+        return replace(self, images=images)
 
     def locate(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """`[N, 3]`: the page and offset of each frame's chunk, and its number in the chunk."""
@@ -103,7 +101,8 @@ class FrameColumn(Column):
             raise StorageError(f"{self.spec.label} refers to frames that are missing; run `rollstore verify`")
         return self.pages.blobs(places)
 
-    def at(self, episodes: np.ndarray, entries: np.ndarray, images: ImageOptions = AS_STORED) -> np.ndarray:
+    def at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        images = self.images
         out, slots = _empty_frames(self.spec, entries, images), np.flatnonzero(entries >= 0)
         # chunk -> frame -> the slots that want it
         wanted: dict[tuple[int, int], dict[int, list[int]]] = {}
@@ -126,21 +125,15 @@ class FrameColumn(Column):
         return _arranged(self.spec, out, images)
 
 
-class MemoryFrames(Column):
-    """The frames of one episode that is not stored yet: arrays, or picture files for the codec "encoded"."""
-
-    def __init__(self, spec: Spec, frames: Sequence[Any]) -> None:
-        self.spec, self._frames = spec, frames
-
-    def at(self, episodes: np.ndarray, entries: np.ndarray, images: ImageOptions = AS_STORED) -> np.ndarray:
-        out = _empty_frames(self.spec, entries, images)
-        for slot in np.flatnonzero(entries >= 0).tolist():
-            frame = self._frames[entries[slot]]
-            if self.spec.codec == "encoded":
-                _decode(self.spec, memoryview(frame), {0: [slot]}, out, images)
-            else:
-                out[slot] = pixels.resize(frame, images.size) if images.size else frame
-        return _arranged(self.spec, out, images)
+def frames_in_memory(spec: Spec, frames: Sequence[Any], images: ImageOptions) -> np.ndarray:
+    """As `FrameColumn.at`, for frames that are not stored yet: arrays, or picture files for the codec "encoded"."""
+    out = _empty_frames(spec, np.arange(len(frames)), images)
+    for slot, frame in enumerate(frames):
+        if spec.codec == "encoded":
+            _decode(spec, memoryview(frame), {0: [slot]}, out, images)
+        else:
+            out[slot] = pixels.resize(frame, images.size) if images.size else frame
+    return _arranged(spec, out, images)
 
 
 def _shape(spec: Spec, images: ImageOptions) -> tuple[int, ...]:

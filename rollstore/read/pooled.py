@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from rollstore.read.arrays import ArrayColumn
-from rollstore.read.columns import AS_STORED, Column, ImageOptions
-from rollstore.read.frames import MemoryFrames
+from rollstore.read.columns import Column, ImageOptions
+from rollstore.read.frames import frames_in_memory
 from rollstore.read.kernels import page_table
 from rollstore.read.selection import absent_column
 from rollstore.schema.field import RAW, Spec
@@ -77,7 +77,7 @@ class PooledColumn(Column):
     """Images, text and attributes: each part of a batch is asked of the place that holds it."""
 
     def __init__(self, spec: Spec) -> None:
-        self.spec = spec
+        self.spec, self._images = spec, ImageOptions()
         self._places = np.zeros((0, 3), np.int64)  # the part (-1: in memory), the position in it, the entry count
         self._buffers: dict[int, Sequence[Any]] = {}
         self._parts: dict[int, Column] = {}
@@ -85,6 +85,10 @@ class PooledColumn(Column):
     @property
     def counts(self) -> np.ndarray:
         return self._places[:, COUNT]
+
+    def viewed(self, images: ImageOptions) -> "PooledColumn":
+        self._images = images  # in place, since it keeps changing and has one reader
+        return self
 
     def grow(self, size: int) -> None:
         self._places = grown(self._places, size, -1)
@@ -95,7 +99,7 @@ class PooledColumn(Column):
     def put_stored(self, part: int, rows: np.ndarray, column: Column | None) -> None:
         self.clear(rows)
         if column:
-            column.map()  # a map outlives its file, so a local store needs no lease
+            column.pages.map()  # a map outlives its file, so a local store needs no lease
             self._parts[part] = column
             self._places[rows] = np.stack([np.full(len(rows), part), np.arange(len(rows)), column.counts], 1)
 
@@ -111,22 +115,20 @@ class PooledColumn(Column):
     def drop(self, part: int) -> None:
         self._parts.pop(part, None)
 
-    def at(self, episodes: np.ndarray, entries: np.ndarray, images: ImageOptions = AS_STORED) -> np.ndarray:
+    def at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         parts, positions, _ = self._places[episodes].T
         if (parts == parts[0]).all() and parts[0] >= 0 and entries.min() >= 0:
-            return self._parts[parts[0]].at(positions, entries, images)
-        blank = absent_column(self.spec, 1).at(np.zeros(1, np.int64), np.full(1, -1), images)
+            return self._parts[parts[0]].viewed(self._images).at(positions, entries)
+        blank = absent_column(self.spec, 1).viewed(self._images).at(np.zeros(1, np.int64), np.full(1, -1))
         out = np.empty((len(episodes), *blank.shape[1:]), blank.dtype)
         out[entries < 0] = blank
         for part in np.unique(parts[(parts >= 0) & (entries >= 0)]).tolist():
             chosen = np.flatnonzero((parts == part) & (entries >= 0))
-            out[chosen] = self._parts[part].at(positions[chosen], entries[chosen], images)
+            out[chosen] = self._parts[part].viewed(self._images).at(positions[chosen], entries[chosen])
         for row in np.unique(episodes[(parts < 0) & (entries >= 0)]).tolist():
-            chosen, held = np.flatnonzero((episodes == row) & (entries >= 0)), self._buffers[row]
-            if self.spec.is_image:
-                out[chosen] = MemoryFrames(self.spec, held).at(positions[chosen], entries[chosen], images)
-            else:
-                out[chosen] = [held[entry] for entry in entries[chosen]]
+            chosen = np.flatnonzero((episodes == row) & (entries >= 0))
+            held = [self._buffers[row][entry] for entry in entries[chosen]]
+            out[chosen] = frames_in_memory(self.spec, held, self._images) if self.spec.is_image else held
         return out
 
 

@@ -68,9 +68,8 @@ class Contents:
         """
         version, pool = self._database.version(), self.pool
         specs, fragments = version.specs, version.episodes.keys
-        drawn = [
-            specs[name] for name in (specs if self._fields else version.episodes.specs) if self._wants(specs[name])
-        ]
+        offered = specs if self._fields else version.episodes.specs  # annotations are drawn only if they are named
+        drawn = [specs[name] for name in offered if self._wants(specs[name])]
         observed = [name for name, spec in specs.items() if spec.axis == OBSERVATION]
         needed = {"terminated", *pool.columns, *(spec.name for spec in drawn), *observed}
         annotations = {name: rows.version for name, rows in version.annotations.items() if name in needed}

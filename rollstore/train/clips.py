@@ -10,10 +10,10 @@ import torch
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.collate import LazyItem
-from rollstore.train.dataset import Transform, core_of
+from rollstore.train.dataset import Dataset, Transform, core_of
 from rollstore.train.reader import Resize
 from rollstore.train.sampler import check_state, place_in_job
-from rollstore.train.windows import Windows
+from rollstore.train.windows import WindowReader
 
 _BLOCK = 1024  # clips drawn at a time
 
@@ -40,21 +40,15 @@ class ClipStream(torch.utils.data.IterableDataset):
         channels_first: bool = False,
         transform: Transform = None,
     ) -> None:
-        lengths = selection_of(snapshot).lengths
+        selection = selection_of(snapshot)
         offsets = np.arange(whole_number("clip_size", clip_size, 1)) * whole_number("stride", stride, 1)
         self.snapshot = snapshot
-        self._choices = lengths - offsets[-1]
+        self._choices = selection.lengths - offsets[-1]
         if self._choices.max() < 1:
-            raise InputError(f"no episode is long enough for {offsets[-1] + 1} steps: the longest has {lengths.max()}")
-        self._windows = Windows(
-            snapshot,
-            offsets.tolist(),
-            False,
-            fields=fields,
-            resize=resize,
-            channels_first=channels_first,
-            transform=transform,
-        )
+            longest = selection.lengths.max()
+            raise InputError(f"no episode is long enough for {offsets[-1] + 1} steps: the longest has {longest}")
+        reader = WindowReader(offsets.tolist(), pad=False).over(selection, fields, resize, channels_first)
+        self._windows = Dataset(snapshot, reader, transform)
         self._only_last, self._seed = bool(only_last), whole_number("seed", seed, 0)
         self._rank, self._world = place_in_job(rank, world_size)
         self._settings = {"clip_size": int(clip_size), "stride": int(stride), "only_last": self._only_last}

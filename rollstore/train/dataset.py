@@ -64,7 +64,7 @@ class Dataset(torch.utils.data.Dataset):
 def core_of(data: Dataset) -> DatasetCore:
     if not isinstance(data, Dataset):
         raise InputError(f"expected Transitions, Windows or Episodes, got {type(data).__name__}")
-    return data._core
+    return data._core  # noqa: SLF001
 
 
 def _as_indices(indices: Indices) -> np.ndarray:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from rollstore.read import groups
 from rollstore.schema.errors import InputError, one_of, whole_number
@@ -45,18 +46,15 @@ class EpisodeAwareSampler(Sampler):
         self._size, self._shuffle = whole_number("batch_size", batch_size, 1), bool(shuffle)
         self._last = one_of("last", last, ("keep", "drop", "wrap"))
         super().__init__(data, seed, rank, world_size, batch_size=self._size, shuffle=self._shuffle, last=last, by=by)
-        drops = (
-            whole_number("drop_n_first_frames", drop_n_first_frames, 0),
-            whole_number("drop_n_last_frames", drop_n_last_frames, 0),
-        )
-        self._firsts, counts = _eligible(data, episodes, *drops)
+        head = whole_number("drop_n_first_frames", drop_n_first_frames, 0)
+        tail = whole_number("drop_n_last_frames", drop_n_last_frames, 0)
+        self._firsts, counts = _eligible(data, episodes, head, tail)
         self._items = Items(counts)
         self._is_all = self._items.total == len(data)
         self._settings["selection"] = hashlib.sha256(np.stack([self._firsts, counts]).data).hexdigest()[:16]
         if not self._items.total:
             raise InputError("no item is left to draw: no episode was chosen, or all of their steps are dropped")
         self._units = None if by is None else self._grouped(by)
-        self._planned: tuple[tuple[int, int], Plan] | None = None
         if not len(self):
             raise InputError(f"last='drop' leaves no batch: there are only {self._items.total} items")
 
@@ -72,14 +70,12 @@ class EpisodeAwareSampler(Sampler):
 
     def __len__(self) -> int:
         if self._units:
-            return self._plan().rounds(self._world)
+            return super().__len__()
         rounds, rest = divmod(self._items.total, self._size * self._world)
         return rounds + (rest > 0 and self._last != "drop")
 
     def _batches(self, start: int) -> Iterator[Draw]:
-        if self._units:
-            return (Draw(self._units.members(units)) for units in self._plan().share(self._rank, self._world, start))
-        return self._plain_batches(start)
+        return super()._batches(start) if self._units else self._plain_batches(start)
 
     def _plain_batches(self, start: int) -> Iterator[Draw]:
         size, stride, total, rounds = self._size, self._size * self._world, self._items.total, len(self)
@@ -106,25 +102,23 @@ class EpisodeAwareSampler(Sampler):
         episodes, offsets = self._items.locate(places)
         return self._firsts[episodes] + offsets
 
-    def _plan(self) -> Plan:
+    def _make_plan(self) -> Plan:
         assert self._units
-        if not self._planned or self._planned[0] != (self._seed, self._epoch):
-            sizes, world = self._units.sizes, self._world
-            order = np.arange(len(sizes))
-            if self._shuffle:
-                permute(key_of(self._seed, self._epoch), len(order), order)
-            edges = cut(sizes[order], self._size)
-            if self._last == "keep":
-                edges = even_out(edges, world)
-            elif self._last == "drop":
-                is_short = sizes[order[edges[-2] :]].sum() + sizes.min() <= self._size
-                edges = edges[: (len(edges) - 1 - is_short) // world * world + 1]
-            else:
-                batches = -(-(len(edges) - 1) // world) * world
-                order = np.resize(order, len(order) + self._size * world)
-                edges = cut(sizes[order], self._size)[: batches + 1]
-            self._planned = (self._seed, self._epoch), Plan.of(order, edges)
-        return self._planned[1]
+        sizes, world = self._units.sizes, self._world
+        order = np.arange(len(sizes))
+        if self._shuffle:
+            permute(key_of(self._seed, self._epoch), len(order), order)
+        edges = cut(sizes[order], self._size)
+        if self._last == "keep":
+            edges = even_out(edges, world)
+        elif self._last == "drop":
+            is_short = sizes[order[edges[-2] :]].sum() + sizes.min() <= self._size
+            edges = edges[: (len(edges) - 1 - is_short) // world * world + 1]
+        else:
+            batches = -(-(len(edges) - 1) // world) * world
+            order = np.resize(order, len(order) + self._size * world)
+            edges = cut(sizes[order], self._size)[: batches + 1]
+        return Plan(self._units, order, sliding_window_view(edges, 2))
 
 
 def _eligible(data: Dataset, ids: Iterable[int] | None, head: int, tail: int) -> tuple[np.ndarray, np.ndarray]:

@@ -100,16 +100,16 @@ class EpisodeReader(Reader):
         return out
 
     def _gather_packed(self, out: Gathered, field: BatchField, episodes: np.ndarray, lengths: np.ndarray) -> None:
-        (name, column, images, masked), starts = field, starts_of(lengths)
-        out[name] = column.spread(episodes, starts[:-1], int(starts[-1]), self._pads[name].value, images)
+        (name, column, masked), starts = field, starts_of(lengths)
+        out[name] = column.spread(episodes, starts[:-1], int(starts[-1]), self._pads[name].value)
         if masked or name in self._has_gaps:
             out[f"{name}_mask"] = ramps(lengths) < np.repeat(column.counts[episodes], lengths)
 
     def _gather_padded(
         self, out: Gathered, field: BatchField, episodes: np.ndarray, places: np.ndarray, mask: np.ndarray
     ) -> None:
-        (name, column, images, _), (batch, width) = field, mask.shape
-        flat = column.spread(episodes, places, batch * width, self._pads[name].value, images)
+        (name, column, _), (batch, width) = field, mask.shape
+        flat = column.spread(episodes, places, batch * width, self._pads[name].value)
         if flat.dtype == object:  # lists need no padding
             out[name] = np.empty(batch, object)
             for row, (values, real) in enumerate(zip(flat.reshape(batch, width), mask, strict=True)):

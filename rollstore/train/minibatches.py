@@ -100,7 +100,7 @@ def _mapped(value: Any, change: Callable[[str, Any], Any], name: str = "") -> An
         for key, part in parts.items():
             result[key] = part
         if getattr(result, "_encodings", None):  # a tokenizer's BatchEncoding keeps one for each row
-            result._encodings = inner("encodings", result._encodings)
+            result._encodings = inner("encodings", result._encodings)  # noqa: SLF001
         return result
     is_record = hasattr(value, "_fields") or (
         not name and isinstance(value, list | tuple) and any(map(_has_rows, value))

@@ -7,6 +7,7 @@ import numpy as np
 
 from rollstore.schema.compiled import kernel
 from rollstore.schema.layout import ramps, starts_of
+from rollstore.train.collate import Draw
 
 
 @kernel
@@ -69,18 +70,15 @@ class Units(NamedTuple):
 class Plan(NamedTuple):
     """An epoch: batch b of all ranks' is the units `order[spans[b, 0] : spans[b, 1]]`."""
 
+    units: Units
     order: np.ndarray
     spans: np.ndarray
-
-    @staticmethod
-    def of(order: np.ndarray, edges: np.ndarray) -> "Plan":
-        return Plan(order, np.stack([edges[:-1], edges[1:]], 1))
 
     def rounds(self, world_size: int) -> int:
         return -(-len(self.spans) // world_size)
 
-    def share(self, rank: int, world_size: int, start: int) -> Iterator[np.ndarray]:
+    def share(self, rank: int, world_size: int, start: int) -> Iterator[Draw]:
         """A rank that would be left without a last batch repeats one from the start."""
         for turn in range(start, self.rounds(world_size)):
             first, stop = self.spans[(turn * world_size + rank) % len(self.spans)]
-            yield self.order[first:stop]
+            yield Draw(self.units.members(self.order[first:stop]))

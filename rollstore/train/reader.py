@@ -43,7 +43,6 @@ class EpisodeSet(Protocol):
 class BatchField(NamedTuple):
     name: str
     column: Column
-    images: ImageOptions
     masked: bool  # some episode lacks it
 
     @property
@@ -65,7 +64,7 @@ class BatchField(NamedTuple):
     def gather_one(self, out: Gathered, episodes: np.ndarray, steps: np.ndarray) -> None:
         """One entry an item: a field at its step, or an attribute."""
         at = np.zeros(len(steps), np.int64) if self.axis == EPISODE else steps
-        values, mask = self.column.window(episodes, at, HERE, self.images)
+        values, mask = self.column.window(episodes, at, HERE)
         out[self.name] = values[:, 0]
         if self.masked:
             out[f"{self.name}_mask"] = mask[:, 0]
@@ -84,8 +83,8 @@ class Reader:
         sizes = _sizes(episodes.specs, resize)
         bound.episodes, bound.fields = episodes, []
         for name in chosen:
-            images = ImageOptions(sizes.get(name), bool(channels_first))
-            bound.fields.append(BatchField(name, episodes.column(name), images, episodes.lacks(name)))
+            column = episodes.column(name).viewed(ImageOptions(sizes.get(name), bool(channels_first)))
+            bound.fields.append(BatchField(name, column, episodes.lacks(name)))
         bound.plan()
         return bound
 
@@ -121,7 +120,7 @@ class Reader:
         return batch
 
     def check_timed(self) -> None:
-        for name, column, _, _ in self.fields:
+        for name, column, _ in self.fields:
             if (axis := column.spec.axis) != EPISODE and not column.spec.is_timed:
                 raise InputError(f"field {name!r} lies on the {axis} axis, which has no steps; read it with Episodes")
 

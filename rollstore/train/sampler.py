@@ -9,6 +9,7 @@ import torch
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.train.collate import Draw
 from rollstore.train.dataset import Dataset, core_of
+from rollstore.train.packing import Plan
 
 
 def place_in_job(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -38,7 +39,7 @@ def check_state(state: Mapping[str, Any], fingerprint: str, settings: Mapping[st
 
 
 class Sampler(torch.utils.data.Sampler):
-    """A subclass gives `__len__` and `_batches`, and lists in `_settings` whatever else decides the order."""
+    """A subclass gives `_make_plan`, or else `__len__` and `_batches`. `_settings` has what decides the order."""
 
     def __init__(self, data: Dataset, seed: int, rank: int | None, world_size: int | None, **settings: Any) -> None:
         self._data, self._core = data, core_of(data)
@@ -47,11 +48,23 @@ class Sampler(torch.utils.data.Sampler):
         self._settings = {"sampler": type(self).__name__, "items": len(data), "world_size": self._world} | settings
         self._epoch = self._start = self._position = 0
         self._begun = False
+        self._planned: tuple[tuple[int, int], Plan] | None = None
         self._sent: list[bool] = []  # not empty once a batch has gone to a worker
+
+    def _make_plan(self) -> Plan:
+        raise NotImplementedError
+
+    def _plan(self) -> Plan:
+        if not self._planned or self._planned[0] != (self._seed, self._epoch):
+            self._planned = (self._seed, self._epoch), self._make_plan()
+        return self._planned[1]
+
+    def __len__(self) -> int:
+        return self._plan().rounds(self._world)
 
     def _batches(self, start: int) -> Iterator[Draw]:
         """This rank's batches of this epoch, from number `start` on."""
-        raise NotImplementedError
+        return self._plan().share(self._rank, self._world, start)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Without it, each pass is the epoch after the last."""
@@ -74,7 +87,7 @@ class Sampler(torch.utils.data.Sampler):
         Give it whenever the loader has workers, since they draw ahead of the loop.
         """
         drawn = self._position - self._start
-        if consumed is None and self._sent and self._position < len(self):  # type: ignore[arg-type]
+        if consumed is None and self._sent and self._position < len(self):
             warnings.warn("workers draw ahead, so this state skips batches: pass state_dict(consumed=n)", stacklevel=2)
         if consumed is not None and whole_number("consumed", consumed, 0) > drawn:
             raise InputError(f"consumed is {consumed}, but the current pass has drawn only {drawn} batches")
@@ -93,4 +106,4 @@ class Sampler(torch.utils.data.Sampler):
         self._start = self._position = state["position"]
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self):,} batches an epoch from {self._data!r})"  # type: ignore[arg-type]
+        return f"{type(self).__name__}({len(self):,} batches an epoch from {self._data!r})"

@@ -1,13 +1,11 @@
 """`TokenBudgetSampler`: rollouts of similar length together, never over a number of tokens."""
 
-from collections.abc import Iterator
-
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from rollstore.read import groups
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import RAW, STEP
-from rollstore.train.collate import Draw
 from rollstore.train.dataset import core_of
 from rollstore.train.episodes import EpisodeReader, Episodes
 from rollstore.train.packing import Plan, Units, cut, even_out
@@ -52,22 +50,13 @@ class TokenBudgetSampler(Sampler):
             episode = data.snapshot.ids[units.items[units.starts[costs.argmax()]]]
             what = f"episode {episode}" if by is None else f"the {by} group of episode {episode}"
             raise InputError(f"{what} takes {costs.max()} tokens, more than max_tokens={self._budget}")
-        self._planned: tuple[tuple[int, int], Plan] | None = None
 
-    def _plan(self) -> Plan:
-        if not self._planned or self._planned[0] != (self._seed, self._epoch):
-            rng = np.random.default_rng([self._seed, self._epoch])
-            # Only units that cost the same change places, so every epoch has as many batches.
-            order = np.lexsort((rng.random(len(self._sizes)), self._sizes, *self._widths.T, self._lengths))
-            plan = Plan.of(order, even_out(cut(self._sizes[order], self._budget, self._widths[order]), self._world))
-            self._planned = (self._seed, self._epoch), Plan(order, rng.permutation(plan.spans))
-        return self._planned[1]
-
-    def __len__(self) -> int:
-        return self._plan().rounds(self._world)
-
-    def _batches(self, start: int) -> Iterator[Draw]:
-        return (Draw(self._units.members(units)) for units in self._plan().share(self._rank, self._world, start))
+    def _make_plan(self) -> Plan:
+        rng = np.random.default_rng([self._seed, self._epoch])
+        # Only units that cost the same change places, so every epoch has as many batches.
+        order = np.lexsort((rng.random(len(self._sizes)), self._sizes, *self._widths.T, self._lengths))
+        edges = even_out(cut(self._sizes[order], self._budget, self._widths[order]), self._world)
+        return Plan(self._units, order, rng.permutation(sliding_window_view(edges, 2)))
 
 
 def _tokens(fields: list[BatchField], lengths: np.ndarray) -> np.ndarray:

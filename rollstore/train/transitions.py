@@ -84,7 +84,7 @@ class TransitionReader(Reader):
         self._arrays.gather(out, episodes, steps, later)
         for name in self._stacked_masks:
             out[name] = out[name][:, -1]
-        for name, _, _, masked in self._summed:
+        for name, _, masked in self._summed:
             out[name] = self._discounted(out[name], steps, later)
             if masked:
                 out[f"{name}_mask"] = out[f"{name}_mask"][:, 0]
@@ -100,8 +100,8 @@ class TransitionReader(Reader):
         self, out: Gathered, field: BatchField, episodes: np.ndarray, steps: np.ndarray, later: np.ndarray
     ) -> None:
         """Both observations at once, so that a frame which both need is decoded once."""
-        (name, column, images, masked), batch = field, len(episodes)
-        values, mask = column.window(np.tile(episodes, 2), np.concatenate([steps, later]), self._stack, images)
+        (name, column, masked), batch = field, len(episodes)
+        values, mask = column.window(np.tile(episodes, 2), np.concatenate([steps, later]), self._stack)
         values = values[:, 0] if len(self._stack) == 1 else values
         out[name], out[f"next_{name}"] = values[:batch], values[batch:]
         if masked:

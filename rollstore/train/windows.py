@@ -69,7 +69,7 @@ class WindowReader(Reader):
             if (offsets := self._offsets.get(field.name)) is None:
                 field.gather_one(out, episodes, steps)
                 continue
-            out[field.name], mask = field.column.window(episodes, steps, offsets, field.images)
+            out[field.name], mask = field.column.window(episodes, steps, offsets)
             if self._is_masked(field):
                 out[f"{field.name}_mask"] = mask
         return out

@@ -174,10 +174,10 @@ class Pipeline:
                     self._encode(job)
                 else:
                     self._accept(job, size)
+            except RollstoreError as error:
+                self._reports.append(error)
             except Exception as error:
-                self._reports.append(
-                    error if isinstance(error, RollstoreError) else StorageError(f"cannot encode frames: {error}")
-                )
+                self._reports.append(StorageError(f"cannot encode frames: {error}"))
             del job
             with self._state:
                 self._queued_bytes -= size
@@ -203,11 +203,8 @@ class Pipeline:
             self._live.add(job.chunk)
 
     def _advise(self, spec: Spec, raw: np.ndarray, size: int) -> None:
-        if (
-            spec.codec == "lossless"
-            and spec.name not in self._advised
-            and size > max(raw.nbytes / 3, 20_000 * len(raw))
-        ):
+        is_large = size > max(raw.nbytes / 3, 20_000 * len(raw))
+        if spec.codec == "lossless" and is_large and spec.name not in self._advised:
             self._advised.add(spec.name)
             self._reports.append(
                 f"{spec.label} takes {size // len(raw):,} bytes a frame without loss. For camera frames, "

@@ -30,7 +30,7 @@ def saved_at_tag(selection: Selection, name: str) -> Column | None:
     if name not in version.annotations:
         return None
     column = load(version, Index(selection.ids, version.episodes.lookup(selection.ids)), [name]).column(name)
-    column.map()
+    column.pages.map()
     return column
 
 

@@ -85,3 +85,16 @@ def test_reading_a_batch_calls_neither_lance_nor_duckdb(store):
     modules = run_python(code, store.path).stdout
     assert "rollstore.read.columns" in modules
     assert not any(word in modules for word in ("lance", "duckdb", "rollstore.storage"))
+
+
+def test_a_dataset_unpickles_and_reads_without_lance_or_duckdb(store, tmp_path):
+    random_store(store, 0)
+    store.annotate("mark", {0: "a"})
+    data = rs.Episodes(store.select("true"))
+    (tmp_path / "data").write_bytes(pickle.dumps(data))
+    code = """
+        import pathlib, pickle, sys
+        data = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
+        print(data.batch([0])["mark"], data.snapshot[0]["mark"], {"lance", "lancedb", "duckdb"} & sys.modules.keys())
+    """
+    assert run_python(code, tmp_path / "data").stdout == "['a'] a set()\n"

@@ -1,0 +1,29 @@
+from .envs.recorder import record as record
+from .jobs.export import export as export
+from .jobs.ingest import ingest as ingest
+from .replay.buffer import ReplayBuffer as ReplayBuffer
+from .schema.errors import InputError as InputError
+from .schema.errors import QueryError as QueryError
+from .schema.errors import RollstoreError as RollstoreError
+from .schema.errors import StorageError as StorageError
+from .schema.field import Field as Field
+from .server import serve as serve
+from .snapshot import Snapshot as Snapshot
+from .store import Store as Store
+from .store import open as open
+from .train.clips import ClipStream as ClipStream
+from .train.collate import collate as collate
+from .train.episode_aware import EpisodeAwareSampler as EpisodeAwareSampler
+from .train.episodes import Episodes as Episodes
+from .train.lerobot import to_lerobot as to_lerobot
+from .train.minibatches import MiniBatchIterator as MiniBatchIterator
+from .train.padding import Pad as Pad
+from .train.prioritized import PrioritizedSampler as PrioritizedSampler
+from .train.sumtree import SumTree as SumTree
+from .train.token_budget import TokenBudgetSampler as TokenBudgetSampler
+from .train.transitions import Transitions as Transitions
+from .train.windows import Windows as Windows
+from .viewer import view as view
+from .write.writer import Writer as Writer
+
+__version__: str
