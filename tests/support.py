@@ -1,6 +1,7 @@
 """Making stores and running programs, for all tests."""
 
 import contextlib
+import inspect
 import io
 import os
 import shutil
@@ -93,7 +94,9 @@ def rewrite(store, version):
         shutil.rmtree(path)
         new = lance.write_dataset(table.schema.empty_table(), path, data_storage_version=version)
         reader = pa.RecordBatchReader.from_batches(table.schema, table.to_batches(max_chunksize=3))
-        fragments = write_fragments(reader, new, max_rows_per_file=9, data_cache_bytes=64, max_page_bytes=48)
+        can_size_pages = "max_page_bytes" in inspect.signature(write_fragments).parameters  # Older releases cannot.
+        tiny_pages = {"data_cache_bytes": 64, "max_page_bytes": 48} if can_size_pages else {}
+        fragments = write_fragments(reader, new, max_rows_per_file=9, **tiny_pages)
         new = lance.LanceDataset.commit(new, lance.LanceOperation.Append(fragments), read_version=new.version)
         new.update_metadata(metadata)
 

@@ -32,14 +32,16 @@ def empty_bytes(size: int) -> np.ndarray:
     """`np.empty`, from the memory of a batch that is gone. Fresh pages would cost a third as much as decoding JPEG."""
     if size not in _REUSED_BYTES:
         return np.empty(size, np.uint8)
-    room = None
-    with suppress(IndexError):
-        for _ in range(len(_spare)):
-            if len(room := _spare.pop()) == size:
-                break
-            _spare.appendleft(room)
-    if room is None or len(room) != size:
-        room = np.empty(size, np.uint8)
+    room = _take_spare(size)
     lent = np.frombuffer(room.data, np.uint8)  # Every view and tensor of the batch keeps this array alive.
     weakref.finalize(lent, _spare.append, room).atexit = False
     return lent
+
+
+def _take_spare(size: int) -> np.ndarray:
+    with suppress(IndexError):  # Another thread took the last one.
+        for _ in range(len(_spare)):
+            if len(room := _spare.pop()) == size:
+                return room
+            _spare.appendleft(room)
+    return np.empty(size, np.uint8)

@@ -88,7 +88,7 @@ class Appender:
 
 
 class Stager(Appender):
-    """It writes data files and leaves their commit to another process, whose lease protects them meanwhile."""
+    """It stages data files and leaves their commit to another process, whose lease protects them meanwhile."""
 
     def __init__(self, database: Database) -> None:
         self._database = database

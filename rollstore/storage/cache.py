@@ -12,7 +12,7 @@ from rollstore.schema.errors import InputError
 
 DEFAULT_GB = 50
 MIRROR, DECODED = ".mirror", ".arrow"
-_DECODED_SECONDS = 86400  # a snapshot cannot make a decoded file again, so those are spared for a while
+_DECODED_SECONDS = 86400  # A snapshot cannot make a decoded file again, so those are spared for a while.
 
 
 def folder() -> str:
@@ -58,7 +58,8 @@ def make_room(size: int) -> None:
             if entry.name.endswith((MIRROR, DECODED)):
                 files.append((entry.stat().st_mtime, entry.stat().st_blocks * 512, entry.path))
     _Allowance.left, _Allowance.within = most // 256, within
-    excess = sum(taken for _, taken, _ in files) + size - most * 15 // 16  # the rest is for 16 processes' allowances
+    # A sixteenth of the limit is left free, which covers the allowances of 16 processes.
+    excess = sum(taken for _, taken, _ in files) + size - most * 15 // 16
     for used, taken, path in sorted(files):
         if excess > 0 and (path.endswith(MIRROR) or used < time.time() - _DECODED_SECONDS):
             with suppress(FileNotFoundError):

@@ -37,10 +37,10 @@ def _row_bytes(array: pa.Array) -> tuple[memoryview, np.ndarray]:
     kind = array.type
     if pa.types.is_large_list(kind):
         entries, offsets = array.flatten(), array.offsets.to_numpy()
-        data, edges = _row_bytes(entries) if not entry_bytes(entries.type) else (_bytes(leaves(entries)), None)
         offsets = offsets - offsets[0]
-        if edges is None:
-            return data, offsets * entry_bytes(entries.type)
+        if width := entry_bytes(entries.type):
+            return _bytes(leaves(entries)), offsets * width
+        data, edges = _row_bytes(entries)
         ended = np.insert(np.frombuffer(data, np.uint8), edges[1:], 0xFF)
         return ended.data, edges[offsets] + offsets
     if pa.types.is_large_string(kind) or pa.types.is_large_binary(kind):

@@ -6,9 +6,9 @@ import os
 import re
 import uuid
 import warnings
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -21,6 +21,9 @@ from rollstore.storage.failures import reported
 from rollstore.storage.origin import Origin
 from rollstore.storage.table import Table
 from rollstore.storage.version import ANNOTATION, EPISODES, MEDIA, Version
+
+if TYPE_CHECKING:
+    import lancedb
 
 FORMAT_VERSION = 1
 MARKER = "rollstore.json"
@@ -46,7 +49,7 @@ def lease_content(**content: Any) -> bytes:
 
 
 def _stamped(counters: Mapping[str, int]) -> bytes:
-    """Never the same twice, which a conditional write would take for no change."""
+    """The counters with a random stamp, since a conditional write takes equal content for an unchanged file."""
     return json.dumps({**counters, "stamp": uuid.uuid4().hex}).encode()
 
 
@@ -115,30 +118,29 @@ class Database:
         """The given version of every table. By default those of the tag, or else the latest."""
         pinned = pinned or self._pinned
         with reported(f"open {self.folder.uri}"), ExitStack() as stack:
-            try:
-                writable = stack.enter_context(self.folder.lock())
-            except OSError as error:
-                writable = False
-                self._go_without_lease(error)
+            is_locked, lease = False, None
+            with self._unless_unwritable():
+                is_locked = stack.enter_context(self.folder.lock())
             if pinned is None:
                 tables = {table.name: table.latest() for table in self.tables()}
             else:
                 tables = {name: self.table(name).at(number) for name, number in pinned.items()}
             versions = {name: rows.version for name, rows in tables.items()}
-            try:
-                lease = self.lease(versions=versions) if writable else None
-            except OSError as error:
-                lease = None
-                self._go_without_lease(error)
+            with self._unless_unwritable():
+                lease = self.lease(versions=versions) if is_locked else None
             return Version(tables, Origin(self.folder, self.tag, versions, lease))
 
-    def _go_without_lease(self, error: OSError) -> None:
-        """A store that is read-only or on a full disk can still be read. Any other failure is one."""
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            message = f"the disk of {self.folder.uri} is full, so a compaction can take away what is read now"
-            warnings.warn(message, stacklevel=2)
-        elif not isinstance(error, PermissionError) and error.errno != errno.EROFS:
-            raise error
+    @contextmanager
+    def _unless_unwritable(self) -> Iterator[None]:
+        """A store that is read-only or on a full disk can still be read, without a lease."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                message = f"the disk of {self.folder.uri} is full, so a compaction can take away what is read now"
+                warnings.warn(message, stacklevel=3)
+            elif not isinstance(error, PermissionError) and error.errno != errno.EROFS:
+                raise
 
     def size(self) -> int:
         with reported(f"read {self.folder.uri}"):
@@ -163,11 +165,14 @@ class Database:
 
     def give_back(self, counter: str, unused: range) -> None:
         """Return the end of a reservation, unless a later one has been made."""
-        stops = iter([unused.stop])  # one try: by a second, the same number could end another's reservation
+        is_first_try = True
 
         def returned(content: bytes | None) -> bytes | None:
+            # A refused write may have worked, and the counter may since have reached the same number for another.
+            nonlocal is_first_try
             counters = self._counters(content)
-            return _stamped(counters | {counter: unused.start}) if counters[counter] == next(stops, None) else None
+            is_ours, is_first_try = is_first_try and counters[counter] == unused.stop, False
+            return _stamped(counters | {counter: unused.start}) if is_ours else None
 
         with reported(f"write to {self.folder.uri}"):
             self.folder.change(COUNTERS, returned)
@@ -181,18 +186,15 @@ class Database:
     def _counters(self, content: bytes | None) -> dict[str, int]:
         try:
             return dict(json.loads(content or b""))
-        except ValueError:  # a new store, or the file is lost: go on from what the tables hold
+        except ValueError:  # The store is new or the file is lost, so go on from what the tables hold.
             episode, chunk = (int(table.latest().index.ids.max(initial=-1)) for table in (self.episodes, self.media))
             return {"episode": episode + 1, "writer": (chunk >> 32) + 1}
 
     def specs(self) -> dict[str, Spec]:
         """The columns that exist now, annotations included."""
-        found: dict[str, Spec] = {}
         with reported(f"open {self.folder.uri}"):
-            for table in self.tables():
-                if table is not self.media:
-                    found |= table.latest().specs
-        return found
+            tables = (table.latest() for table in self.tables() if table is not self.media)
+            return {name: spec for rows in tables for name, spec in rows.specs.items()}
 
     def check_new(self, specs: Iterable[Spec]) -> None:
         """Refuse columns that clash with existing ones. Hold the commit lock from here until they are added."""
@@ -223,7 +225,7 @@ class Database:
             if merged != known:
                 self.episodes.set_metadata({"rollstore.facts": to_json(merged)})
 
-    def lancedb_table(self) -> Any:
+    def lancedb_table(self) -> "lancedb.table.Table":
         import lancedb
 
         table = lancedb.connect(self.folder.uri, storage_options=self.folder.options).open_table(EPISODES)

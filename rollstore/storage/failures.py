@@ -18,11 +18,11 @@ def reported(doing: str) -> Iterator[None]:
         yield
     except (RollstoreError, KeyboardInterrupt, SystemExit, GeneratorExit, Warning):
         raise
-    except BaseException as error:  # a panic in Lance is no Exception
+    except BaseException as error:  # A panic in Lance is not an Exception.
         text = _RUST_LOCATION.sub("", str(error))
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in text:
             text = "the disk is full"
         elif server := re.search(r"Error performing \w+ (https?://[^/\s]+).*error sending request", text, re.DOTALL):
             text = f"the server {server[1]} does not answer"
-        is_harmless = secrets.hidden(str(error)) == str(error)  # a traceback prints the cause too
+        is_harmless = secrets.hidden(str(error)) == str(error)  # A traceback prints the cause too.
         raise StorageError(f"cannot {doing}: {secrets.hidden(text)}") from (error if is_harmless else None)

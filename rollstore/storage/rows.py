@@ -50,9 +50,10 @@ def _sorted(index: Index) -> Index:
 def by_fragment(addresses: np.ndarray) -> Groups:
     """Which of the addresses lie in each fragment: as slices where they are together, which is usual and quicker."""
     numbers = np.ascontiguousarray(addresses, "<i8").view("<i4")[1::2]
-    edges = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(numbers)] if len(numbers) else [0]
-    runs: dict[int, Any] = dict(zip(numbers[edges[:-1]].tolist(), map(slice, edges, edges[1:]), strict=True))
-    if len(runs) < len(edges) - 1:
+    changes = np.flatnonzero(numbers[1:] != numbers[:-1]) + 1
+    edges = [0, *changes.tolist(), len(numbers)] if len(numbers) else [0]
+    runs: Groups = dict(zip(numbers[edges[:-1]].tolist(), map(slice, edges, edges[1:]), strict=True))
+    if len(runs) < len(edges) - 1:  # Some fragment has more than one run.
         order = np.argsort(numbers, kind="stable")
         runs = {number: order[run] for number, run in by_fragment(addresses[order]).items()}
     return {number: runs[number] for number in sorted(runs) if number >= 0}
@@ -71,9 +72,7 @@ class Rows:
     def __init__(self, folder: Backend, home: str, dataset: LanceDataset, indexes: dict[FragmentKey, Index]) -> None:
         """indexes: the ids of single fragments, shared between a table's versions so that each is read once."""
         self._indexes = indexes
-        self.folder = folder
-        self.home = home
-        self.uri = folder.path(home)
+        self.folder, self.home, self.uri = folder, home, folder.path(home)
         self.dataset = dataset
         self.version: int = dataset.version
 
@@ -140,8 +139,8 @@ class Rows:
         return self.index_of(self.fragments)
 
     def index_of(self, fragments: Collection[int]) -> Index:
-        parts = self._fragment_indexes(fragments)
-        return _sorted(Index(*map(np.concatenate, zip(self.read_index([]), *parts, strict=True))))
+        ids, addresses = zip(np.zeros((2, 0), np.int64), *self._fragment_indexes(fragments), strict=True)
+        return _sorted(Index(np.concatenate(ids), np.concatenate(addresses)))
 
     def lookup(self, ids: np.ndarray) -> np.ndarray:
         """As `index.lookup`, at a cost that does not grow with the number of rows."""
@@ -165,8 +164,6 @@ class Rows:
         return [index for index in found.values() if index is not None]
 
     def read_index(self, fragments: Collection[int]) -> Index:
-        if not fragments:
-            return Index(np.zeros(0, np.int64), np.zeros(0, np.int64))
         with self._reading(fragments):
             table = self._scan(fragments, ["id"])
         return _sorted(Index(table["id"].to_numpy(), table["_rowaddr"].to_numpy().view(np.int64)))
@@ -204,16 +201,21 @@ class Rows:
             table = self._scan(groups, columns)
             scanned = table["_rowaddr"].to_numpy().view(np.int64)
             return table if np.array_equal(scanned, addresses) else table.take(np.searchsorted(scanned, addresses))
-        rows, thinned = addresses & 0xFFFFFFFF, [number for number in groups if self.fragments[number].deletion_file]
-        for number in thinned:  # Lance does not count deleted rows.
-            rows[groups[number]] = np.searchsorted(self._live(number), addresses[groups[number]])
-        if thinned and len(rows) > 100 * len(groups):  # A dataset skips deleted rows far more slowly than a fragment.
-            parts = [self.dataset.get_fragment(each).take(rows[at].tolist(), columns) for each, at in groups.items()]
-            order = np.argsort(addresses >> 32, kind="stable")
-            return pa.concat_tables(parts).take(np.argsort(order, kind="stable"))
-        for number, members in groups.items():
-            rows[members] += self._first_rows[number]
-        return self.dataset.take(rows.tolist(), columns)
+        if (addresses[1:] <= addresses[:-1]).any():  # Older releases of Lance panic at some rows that are out of order.
+            ordered, places = np.unique(addresses, return_inverse=True)
+            return self._take_stored(ordered, by_fragment(ordered), columns).take(places)
+        rows = {number: self._live_rows(number, addresses[members]) for number, members in groups.items()}
+        # A dataset reads many fragments more quickly than they do one by one, but is slow to skip deleted rows.
+        if len(addresses) > 100 * len(rows) and any(self.fragments[number].deletion_file for number in rows):
+            parts = self.folder.each(lambda at: self.dataset.get_fragment(at).take(rows[at].tolist(), columns), rows)
+            return pa.concat_tables(parts)
+        positions = np.concatenate([self._first_rows[number] + rows[number] for number in rows])
+        return self.dataset.take(positions.tolist(), columns)
+
+    def _live_rows(self, fragment: int, addresses: np.ndarray) -> np.ndarray:
+        """Positions in a fragment as Lance counts them, which is without the deleted rows."""
+        has_deletions = self.fragments[fragment].deletion_file
+        return np.searchsorted(self._live(fragment), addresses) if has_deletions else addresses & 0xFFFFFFFF
 
     @cached_property
     def _first_rows(self) -> dict[int, int]:
@@ -251,11 +253,11 @@ class Rows:
         number, field = int(addresses[0] >> 32), self.schema.field(name)
         if mapped := self._map(number, field):
             return mapped.take(addresses & 0xFFFFFFFF)
-        live = self._live(number)
         key = json.dumps([self.uri, name, self.fragments[number].to_json()], default=str)
-        layout = cached_column(key, field, (one_array(table.column(0)) for table in self.batches(live, [name])))
+        tables = self.batches(self._live(number), [name])
+        layout = cached_column(key, field, (one_array(table.column(0)) for table in tables))
         if (self.uri, name) not in _warned:
             _warned.add((self.uri, name))
             message = f"{name!r} in {self.uri} is not stored as plain arrays, so it is decoded into {cache.folder()}"
             warnings.warn(message, stacklevel=2)
-        return layout.take(np.searchsorted(live, addresses))
+        return layout.take(self._live_rows(number, addresses))

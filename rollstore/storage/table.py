@@ -34,9 +34,7 @@ class Table:
     """Whatever changes the table's version must hold the commit lock. `stage` need not."""
 
     def __init__(self, folder: Backend, name: str) -> None:
-        self.folder = folder
-        self.name = name
-        self.home = f"{name}.lance"
+        self.folder, self.name, self.home = folder, name, f"{name}.lance"
         self.versions = f"{self.home}/_versions"
         self.uri = folder.path(self.home)
         self._latest: tuple[object, Rows] | None = None
@@ -158,7 +156,8 @@ class Table:
                     raise StorageError(f"cannot commit to {self.uri}: {file} waited so long that it was cleaned up")
             operation = self._operation(dataset, add, drop, delete)
             self.folder.confirm_lock()
-            if self._commit(dataset, operation) != dataset.version + 1 and add:
+            was_overtaken = self._commit(dataset, operation) != dataset.version + 1
+            if was_overtaken and add:
                 self._drop_doubles()
 
     def _drop_doubles(self) -> None:
@@ -188,7 +187,8 @@ class Table:
 
     def _commit(self, dataset: lance.LanceDataset, operation: lance.LanceOperation.BaseOperation) -> int:
         options = {"read_version": dataset.version, "storage_options": self.folder.options}
-        self._published(dataset := lance.LanceDataset.commit(dataset, operation, **options))
+        dataset = lance.LanceDataset.commit(dataset, operation, **options)
+        self._published(dataset)
         return int(dataset.version)
 
     def delete(self, ids: np.ndarray) -> int:

@@ -6,7 +6,7 @@ Whoever does this holds the upkeep lock. The commit lock is taken only for the m
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -20,21 +20,21 @@ from rollstore.storage.rows import Rows, files_of
 from rollstore.storage.table import Table
 from rollstore.storage.version import ANNOTATION, Version
 
-TIER = 8  # this many fragments of about one size become one
+TIER = 8  # This many fragments of about one size are merged into one.
 SMALLEST_TIER_BYTES = 32 << 10
-LARGE_BYTES = 128 << 20  # writers leave fragments of this size alone
+LARGE_BYTES = 128 << 20  # Writers leave fragments of this size alone.
 MERGED_BYTES = 1 << 30
 
 
 def tidy(database: Database, tables: Sequence[Table]) -> None:
-    """The little that is due after a commit, unless another process is at it."""
+    """Merge and clean up what is due after a commit, unless another process is doing so."""
     due = [table for table in tables if _due(table.latest()) or is_cluttered(table)]
     if not due:
         return
-    with reported(f"tidy {database.folder.uri}"), database.folder.lock("upkeep", wait=False) as mine:
-        for table in due if mine else ():
-            while _merge(database, table, _due):
-                pass
+    with reported(f"tidy {database.folder.uri}"), database.folder.lock("upkeep", wait=False) as is_free:
+        for table in due if is_free else ():
+            while _due(table.latest()) and _merge(database, table, _due):
+                pass  # A merged fragment may fill the next tier.
             if is_cluttered(table):
                 clean(database, table, VERSIONS_KEPT)
 
@@ -42,12 +42,15 @@ def tidy(database: Database, tables: Sequence[Table]) -> None:
 def compact(database: Database, merge: bool = True) -> None:
     """Free all space that no tag, snapshot or writer needs. With `merge`, also leave as few fragments as can be."""
     with reported(f"compact {database.folder.uri}"), database.folder.lock("upkeep"):
-        _collect(database)
+        _delete_unreferenced(database)
         for table in database.tables():
-            clean(database, table, 1)  # first, in case the disk is nearly full
+            clean(database, table, 1)  # This comes first in case the disk is nearly full.
             plan = _everything if merge else _due
-            if not any(_merge(database, table, plan) is not False for _ in range(3)):
-                with database.folder.lock():  # deletes kept getting in the way
+            for _ in range(3):
+                if _merge(database, table, plan):
+                    break
+            else:
+                with database.folder.lock():  # Deletes kept getting in the way, so they are made to wait.
                     _merge(database, table, plan)
             clean(database, table, 1)
 
@@ -58,7 +61,7 @@ def _live_bytes(rows: Rows, number: int) -> int:
 
 
 def _due(rows: Rows) -> list[list[int]]:
-    """Full tiers, so a row is rewritten a few times in its life, and fragments that are mostly deleted."""
+    """Groups to merge: full tiers, which rewrite a row only a few times in its life, and mostly deleted fragments."""
     tiers, sparse = defaultdict(list), []
     for number, fragment in rows.fragments.items():
         size = _live_bytes(rows, number)
@@ -70,9 +73,9 @@ def _due(rows: Rows) -> list[list[int]]:
 
 
 def _everything(rows: Rows) -> list[list[int]]:
-    spoilt = {number for number, fragment in rows.fragments.items() if fragment.num_deletions}
-    chosen = [number for number in rows.fragments if number in spoilt or rows.size(number) < MERGED_BYTES // 2]
-    return [group for group in _grouped(rows, chosen) if len(group) > 1 or group[0] in spoilt]
+    thinned = {number for number, fragment in rows.fragments.items() if fragment.num_deletions}
+    chosen = [number for number in rows.fragments if number in thinned or rows.size(number) < MERGED_BYTES // 2]
+    return [group for group in _grouped(rows, chosen) if len(group) > 1 or group[0] in thinned]
 
 
 def _grouped(rows: Rows, numbers: list[int]) -> list[list[int]]:
@@ -80,27 +83,24 @@ def _grouped(rows: Rows, numbers: list[int]) -> list[list[int]]:
     return [numbers[span] for span in spans(sizes, MERGED_BYTES)]
 
 
-def _merge(database: Database, table: Table, plan: Callable[[Rows], list[list[int]]]) -> bool | None:
-    """Whether every planned group was rewritten, and None if there was none."""
-    rows = table.latest()  # only the holder of the upkeep lock removes files, so this needs no lease
-    done = [rewrite(database, table, rows, group) for group in plan(rows)]
-    return all(done) if done else None
+def _merge(database: Database, table: Table, plan: Callable[[Rows], list[list[int]]]) -> bool:
+    """False if a planned group changed while it was being rewritten."""
+    rows = table.latest()  # Only the holder of the upkeep lock removes files, so this needs no lease.
+    rewritten = [rewrite(database, table, rows, group) for group in plan(rows)]
+    return all(rewritten)
 
 
 def rewrite(database: Database, table: Table, rows: Rows, group: list[int]) -> bool:
     """Replace fragments by one with their live rows in id order. False if they changed meanwhile."""
     columns = [name for name in rows.schema.names if rows.written(name, group)]
     addresses = rows.index_of(group).addresses
-
-    def batches() -> Iterator[pa.RecordBatch]:
-        for part in rows.batches(addresses, columns):
-            yield from part.combine_chunks().to_batches()
-
+    parts = rows.batches(addresses, columns)
+    batches = (batch for part in parts for batch in part.combine_chunks().to_batches())
     schema = pa.schema([rows.schema.field(name) for name in columns])
-    staged = table.stage(pa.RecordBatchReader.from_batches(schema, batches()), rows)
+    staged = table.stage(pa.RecordBatchReader.from_batches(schema, batches), rows)
     with database.folder.lock():
-        now = table.latest().fragments
-        if all(number in now and files_of(now[number]) == files_of(rows.fragments[number]) for number in group):
+        now = table.latest()
+        if all(now.keys.get(number) == rows.keys[number] for number in group):
             table.commit(staged, drop=group)
             return True
     for name in (name for fragment in staged for name in files_of(fragment)):
@@ -108,7 +108,7 @@ def rewrite(database: Database, table: Table, rows: Rows, group: list[int]) -> b
     return False
 
 
-def _collect(database: Database) -> None:
+def _delete_unreferenced(database: Database) -> None:
     """Delete the chunks that no episode refers to, and the annotations of deleted episodes.
 
     Older versions keep theirs, since a tag or a lease pins every table at once.
@@ -118,7 +118,7 @@ def _collect(database: Database) -> None:
         floors = [lease["chunk"] for lease in map(json.loads, database.folder.leases()) if "chunk" in lease]
     chunks = version.media.index.ids
     unused = chunks[~np.isin(chunks, _referenced(version))]
-    for floor in floors:  # a live writer may yet refer to its chunks from this one on
+    for floor in floors:  # A live writer may yet refer to any of its chunks from this one on.
         unused = unused[(unused < floor) | (unused >> 32 != floor >> 32)]
     database.media.delete(unused)
     for name, rows in version.tables.items():

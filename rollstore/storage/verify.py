@@ -52,7 +52,7 @@ def verify(database: Database, version: Version, repair: bool) -> list[Damage]:
     with reported(f"verify {database.folder.uri}"):
         if not repair:
             return _Check(database, version).damage
-        with database.folder.lock("upkeep"):  # so that rows stay where they were found
+        with database.folder.lock("upkeep"):  # The lock keeps rows where they were found.
             check = _Check(database, database.version())
             if check.damage:
                 _set_aside(database, check)
@@ -63,7 +63,7 @@ class _Check:
     def __init__(self, database: Database, version: Version) -> None:
         self.found = {name: _Findings(rows) for name, rows in version.tables.items()}
         self._problems: dict[str, set[int]] = {}
-        self._chunks = self._check_media(self.found[MEDIA])
+        self._chunk_ids, self._chunk_frames = self._check_media(self.found[MEDIA])
         episodes = self.found[EPISODES]
         for part in self._sound(episodes, ""):
             self._check_episodes(episodes, part)
@@ -73,7 +73,7 @@ class _Check:
             episodes.bad += readable.addresses[readable.ids == episode][1:].tolist()
             self._note("the id is stored more than once", [episode])
         if episodes.lost:
-            # The ids went with the file, so they are told by which are absent.
+            # The lost file held the ids too, so the best that can be named is every id that is absent.
             absent = np.setdiff1d(np.arange(database.reserved("episode") or ids.max(initial=-1) + 1), ids)
             count = sum(episodes.rows.fragments[number].num_rows for number in episodes.lost)
             among = "" if count == len(absent) else f" ({count} of these ids; the others were deleted or never used)"
@@ -90,13 +90,13 @@ class _Check:
     def _note(self, problem: str, episodes: list[int]) -> None:
         self._problems.setdefault(problem, set()).update(episodes)
 
-    def _check_media(self, media: _Findings) -> Index:
-        """The sound chunks' ids, and how many frames each has."""
+    def _check_media(self, media: _Findings) -> np.ndarray:
+        """int64 `[2, n]`: the sound chunks' ids in order, and how many frames each has."""
         parts = [(part.rows.ids, part.table["frames"].to_numpy()) for part in self._sound(media, None)]
         for problem in media.lost.values():
             self._note(problem, [])
-        chunks = Index(*(np.concatenate([np.zeros(0, np.int64), *(part[at] for part in parts)]) for at in (0, 1)))
-        return chunks.take(np.argsort(chunks.ids))
+        chunks = np.hstack([np.zeros((2, 0), np.int64), *parts])
+        return chunks[:, np.argsort(chunks[0])]
 
     def _sound(self, found: _Findings, label: str | None) -> Iterator[_Part]:
         """Every row whose checksum holds. label: how to begin a problem, or None if ids are not episodes'."""
@@ -146,14 +146,14 @@ class _Check:
     def _frames(self, spec: Spec, array: pa.Array, clips: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each episode's number of frames, and whether any of them is not in a sound chunk."""
         chunk, first, count = list_values(spec, array).T
-        available = np.append(self._chunks.addresses, -1)[find(self._chunks.ids, chunk)]
+        available = np.append(self._chunk_frames, -1)[find(self._chunk_ids, chunk)]
         edges = starts_of(np.maximum(clips, 0))
         wrong = np.diff(starts_of((first < 0) | (first + count > available))[edges]) > 0
         return np.where(clips < 0, -1, np.diff(starts_of(count)[edges])), wrong
 
 
 def _intact(rows: Rows, index: Index) -> Iterator[_Part]:
-    """Where Lance cannot read a set of rows at all, its halves are tried."""
+    """The rows whose checksums hold. Where Lance cannot read them all together, each half is tried."""
     try:
         table = rows.take(index.addresses, rows.schema.names)
         table.validate(full=True)
@@ -162,7 +162,7 @@ def _intact(rows: Rows, index: Index) -> Iterator[_Part]:
             yield from _intact(rows, index.take(slice(len(index.ids) // 2)))
             yield from _intact(rows, index.take(slice(len(index.ids) // 2, None)))
         return
-    stored = table[CHECKSUM.name]  # NULL in rows that another tool wrote
+    stored = table[CHECKSUM.name]  # It is NULL in rows that another tool wrote.
     good = (stored.fill_null(0).to_numpy() == checksums(table)) | stored.is_null().to_numpy()
     yield _Part(index.take(good), table.filter(good) if not good.all() else table)
 
@@ -171,7 +171,7 @@ def _set_aside(database: Database, check: _Check) -> None:
     """Keep the damaged files and a report in a folder of their own, then take the bad rows out of the tables."""
     folder = database.folder
     aside = f"{HOME}/damaged/{time.strftime('%Y%m%dT%H%M%S')}"
-    for name in sorted(check.found, key=lambda name: name != EPISODES):  # episodes go before their chunks
+    for name in sorted(check.found, key=lambda name: name != EPISODES):  # Episodes go before their chunks.
         found, table = check.found[name], database.table(name)
         bad = np.unique(np.array(found.bad, np.int64))
         touched = {*(bad >> 32).tolist(), *found.unmapped}

@@ -4,14 +4,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from rollstore.storage.backends.mirror import Remote
+from rollstore.storage.backends.s3 import Item, Result
 
 HOME = "_rollstore"  # for the files that are not Lance's
 LEASES = f"{HOME}/leases"
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class Entry(NamedTuple):

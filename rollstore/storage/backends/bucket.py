@@ -12,10 +12,10 @@ from typing import Any
 
 from rollstore.schema.errors import InputError
 from rollstore.storage.backends import s3_locks
-from rollstore.storage.backends.base import HOME, LEASES, Backend, Entry, Item, Result
+from rollstore.storage.backends.base import HOME, LEASES, Backend, Entry
 from rollstore.storage.backends.folder import Folder
 from rollstore.storage.backends.mirror import Remote
-from rollstore.storage.backends.s3 import Client, in_parallel
+from rollstore.storage.backends.s3 import Client, Item, Result, in_parallel
 
 
 class Bucket(Backend):
@@ -106,14 +106,14 @@ class Bucket(Backend):
         return s3_locks.ObjectLease(self._client, f"{self._prefix}{LEASES}/{uuid.uuid4().hex}", content)
 
     def leases(self) -> list[bytes]:
-        def content(name: str) -> bytes | None:
-            found = self._client.get(key := f"{self._prefix}{LEASES}/{name}")
-            if found and found.now - found.modified > s3_locks.LEASE_SECONDS:
-                self._client.delete(key)
-                return None
-            return found.content if found else None
+        return [content for content in in_parallel(self._read_lease, self.names(LEASES)) if content]
 
-        return [found for found in in_parallel(content, self.names(LEASES)) if found]
+    def _read_lease(self, name: str) -> bytes | None:
+        found = self._client.get(key := f"{self._prefix}{LEASES}/{name}")
+        if found and found.now - found.modified > s3_locks.LEASE_SECONDS:
+            self._client.delete(key)
+            return None
+        return found.content if found else None
 
 
 def is_url(path: object) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 
 from rollstore import posix
 from rollstore.schema.errors import StorageError
+from rollstore.schema.layout import ramps
 from rollstore.storage import cache
 from rollstore.storage.backends.s3 import Client, in_parallel
 
@@ -67,7 +68,7 @@ def blocks_of(ranges: np.ndarray) -> np.ndarray:
     """The blocks, in order, that `[n, 2]` ranges of bytes touch."""
     first, stop = ranges[:, 0] // BLOCK, -(-ranges[:, 1] // BLOCK)
     counts = np.where(ranges[:, 1] > ranges[:, 0], stop - first, 0)
-    return np.unique(np.repeat(first - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum()))
+    return np.unique(np.repeat(first, counts) + ramps(counts))
 
 
 def fill(wanted: list[tuple[Remote, int, np.ndarray]]) -> None:
@@ -76,9 +77,9 @@ def fill(wanted: list[tuple[Remote, int, np.ndarray]]) -> None:
     for remote, file, blocks in wanted:
         if len(blocks):
             marks = posix.read_at(file, int(blocks[-1] - blocks[0]) + 1, remote.blocks * BLOCK + int(blocks[0]))
-            blocks = blocks[np.frombuffer(marks, np.uint8)[blocks - blocks[0]] == 0]
-            edges = np.flatnonzero((np.diff(blocks) > 1) | (blocks[1:] % _REQUEST_BLOCKS == 0)) + 1
-            requests += [(remote, file, int(run[0]), len(run)) for run in np.split(blocks, edges) if len(run)]
+            missing = blocks[np.frombuffer(marks, np.uint8)[blocks - blocks[0]] == 0]
+            edges = np.flatnonzero((np.diff(missing) > 1) | (missing[1:] % _REQUEST_BLOCKS == 0)) + 1
+            requests += [(remote, file, int(run[0]), len(run)) for run in np.split(missing, edges) if len(run)]
     if not requests:
         return
     cache.make_room(BLOCK * sum(count for *_, count in requests))

@@ -33,10 +33,6 @@ class S3Object(NamedTuple):
     now: float
 
 
-class Conflict(Exception):
-    """The condition of a write did not hold."""
-
-
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     if len(items := list(items)) < 2 or not threading.main_thread().is_alive():  # At exit, pools refuse work.
         return [work(item) for item in items]
@@ -97,7 +93,7 @@ class Client:
             if code == "NoSuchBucket":
                 raise OSError(f"there is no bucket {self.bucket}") from None
             if status in (409, 412):
-                raise Conflict from None
+                raise FileExistsError(f"another process is changing s3://{self.bucket}/{key}") from None
             kind = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}.get(status, OSError)
             advice = "; check the credentials" if kind is PermissionError else ""
             raise kind(f"the server answers {code} for s3://{self.bucket}/{key}{advice}") from None
@@ -141,7 +137,7 @@ class Client:
         """
         try:
             return self.put(key, content, **({"IfMatch": etag} if etag else {"IfNoneMatch": "*"}))
-        except (Conflict, FileNotFoundError):
+        except (FileExistsError, FileNotFoundError):
             return None
 
     def delete(self, key: str) -> None:

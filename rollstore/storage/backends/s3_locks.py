@@ -80,9 +80,9 @@ class Lock:
     def _acquire(self, deadline: float) -> bool:
         for pause in pauses():
             found = self._client.get(self._key)
-            is_free = not found or not found.content.startswith(_HELD) or found.now - found.modified > LOCK_SECONDS
-            # It is also ours if the server was away when we wanted to release it.
-            if (is_free or (found and found.etag == self._etag)) and self._write(_HELD, found.etag if found else None):
+            is_held = found and found.content.startswith(_HELD) and found.now - found.modified <= LOCK_SECONDS
+            is_ours = found and found.etag == self._etag  # The server was away when we wanted to release it.
+            if (is_ours or not is_held) and self._write(_HELD, found.etag if found else None):
                 return True
             if time.monotonic() > deadline:
                 break
