@@ -53,6 +53,11 @@ def after_fork(reset: Callable[[], object]) -> None:
     os.register_at_fork(after_in_child=reset)
 
 
+def block_interrupts(blocked: bool) -> None:
+    """While Ctrl-C is blocked it waits, in this thread and in the processes that it starts."""
+    signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, [signal.SIGINT])
+
+
 def cores() -> int:
     """How many cores this process may use."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

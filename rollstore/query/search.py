@@ -33,7 +33,7 @@ def _text(selection: Selection, names: list[str], position: int) -> str:
 
 
 def by_text(version: Version, among: Index, words: str, limit: int) -> pa.Table:
-    from rollstore.storage import finder  # LanceDB takes two seconds to load
+    from rollstore.storage import text_index  # LanceDB takes two seconds to load
 
     if not isinstance(words, str) or not words.strip():
         raise InputError("give some words to search for")
@@ -53,10 +53,10 @@ def by_text(version: Version, among: Index, words: str, limit: int) -> pa.Table:
         for start in range(0, len(positions), _BLOCK):
             block = positions[start : start + _BLOCK]
             texts = [_spaced(_text(selection, names, at)) for at in block]
-            yield pa.record_batch([stamps[block], texts], schema=finder.TEXTS)
+            yield pa.record_batch([stamps[block], texts], schema=text_index.TEXTS)
 
     passed_over = len(everything.ids) - len(among.ids)
-    found = finder.by_text(version.episodes.uri, stamps, read, _spaced(words), limit + passed_over)
+    found = text_index.search(version.episodes.uri, stamps, read, _spaced(words), limit + passed_over)
     order = np.argsort(stamps)
     at = find(stamps[order], found["stamp"].to_numpy())
     positions, scores = order[at[at >= 0]], found["score"].to_numpy()[at >= 0]

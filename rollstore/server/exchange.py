@@ -23,7 +23,7 @@ from rollstore.read.loading import load
 from rollstore.schema.errors import InputError
 from rollstore.schema.layout import find
 from rollstore.server.batching import Group, can_fill, choose, exactly
-from rollstore.storage.backends.folder import HOME
+from rollstore.storage.backends.base import HOME
 from rollstore.storage.failures import reported
 from rollstore.store import Store, database_of
 from rollstore.write.builder import EpisodeBuilder
