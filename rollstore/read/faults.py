@@ -6,19 +6,25 @@ map is marked, so that its reader can raise an error. The signal arrives in the 
 
 import weakref
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import Protocol
+
+import numpy as np
 
 from rollstore import posix
 
-if TYPE_CHECKING:
-    from rollstore.read.maps import File
+
+class Mapped(Protocol):
+    path: str
+    bytes: np.ndarray
+    faulted: bool
+
 
 happened: list[str] = []  # the paths of the maps that have faulted
-_watched: "weakref.WeakSet[File]" = weakref.WeakSet()
+_watched: weakref.WeakSet[Mapped] = weakref.WeakSet()
 _install_once = cache(posix.survive_bus_errors)  # The cache also keeps the handler alive.
 
 
-def watch(file: "File") -> None:
+def watch(file: Mapped) -> None:
     _watched.add(file)
     _install_once(_mark)
 

@@ -97,7 +97,7 @@ class RemotePages(Pages):
                 0 not in copy.marks[start // BLOCK : -(-stop // BLOCK)].data.tobytes() for start, stop in ranges
             ):
                 files[path] = copy
-            elif remote := some[0][0].remote:
+            elif isinstance(remote := some[0][0].remote, Remote):
                 lacking.append((path, remote, blocks_of(np.array(ranges))))
         for first in range(0, len(lacking), _OPEN_FILES):
             with ExitStack() as stack:

@@ -2,14 +2,15 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from rollstore.storage.backends.mirror import Remote
-
 PAGE, OFFSET, COUNT = range(3)
+
+
+class RemoteFile(Protocol):
+    def read(self, start: int, stop: int) -> bytes: ...
 
 
 class Page(NamedTuple):
@@ -25,7 +26,7 @@ class Page(NamedTuple):
     size: int
     ends: int = -1
     modulus: int = 0
-    remote: "Remote | None" = None
+    remote: RemoteFile | None = None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
-from rollstore.storage.backends.mirror import Remote
+from rollstore.schema.layout import RemoteFile
 from rollstore.storage.backends.s3 import Item, Result
 
 HOME = "_rollstore"  # for the files that are not Lance's
@@ -49,7 +49,7 @@ class Backend(ABC):
         """`map`, for work that waits for files."""
         return list(map(work, items))
 
-    def remote(self, name: str, size: int) -> Remote | None:
+    def remote(self, name: str, size: int) -> RemoteFile | None:
         """How to fetch a data file, unless it can be mapped where it is."""
         return None
 
