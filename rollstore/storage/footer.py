@@ -79,8 +79,12 @@ def read_columns(read: Callable[[int, int], bytes], size: int, columns: list[int
     table, count, magic = _TRAILER.unpack(read(size - _TRAILER.size, _TRAILER.size))
     if magic != b"LANC" or not all(0 <= column < count for column in columns):
         raise ValueError("its footer is missing or lacks a column")
-    messages = (_Message(read(*struct.unpack("<QQ", read(table + 16 * column, 16)))) for column in columns)
-    return [[_page(_Message(page), size) for page in message.fields[2]] for message in messages]
+    return [_pages(read(*struct.unpack("<QQ", read(table + 16 * column, 16))), size) for column in columns]
+
+
+@lru_cache(16384)
+def _pages(column: bytes, file_size: int) -> list[StoredPage]:
+    return [_page(_Message(page), file_size) for page in _Message(column).fields[2]]
 
 
 def _page(page: _Message, file_size: int) -> StoredPage:

@@ -3,6 +3,7 @@
 Only encodings that are recognised in full are mapped. Anything else is `None` here and goes through the cache.
 """
 
+import os
 from functools import partial
 
 import numpy as np
@@ -94,8 +95,11 @@ def _read(file: Page, position: int, size: int) -> bytes:
         raise ValueError("its footer points outside it")
     if file.remote:
         return file.remote.read(position, position + size)
-    with open(file.path, "rb", buffering=0) as opened:
-        content = posix.read_at(opened.fileno(), size, position)
+    descriptor = os.open(file.path, os.O_RDONLY)
+    try:
+        content = posix.read_at(descriptor, size, position)
+    finally:
+        os.close(descriptor)
     if len(content) < size:
         raise ValueError("it is cut short")
     return content
