@@ -19,7 +19,7 @@ import numpy as np
 
 from rollstore.envs.recorder import Recorder
 from rollstore.envs.spaces import describe_env
-from rollstore.formats.tally import Tally, deferred_interrupt
+from rollstore.formats.progress import Progress
 from rollstore.schema.errors import InputError, RollstoreError, require, whole_number
 from rollstore.schema.field import Field
 from rollstore.store import Store, database_of
@@ -184,16 +184,18 @@ def _worker(store: Store, play: Play, budget: _Budget, failures: Connection) -> 
         failures.send(str(error)[:2000])
 
 
-def play_into(store: Store, play: Play, workers: int, tally: Tally) -> None:
+def play_into(store: Store, play: Play, workers: int, tally: Progress) -> None:
     budget = _Budget(play)
 
     def report() -> None:
         tally.episodes, tally.steps = budget.counts[0], budget.counts[1]
+        if tally.is_stopped:
+            budget.stop()
         tally.report(
-            *((tally.steps, play.steps) if play.episodes is None else (max(tally.episodes - workers, 0), play.episodes))
+            max(tally.episodes - workers, 0) / play.episodes if play.episodes else tally.steps / (play.steps or 1)
         )
 
-    with deferred_interrupt(budget.stop):
+    with tally.stopped_by_signals():
         try:
             if workers == 1:
                 _play_share(store, play, budget, report)

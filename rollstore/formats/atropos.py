@@ -5,20 +5,28 @@ hold one rollout's part of a list. A picture is stored as an image, and a short 
 """
 
 import base64
+import gzip
 import hashlib
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rollstore.codecs import encoded
-from rollstore.formats.imports.intake import Intake
+from rollstore.formats import jsonl
+from rollstore.formats.frames import group_id
+from rollstore.formats.interface import Candidate, Episode, Export, Request, Source
+from rollstore.formats.progress import Progress
+from rollstore.read import groups
+from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError
+from rollstore.schema.field import STEP
 from rollstore.schema.values import to_json
-from rollstore.write.builder import EpisodeBuilder
 
 PER_TOKEN = {
     "tokens": np.int64,
@@ -29,6 +37,7 @@ PER_TOKEN = {
     "distill_token_ids": np.int64,
     "distill_logprobs": np.float64,
 }
+COLUMNS = (*PER_TOKEN, "loss_mask", "images", "messages", "metadata", "total_reward", "policy_version")
 LAYOUT = "_atropos"
 IGNORED = -100
 _SHARED_BYTES = 16 << 20  # a group's own keys go to each rollout, unless that would take more than this
@@ -121,92 +130,119 @@ def check_group(group: Mapping[str, Any]) -> list[np.ndarray]:
     return [each for each in tokens if each is not None]
 
 
-def drafts(
-    intake: Intake, group: Mapping[str, Any], key: str, keyed: bool = True, **attributes: Any
-) -> list[EpisodeBuilder]:
-    """The episodes of one group. key: a name that no other group has. keyed: give each a `source_key`."""
+@dataclass
+class _Rollout(Episode):
+    """Its extras are its entries of the group's lists."""
+
+    shared: dict[str, Any] = field(default_factory=dict)  # the group's other keys
+    layout: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def metadata(self, leftovers: dict[str, Any], progress: Progress) -> dict[str, Any]:
+        progress.notes.update(self.notes + _kept("rollout", leftovers, ["images"]))
+        metadata, layout = self.shared | leftovers, self.layout | {"own": list(leftovers)}
+        if LAYOUT in metadata:
+            layout["shadowed"] = metadata[LAYOUT]
+        return metadata | {LAYOUT: layout}
+
+
+def _kept(owner: str, values: Mapping[str, Any], unsaid: Sequence[str]) -> list[str]:
+    names = [name for name, value in values.items() if value not in (None, []) and name not in unsaid]
+    return [f"{owner} kept {name!r} in metadata" for name in names]
+
+
+def detect(path: Path) -> bool:
+    return path.is_file() and jsonl.kind(path) == "atropos"
+
+
+def read(path: Path, request: Request) -> Source:
+    return Source(jsonl.records(path, request, lambda group, key: to_episodes(group, key, source=path.name)))
+
+
+def to_episodes(group: Mapping[str, Any], key: str, keyed: bool = True, **attributes: Any) -> list[Episode]:
+    """key: a name that no other group has. keyed: give each episode a `source_key`."""
     tokens, pictures = check_group(group), _Pictures()
     size = len(tokens)
-    each = {name: value for name, value in group.items() if isinstance(value, list) and len(value) == size}
-    shared = {name: value for name, value in group.items() if name not in each}
-    everyones: list[bytes] = []
-    for name in shared.keys() & {"images", "messages"}:
-        shared[name] = pictures.take(shared[name], everyones, name == "images")
-    for name, value in shared.items():
-        intake.note(f"group kept {name!r} in metadata", value not in (None, []) and name not in ("env_id", "images"))
+    lists = {name: value for name, value in group.items() if isinstance(value, list) and len(value) == size}
+    shared = {name: value for name, value in group.items() if name not in lists}
+    del lists["tokens"]
+    shared_pictures: list[bytes] = []
+    for name in sorted(shared.keys() & {"images", "messages"}):
+        shared[name] = pictures.take(shared[name], shared_pictures, name == "images")
     arrays = {
-        name: [_numbers(value, name, len(ids)) for value, ids in zip(each[name], tokens, strict=True)]
+        name: [_numbers(value, name, len(ids)) for value, ids in zip(lists[name], tokens, strict=True)]
         for name in PER_TOKEN
-        if name in each and name != "tokens"
+        if name in lists
     }
     loss_masks = _loss_masks(tokens, arrays.get("masks", [None] * size))
     is_large = len(to_json(shared)) * size > _SHARED_BYTES
-    intake.sink.catalog.suggest("images", "image")
-    found = []
-    shapes: dict[str, tuple[int, ...]] = {}
+    episodes: list[Episode] = []
+    shapes: dict[str, tuple[int, ...]] = {}  # A key's first array fixes its shape for the group.
     for at in range(size):
-        draft = intake.draft(
+        rollout = _Rollout(
             {"tokens": tokens[at], "loss_mask": loss_masks[at]},
-            group_id=intake.group_id(key),
-            source_key=f"atropos:{key}:{at}" if keyed else None,
-            **attributes,
+            {"group_id": group_id(key), "source_key": f"atropos:{key}:{at}" if keyed else None, **attributes},
+            {name: values[at] for name, values in lists.items()},
+            axes={"images": "image"},
+            shared={} if is_large and at else shared,
+            notes=[] if at else _kept("group", shared, ["env_id", "images"]),
         )
-        own = {name: values[at] for name, values in each.items() if name != "tokens"}
         for name, values in arrays.items():
             if (array := values[at]) is not None and shapes.setdefault(name, array.shape[1:]) == array.shape[1:]:
-                try:
-                    draft.set({name: array}, {})
-                    del own[name]
-                except InputError:
-                    pass  # the store's column is of another shape
-        layout = _finish(intake, draft, own, pictures, list(everyones))
+                rollout.candidates.append(Candidate(name, array, replaces=name, axis=STEP))
+        _add_columns(rollout, pictures, list(shared_pictures))
         for name in ("env_id", "policy_version"):
-            if type(value := own.get(name, shared.get(name))) is int:
-                intake.offer(draft, name, value)
-        for name in own.keys() - {"images"}:
-            intake.note(f"rollout kept {name!r} in metadata", own[name] not in (None, []))
-        metadata = ({} if is_large and at else shared) | own
-        layout |= {"each": [name for name in each if name != "tokens"], "own": list(own)}
-        if LAYOUT in metadata:
-            layout["shadowed"] = metadata[LAYOUT]
-        draft.set({}, {"metadata": metadata | {LAYOUT: layout}})
-        found.append(draft)
-    return found
+            if type(value := rollout.extras.get(name, shared.get(name))) is int:
+                rollout.candidates.append(Candidate(name, value))
+        rollout.layout["each"] = list(lists)
+        episodes.append(rollout)
+    return episodes
 
 
-def _finish(
-    intake: Intake, draft: EpisodeBuilder, own: dict[str, Any], pictures: _Pictures, found: list[bytes]
-) -> dict[str, Any]:
-    """Move a rollout's score, pictures and messages from `own` into columns, where they fit."""
-    layout, score = {}, own.get("scores")
-    is_score = (type(score) is float and math.isfinite(score)) or (type(score) is int and abs(score) <= 2**53)
-    if is_score and intake.offer(draft, "total_reward", float(score)):  # type: ignore[arg-type]
-        del own["scores"]
-    if own.get("images"):
+def _add_columns(rollout: _Rollout, pictures: _Pictures, found: list[bytes]) -> None:
+    """Make columns of a rollout's score, pictures and messages. found: the pictures that its whole group has."""
+    extras, score = rollout.extras, rollout.extras.get("scores")
+    if (type(score) is float and math.isfinite(score)) or (type(score) is int and abs(score) <= 2**53):
+        rollout.attributes["total_reward"] = float(extras.pop("scores"))
+    if extras.get("images"):
         before = len(found)
-        own["images"] = pictures.take(own["images"], found, True)
-        intake.note("rollout kept an image that is no picture in metadata", len(found) == before)
-    if "messages" in own:
+        extras["images"] = pictures.take(extras["images"], found, True)
+        if len(found) == before:
+            rollout.notes.append("rollout kept an image that is no picture in metadata")
+    if "messages" in extras:
         inline: list[bytes] = []
-        own["messages"] = messages = pictures.take(own["messages"], inline, False)
+        extras["messages"] = messages = pictures.take(extras["messages"], inline, False)
         found += [picture for picture in dict.fromkeys(inline) if picture not in found]
-        layout["plain"] = isinstance(messages, str)
-        text = messages if layout["plain"] else json.dumps(messages, ensure_ascii=False)
-        if messages and intake.offer(draft, "messages", text):
-            del own["messages"]
-    if found:
-        draft.set({"images": found}, {})
-    return layout
+        rollout.layout["plain"] = isinstance(messages, str)
+        if messages:
+            text = messages if isinstance(messages, str) else json.dumps(messages, ensure_ascii=False)
+            rollout.candidates.append(Candidate("messages", text, replaces="messages"))
+    rollout.fields["images"] = found or None
 
 
-def to_group(episodes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """episodes: as a snapshot gives them, but with `images` as picture files."""
+def write(export: Export) -> None:
+    """JSONL, a group a line. A name that ends in .gz is gzipped."""
+    selection = export.selection
+    lacking = selection.ids[selection.columns["tokens"].counts < 0] if "tokens" in export.specs else selection.ids
+    if len(lacking):
+        raise InputError(f"an Atropos rollout needs the field 'tokens', which episode {lacking[0]} lacks")
+    export.leave_out([*COLUMNS, "group_id", "env_id"])
+    labels = groups.labels(selection.column("group_id")) if "group_id" in export.specs else np.arange(len(selection))
+    order = np.argsort(labels, kind="stable")
+    with (gzip.open if export.out.suffix == ".gz" else open)(export.out, "wt", encoding="ascii") as file:
+        for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+            file.write(json.dumps(to_group(selection, export.positions(members.tolist()))) + "\n")
+
+
+def to_group(selection: Selection, positions: Iterable[int]) -> dict[str, Any]:
+    """The group that some episodes came from, or else one that is made of them."""
+    episodes = [{name: selection.value(name, at, as_files=True) for name in COLUMNS} for at in positions]
     group: dict[str, Any] = {"tokens": [episode["tokens"].tolist() for episode in episodes]}
     rollouts = []
     pictures: dict[str, bytes] = {}
     for episode in episodes:
         metadata = episode["metadata"] if isinstance(episode["metadata"], dict) else {}
-        pictures |= {_marker(picture): picture for picture in episode.get("images", ())}
+        pictures |= {_marker(picture): picture for picture in episode["images"] or ()}
         if LAYOUT not in metadata:
             rollouts.append(_native(episode))
             continue
@@ -233,11 +269,12 @@ def to_group(episodes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 def _native(episode: Mapping[str, Any]) -> dict[str, Any]:
     """A rollout that did not come from Atropos."""
-    rollout = {"masks": np.where(episode.get("loss_mask", True), episode["tokens"], IGNORED).tolist()}
-    rollout |= {name: episode[name].tolist() for name in PER_TOKEN if name in episode and name != "tokens"}
+    present = {name: value for name, value in episode.items() if value is not None}
+    rollout = {"masks": np.where(present.get("loss_mask", True), present["tokens"], IGNORED).tolist()}
+    rollout |= {name: present[name].tolist() for name in PER_TOKEN if name in present and name != "tokens"}
     rollout["scores"] = episode["total_reward"]
-    rollout |= {name: episode[name] for name in ("messages", "policy_version") if episode.get(name) is not None}
-    return rollout | ({"images": list(map(_marker, episode["images"]))} if "images" in episode else {})
+    rollout |= {name: present[name] for name in ("messages", "policy_version") if name in present}
+    return rollout | ({"images": list(map(_marker, present["images"]))} if "images" in present else {})
 
 
 def _with_pictures(value: Any, texts: Mapping[str, str]) -> Any:

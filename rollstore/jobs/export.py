@@ -1,18 +1,16 @@
 """`export`: a snapshot in another format."""
 
-import importlib
 import os
 import tempfile
 from pathlib import Path
 
-from rollstore.formats.exports.job import Job
-from rollstore.formats.tally import Progress, Summary, Tally
+from rollstore.formats.interface import Export
+from rollstore.formats.progress import Progress, ProgressCallback, Summary
+from rollstore.formats.registry import FORMATS
 from rollstore.schema.errors import InputError, one_of
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.storage.backends.bucket import is_url
 from rollstore.storage.failures import reported
-
-FORMATS = ("lerobot", "minari", "atropos", "parquet", "rollstore")
 
 
 def export(
@@ -21,14 +19,15 @@ def export(
     to: str,
     *,
     fps: float | None = None,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
 ) -> Summary:
     """Write a new file or folder, whole or not at all. The summary's notes list what the format cannot hold.
 
     to: "lerobot", "minari", "atropos", "parquet" or "rollstore".
     fps: for "lerobot", in place of the store's frame rate.
     """
-    one_of("to", to, FORMATS)
+    writers = {each.name: each.write for each in FORMATS if each.write}
+    one_of("to", to, tuple(writers))
     if is_url(out):
         raise InputError(
             "an export goes to a local path; `rollstore ingest s3://bucket/prefix STORE` copies a store up"
@@ -42,9 +41,9 @@ def export(
             raise InputError(f"{out} exists; choose a new name")
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".rollstore-export-", dir=target.parent) as scratch:
-            job = Job(selection, Path(scratch, target.name), Tally(progress), fps)
-            importlib.import_module(f"rollstore.formats.exports.{'store' if to == 'rollstore' else to}").write(job)
+            job = Export(selection, Path(scratch, target.name), Progress(progress), fps)
+            writers[to](job)
             if target.is_dir():
                 target.rmdir()
             job.out.rename(target)
-    return job.tally.summary()
+    return job.progress.summary()

@@ -7,9 +7,8 @@ from typing import Any
 
 from rollstore import codecs
 from rollstore.envs.play import Play, play_into
-from rollstore.formats.imports.job import Import
-from rollstore.formats.imports.recognise import importer_for, is_store
-from rollstore.formats.tally import Progress, Summary, Tally
+from rollstore.formats.progress import Progress, ProgressCallback, Summary
+from rollstore.jobs.importing import Import
 from rollstore.jobs.ray import ingest_on_ray
 from rollstore.schema.errors import InputError, one_of, require, whole_number
 from rollstore.schema.field import Field
@@ -34,7 +33,7 @@ def ingest(
     skip_bad: bool = False,
     codec: str | None = None,
     fields: Mapping[str, Field] | None = None,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
 ) -> Summary:
     """Play a Gymnasium id or import a path into a store, which is made if it is missing.
 
@@ -44,7 +43,7 @@ def ingest(
     workers: how many processes play; by default one, or with `ray` one for each of the cluster's CPUs.
     ray: a Ray cluster's address, or True for the one that is connected or else a new local one.
     """
-    tally, fields = Tally(progress), declarations(fields)
+    tally, fields = Progress(progress), declarations(fields)
     if codec is not None:
         codecs.codec(one_of("codec", codec, ("lossless", "jpeg", "video")))
     options = {"episodes": episodes, "steps": steps, "seed": seed, "policy": policy, "pixels": pixels, "infos": infos}
@@ -62,7 +61,7 @@ def ingest(
         job = Import(
             found if isinstance(found, Store) or not ray else found.absolute(), numbers, skip_bad, codec, fields
         )
-        importer_for(found, only is not None)
+        job.readers()  # An unknown format is refused before a store is made.
     if ray:
         require("ray", "ray")
     try:
@@ -72,9 +71,10 @@ def ingest(
         elif isinstance(job, Play):
             play_into(target, job, workers or 1, tally)
         else:
-            job.run(target, tally)
+            with tally.stopped_by_signals():
+                job.run(target, tally)
     finally:
-        tally.report(1, 1, now=True)
+        tally.report(1, now=True)
     return tally.summary()
 
 
@@ -91,7 +91,7 @@ def _stored(source: Store | str | os.PathLike[str]) -> Path | Store | None:
         return open(source)
     path = Path(source).expanduser()
     if os.path.exists(path) and str(source):
-        return open(path) if is_store(path) else path
+        return path
     is_id = isinstance(source, str) and source.count("/") <= 1 and not source.startswith(("/", ".", "~"))
     if not is_id or path.suffix in (".jsonl", ".gz", ".parquet", ".hdf5", ".json"):
         raise InputError(f"there is no file or folder {source}")

@@ -19,8 +19,8 @@ from rollstore.cluster.connection import connect, cpus
 from rollstore.envs.play import Play
 from rollstore.envs.recorder import Recorder
 from rollstore.envs.spaces import describe_env
-from rollstore.formats.imports.job import Import
-from rollstore.formats.tally import Summary, Tally, deferred_interrupt
+from rollstore.formats.progress import Progress, Summary
+from rollstore.jobs.importing import Import
 from rollstore.schema.errors import RollstoreError, StorageError
 from rollstore.storage.appender import Appender, Staged, Stager
 from rollstore.store import Store, database_of
@@ -50,7 +50,7 @@ class _Result:
 def _task(store: Store, job: Play | Import, part: Any, folder: str) -> _Result | RollstoreError:
     if folder not in sys.path:
         sys.path.append(folder)  # the driver's, from which a policy or an environment may come
-    began, tally = time.monotonic(), Tally(None)
+    began, tally = time.monotonic(), Progress(None)
     try:
         with warnings.catch_warnings(record=True) as warned:
             stager = Stager(database_of(store).writable())
@@ -63,7 +63,7 @@ def _task(store: Store, job: Play | Import, part: Any, folder: str) -> _Result |
     return _Result(stager.staged, tally.summary(), time.monotonic() - began, [str(each.message) for each in warned])
 
 
-def _play(store: Store, play: Play, block: _Block, stager: Stager, tally: Tally) -> None:
+def _play(store: Store, play: Play, block: _Block, stager: Stager, tally: Progress) -> None:
     def may_step() -> bool:
         if tally.steps == block.steps:
             return False
@@ -80,10 +80,9 @@ def _play(store: Store, play: Play, block: _Block, stager: Stager, tally: Tally)
 
 
 class _Driver:
-    def __init__(self, ray: ModuleType, store: Store, job: Play | Import, workers: int | None, tally: Tally) -> None:
+    def __init__(self, ray: ModuleType, store: Store, job: Play | Import, workers: int | None, tally: Progress) -> None:
         self._ray, self._tally = ray, tally
         self.workers = workers or cpus(ray)
-        self.is_stopping = False
         self._remote = ray.remote(num_cpus=1, max_retries=RETRIES)(_task)
         self._shared = ray.put(store), ray.put(job)
         self._appender = Appender(database_of(store).writable(), for_others=True)
@@ -92,8 +91,9 @@ class _Driver:
         self._warned: set[str] = set()
         self._due = time.monotonic() + COMMIT_SECONDS
 
-    def stop(self) -> None:
-        self.is_stopping = True
+    @property
+    def is_stopping(self) -> bool:
+        return self._tally.is_stopped
 
     def start(self, part: Any) -> Any:
         self._running.append(task := self._remote.remote(*self._shared, part, os.getcwd()))
@@ -152,12 +152,12 @@ class _Driver:
 
 @contextmanager
 def _driving(
-    store: Store, job: Play | Import, address: bool | str, workers: int | None, tally: Tally
+    store: Store, job: Play | Import, address: bool | str, workers: int | None, tally: Progress
 ) -> Iterator[_Driver]:
     ray, is_ours = connect(address)
     try:
         driver = _Driver(ray, store, job, workers, tally)
-        with deferred_interrupt(driver.stop):
+        with tally.stopped_by_signals():
             try:
                 yield driver
             finally:
@@ -167,13 +167,13 @@ def _driving(
             ray.shutdown()
 
 
-def ingest_on_ray(store: Store, job: Play | Import, address: bool | str, workers: int | None, tally: Tally) -> None:
+def ingest_on_ray(store: Store, job: Play | Import, address: bool | str, workers: int | None, tally: Progress) -> None:
     with _driving(store, job, address, workers, tally) as driver:
         work: Callable[..., None] = _play_all if isinstance(job, Play) else _import_all
         work(driver, store, job, tally)
 
 
-def _play_all(driver: _Driver, store: Store, play: Play, tally: Tally) -> None:
+def _play_all(driver: _Driver, store: Store, play: Play, tally: Progress) -> None:
     """Blocks are taken in order, so the store gets the episodes, and the ids, that one process would give it."""
     database, blocks, ended = database_of(store).writable(), deque[tuple[_Block, Any]](), set()
     begun = episodes = steps = 0
@@ -200,13 +200,13 @@ def _play_all(driver: _Driver, store: Store, play: Play, tally: Tally) -> None:
                 episodes, steps = episodes + result.summary.episodes, steps + result.summary.steps
                 unused = range(max(unused.start, block.ids.start + result.summary.episodes), unused.stop)
                 size = max(1, min(8 * len(block.ids), int(len(block.ids) * seconds / result.seconds)))
-            tally.report(*((steps, play.steps) if play.episodes is None else (episodes, play.episodes)))
+            tally.report(episodes / play.episodes if play.episodes else steps / (play.steps or 1))
     finally:
         with suppress(StorageError):  # it only leaves a gap
             database.give_back("episode", unused)
 
 
-def _import_all(driver: _Driver, store: Store, job: Import, tally: Tally) -> None:
+def _import_all(driver: _Driver, store: Store, job: Import, tally: Progress) -> None:
     shares, begun, done = _SHARES * driver.workers, 0, 0
     while done < shares and not driver.is_stopping:
         while driver.has_room() and begun < shares:
@@ -215,8 +215,7 @@ def _import_all(driver: _Driver, store: Store, job: Import, tally: Tally) -> Non
         for task in driver.wait():
             driver.take(driver.result(task))
             done += 1
-        tally.report(done, shares)
+        tally.report(done / shares)
     driver.commit()
-    if isinstance(job.source, Store) and not driver.is_stopping:
-        with warnings.catch_warnings(action="ignore"):
-            job.run(store, Tally(None))  # the episodes have their ids by now, so this copies their annotations
+    if not driver.is_stopping:
+        job.finish(store)

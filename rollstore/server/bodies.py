@@ -7,7 +7,7 @@ from fastapi import HTTPException, Request
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError, field_validator
 
 from rollstore.formats import atropos
-from rollstore.formats.imports.files import parse
+from rollstore.formats.files import parse
 from rollstore.schema.errors import InputError
 
 MAX_BODY = 128 << 20

@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 
 from rollstore.formats import atropos
-from rollstore.formats.exports.atropos import COLUMNS, group_at
-from rollstore.formats.imports.intake import Intake
-from rollstore.formats.tally import Tally
+from rollstore.formats.driver import add_episodes
+from rollstore.formats.progress import Progress
 from rollstore.read import groups
 from rollstore.read.loading import load
 from rollstore.schema.errors import InputError
@@ -60,7 +59,6 @@ class Exchange:
         else:
             self._save()
         self._sink = Sink(self._database)
-        self._intake = Intake(self._sink, Tally(None))
 
     @property
     def run(self) -> str:
@@ -140,21 +138,21 @@ class Exchange:
         For a group of another size than its environment registered, the result is what Atropos calls the buffer's size.
         """
         self._sink.check()
-        run, step, drafts = self.run, self.state["step"], []
+        run, step, rollouts = self.run, self.state["step"], []
         for group in posted:
             env = self.env(group.get("env_id"))
             attributes = {RUN: run, "trainer_step": step, "source": env and env["name"]}
-            drafts.append(atropos.drafts(self._intake, group, uuid.uuid4().hex, keyed=False, **attributes))
-        self._intake.tally.notes.clear()
-        ids = iter(self._sink.submit([draft for each in drafts for draft in each]))
+            rollouts.append(atropos.to_episodes(group, uuid.uuid4().hex, keyed=False, **attributes))
+        builders = add_episodes(self._sink, [episode for each in rollouts for episode in each], Progress())
+        ids = iter(builders)
         added = [
             Group(tuple(next(ids) for _ in each), group.get("env_id"))
-            for each, group in zip(drafts, posted, strict=True)
+            for each, group in zip(rollouts, posted, strict=True)
         ]
         with self._queueing:
-            self._pending.extend((each[0], run, group) for each, group in zip(drafts, added, strict=True))
-        if drafts:
-            drafts[0][0].wait_until_durable()
+            self._pending.extend((builders[group.ids[0]], run, group) for group in added)
+        if added:
+            builders[added[0].ids[0]].wait_until_durable()
         self._settle()
         return [self._buffered(group) for group in added]
 
@@ -223,9 +221,9 @@ class Exchange:
     def _read(self, chosen: Sequence[Group]) -> list[dict[str, Any] | None]:
         """What was posted. None for a group of which an episode has been deleted."""
         version, ids = self._database.version(), np.sort([episode for group in chosen for episode in group.ids])
-        snapshot = load(version, version.find(ids), COLUMNS)
-        places = (find(snapshot.ids, np.array(group.ids)) for group in chosen)
-        return [group_at(snapshot, at.tolist()) if at.min() >= 0 else None for at in places]
+        selection = load(version, version.find(ids), atropos.COLUMNS)
+        places = (find(selection.ids, np.array(group.ids)) for group in chosen)
+        return [atropos.to_group(selection, at.tolist()) if at.min() >= 0 else None for at in places]
 
     def latest(self) -> dict[str, Any] | None:
         return self._read([latest])[0] if (latest := self._latest) else None

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rollstore as rs
-from rollstore.formats.imports import files
+from rollstore.formats import files
 from tests.support import cli, command, environment, picture, sample
 
 PNG = base64.b64encode(picture()).decode()

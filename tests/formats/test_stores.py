@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 import rollstore as rs
-from rollstore.formats.imports.job import Import
-from rollstore.formats.tally import Tally
+from rollstore.formats.progress import Progress
+from rollstore.jobs.importing import Import
 from tests.support import assert_holds, cli, fill, picture, ramp_frames, random_store
 
 
@@ -77,5 +77,5 @@ def test_shares_of_a_merge_add_up_to_the_whole_even_if_keys_repeat(store, tmp_pa
         writer.close()
     targets = [rs.open(tmp_path / str(part), create=True) for part in range(3)]
     for part, target in enumerate(targets):
-        Import(store).run(target, Tally(None), (part, 3))
+        Import(store).run(target, Progress(), (part, 3))
     assert len(store) == 20 and sorted(each["action"][0] for t in targets for each in t.select()) == list(range(10))

@@ -1,8 +1,9 @@
-"""Minari datasets, in HDF5, Arrow or Parquet. Minari itself is not needed, and no environment is ever made."""
+"""Reading Minari datasets, in HDF5, Arrow or Parquet."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollstore.envs.spaces import compacted, leaf_spaces
-from rollstore.formats.imports.columns import entries
-from rollstore.formats.imports.files import in_order, inside, parse, read_json, reading
-from rollstore.formats.imports.intake import Encoded, Intake, digest, from_files
+from rollstore.formats.arrow import entries
+from rollstore.formats.files import in_order, inside, parse, read_json, reading
+from rollstore.formats.frames import Encoded, digest, from_files
+from rollstore.formats.interface import Candidate, Episode, Record, Records, Request, Source
+from rollstore.formats.progress import Progress
 from rollstore.schema import names
 from rollstore.schema.arrow import one_array
 from rollstore.schema.errors import InputError, require
@@ -22,10 +25,10 @@ from rollstore.schema.values import to_json
 
 ROOTS = {"observations": "observation", "actions": "action", "rewards": "reward", "infos": "info"}
 _DERIVED = re.compile(r"id|total_steps|rewards_(sum|mean|std|min|max)")
-Episode = tuple[dict[str, Any], dict[str, Any]]  # entries by flat name, and what Minari notes about the episode
+Loaded = tuple[dict[str, Any], dict[str, Any]]  # entries by flat name, and what Minari notes about the episode
 
 
-def data_folder(path: Path) -> Path | None:
+def _data_folder(path: Path) -> Path | None:
     """path: the dataset's folder, its `data` folder, or a file in that."""
     for folder in (path / "data", path, *([path.parent] if path.name in ("main_data.hdf5", "metadata.json") else [])):
         if (folder / "metadata.json").is_file():
@@ -33,7 +36,12 @@ def data_folder(path: Path) -> Path | None:
     return None
 
 
-def read(intake: Intake, folder: Path) -> None:
+def detect(path: Path) -> bool:
+    return _data_folder(path) is not None
+
+
+def read(path: Path, request: Request) -> Source:
+    folder = _data_folder(path) or path
     described = read_json(inside(folder, "metadata.json"))
     facts: dict[str, Any] = {"minari": {key: value for key, value in described.items() if not key.endswith("_space")}}
     spaces: dict[str, Any] = {}
@@ -42,21 +50,21 @@ def read(intake: Intake, folder: Path) -> None:
             if given := described.get(f"{name}_space"):
                 facts[f"{name}_space"] = space = compacted(parse(given) if isinstance(given, str) else given)
                 spaces |= leaf_spaces(name, space)
-    intake.sink.facts |= facts
     source = str(described.get("dataset_id") or folder.resolve().parent.name)
-    with (_hdf5 if (folder / "main_data.hdf5").exists() else _tables)(folder) as (numbers, load):
-        total = described.get("total_episodes")
-        if isinstance(total, int) and total > len(numbers) and intake.only is None and not intake.skip_bad:
-            raise InputError(f"{folder} has {len(numbers)} of its {total} episodes; --skip-bad takes those")
-        chosen = intake.chosen(numbers, folder)
-        intake.note("episode is listed but missing", isinstance(total, int) and max(total - len(numbers), 0))
-        for done, number in enumerate(chosen):
-            with intake.record(f"{folder}, episode {number}"):
-                with reading("the episode"):
-                    fields, notes = load(number)
-                    fields, ends, rest = _arranged(fields, notes, spaces)
-                _add(intake, number, fields, ends | {"source": source}, notes, rest)
-            intake.tally.report(done + 1, len(chosen))
+
+    def records() -> Records:
+        with (_hdf5 if (folder / "main_data.hdf5").exists() else _tables)(folder) as (numbers, load):
+            total = described.get("total_episodes")
+            missing = max(total - len(numbers), 0) if isinstance(total, int) else 0
+            if missing and request.only is None and not request.skip_bad:
+                raise InputError(f"{folder} has {len(numbers)} of its {total} episodes; --skip-bad takes those")
+            chosen = request.chosen(numbers, folder)
+            request.progress.note("episode is listed but missing", request.is_mine(0) and missing)
+            for done, number in enumerate(chosen, 1):
+                episode = partial(_episode, load, number, spaces, source)
+                yield Record(f"{folder}, episode {number}", episode, done / len(chosen))
+
+    return Source(records(), facts)
 
 
 def _name(path: list[str]) -> str:
@@ -64,7 +72,7 @@ def _name(path: list[str]) -> str:
 
 
 @contextmanager
-def _hdf5(folder: Path) -> Iterator[tuple[list[int], Callable[[int], Episode]]]:
+def _hdf5(folder: Path) -> Iterator[tuple[list[int], Callable[[int], Loaded]]]:
     h5py = require("h5py", "minari")
 
     def child(group: Any, key: str) -> Any:
@@ -85,7 +93,7 @@ def _hdf5(folder: Path) -> Iterator[tuple[list[int], Callable[[int], Episode]]]:
                 is_text = h5py.check_string_dtype(part.dtype)
                 yield _name([*path, key]), np.asarray(part.asstr()[()]).tolist() if is_text else part[()]
 
-    def load(number: int) -> Episode:
+    def load(number: int) -> Loaded:
         group = child(file, f"episode_{number}")
         return dict(walk(group, [])), dict(group.attrs)
 
@@ -97,7 +105,7 @@ def _hdf5(folder: Path) -> Iterator[tuple[list[int], Callable[[int], Episode]]]:
 
 
 @contextmanager
-def _tables(folder: Path) -> Iterator[tuple[list[int], Callable[[int], Episode]]]:
+def _tables(folder: Path) -> Iterator[tuple[list[int], Callable[[int], Loaded]]]:
     def walk(field: pa.Field, array: pa.Array, path: list[str], rows: int | None) -> Iterator[tuple[str, Any]]:
         if pa.types.is_struct(field.type):
             for inner, part in zip(field.type, array.flatten(), strict=True):
@@ -111,7 +119,7 @@ def _tables(folder: Path) -> Iterator[tuple[list[int], Callable[[int], Episode]]
             values = values.reshape(len(values), *(int(size) for size in shape.split(b",") if size))
         yield _name(path), values
 
-    def load(number: int) -> Episode:
+    def load(number: int) -> Loaded:
         home = inside(folder, str(number))
         notes = read_json(inside(folder, f"{number}/metadata.json")) if (home / "metadata.json").exists() else {}
         paths = [inside(folder, path.relative_to(folder)) for path in in_order(home.glob("part-*"))]
@@ -145,6 +153,10 @@ def _frames(values: Any, space: Mapping[str, Any]) -> list[bytes] | None:
     return [bytes(row) for row in values]
 
 
+def _is_info(name: str) -> bool:
+    return name.partition("/")[0] not in ("observation", "action", "reward")
+
+
 def _arranged(given: dict[str, Any], notes: Mapping[str, Any], spaces: Mapping[str, Any]) -> tuple[dict, dict, dict]:
     """The fields, how the episode ended, and what fits no field."""
     steps, rest = len(given["reward"]), {}
@@ -161,9 +173,7 @@ def _arranged(given: dict[str, Any], notes: Mapping[str, Any], spaces: Mapping[s
     for name, values in given.items():
         space = spaces.get(name, {})
         is_sequence = isinstance(values, list) or np.ndim(values) > 0
-        if name.partition("/")[0] not in ("observation", "action", "reward") and not (
-            is_sequence and len(values) in (steps, *counts)
-        ):
+        if _is_info(name) and not (is_sequence and len(values) in (steps, *counts)):
             rest[name] = values
         elif files := _frames(values, space):
             try:
@@ -177,40 +187,32 @@ def _arranged(given: dict[str, Any], notes: Mapping[str, Any], spaces: Mapping[s
     return fields, ends, rest
 
 
-def _add(intake: Intake, number: int, fields: dict, attributes: dict, notes: Mapping[str, Any], rest: dict) -> None:
-    key = f"minari:{digest(*fields, *fields.values(), notes.get('seed') and int(notes['seed']))}:{number}"
-    if intake.has(key):
-        return
-    steps, catalog = len(fields["reward"]), intake.sink.catalog
-    infos = {
-        name: fields.pop(name)
-        for name in list(fields)
-        if name.partition("/")[0] not in ("observation", "action", "reward")
-    }
-    draft = intake.draft(fields, **attributes, episode_index=number, source_key=key)
-    observed = max((len(each.entries) for each in draft.whole.values() if each.spec.axis == OBSERVATION), default=steps)
-    for name, values in infos.items():
+class _Episode(Episode):
+    def metadata(self, leftovers: dict[str, Any], progress: Progress) -> dict[str, Any] | None:
+        for name, value in leftovers.items():
+            try:
+                to_json(value)
+            except InputError:  # HDF5 has types that JSON lacks.
+                leftovers[name] = repr(np.asarray(value).tolist())
+        return super().metadata(leftovers, progress)
+
+
+def _episode(load: Callable[[int], Loaded], number: int, spaces: Mapping[str, Any], source: str) -> list[Episode]:
+    with reading("the episode"):
+        given, notes = load(number)
+        fields, ends, extras = _arranged(given, notes, spaces)
+        key = f"minari:{digest(*fields, *fields.values(), notes.get('seed') and int(notes['seed']))}:{number}"
+    candidates = []
+    for name in list(filter(_is_info, fields)):
+        values = extras[name] = fields.pop(name)
         count = sum(part[3] for part in values.parts()) if isinstance(values, Encoded) else len(values)
-        try:
-            catalog.suggest(name, OBSERVATION if count > steps else STEP)
-            if count != (observed if catalog.axis(name, STEP) == OBSERVATION else steps):
-                raise InputError("its length fits no axis")
-            draft.whole |= intake.draft({name: values}).whole
-        except InputError:
-            if isinstance(values, Encoded):
-                raise
-            rest[name] = values
+        candidates.append(Candidate(name, values, name, OBSERVATION if count > len(fields["reward"]) else STEP))
     for name, value in notes.items():
         if name == "seed" and isinstance(value, int | np.integer) and value >= 0:
             value = np.uint64(value) if int(value) < 2**64 else int(value)
-        is_own = not name.startswith("options")
-        if not _DERIVED.fullmatch(name) and value is not None and not (is_own and intake.offer(draft, name, value)):
-            rest[name] = value
-    for name, value in rest.items():
-        intake.note(f"episode kept {name!r} in metadata")
-        try:
-            to_json(value)
-        except InputError:
-            rest[name] = repr(np.asarray(value).tolist())
-    draft.set({}, {"metadata": rest or None})
-    intake.add([draft])
+        if not _DERIVED.fullmatch(name) and value is not None:
+            extras[name] = value
+            if not name.startswith("options"):
+                candidates.append(Candidate(name, value, replaces=name))
+    attributes = ends | {"source": source, "episode_index": number, "source_key": key}
+    return [_Episode(fields, attributes, extras, candidates)]

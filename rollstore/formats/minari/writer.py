@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from rollstore.envs.spaces import in_full, leaf_spaces
-from rollstore.formats.exports.job import Job
+from rollstore.formats.interface import Export
+from rollstore.read.columns import Column
 from rollstore.schema.errors import InputError, require
 from rollstore.schema.field import TEXT, Spec
 from rollstore.schema.values import widened
@@ -16,43 +17,40 @@ from rollstore.schema.values import widened
 _OWN = ("id", "length", "terminated", "truncated", "total_reward", "created_at", "source_key")
 
 
-def _space(job: Job, root: str) -> dict[str, Any]:
+def _space(export: Export, root: str) -> dict[str, Any]:
     """The recorded space if the fields still fit it, and otherwise one made from them."""
-    specs = {name: spec for name, spec in job.specs.items() if name.partition("/")[0] == root and spec.is_timed}
+    specs = {name: spec for name, spec in export.specs.items() if name.partition("/")[0] == root and spec.is_timed}
     if not specs:
         raise InputError(f"a Minari dataset needs the field {root!r}, which no selected episode has")
-    facts = job.snapshot.facts
+    facts = export.selection.facts
     if (space := facts.get(f"{root}_space")) and not any(f"{root}_space" in each for each in facts.get("variants", ())):
         leaves = leaf_spaces(root, space).items()
         if all(name in specs and list(specs[name].shape) == leaf.get("shape", []) for name, leaf in leaves):
             return dict(space)
-    return _made_space(job, root, specs)
+    return _made_space(export, root, specs)
 
 
-def _made_space(job: Job, name: str, specs: Mapping[str, Spec]) -> dict[str, Any]:
+def _made_space(export: Export, name: str, specs: Mapping[str, Spec]) -> dict[str, Any]:
     if name not in specs:
         keys = dict.fromkeys(
             other[len(name) + 1 :].partition("/")[0] for other in specs if other.startswith(f"{name}/")
         )
-        return {"type": "Dict", "subspaces": {key: _made_space(job, f"{name}/{key}", specs) for key in keys}}
+        return {"type": "Dict", "subspaces": {key: _made_space(export, f"{name}/{key}", specs) for key in keys}}
     spec = specs[name]
     if spec.codec == TEXT:
         letters, longest = set[str](), 1
-        for position in range(len(job.snapshot)):
-            for text in job.value(name, position) or ():
+        for position in range(len(export.selection)):
+            for text in export.selection.value(name, position) or ():
                 letters, longest = letters.union(text), max(longest, len(text))
         return {"type": "Text", "max_length": longest, "min_length": 0, "charset": "".join(sorted(letters))}
     if spec.is_image and not spec.shape:
         raise InputError(f"{spec.label} holds pictures of varying size, which no Gymnasium space describes")
     dtype = widened(np.zeros(0, spec.numpy)).dtype
-    low, high = (
-        (-np.inf, np.inf)
-        if dtype.kind == "f"
-        else (0, 1)
-        if dtype.kind == "b"
-        else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    )
-    return {"type": "Box", "dtype": dtype.name, "shape": list(spec.shape), "low": low, "high": high}
+    if dtype.kind in "iu":
+        bounds: tuple[float, float] = np.iinfo(dtype).min, np.iinfo(dtype).max
+    else:
+        bounds = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+    return {"type": "Box", "dtype": dtype.name, "shape": list(spec.shape), "low": bounds[0], "high": bounds[1]}
 
 
 def _paths(name: str, path: str, space: Mapping[str, Any]) -> dict[str, str]:
@@ -60,64 +58,59 @@ def _paths(name: str, path: str, space: Mapping[str, Any]) -> dict[str, str]:
     parts = space.get("subspaces")
     if parts is None:
         return {name: path}
-    keys = (
-        {key: key for key in parts} if isinstance(parts, Mapping) else {at: f"_index_{at}" for at in range(len(parts))}
-    )
-    found = (
-        _paths(f"{name}/{str(key).replace('.', '/')}", f"{path}/{inner}", parts[key]) for key, inner in keys.items()
-    )
-    return {field: place for paths in found for field, place in paths.items()}
+    paths: dict[str, str] = {}
+    for key in parts if isinstance(parts, Mapping) else range(len(parts)):
+        inner = key if isinstance(parts, Mapping) else f"_index_{key}"
+        paths |= _paths(f"{name}/{str(key).replace('.', '/')}", f"{path}/{inner}", parts[key])
+    return paths
 
 
-def write(job: Job) -> None:
-    h5py, snapshot, specs = require("h5py", "minari"), job.snapshot, job.specs
-    spaces = {root: _space(job, root) for root in ("observation", "action")}
+def write(export: Export) -> None:
+    h5py, selection, specs = require("h5py", "minari"), export.selection, export.specs
+    spaces = {root: _space(export, root) for root in ("observation", "action")}
     paths = {field: path for root, space in spaces.items() for field, path in _paths(root, f"{root}s", space).items()}
     for name in paths:
-        if (lacking := snapshot.ids[snapshot.columns[name].counts < 0]).size:
+        if (lacking := selection.ids[selection.columns[name].counts < 0]).size:
             raise InputError(f"episode {lacking[0]} lacks the field {name!r}; choose those that have it with --where")
-    observed = snapshot.columns[next(iter(paths))].counts
-    job.note(
-        "episode has no final observation, so it has as many observations as steps",
-        (observed == snapshot.lengths).sum(),
-    )
-    rewarded = snapshot.columns["reward"].counts >= 0 if "reward" in specs else np.zeros(len(snapshot), bool)
-    job.note("episode has no rewards, so zeros were written", (~rewarded).sum())
+    lacks_final = selection.columns[next(iter(paths))].counts == selection.lengths
+    export.progress.note("episode has no final observation, so it has as many observations as steps", lacks_final.sum())
+    rewarded = selection.columns["reward"].counts >= 0 if "reward" in specs else np.zeros(len(selection), bool)
+    export.progress.note("episode has no rewards, so zeros were written", (~rewarded).sum())
     for name, spec in specs.items():
         if name not in paths and spec.is_timed and (spec.shape or not spec.is_image):
             paths[name] = "rewards" if name == "reward" else f"infos/{name.removeprefix('info/')}"
     attributes = [name for name, spec in specs.items() if spec.is_scalar and name not in _OWN]
-    job.leave_out([*paths, *attributes, *_OWN])
-    (job.out / "data").mkdir(parents=True)
-    with h5py.File(job.out / "data/main_data.hdf5", "w", track_order=True) as file:
-        for position in job.positions():
-            group, length = file.create_group(f"episode_{position}"), int(snapshot.lengths[position])
+    export.leave_out([*paths, *attributes, *_OWN])
+    (export.out / "data").mkdir(parents=True)
+    with h5py.File(export.out / "data/main_data.hdf5", "w", track_order=True) as file:
+        for position in export.positions():
+            group, length = file.create_group(f"episode_{position}"), int(selection.lengths[position])
             for name, path in paths.items():
-                if (count := int(snapshot.columns[name].counts[position])) >= 0:
-                    _write_field(h5py, group, path, snapshot.columns[name], position, count)
+                if (count := int(selection.columns[name].counts[position])) >= 0:
+                    _write_field(h5py, group, path, selection.columns[name], position, count)
             if not rewarded[position]:
                 group["rewards"] = np.zeros(length)
             for name, path in (("terminated", "terminations"), ("truncated", "truncations")):
-                group[path] = (np.arange(length) == length - 1) & job.value(name, position)
+                group[path] = (np.arange(length) == length - 1) & export.selection.value(name, position)
             group.attrs.update({"id": position, "total_steps": length})
             for name in attributes:
-                if (value := job.value(name, position)) is not None:
+                if (value := export.selection.value(name, position)) is not None:
                     group.attrs[name] = json.dumps(value) if name == "metadata" else value
-    name = re.sub(r"[^\w-]", "_", job.out.name)
-    described = dict(snapshot.facts.get("minari", {})) | {
+    name = re.sub(r"[^\w-]", "_", export.out.name)
+    described = dict(selection.facts.get("minari", {})) | {
         "dataset_id": name if re.search(r"-v\d+$", name) else f"{name}-v0",
         "minari_version": "0.5.0",
         "data_format": "hdf5",
         "jpeg_encoding": False,
-        "total_episodes": len(snapshot),
-        "total_steps": int(snapshot.lengths.sum()),
-        "dataset_size": round((job.out / "data/main_data.hdf5").stat().st_size / 1e6, 1),
+        "total_episodes": len(selection),
+        "total_steps": int(selection.lengths.sum()),
+        "dataset_size": round((export.out / "data/main_data.hdf5").stat().st_size / 1e6, 1),
         **{f"{root}_space": json.dumps(in_full(space)) for root, space in spaces.items()},
     }
-    (job.out / "data/metadata.json").write_text(json.dumps(described))
+    (export.out / "data/metadata.json").write_text(json.dumps(described))
 
 
-def _write_field(h5py: Any, group: Any, path: str, column: Any, position: int, count: int) -> None:
+def _write_field(h5py: Any, group: Any, path: str, column: Column, position: int, count: int) -> None:
     spec = column.spec
     if spec.is_image and count:
         target = group.create_dataset(path, (count, *spec.shape), np.uint8, chunks=(1, *spec.shape), compression=1)

@@ -1,13 +1,12 @@
 """Reading files as people save them, within limits, and never from outside a dataset's folder."""
 
-import codecs
 import gzip
 import io
 import json
 import re
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,10 +57,8 @@ def parse(text: str) -> Any:
 @contextmanager
 def _as_text(raw: io.BufferedReader) -> Iterator[io.TextIOWrapper]:
     stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-    is_wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    with io.TextIOWrapper(
-        stream, "utf-16" if is_wide else "utf-8", "replace" if is_wide else "surrogateescape"
-    ) as text:
+    encoding = json.detect_encoding(stream.peek(4)[:4])
+    with io.TextIOWrapper(stream, encoding, "surrogateescape" if "utf-8" in encoding else "replace") as text:
         yield text
 
 
@@ -128,6 +125,6 @@ def inside(root: Path, name: str | Path) -> Path:
     return path
 
 
-def in_order(paths: Any) -> list[Path]:
+def in_order(paths: Iterable[Path]) -> list[Path]:
     """By name, with 9 before 10."""
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)))

@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollstore.formats.imports.files import in_order, inside, lines, read_json, reading
+from rollstore.formats.files import in_order, inside, lines, read_json, reading
 from rollstore.schema.errors import InputError, number, whole_number
 
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::0?(\d{1,2})d)?\}")
 
 
-class Layout:
+class Metadata:
     """episodes: the metadata's row for each episode index."""
 
     def __init__(self, root: Path) -> None:

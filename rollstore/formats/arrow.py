@@ -1,4 +1,4 @@
-"""Arrow columns of outside files as entries of a field."""
+"""Arrow columns of outside files as entries of a field, and back."""
 
 import json
 from typing import Any
@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from rollstore.schema.arrow import list_counts, one_array
 from rollstore.schema.errors import InputError
+from rollstore.schema.values import widened
 
 
 def entries(column: pa.Array | pa.ChunkedArray) -> Any:
@@ -31,3 +32,12 @@ def entries(column: pa.Array | pa.ChunkedArray) -> Any:
     if all(isinstance(value, str) for value in values) or all(isinstance(value, bytes) for value in values):
         return values
     return [json.dumps(value, default=str) for value in values]
+
+
+def nested(values: np.ndarray, fixed: bool) -> pa.Array:
+    """`[n, *shape]` as n values, with a level of lists for each further dimension."""
+    array = pa.array(widened(values).reshape(-1))
+    for size in reversed(values.shape[1:]):
+        array = pa.FixedSizeListArray.from_arrays(array, size)
+        array = array if fixed else array.cast(pa.list_(array.type.value_type))
+    return array

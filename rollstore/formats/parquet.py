@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollstore.codecs import pixels
-from rollstore.formats.exports.job import Job, nested
+from rollstore.formats.arrow import nested
+from rollstore.formats.interface import Export
 from rollstore.schema.field import EPISODE, OBSERVATION, TEXT, Spec
 
 _GROUP_BYTES = 32 << 20
@@ -17,12 +18,12 @@ def _is_files(spec: Spec) -> bool:
     return spec.is_image and (not spec.shape or pixels.is_picture(spec.shape) or spec.codec == "encoded")
 
 
-def _entries(job: Job, spec: Spec, position: int) -> pa.Array:
+def _entries(export: Export, spec: Spec, position: int) -> pa.Array:
     """An episode's entries. None if it has no such column."""
-    column = job.snapshot.columns[spec.name]
+    column = export.selection.columns[spec.name]
     count = max(int(column.counts[position]), 0)
     if _is_files(spec):
-        return pa.array(job.snapshot.value(spec.name, position, as_files=True) or [], pa.large_binary())
+        return pa.array(export.selection.value(spec.name, position, as_files=True) or [], pa.large_binary())
     values: Any = column.run(position, 0, count)
     column.check()
     if spec.codec == TEXT:
@@ -30,37 +31,37 @@ def _entries(job: Job, spec: Spec, position: int) -> pa.Array:
     return pa.array(values, spec.entry_type) if values.dtype.kind == "M" else nested(values, fixed=False)
 
 
-def write(job: Job) -> None:
-    snapshot = job.snapshot
-    specs = [spec for name, spec in job.specs.items() if name != "id"]
+def write(export: Export) -> None:
+    selection = export.selection
+    specs = [spec for name, spec in export.specs.items() if name != "id"]
     finals = [
-        s.name for s in specs if s.axis == OBSERVATION and (snapshot.columns[s.name].counts > snapshot.lengths).any()
+        s.name for s in specs if s.axis == OBSERVATION and (selection.columns[s.name].counts > selection.lengths).any()
     ]
-    job.note("episode has no steps, so it is one row whose step is NULL", (snapshot.lengths == 0).sum())
+    export.progress.note("episode has no steps, so it is one row whose step is NULL", (selection.lengths == 0).sum())
     writer, pending = None, []
-    for position in job.positions():
-        length = int(snapshot.lengths[position])
+    for position in export.positions():
+        length = int(selection.lengths[position])
         steps = np.arange(max(length, 1))
         columns = {
-            "episode_id": pa.array(steps * 0 + snapshot.ids[position]),
+            "episode_id": pa.array(steps * 0 + selection.ids[position]),
             "step": pa.array(steps, mask=steps >= length),
         }
         for spec in specs:
-            entries = _entries(job, spec, position)
+            entries = _entries(export, spec, position)
             if spec.is_timed:
-                picks, absent = steps, steps >= min(len(entries), length)
+                rows, absent = steps, steps >= min(len(entries), length)
             elif spec.axis == EPISODE:
-                picks, absent = steps * 0, steps * 0 >= len(entries)
+                rows, absent = steps * 0, steps * 0 >= len(entries)
             else:  # a prompt, say: whole, in the episode's first row
                 entries = pa.LargeListArray.from_arrays([0, len(entries)], entries)
-                picks, absent = steps, (steps > 0) | (snapshot.columns[spec.name].counts[position] < 0)
-            columns[spec.name] = entries.take(pa.array(picks, mask=absent))
+                rows, absent = steps, (steps > 0) | (selection.columns[spec.name].counts[position] < 0)
+            columns[spec.name] = entries.take(pa.array(rows, mask=absent))
             if spec.name in finals:
                 is_last = (steps == steps[-1]) & (len(entries) > length)
                 columns[f"final_{spec.name}"] = entries.take(pa.array(steps * 0 + length, mask=~is_last))
         pending.append(pa.table(columns))
-        writer = writer or pq.ParquetWriter(job.out, pending[0].schema, compression="zstd")
-        if position == len(snapshot) - 1 or len(pending) >= 1024 or (len(pending) * pending[-1].nbytes > _GROUP_BYTES):
+        writer = writer or pq.ParquetWriter(export.out, pending[0].schema, compression="zstd")
+        if position == len(selection) - 1 or len(pending) >= 1024 or (len(pending) * pending[-1].nbytes > _GROUP_BYTES):
             writer.write_table(pa.concat_tables(pending))
             pending = []
     assert writer

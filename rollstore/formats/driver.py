@@ -1,0 +1,111 @@
+"""Storing what readers yield. Bad records, doubles, interruption and the choice of columns are handled here alone."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from rollstore.formats.frames import Encoded, to_clips
+from rollstore.formats.interface import WHOLE, Candidate, Episode, Record, Request, Source
+from rollstore.formats.progress import Progress
+from rollstore.schema.errors import InputError
+from rollstore.schema.field import EPISODE, TEXT
+from rollstore.write.builder import EpisodeBuilder
+from rollstore.write.catalog import default_axis
+from rollstore.write.sink import Sink
+
+Reader = Callable[[Request], Source]
+_WARNINGS = 20
+
+
+def run_import(readers: Sequence[Reader], request: Request, sink: Sink) -> None:
+    """Store every record and close the sink. If `request.progress` is stopped, it ends between two records."""
+    sources = []
+    with closing(sink):
+        for at, read in enumerate(readers):
+            sources.append(source := read(request))
+            sink.facts |= source.facts
+            for spec in source.specs:
+                sink.catalog.expect(spec)
+            with closing(source.records):
+                for record in source.records:
+                    if request.progress.is_stopped:
+                        return
+                    _add_record(sink, record, request)
+                    request.progress.report((at + record.done) / len(readers))
+    if request.shard == WHOLE:
+        for source in sources:
+            source.finish()
+
+
+def _add_record(sink: Sink, record: Record, request: Request) -> None:
+    progress = request.progress
+    sink.check()
+    try:
+        if not _is_stored(sink, record.source_key, progress):
+            add_episodes(sink, record.load(), progress)
+    except InputError as error:
+        if not request.skip_bad:
+            raise InputError(f"{record.place}: {error} (--skip-bad goes on without such records)") from None
+        progress.note("bad record skipped")
+        if progress.notes["bad record skipped"] <= _WARNINGS:
+            warnings.warn(f"skipped {record.place}: {error}", stacklevel=3)
+
+
+def add_episodes(sink: Sink, episodes: Sequence[Episode], progress: Progress) -> dict[int, EpisodeBuilder]:
+    """Submit those that are not yet stored, all or none. Returns their builders by id, in the same order."""
+    fresh = [each for each in episodes if not _is_stored(sink, each.attributes.get("source_key"), progress)]
+    builders = [_build(sink, episode, progress) for episode in fresh]
+    ids = sink.submit(builders)
+    progress.episodes += len(builders)
+    progress.steps += sum(builder.length for builder in builders)
+    return dict(zip(ids, builders, strict=True))
+
+
+def _is_stored(sink: Sink, source_key: str | None, progress: Progress) -> bool:
+    found = source_key is not None and sink.find(source_key) is not None
+    progress.note("episode was already there", found)
+    return found
+
+
+def _build(sink: Sink, episode: Episode, progress: Progress) -> EpisodeBuilder:
+    for name in episode.axes.keys() | episode.dimension_names.keys():
+        sink.catalog.suggest(name, episode.axes.get(name, default_axis(name)), episode.dimension_names.get(name))
+    attributes, groups = dict(episode.attributes), sink.catalog.known.get("group_id")
+    if groups and groups.codec == TEXT and isinstance(attributes.get("group_id"), int):
+        attributes["group_id"] = str(attributes["group_id"])
+    builder = EpisodeBuilder(sink)
+    builder.set({name: _entries(sink, name, value, progress) for name, value in episode.fields.items()}, attributes)
+    replaced = {each.replaces for each in episode.candidates if _try_column(sink, builder, each, progress)}
+    leftovers = {name: value for name, value in episode.extras.items() if name not in replaced}
+    builder.set({}, {"metadata": episode.metadata(leftovers, progress)})
+    return builder
+
+
+def _entries(sink: Sink, name: str, value: Any, progress: Progress) -> Any:
+    return to_clips(sink, name, value, progress) if isinstance(value, Encoded) else value
+
+
+def _try_column(sink: Sink, builder: EpisodeBuilder, candidate: Candidate, progress: Progress) -> bool:
+    """Give the candidate its column if it fits, and otherwise change nothing."""
+    name, value, _, axis = candidate
+    before = builder.whole
+    if name in before or name in ("metadata", "source_key", "group_id"):
+        return False
+    try:
+        if axis != EPISODE:
+            sink.catalog.suggest(name, axis)
+            builder.set({name: _entries(sink, name, value, progress)}, {})
+            builder.columns()  # This raises if the field's length does not fit its axis.
+        elif isinstance(value, bool | int | float | str | np.generic) and sink.catalog.axis(name, axis) == axis:
+            builder.set({}, {name: value})
+        else:
+            return False
+    except InputError:
+        if isinstance(value, Encoded):  # Metadata cannot hold frames.
+            raise
+        builder.whole = before
+        return False
+    return True

@@ -1,1 +1,0 @@
-"""Writing a snapshot in outside formats, a file for each."""

@@ -1,1 +1,0 @@
-"""Reading outside formats into a store, a file for each."""

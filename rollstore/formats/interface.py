@@ -1,0 +1,129 @@
+"""What a format is. Its reader yields plain data, and leaves skipping, doubles and storing to the driver."""
+
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rollstore.formats.progress import Progress
+from rollstore.read.selection import Selection
+from rollstore.schema.errors import InputError, ranges
+from rollstore.schema.field import EPISODE, Spec
+from rollstore.store import Store
+
+WHOLE = (0, 1)
+_BOOKKEEPING = ("id", "length", "created_at", "source_key", "source")
+
+
+class Candidate(NamedTuple):
+    """A value that gets a column only if the name is free and the store can hold it."""
+
+    column: str
+    value: Any
+    replaces: str | None = None  # the extra that is then not needed
+    axis: str = EPISODE
+
+
+@dataclass
+class Episode:
+    """An episode as a reader gives it. If the store cannot hold a field or an attribute, the record is bad."""
+
+    fields: dict[str, Any]  # arrays, lists, or `Encoded` frames
+    attributes: dict[str, Any]  # the episode is skipped if its `source_key` is already stored
+    extras: dict[str, Any] = field(default_factory=dict)  # all else that the source has, under its own names
+    candidates: list[Candidate] = field(default_factory=list)
+    axes: dict[str, str] = field(default_factory=dict)  # for new fields, unless the user has declared them
+    dimension_names: dict[str, Sequence[str] | None] = field(default_factory=dict)
+
+    def metadata(self, leftovers: dict[str, Any], progress: Progress) -> dict[str, Any] | None:
+        """The attribute `metadata`, given the extras that got no column."""
+        for name in leftovers:
+            progress.note(f"episode kept {name!r} in metadata")
+        return leftovers or None
+
+
+class Record(NamedTuple):
+    """A part of a source that is stored or skipped as a whole. It is loaded before the next one is asked for."""
+
+    place: str  # for messages, such as a file and a line
+    load: Callable[[], list[Episode]]  # raises `InputError` if the record is bad
+    done: float  # the fraction of the source that is read after it
+    source_key: str | None = None  # if it is known without loading, a stored episode is not loaded
+
+
+Records = Generator[Record, None, None]
+
+
+@dataclass
+class Source:
+    """An opened source. An error from `records` itself ends the import, even with `skip_bad`."""
+
+    records: Records
+    facts: dict[str, Any] = field(default_factory=dict)
+    specs: Sequence[Spec] = ()  # columns whose types are known, and so are not inferred from their values
+    finish: Callable[[], None] = lambda: None  # called once the records of all shards are committed
+
+
+@dataclass(frozen=True)
+class Request:
+    """What an import asks of a reader."""
+
+    target: Store
+    progress: Progress
+    only: Collection[int] | None = None  # the source's numbers of the episodes to take
+    skip_bad: bool = False
+    shard: tuple[int, int] = WHOLE  # this process's number, and how many share the import
+
+    def is_mine(self, number: int) -> bool:
+        return number % self.shard[1] == self.shard[0]
+
+    def asked_for(self, numbers: Iterable[int], source: object) -> list[int]:
+        """Those of a source's episode numbers that any shard takes, ascending."""
+        found = sorted(numbers)
+        if self.only is not None and (unknown := sorted(set(self.only).difference(found))):
+            raise InputError(f"{source} has no episode {ranges(unknown)}; it has {ranges(found) or 'none'}")
+        return [number for number in found if self.only is None or number in self.only]
+
+    def chosen(self, numbers: Iterable[int], source: object) -> list[int]:
+        """Those that this shard takes."""
+        return list(filter(self.is_mine, self.asked_for(numbers, source)))
+
+
+@dataclass(frozen=True)
+class Export:
+    """What an export asks of a writer. `out` is a scratch path, which is renamed if the writer returns."""
+
+    selection: Selection
+    out: Path
+    progress: Progress
+    fps: float | None
+
+    @property
+    def specs(self) -> dict[str, Spec]:
+        """The columns that some selected episode has."""
+        return {name: column.spec for name, column in self.selection.columns.items()}
+
+    def positions(self, order: Iterable[int] | None = None) -> Iterator[int]:
+        """The episodes to write. Each is counted when the next is asked for."""
+        for position in range(len(self.selection)) if order is None else order:
+            yield position
+            self.progress.episodes += 1
+            self.progress.steps += int(self.selection.lengths[position])
+            self.progress.report(self.progress.episodes / len(self.selection))
+
+    def leave_out(self, written: Collection[str]) -> None:
+        """Note each column that holds something and is not written."""
+        for name, column in self.selection.columns.items():
+            if name not in written and name not in _BOOKKEEPING:
+                held = self.selection.scalars(name) if name in ("terminated", "truncated") else column.counts >= 0
+                self.progress.note(f"episode has {name!r}, which this format cannot hold", held.sum())
+
+
+class Format(NamedTuple):
+    """`detect` may raise `InputError` to say what is wrong with a path that no later format could read."""
+
+    name: str
+    detect: Callable[[Path], bool] | None = None
+    read: Callable[[Path, Request], Source] | None = None
+    write: Callable[[Export], None] | None = None
+    is_numbered: bool = False  # whether its episodes have numbers, for `only`

@@ -1,0 +1,47 @@
+"""What the JSONL formats share: telling them apart, and a record for each line."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rollstore.formats.files import Line, lines
+from rollstore.formats.frames import digest
+from rollstore.formats.interface import Episode, Record, Records, Request
+from rollstore.schema.errors import InputError
+
+
+def kind(path: Path) -> str:
+    """The name of a file's format, by the first of its lines that tells."""
+    problem = None
+    for line in itertools.islice(lines(path, warn=False), 100):
+        try:
+            keys = line.parsed().keys()
+        except InputError as error:
+            problem = problem or f"line {line.number}: {error}"
+            if line.text is None:
+                break
+            continue
+        if "tokens" in keys:
+            return "atropos"
+        if {"input", "output"} <= keys:
+            return "verl"
+        problem = problem or f"line {line.number} has the keys {', '.join(keys):.200}"
+    expected = "Atropos groups (tokens, masks, scores) and no verl dump (input, output)"
+    raise InputError(f"{path} holds no {expected}: {problem or 'it is empty'}")
+
+
+def records(path: Path, request: Request, convert: Callable[[dict[str, Any], str], list[Episode]]) -> Records:
+    """convert: takes a line's object, and a key that follows from the line's text."""
+    size = path.stat().st_size
+    seen: Counter[str] = Counter()  # A line that a file has twice is two records.
+    for line in lines(path):
+        content = digest((line.text or "").encode(errors="surrogateescape"))
+        seen[content] += 1
+
+        def load(line: Line = line, key: str = f"{content}.{seen[content]}") -> list[Episode]:
+            return convert(line.parsed(), key)
+
+        if request.is_mine(int(content, 16)):
+            yield Record(f"{path}, line {line.number}", load, line.position / max(size, line.position))

@@ -1,0 +1,1 @@
+"""LeRobot datasets. LeRobot itself is not needed."""

@@ -1,0 +1,65 @@
+"""Counting what an ingest or an export has done, and stopping it cleanly."""
+
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Summary:
+    """episodes, steps: how many were written. notes: what else happened, and how often."""
+
+    episodes: int = 0
+    steps: int = 0
+    notes: Counter[str] = field(default_factory=Counter)
+
+
+ProgressCallback = Callable[[Summary, float | None], None]
+
+
+class Progress(Summary):
+    """The running summary of a job, and whether the job has been asked to stop."""
+
+    def __init__(self, callback: ProgressCallback | None = None) -> None:
+        super().__init__()
+        self.is_stopped = False
+        self._callback = callback
+        self._next_report = 0.0
+
+    def note(self, text: str, count: int = 1) -> None:
+        if count:
+            self.notes[text] += int(count)
+
+    def report(self, done: float, now: bool = False) -> None:
+        """Tell the user's callback which fraction is done, at most ten times a second."""
+        if self._callback and (now or time.monotonic() > self._next_report):
+            self._next_report = time.monotonic() + 0.1
+            self._callback(self.summary(), done)
+
+    def summary(self) -> Summary:
+        return Summary(self.episodes, self.steps, self.notes)
+
+    @contextmanager
+    def stopped_by_signals(self) -> Iterator[None]:
+        """Have Ctrl-C or SIGTERM set `is_stopped`, and raise `KeyboardInterrupt` once the block has wound down."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def handle(*_: object) -> None:
+            if self.is_stopped:  # A second signal interrupts at once.
+                raise KeyboardInterrupt
+            self.is_stopped = True
+
+        before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+        if self.is_stopped:
+            raise KeyboardInterrupt

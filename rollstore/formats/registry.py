@@ -1,0 +1,58 @@
+"""The list of formats, and telling a source's format from its content."""
+
+from functools import partial
+from pathlib import Path
+
+from rollstore.formats import atropos, dumps, parquet, store
+from rollstore.formats.driver import Reader
+from rollstore.formats.files import in_order
+from rollstore.formats.interface import Format
+from rollstore.formats.lerobot import reader as lerobot_reader
+from rollstore.formats.lerobot import writer as lerobot_writer
+from rollstore.formats.minari import reader as minari_reader
+from rollstore.formats.minari import writer as minari_writer
+from rollstore.schema.errors import InputError
+from rollstore.storage.database import MARKER
+from rollstore.store import Store
+
+# The first that detects a path reads it.
+FORMATS = (
+    Format("lerobot", lerobot_reader.detect, lerobot_reader.read, lerobot_writer.write, is_numbered=True),
+    Format("minari", minari_reader.detect, minari_reader.read, minari_writer.write, is_numbered=True),
+    Format("trl", dumps.detect_trl, dumps.read_trl),
+    Format("atropos", atropos.detect, atropos.read, atropos.write),
+    Format("verl", dumps.detect_verl, dumps.read_verl),
+    Format("parquet", write=parquet.write),
+    Format("rollstore", store.detect, store.read, store.write, is_numbered=True),
+)
+
+
+def readers_for(source: Path | Store, needs_numbers: bool) -> list[Reader]:
+    """One reader, or one for each file of a folder of logs."""
+    if isinstance(source, Store):
+        return [partial(store.read_store, source)]
+    readers: list[Reader] = []
+    for path in [source] if _format_of(source) else _logs(source):
+        found = _format_of(path)
+        if not found or not found.read:
+            raise InputError(f"{path} is in no format that can be imported")
+        if needs_numbers and not found.is_numbered:
+            raise InputError("--only picks episodes of LeRobot and Minari datasets and of stores; this source has none")
+        readers.append(partial(found.read, path))
+    return readers
+
+
+def _format_of(path: Path) -> Format | None:
+    return next((each for each in FORMATS if each.detect and each.detect(path)), None)
+
+
+def _logs(folder: Path) -> list[Path]:
+    """A folder's JSONL files, and then its Parquet files."""
+    found = [path for path in folder.glob("[!.]*") if path.name.lower().endswith((".jsonl", ".jsonl.gz", ".parquet"))]
+    if not found:
+        raise InputError(
+            f"{folder} is no LeRobot dataset (meta/info.json), Minari dataset (data/metadata.json) or store "
+            f"({MARKER}), and holds no JSONL or Parquet files"
+        )
+    filled = in_order(path for path in found if path.stat().st_size or len(found) == 1)
+    return sorted(filled, key=lambda path: path.suffix.lower() == ".parquet")

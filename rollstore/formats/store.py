@@ -1,0 +1,137 @@
+"""Another store, whose episodes are copied with their frames as they are and their annotations apart."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rollstore.formats.driver import run_import
+from rollstore.formats.frames import Encoded, group_id
+from rollstore.formats.interface import WHOLE, Episode, Export, Record, Records, Request, Source
+from rollstore.read import groups
+from rollstore.read.frames import FrameColumn
+from rollstore.read.loading import load
+from rollstore.read.selection import Selection, plain
+from rollstore.schema.errors import InputError
+from rollstore.schema.field import BUILTIN, EPISODE, TEXT
+from rollstore.schema.layout import spans
+from rollstore.storage import annotations
+from rollstore.storage.database import MARKER, Database
+from rollstore.storage.rows import Index
+from rollstore.storage.version import Version
+from rollstore.store import Store, database_of, open
+from rollstore.write.sink import Sink
+
+
+def detect(path: Path) -> bool:
+    return (path / MARKER).is_file() and bool(open(path))  # Opening raises if the store is damaged or too new.
+
+
+def read(path: Path, request: Request) -> Source:
+    return read_store(open(path), request)
+
+
+def read_store(store: Store, request: Request) -> Source:
+    if store.path == request.target.path:
+        raise InputError(f"{store.path} cannot be merged into itself")
+    return _read_version(database_of(store).version(), request)
+
+
+def write(export: Export) -> None:
+    """Copy from the version that the selection was made of, whatever has happened to its store since."""
+    origin, target = export.selection.origin, open(export.out, create=True)
+    version = Database(origin.folder).version(origin.versions)
+    request = Request(target, export.progress, only=set(export.selection.ids.tolist()))
+    with export.progress.stopped_by_signals():
+        run_import([partial(_read_version, version)], request, Sink(database_of(target)))
+
+
+def _read_version(version: Version, request: Request) -> Source:
+    ids = request.asked_for(version.episodes.index.ids.tolist(), version.origin.folder.uri)
+    index, recorded = version.find(np.array(ids, np.int64)), version.recorded()
+    if request.shard != WHOLE:
+        index = _shard(recorded, index, *request.shard)
+    selection = load(recorded, index)
+    keys = _keys(selection)
+    specs = [column.spec for name, column in selection.columns.items() if name not in BUILTIN]
+    finish = partial(_copy_annotations, version, index, keys, request.target)
+    return Source(_records(selection, keys, request), version.facts, specs, finish)
+
+
+def _records(selection: Selection, keys: list[str], request: Request) -> Records:
+    """A numbered group gets another number if the target already uses its own. Named groups are meant to meet."""
+    target = database_of(request.target).version()
+    is_text = target.specs["group_id"].codec == TEXT
+    stored = _by_key(target, "group_id")
+    taken = set(target.read(target.episodes.index, ["group_id"])["group_id"].unique().to_pylist())
+    new_groups: dict[int | str, int | str] = {}
+    for position, key in enumerate(keys):  # An interrupted merge must go on with the groups that it began.
+        if key in stored and (group := _value(selection, "group_id", position)) is not None:
+            new_groups.setdefault(group, stored[key])
+
+    def episode(position: int, key: str) -> list[Episode]:
+        values = {name: _value(selection, name, position) for name in selection.columns if name not in ("id", "length")}
+        group = values.get("group_id")
+        if isinstance(group, int) and group not in new_groups and (group in taken or is_text):
+            new_groups[group] = group_id(key)
+            request.progress.note("group got a new group_id, since its own was taken")
+        values |= {"source_key": key, "group_id": None if group is None else new_groups.get(group, group)}
+        fields = {name: values.pop(name) for name in list(values) if _is_field(selection, name)}
+        return [Episode(fields, values)]
+
+    for position, key in enumerate(keys):
+        place = f"{selection.origin.folder.uri}, episode {selection.ids[position]}"
+        yield Record(place, partial(episode, position, key), (position + 1) / len(keys), key)
+
+
+def _by_key(version: Version, name: str) -> dict[str, Any]:
+    """An attribute of every episode that has a `source_key`."""
+    columns = version.read(version.episodes.index, ["source_key", name])
+    return dict(zip(columns["source_key"].to_pylist(), columns[name].to_pylist(), strict=True))
+
+
+def _shard(version: Version, index: Index, part: int, parts: int) -> Index:
+    """Shards take whole groups, since one may be renumbered. Of episodes that share a key, only the first counts."""
+    selection = load(version, index, ["group_id", "source_key", "created_at"])
+    firsts = np.sort(np.unique(np.array(_keys(selection), object), return_index=True)[1])
+    lots = groups.lots(index.ids, selection.column("group_id"), 0)[firsts]
+    return index.take(firsts[(lots * parts).astype(int) == part])
+
+
+def _is_field(selection: Selection, name: str) -> bool:
+    return selection.specs[name].axis != EPISODE or selection.specs[name].is_image
+
+
+def _keys(selection: Selection) -> list[str]:
+    moments = selection.scalars("created_at").view(np.int64).tolist()
+    return [
+        _value(selection, "source_key", position) or f"rollstore:{episode}:{moment}"
+        for position, (episode, moment) in enumerate(zip(selection.ids.tolist(), moments, strict=True))
+    ]
+
+
+def _value(selection: Selection, name: str, position: int) -> Any:
+    column = selection.columns.get(name)
+    if column is None or (count := int(column.counts[position])) < 0:
+        return None
+    if isinstance(column, FrameColumn):
+        return Encoded(column.spec.codec, column.spec.shape, partial(column.parts, position))
+    entries = column.run(position, 0, count)
+    column.check()
+    if name in BUILTIN or entries.dtype == object:
+        return plain(column.spec, entries)
+    return entries[0] if column.spec.axis == EPISODE else entries
+
+
+def _copy_annotations(version: Version, index: Index, keys: list[str], target: Store) -> None:
+    """keys: the `source_key` of each episode of `index`. What the target has already annotated stays."""
+    copies = _by_key(database_of(target).version(), "id") if version.annotations else {}
+    ids = np.array([copies.get(key, -1) for key in keys], np.int64)
+    for name, rows in version.annotations.items():
+        theirs = annotations.stored(database_of(target), name)
+        wanted = (ids >= 0) & (rows.lookup(index.ids) >= 0) & (theirs.lookup(ids) < 0 if theirs else True)
+        selection = load(version, index.take(wanted), [name])
+        for span in spans(selection.lengths + 64, 1 << 20):
+            values = {new: _value(selection, name, at) for at, new in enumerate(ids[wanted][span].tolist(), span.start)}
+            target.annotate(name, values, axis=rows.specs[name].axis)
