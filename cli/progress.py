@@ -1,27 +1,36 @@
 """A progress bar on standard error."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Protocol
 
 import typer
 
 from rollstore_cli.output import counted, printable, say
 
 
-def totals(summary: Any) -> str:
+class Summary(Protocol):
+    """What `rollstore.ingest` and `rollstore.export` return."""
+
+    episodes: int
+    steps: int
+    notes: Counter[str]
+
+
+def totals(summary: Summary) -> str:
     return f"{counted(summary.episodes, 'episode')}, {counted(summary.steps, 'step')}"
 
 
-def print_summary(headline: str, summary: Any) -> None:
+def print_summary(headline: str, summary: Summary) -> None:
     print(printable(headline))
     for note, count in summary.notes.items():
         print(printable(f"  {count:,} x {note}"))
 
 
 @contextmanager
-def progress_bar(interrupted: str) -> Iterator[Callable[[Any, float | None], None]]:
+def progress_bar(interrupted: str) -> Iterator[Callable[[Summary, float | None], None]]:
     """Yields the `progress` argument. After Ctrl-C it says `interrupted`, filled in with the totals."""
     from rich import console, progress
 
@@ -31,7 +40,7 @@ def progress_bar(interrupted: str) -> Iterator[Callable[[Any, float | None], Non
     )
     task = bar.add_task("starting", total=None)
 
-    def show(summary: Any, fraction: float | None) -> None:
+    def show(summary: Summary, fraction: float | None) -> None:
         bar.update(task, description=totals(summary), completed=fraction or 0, total=None if fraction is None else 1)
 
     try:

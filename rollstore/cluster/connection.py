@@ -31,7 +31,12 @@ def cpus(ray: ModuleType) -> int:
 
 
 def start_local(ray: ModuleType) -> None:
-    """Ray starts its dashboard's process even when told not to, and that asks the clouds' metadata services."""
+    """Start Ray on loopback alone, and keep it from asking the clouds' metadata services who hosts this machine.
+
+    Ray has no option for either. It reads the loopback variable only when it is imported, which the user may have
+    done already. And it starts the dashboard's process, which does the asking, even with the dashboard and the
+    usage statistics turned off.
+    """
     from ray._private import node, ray_constants
 
     os.environ.update(LOCAL_VARIABLES)  # for good, since Ray Data looks at them whenever it runs

@@ -11,8 +11,17 @@ from rollstore.schema.errors import InputError, ranges
 from rollstore.schema.field import EPISODE, Spec
 from rollstore.store import Store
 
-WHOLE = (0, 1)
 _BOOKKEEPING = ("id", "length", "created_at", "source_key", "source")
+
+
+class Shard(NamedTuple):
+    """One of the parts into which an import is split for workers."""
+
+    number: int
+    total: int
+
+
+WHOLE = Shard(0, 1)
 
 
 class Candidate(NamedTuple):
@@ -72,10 +81,10 @@ class Request:
     progress: Progress
     only: Collection[int] | None = None  # the source's numbers of the episodes to take
     skip_bad: bool = False
-    shard: tuple[int, int] = WHOLE  # this process's number, and how many share the import
+    shard: Shard = WHOLE
 
     def is_mine(self, number: int) -> bool:
-        return number % self.shard[1] == self.shard[0]
+        return number % self.shard.total == self.shard.number
 
     def asked_for(self, numbers: Iterable[int], source: object) -> list[int]:
         """Those of a source's episode numbers that any shard takes, ascending."""

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from rollstore import codecs
-from rollstore.envs.play import Play, play_into
+from rollstore.envs.play import Collector
 from rollstore.formats.progress import Progress, ProgressCallback, Summary
-from rollstore.jobs.importing import Import
-from rollstore.jobs.ray import ingest_on_ray
+from rollstore.jobs.scheduler import ingest_on_workers
+from rollstore.jobs.tasks import Block, Import, collect
 from rollstore.schema.errors import InputError, one_of, require, whole_number
 from rollstore.schema.field import Field
 from rollstore.storage.backends.bucket import is_url
@@ -43,39 +43,43 @@ def ingest(
     workers: how many processes play; by default one, or with `ray` one for each of the cluster's CPUs.
     ray: a Ray cluster's address, or True for the one that is connected or else a new local one.
     """
-    tally, fields = Progress(progress), declarations(fields)
+    fields = declarations(fields)
     if codec is not None:
         codecs.codec(one_of("codec", codec, ("lossless", "jpeg", "video")))
     options = {"episodes": episodes, "steps": steps, "seed": seed, "policy": policy, "pixels": pixels, "infos": infos}
     workers = None if workers is None else whole_number("workers", workers, 1)
-    job: Play | Import
+    job: Collector | Import
     if (found := _stored(source)) is None:
         _refuse({"only": only, "skip_bad": skip_bad}, "imports, and this is no path")
-        job = Play.checked(str(source), **options, codec=codec, fields=fields)  # type: ignore[arg-type]
+        job = Collector.checked(str(source), **options, codec=codec, fields=fields)  # type: ignore[arg-type]
     else:
         _refuse(options, "environments; an import takes --only")
         _refuse({"workers": workers not in (None, 1) and not ray}, "environments, and for imports with --ray")
         if isinstance(only, str) or not isinstance(only, Iterable | None):
             raise InputError(f"only takes a list of episode numbers, got {only!r}")
         numbers = None if only is None else {whole_number("only", number, 0) for number in only}
-        job = Import(
-            found if isinstance(found, Store) or not ray else found.absolute(), numbers, skip_bad, codec, fields
-        )
+        job = Import(found.absolute() if ray and isinstance(found, Path) else found, numbers, skip_bad, codec, fields)
         job.readers()  # An unknown format is refused before a store is made.
     if ray:
         require("ray", "ray")
+    counted = Progress(progress)
     try:
         target = store if isinstance(store, Store) else open(store, create=True)
-        if ray:
-            ingest_on_ray(target, job, ray, workers, tally)
-        elif isinstance(job, Play):
-            play_into(target, job, workers or 1, tally)
+        if ray or workers not in (None, 1):
+            ingest_on_workers(target, job, workers, ray, counted)
         else:
-            with tally.stopped_by_signals():
-                job.run(target, tally)
+            _ingest_here(target, job, counted)
     finally:
-        tally.report(1, now=True)
-    return tally.summary()
+        counted.report(1, now=True)
+    return counted.summary()
+
+
+def _ingest_here(target: Store, job: Collector | Import, progress: Progress) -> None:
+    with progress.stopped_by_signals():
+        if isinstance(job, Collector):
+            collect(job, target, progress, Block(0, job.episodes, job.steps), lambda: progress.is_stopped)
+        else:
+            job.run(target, progress)
 
 
 def _stored(source: Store | str | os.PathLike[str]) -> Path | Store | None:

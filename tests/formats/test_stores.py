@@ -8,8 +8,9 @@ import pytest
 from PIL import Image
 
 import rollstore as rs
+from rollstore.formats.interface import Shard
 from rollstore.formats.progress import Progress
-from rollstore.jobs.importing import Import
+from rollstore.jobs.tasks import Import
 from tests.support import assert_holds, cli, fill, picture, ramp_frames, random_store
 
 
@@ -77,5 +78,19 @@ def test_shares_of_a_merge_add_up_to_the_whole_even_if_keys_repeat(store, tmp_pa
         writer.close()
     targets = [rs.open(tmp_path / str(part), create=True) for part in range(3)]
     for part, target in enumerate(targets):
-        Import(store).run(target, Progress(), (part, 3))
+        Import(store).run(target, Progress(), Shard(part, 3))
     assert len(store) == 20 and sorted(each["action"][0] for t in targets for each in t.select()) == list(range(10))
+
+
+def test_an_export_copies_the_version_of_its_snapshot(store, tmp_path):
+    fill(store, [1, 2], task="recorded")
+    store.annotate("task", {0: "before"})
+    snapshot = store.select()
+    store.annotate("task", {0: "after", 1: "after"})
+    store.annotate("later", {0: 1})
+    store.delete("id = 1")
+    store.compact()
+    rs.export(snapshot, tmp_path / "out", "rollstore")
+    copied = rs.open(tmp_path / "out")
+    assert [(each["task"], "later" in each) for each in copied.select()] == [("before", False), ("recorded", False)]
+    assert copied.table().to_arrow()["task"].to_pylist() == ["recorded", "recorded"]
