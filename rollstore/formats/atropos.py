@@ -21,7 +21,6 @@ from rollstore.codecs import encoded
 from rollstore.formats import jsonl
 from rollstore.formats.frames import group_id
 from rollstore.formats.interface import Candidate, Episode, Export, Request, Source
-from rollstore.formats.progress import Progress
 from rollstore.read import groups
 from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError
@@ -136,10 +135,9 @@ class _Rollout(Episode):
 
     shared: dict[str, Any] = field(default_factory=dict)  # the group's other keys
     layout: dict[str, Any] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
 
-    def metadata(self, leftovers: dict[str, Any], progress: Progress) -> dict[str, Any]:
-        progress.notes.update(self.notes + _kept("rollout", leftovers, ["images"]))
+    def metadata(self, leftovers: dict[str, Any]) -> dict[str, Any]:
+        self.notes += _kept("rollout", leftovers, ["images"])
         metadata, layout = self.shared | leftovers, self.layout | {"own": list(leftovers)}
         if LAYOUT in metadata:
             layout["shadowed"] = metadata[LAYOUT]

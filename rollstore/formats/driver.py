@@ -59,6 +59,7 @@ def add_episodes(sink: Sink, episodes: Sequence[Episode], progress: Progress) ->
     fresh = [each for each in episodes if not _is_stored(sink, each.attributes.get("source_key"), progress)]
     builders = [_build(sink, episode, progress) for episode in fresh]
     ids = sink.submit(builders)
+    progress.notes.update(note for episode in fresh for note in episode.notes)
     progress.episodes += len(builders)
     progress.steps += sum(builder.length for builder in builders)
     return dict(zip(ids, builders, strict=True))
@@ -80,7 +81,7 @@ def _build(sink: Sink, episode: Episode, progress: Progress) -> EpisodeBuilder:
     builder.set({name: _entries(sink, name, value, progress) for name, value in episode.fields.items()}, attributes)
     replaced = {each.replaces for each in episode.candidates if _try_column(sink, builder, each, progress)}
     leftovers = {name: value for name, value in episode.extras.items() if name not in replaced}
-    builder.set({}, {"metadata": episode.metadata(leftovers, progress)})
+    builder.set({}, {"metadata": episode.metadata(leftovers)})
     return builder
 
 

@@ -31,7 +31,7 @@ def read_verl(path: Path, request: Request) -> Source:
             with suppress(KeyError, TypeError, ValueError, OverflowError):
                 if (number := float(row[name])) == kind(number):
                     row[name] = kind(number)
-        return _episode(path, request, row, ("input", "output"), row.get("score"), f"verl:{key}")
+        return _episode(path, row, ("input", "output"), row.get("score"), f"verl:{key}")
 
     return Source(jsonl.records(path, request, convert))
 
@@ -65,7 +65,7 @@ def _trl_records(path: Path, request: Request) -> Records:
                 key = f"trl:{content}.{seen[content]}"
                 scores = [row[name] for name in rewards if row[name] is not None and not math.isnan(row[name])]
                 score = sum(scores) if scores else None
-                load = partial(_episode, path, request, row, ("prompt", "completion"), score, key)
+                load = partial(_episode, path, row, ("prompt", "completion"), score, key)
                 yield Record(f"{path}, row {number}", load, (number + 1) / file.metadata.num_rows, key)
 
 
@@ -73,9 +73,7 @@ def _as_text(value: Any) -> str:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
-def _episode(
-    path: Path, request: Request, row: dict[str, Any], texts: tuple[str, str], score: Any, key: str
-) -> list[Episode]:
+def _episode(path: Path, row: dict[str, Any], texts: tuple[str, str], score: Any, key: str) -> list[Episode]:
     attributes: dict[str, Any] = {}
     for name in texts:
         if row.get(name) is None:
@@ -86,7 +84,7 @@ def _episode(
     if type(score) is float and math.isfinite(score):
         episode.attributes["total_reward"] = score
     else:
-        request.progress.note("episode has no finite score, so its total_reward is NULL")
+        episode.notes.append("episode has no finite score, so its total_reward is NULL")
     episode.extras = {name: value for name, value in row.items() if name not in texts and value is not None}
     for name, value in episode.extras.items():
         if type(value) is int and name != "step" and abs(value) < 2**53:

@@ -116,6 +116,15 @@ def reading(what: object) -> Iterator[None]:
         raise InputError(f"cannot read {what}: {error}") from None
 
 
+@contextmanager
+def blaming(place: object) -> Iterator[None]:
+    """Put a place in front of the message of an `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
 def inside(root: Path, name: str | Path) -> Path:
     """A dataset's file. Links are followed within the folder, and to the blobs of a Hugging Face cache."""
     root, path = root.resolve(), root / name

@@ -43,11 +43,11 @@ class Episode:
     candidates: list[Candidate] = field(default_factory=list)
     axes: dict[str, str] = field(default_factory=dict)  # for new fields, unless the user has declared them
     dimension_names: dict[str, Sequence[str] | None] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # for the summary, if the episode is stored
 
-    def metadata(self, leftovers: dict[str, Any], progress: Progress) -> dict[str, Any] | None:
+    def metadata(self, leftovers: dict[str, Any]) -> dict[str, Any] | None:
         """The attribute `metadata`, given the extras that got no column."""
-        for name in leftovers:
-            progress.note(f"episode kept {name!r} in metadata")
+        self.notes += [f"episode kept {name!r} in metadata" for name in leftovers]
         return leftovers or None
 
 

@@ -34,31 +34,28 @@ def _entries(export: Export, spec: Spec, position: int) -> pa.Array:
 def write(export: Export) -> None:
     selection = export.selection
     specs = [spec for name, spec in export.specs.items() if name != "id"]
-    finals = [
-        s.name for s in specs if s.axis == OBSERVATION and (selection.columns[s.name].counts > selection.lengths).any()
-    ]
+    observations = [spec.name for spec in specs if spec.axis == OBSERVATION]
+    finals = [name for name in observations if (selection.columns[name].counts > selection.lengths).any()]
     export.progress.note("episode has no steps, so it is one row whose step is NULL", (selection.lengths == 0).sum())
     writer, pending = None, []
     for position in export.positions():
         length = int(selection.lengths[position])
         steps = np.arange(max(length, 1))
-        columns = {
-            "episode_id": pa.array(steps * 0 + selection.ids[position]),
-            "step": pa.array(steps, mask=steps >= length),
-        }
+        columns = {"episode_id": pa.array(np.full_like(steps, selection.ids[position]))}
+        columns["step"] = pa.array(steps, mask=steps >= length)
         for spec in specs:
             entries = _entries(export, spec, position)
             if spec.is_timed:
                 rows, absent = steps, steps >= min(len(entries), length)
             elif spec.axis == EPISODE:
-                rows, absent = steps * 0, steps * 0 >= len(entries)
-            else:  # a prompt, say: whole, in the episode's first row
+                rows, absent = np.zeros_like(steps), np.full(len(steps), not len(entries))
+            else:  # A field on another axis, such as a prompt, goes whole into the episode's first row.
                 entries = pa.LargeListArray.from_arrays([0, len(entries)], entries)
                 rows, absent = steps, (steps > 0) | (selection.columns[spec.name].counts[position] < 0)
             columns[spec.name] = entries.take(pa.array(rows, mask=absent))
             if spec.name in finals:
                 is_last = (steps == steps[-1]) & (len(entries) > length)
-                columns[f"final_{spec.name}"] = entries.take(pa.array(steps * 0 + length, mask=~is_last))
+                columns[f"final_{spec.name}"] = entries.take(pa.array(np.full_like(steps, length), mask=~is_last))
         pending.append(pa.table(columns))
         writer = writer or pq.ParquetWriter(export.out, pending[0].schema, compression="zstd")
         if position == len(selection) - 1 or len(pending) >= 1024 or (len(pending) * pending[-1].nbytes > _GROUP_BYTES):

@@ -23,17 +23,18 @@ FORMATS = (
     Format("atropos", atropos.detect, atropos.read, atropos.write),
     Format("verl", dumps.detect_verl, dumps.read_verl),
     Format("parquet", write=parquet.write),
-    Format("rollstore", store.detect, store.read, store.write, is_numbered=True),
+    Format("rollstore", write=store.write),  # It is read as a `Store`, since it need not be a local path.
 )
 
 
 def readers_for(source: Path | Store, needs_numbers: bool) -> list[Reader]:
     """One reader, or one for each file of a folder of logs."""
     if isinstance(source, Store):
-        return [partial(store.read_store, source)]
+        return [partial(store.read, source)]
+    found = _format_of(source)
+    formats = {source: found} if found else {path: _format_of(path) for path in _logs(source)}
     readers: list[Reader] = []
-    for path in [source] if _format_of(source) else _logs(source):
-        found = _format_of(path)
+    for path, found in formats.items():
         if not found or not found.read:
             raise InputError(f"{path} is in no format that can be imported")
         if needs_numbers and not found.is_numbered:

@@ -1,7 +1,6 @@
 """Another store, whose episodes are copied with their frames as they are and their annotations apart."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,22 +16,14 @@ from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, TEXT
 from rollstore.schema.layout import spans
 from rollstore.storage import annotations
-from rollstore.storage.database import MARKER, Database
+from rollstore.storage.database import Database
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
 from rollstore.store import Store, database_of, open
 from rollstore.write.sink import Sink
 
 
-def detect(path: Path) -> bool:
-    return (path / MARKER).is_file() and bool(open(path))  # Opening raises if the store is damaged or too new.
-
-
-def read(path: Path, request: Request) -> Source:
-    return read_store(open(path), request)
-
-
-def read_store(store: Store, request: Request) -> Source:
+def read(store: Store, request: Request) -> Source:
     if store.path == request.target.path:
         raise InputError(f"{store.path} cannot be merged into itself")
     return _read_version(database_of(store).version(), request)

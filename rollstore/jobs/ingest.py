@@ -13,6 +13,7 @@ from rollstore.jobs.tasks import Block, Import, collect
 from rollstore.schema.errors import InputError, one_of, require, whole_number
 from rollstore.schema.field import Field
 from rollstore.storage.backends.bucket import is_url
+from rollstore.storage.database import MARKER
 from rollstore.store import Store, open
 from rollstore.write.catalog import declarations
 
@@ -95,7 +96,7 @@ def _stored(source: Store | str | os.PathLike[str]) -> Path | Store | None:
         return open(source)
     path = Path(source).expanduser()
     if os.path.exists(path) and str(source):
-        return path
+        return open(path) if (path / MARKER).is_file() else path
     is_id = isinstance(source, str) and source.count("/") <= 1 and not source.startswith(("/", ".", "~"))
     if not is_id or path.suffix in (".jsonl", ".gz", ".parquet", ".hdf5", ".json"):
         raise InputError(f"there is no file or folder {source}")

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollstore.formats.files import in_order, inside, lines, read_json, reading
+from rollstore.formats.files import blaming, in_order, inside, lines, read_json, reading
 from rollstore.schema.errors import InputError, number, whole_number
 
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::0?(\d{1,2})d)?\}")
@@ -50,15 +50,12 @@ class Metadata:
         for path in paths:
             if path.suffix == ".parquet":
                 with reading(path), pq.ParquetFile(path) as file:
-                    yield from file.read(
-                        [name for name in file.schema_arrow.names if not name.startswith("stats/")]
-                    ).to_pylist()
+                    names = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
+                    yield from file.read(names).to_pylist()
                 continue
             for line in lines(path):
-                try:
+                with blaming(f"{path}, line {line.number}"):
                     yield line.parsed()
-                except InputError as error:
-                    raise InputError(f"{path}, line {line.number}: {error}") from None
 
     def _path(self, template: str, episode: int, prefix: str, **values: Any) -> Path:
         """Templates are filled in by hand, since `str.format` would let them reach into objects."""
@@ -138,9 +135,8 @@ class Metadata:
             keys = [(path, at) for at in range(first, last + 1)]
             self._groups = {key: self._groups[key] for key in keys if key in self._groups}
             self._groups |= {key: file.read_row_group(key[1]) for key in keys if key not in self._groups}
-            table = pa.concat_tables([self._groups[key] for key in keys]).slice(
-                rows[0] - edges[first], rows[-1] - rows[0] + 1
-            )
+            table = pa.concat_tables([self._groups[key] for key in keys])
+            table = table.slice(rows[0] - edges[first], rows[-1] - rows[0] + 1)
             return table if len(table) == len(rows) else table.take(rows - rows[0])
 
 
@@ -151,9 +147,5 @@ def dimension_names(feature: Mapping[str, Any]) -> list[str] | None:
         given = list(given.values())
     if isinstance(given, list) and len(given) == 1 and isinstance(given[0], list):
         given = given[0]
-    fits = (
-        isinstance(given, list)
-        and all(isinstance(name, str) for name in given)
-        and [len(given)] == feature.get("shape")
-    )
-    return given if fits else None
+    is_text = isinstance(given, list) and all(isinstance(name, str) for name in given)
+    return given if is_text and [len(given or ())] == feature.get("shape") else None

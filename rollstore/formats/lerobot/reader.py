@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from rollstore import codecs
 from rollstore.formats.arrow import entries
-from rollstore.formats.files import inside, reading
+from rollstore.formats.files import blaming, inside, reading
 from rollstore.formats.frames import Encoded, Part, digest, from_files
 from rollstore.formats.interface import Candidate, Episode, Record, Records, Request, Source
 from rollstore.formats.lerobot.metadata import Metadata, dimension_names
@@ -69,7 +69,7 @@ class _Videos:
     def frames(self, episode: int, camera: str, count: int) -> Encoded:
         video, meta = codecs.codec("video"), self._meta
         path, first = meta.video_path(episode, camera), meta.first_frame(episode, camera)
-        try:
+        with blaming(path.relative_to(meta.root)):
             if self._last.get(camera, (None,))[0] != path:
                 with path.open("rb") as file:
                     self._last[camera] = path, video.mp4.listing(file)
@@ -81,8 +81,6 @@ class _Videos:
                     f"the episode needs frames {first} to {first + count - 1} at {meta.fps:g} fps, "
                     f"but it has {len(shown)} frames in {listing.seconds[-1]:.2f} seconds"
                 )
-        except InputError as error:
-            raise InputError(f"{path.relative_to(meta.root)}: {error}") from None
 
         def parts() -> Iterator[Part]:
             with reading(path), path.open("rb") as file:
@@ -125,7 +123,7 @@ def _episode(meta: Metadata, videos: _Videos, episode: int) -> list[Episode]:
         if feature in _COUNTERS:
             continue
         name, described = _name(feature, meta.features), meta.features.get(feature, {})
-        try:
+        with blaming(f"field {feature!r}"):
             with reading("its values"):
                 if feature in meta.cameras:
                     fields[name] = videos.frames(episode, feature, len(table))
@@ -135,8 +133,6 @@ def _episode(meta: Metadata, videos: _Videos, episode: int) -> list[Episode]:
                     fields[name] = _values(meta, table[feature], described)
             if isinstance(fields[name], np.ndarray):
                 labels[name] = dimension_names(described)
-        except InputError as error:
-            raise InputError(f"field {feature!r}: {error}") from None
     key = f"lerobot:{digest(*fields, *fields.values(), tasks)}:{episode}"
     if len(set(tasks)) > 1:
         fields["step_task"] = tasks

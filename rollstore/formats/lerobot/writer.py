@@ -30,7 +30,7 @@ _SAMPLED_FRAMES = 200
 _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 # LeRobot reads the tasks with pandas, and expects their text as the index.
 _TASK = {"name": "task", "field_name": "task", "pandas_type": "unicode", "numpy_type": "object", "metadata": None}
-_TASKS_AS_INDEX = {"index_columns": ["task"], "column_indexes": [], "columns": [_TASK]}
+_TASKS_AS_INDEX = {"pandas": json.dumps({"index_columns": ["task"], "column_indexes": [], "columns": [_TASK]})}
 
 
 def _scalar(dtype: str) -> dict[str, Any]:
@@ -178,14 +178,11 @@ def _write_meta(
 ) -> None:
     columns = {name: [row[name] for row in episodes] for name in episodes[0]}
     kinds = {name: pa.uint64() for name, spec in export.specs.items() if spec.dtype == "uint64"}
-    table = pa.table(
-        {name: pa.array(values, kinds.get(name)) for name, values in columns.items() if values != [None] * len(values)}
-    )
+    columns = {name: values for name, values in columns.items() if any(value is not None for value in values)}
+    table = pa.table({name: pa.array(values, kinds.get(name)) for name, values in columns.items()})
     pq.write_table(table, _path(export.out, "meta/episodes/" + DATA_PATH.removeprefix("data/"), 0))
-    listed = pa.table(
-        {"task_index": np.arange(len(tasks)), "task": tasks}, metadata={"pandas": json.dumps(_TASKS_AS_INDEX)}
-    )
-    pq.write_table(listed, export.out / "meta/tasks.parquet")
+    listed = {"task_index": np.arange(len(tasks)), "task": tasks}
+    pq.write_table(pa.table(listed, metadata=_TASKS_AS_INDEX), export.out / "meta/tasks.parquet")
     info = {
         "codebase_version": "v3.0",
         "robot_type": export.selection.facts.get("lerobot", {}).get("robot_type"),
@@ -212,10 +209,8 @@ def _stats(export: Export, spec: Spec, feature: dict[str, Any]) -> dict[str, Any
         steps = np.unique(np.linspace(0, ends[-1] - 1, _SAMPLED_FRAMES).astype(np.int64))
         episodes, column = np.searchsorted(ends, steps, "right"), cast(FrameColumn, export.selection.columns[spec.name])
         steps -= (ends - selection.lengths)[episodes]
-        pictures = (
-            pixels.to_picture(column.run(episode, step, step + 1)[0])
-            for episode, step in zip(episodes, steps, strict=True)
-        )
+        frames = (column.run(episode, step, step + 1)[0] for episode, step in zip(episodes, steps, strict=True))
+        pictures = map(pixels.to_picture, frames)
         values = np.concatenate([each[::4, ::4].reshape(-1, *each.shape[2:] or [1]) for each in pictures]) / 255
         figures = [values.min(0), values.max(0), values.mean(0), values.std(0), *np.quantile(values, levels, 0)]
         shape, count = [-1, 1, 1], len(steps)

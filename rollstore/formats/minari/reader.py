@@ -13,10 +13,9 @@ import pyarrow.parquet as pq
 
 from rollstore.envs.spaces import compacted, leaf_spaces
 from rollstore.formats.arrow import entries
-from rollstore.formats.files import in_order, inside, parse, read_json, reading
+from rollstore.formats.files import blaming, in_order, inside, parse, read_json, reading
 from rollstore.formats.frames import Encoded, digest, from_files
 from rollstore.formats.interface import Candidate, Episode, Record, Records, Request, Source
-from rollstore.formats.progress import Progress
 from rollstore.schema import names
 from rollstore.schema.arrow import one_array
 from rollstore.schema.errors import InputError, require
@@ -111,10 +110,8 @@ def _tables(folder: Path) -> Iterator[tuple[list[int], Callable[[int], Loaded]]]
             for inner, part in zip(field.type, array.flatten(), strict=True):
                 yield from walk(inner, part, [*path, inner.name], rows)
             return
-        try:
+        with blaming(f"field {_name(path)!r}"):
             values = entries(array[:rows])
-        except InputError as error:
-            raise InputError(f"field {_name(path)!r}: {error}") from None
         if (shape := (field.metadata or {}).get(b"shape")) is not None:
             values = values.reshape(len(values), *(int(size) for size in shape.split(b",") if size))
         yield _name(path), values
@@ -176,10 +173,8 @@ def _arranged(given: dict[str, Any], notes: Mapping[str, Any], spaces: Mapping[s
         if _is_info(name) and not (is_sequence and len(values) in (steps, *counts)):
             rest[name] = values
         elif files := _frames(values, space):
-            try:
+            with blaming(f"field {name!r}"):
                 fields[name] = from_files(files)
-            except InputError as error:
-                raise InputError(f"field {name!r}: {error}") from None
         elif isinstance(values, np.ndarray) and "shape" in space:
             fields[name] = values.reshape(len(values), *space["shape"])
         else:
@@ -188,13 +183,13 @@ def _arranged(given: dict[str, Any], notes: Mapping[str, Any], spaces: Mapping[s
 
 
 class _Episode(Episode):
-    def metadata(self, leftovers: dict[str, Any], progress: Progress) -> dict[str, Any] | None:
+    def metadata(self, leftovers: dict[str, Any]) -> dict[str, Any] | None:
         for name, value in leftovers.items():
             try:
                 to_json(value)
             except InputError:  # HDF5 has types that JSON lacks.
                 leftovers[name] = repr(np.asarray(value).tolist())
-        return super().metadata(leftovers, progress)
+        return super().metadata(leftovers)
 
 
 def _episode(load: Callable[[int], Loaded], number: int, spaces: Mapping[str, Any], source: str) -> list[Episode]:
