@@ -72,13 +72,15 @@ def locate_rows(pages: list[Page], counts: np.ndarray, null: np.ndarray) -> Layo
 
 def _leaf_pages(file: Page, column: list[StoredPage], width: int) -> list[Page] | None:
     pages = []
-    for encoding, _, buffers in column:
+    for encoding, rows, buffers in column:
+        if not rows:
+            continue  # Lance writes such a page, in any encoding, for lists that are all empty.
         if encoding.kind == "binary" and not width:
             (ends, ends_size), (position, size) = buffers
             pages.append(Page(file.path, ends_size // 8, position, size, ends, encoding.modulus, file.remote))
         elif encoding.kind == "values" and encoding.width == width and buffers[0][1] % width == 0:
             pages.append(Page(file.path, buffers[0][1] // width, *buffers[0], remote=file.remote))
-        elif encoding.kind != "nulls":  # Lance also writes such a page for lists that are all empty.
+        elif encoding.kind != "nulls":
             return None
     return [page for page in pages if page.entries]
 

@@ -4,6 +4,7 @@ import struct
 from pathlib import Path
 
 import numpy as np
+import pytest
 from lance.file import LanceFileReader
 
 import rollstore as rs
@@ -49,3 +50,13 @@ def test_the_backends_and_the_cache_do_not_import_lance():
         print([name for name in sys.modules if name.startswith("lance")])
     """
     assert run_python(code).stdout == "[]\n"
+
+
+@pytest.mark.filterwarnings("error")
+def test_text_that_no_row_of_a_file_has_is_still_mapped(store):
+    with store.writer() as writer:
+        writer.add({"reward": [1.0, 2.0], "note": ["a", "b"]})
+        writer.add({"reward": [3.0]})
+    store.delete(where="id = 0")
+    store.compact()
+    assert rs.Transitions(store.select()).batch([0])["reward"].tolist() == [3.0]
