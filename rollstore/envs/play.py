@@ -24,7 +24,7 @@ Policy = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
-class Collector:
+class EnvRunner:
     """Episode i is reset and played from `seed + i`, so it is the same whichever process plays it."""
 
     env_id: str
@@ -38,19 +38,19 @@ class Collector:
     fields: dict[str, Field]
 
     @staticmethod
-    def checked(env_id: str, episodes: int | None, steps: int | None, seed: int | None, **rest: Any) -> "Collector":
+    def checked(env_id: str, episodes: int | None, steps: int | None, seed: int | None, **rest: Any) -> "EnvRunner":
         """Whatever is wrong with the request shows here, before a store is made or changed."""
         episodes = 10 if episodes is None and steps is None else episodes
         episodes = sys.maxsize if episodes is None else whole_number("episodes", episodes, 1)
         steps = sys.maxsize if steps is None else whole_number("steps", steps, 1)
         seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, 0)
-        collector = Collector(env_id, episodes, steps, seed, **rest)
-        collector._load_policy()
-        with collector._make_env() as env:
+        runner = EnvRunner(env_id, episodes, steps, seed, **rest)
+        runner._load_policy()
+        with runner._make_env() as env:
             describe_env(env)
-            if collector.pixels and env.render_mode != "rgb_array":
+            if runner.pixels and env.render_mode != "rgb_array":
                 raise InputError("recording pixels needs an environment made with render_mode='rgb_array'")
-        return collector
+        return runner
 
     def _make_env(self) -> gymnasium.Env:
         _importable_from_here()

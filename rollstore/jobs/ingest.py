@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollstore import codecs
-from rollstore.envs.play import Collector
+from rollstore.envs.play import EnvRunner
 from rollstore.formats.progress import Progress, ProgressCallback, Summary
 from rollstore.jobs.scheduler import ingest_on_workers
 from rollstore.jobs.tasks import Block, Import, collect
@@ -49,10 +49,10 @@ def ingest(
         codecs.codec(one_of("codec", codec, ("lossless", "jpeg", "video")))
     options = {"episodes": episodes, "steps": steps, "seed": seed, "policy": policy, "pixels": pixels, "infos": infos}
     workers = None if workers is None else whole_number("workers", workers, 1)
-    job: Collector | Import
+    job: EnvRunner | Import
     if (found := _stored(source)) is None:
         _refuse({"only": only, "skip_bad": skip_bad}, "imports, and this is no path")
-        job = Collector.checked(str(source), **options, codec=codec, fields=fields)  # type: ignore[arg-type]
+        job = EnvRunner.checked(str(source), **options, codec=codec, fields=fields)  # type: ignore[arg-type]
     else:
         _refuse(options, "environments; an import takes --only")
         _refuse({"workers": workers not in (None, 1) and not ray}, "environments, and for imports with --ray")
@@ -75,9 +75,9 @@ def ingest(
     return counted.summary()
 
 
-def _ingest_here(target: Store, job: Collector | Import, progress: Progress) -> None:
+def _ingest_here(target: Store, job: EnvRunner | Import, progress: Progress) -> None:
     with progress.stopped_by_signals():
-        if isinstance(job, Collector):
+        if isinstance(job, EnvRunner):
             collect(job, target, progress, Block(0, job.episodes, job.steps), lambda: progress.is_stopped)
         else:
             job.run(target, progress)

@@ -15,7 +15,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import NamedTuple
 
-from rollstore.envs.play import Collector
+from rollstore.envs.play import EnvRunner
 from rollstore.formats.interface import Shard
 from rollstore.formats.progress import Progress, Summary
 from rollstore.jobs.tasks import Block, Import, collect
@@ -40,7 +40,7 @@ class _Result(NamedTuple):
 
 
 def _work(
-    store: Store, job: Collector | Import, folder: str, task: Block | Shard, should_stop: Callable[[], bool]
+    store: Store, job: EnvRunner | Import, folder: str, task: Block | Shard, should_stop: Callable[[], bool]
 ) -> _Result:
     """folder: the scheduler's working folder, from which a policy or an environment may come."""
     if folder not in sys.path:
@@ -52,7 +52,7 @@ def _work(
         try:
             stager = Stager(database_of(store))
             staged = stager.staged
-            if isinstance(job, Collector) and isinstance(task, Block):
+            if isinstance(job, EnvRunner) and isinstance(task, Block):
                 collect(job, store, progress, task, should_stop, stager)
             elif isinstance(job, Import) and isinstance(task, Shard):
                 job.run(store, progress, task, stager)
@@ -63,7 +63,7 @@ def _work(
 
 
 def ingest_on_workers(
-    store: Store, job: Collector | Import, count: int | None, ray: bool | str, progress: Progress
+    store: Store, job: EnvRunner | Import, count: int | None, ray: bool | str, progress: Progress
 ) -> None:
     work = partial(_work, store, job, os.getcwd())
     with closing(Appender(database_of(store).writable(), for_others=True)) as appender:
@@ -86,9 +86,9 @@ class _Scheduler:
         self._warned: set[str] = set()
         self._commit_at = time.monotonic() + COMMIT_SECONDS
 
-    def run(self, job: Collector | Import) -> None:
+    def run(self, job: EnvRunner | Import) -> None:
         try:
-            if isinstance(job, Collector):
+            if isinstance(job, EnvRunner):
                 self._run_blocks(job)
             else:
                 self._run_shards()
@@ -116,10 +116,10 @@ class _Scheduler:
                 done += 1
             self._progress.report(done / shards)
 
-    def _run_blocks(self, collector: Collector) -> None:
+    def _run_blocks(self, runner: EnvRunner) -> None:
         """Blocks are accepted in order, so the store gets the episodes and ids that one process would give it."""
         workers, blocks = self._workers, deque[Block]()
-        max_episodes, max_steps = collector.episodes, collector.steps
+        max_episodes, max_steps = runner.episodes, runner.steps
         started = episodes = steps = 0
         size, seconds = 1, max(TASK_SECONDS, workers.count / _TASKS_A_SECOND)
         unused_ids = range(0)

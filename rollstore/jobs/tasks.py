@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from rollstore.envs.play import Collector
+from rollstore.envs.play import EnvRunner
 from rollstore.formats.driver import Reader, run_import
 from rollstore.formats.interface import WHOLE, Request, Shard
 from rollstore.formats.progress import Progress
@@ -49,7 +49,7 @@ class Block(NamedTuple):
 
 
 def collect(
-    collector: Collector,
+    runner: EnvRunner,
     target: Store,
     progress: Progress,
     block: Block,
@@ -57,7 +57,7 @@ def collect(
     stager: Stager | None = None,
 ) -> None:
     numbers = range(block.first, block.first + block.episodes)
-    with closing(_sink(target, collector, stager, block.ids)) as sink, closing(collector.play(sink, numbers)) as steps:
+    with closing(_sink(target, runner, stager, block.ids)) as sink, closing(runner.play(sink, numbers)) as steps:
         for step in steps:
             progress.episodes += step == 0
             progress.steps += 1
@@ -66,6 +66,6 @@ def collect(
                 break
 
 
-def _sink(target: Store, job: Collector | Import, stager: Stager | None, ids: range = range(0)) -> Sink:
+def _sink(target: Store, job: EnvRunner | Import, stager: Stager | None, ids: range = range(0)) -> Sink:
     seconds = 3600 if stager else FLUSH_SECONDS  # Staged files are of no use until their task ends.
     return Sink(database_of(target), job.fields, None, seconds, appender=stager, ids=ids, image_codec=job.codec)
