@@ -26,7 +26,6 @@ Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")
 
 def chosen(store: "rs.Store", where: str) -> Any:
     """`id` and `length` of the episodes to change. To SQL any number but 0 is true, so `3` would mean them all."""
-    found = store.sql(f"select id, length, ({where}\n) as chosen from episodes order by id")
-    if found["chosen"].type != "bool":
+    if store.sql(f"select ({where}\n) from episodes limit 0").column(0).type != "bool":
         raise rs.QueryError(f"expected a condition that is true or false, such as 'id = 3', got {where!r}")
-    return found.filter(found["chosen"])
+    return store.sql(f"select id, length from episodes where ({where}\n) order by id")

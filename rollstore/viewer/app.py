@@ -3,11 +3,11 @@
 import functools
 import importlib.resources
 import io
+import json
 import socket
 from typing import Annotated, Any
 
 from fastapi import Body, FastAPI, Query, Request, Response
-from pydantic_core import to_json
 
 from rollstore import listening
 from rollstore.display import film
@@ -33,8 +33,15 @@ def run(store: Store, listener: socket.socket, host: str) -> None:
 
 
 def _json(value: Any, status: int = 200) -> Response:
-    body = to_json(value, inf_nan_mode="strings", fallback=lambda array: array.tolist())
-    return Response(body, status, _HEADERS, "application/json")
+    """NaN and infinity, which strict JSON lacks, become the strings that JavaScript reads back."""
+    strict = json.loads(json.dumps(value, default=_plain), parse_constant=str)
+    return Response(json.dumps(strict), status, _HEADERS, "application/json")
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
 def _app(store: Store) -> FastAPI:

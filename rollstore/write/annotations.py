@@ -170,7 +170,7 @@ def _with_steps(old: Any, length: int, steps: np.ndarray, given: np.ndarray) -> 
     """An episode's entries, with new values at some steps. A step without a value is NaN, or empty text."""
     if len(steps) == (length if old is None else len(old)):
         return list(given) if given.dtype == object else given
-    if given.dtype.kind in "iuf" and not isinstance(old, list):
+    if given.dtype.kind in "iuf" and (old is None or (isinstance(old, np.ndarray) and old.ndim == 1)):
         entries = np.full(length, np.nan, given.dtype if given.dtype.kind == "f" else np.float64)
         entries = entries if old is None else old.astype(np.result_type(widened(old), given))
         entries[steps] = given

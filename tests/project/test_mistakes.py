@@ -84,3 +84,12 @@ def test_a_vector_recorder_works_in_with(store):
         env.reset(seed=0)
         env.step(env.action_space.sample())
     assert len(store) == 2
+
+
+def test_where_means_what_it_does_in_a_query(store):
+    with store.writer() as writer:
+        for kind, answer in [("number", "7"), ("word", "seven")]:
+            writer.add({"reward": [1.0, 1.0]}, kind=kind, answer=answer)
+    cli("delete", store.path, "--yes", "--where", "unnest(reward) > 0", code=1)
+    cli("delete", store.path, "--yes", "--where", "kind = 'number' and answer::int > 5")
+    assert store.select().ids.tolist() == [1]

@@ -104,3 +104,10 @@ def test_its_sql_only_reads_briefly_and_other_sites_are_refused(store, viewer, t
         assert viewer.client.post("/api/mark", json={"id": 0, "good": True}, headers=headers).status_code == 403
     assert viewer.client.get("/static/..%2Fviewer.py").status_code == 404
     assert "good" not in store.episode(0)
+
+
+def test_half_a_character_and_numbers_that_json_lacks_are_shown(store, viewer):
+    with store.writer() as writer:
+        writer.add({"reward": [np.nan]}, messages=json.dumps([{"role": "assistant", "content": "cut \ud83d"}]))
+    for route in ("/api/table", "/api/episode?id=0"):
+        assert '"NaN"' in (text := viewer.client.get(route).text) and "cut \\ud83d" in text

@@ -103,3 +103,12 @@ def test_bad_annotations_change_nothing(store, name, values, message):
     with pytest.raises(rs.InputError, match=message):
         store.annotate(name, values)
     assert not any(field["annotation"] for field in store.info()["fields"])
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_numbers_for_some_steps_never_spread_over_vectors(store, count):
+    with store.writer() as writer:
+        writer.add({"action": np.zeros((4, 2))})
+    with pytest.raises(rs.InputError, match="action"):
+        store.annotate("action", f"select episode_id, step, 5.5::double from steps where step < {count}")
+    assert not store.episode(0)["action"].any()
