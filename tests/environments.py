@@ -3,6 +3,9 @@
 import contextlib
 import os
 import signal
+import time
+import warnings
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -68,3 +71,44 @@ def lean_and_die_once(observation):
         with contextlib.suppress(FileExistsError), open(os.environ["KILLED_MARK"], "x"):
             os.kill(os.getpid(), signal.SIGKILL)
     return lean(observation)
+
+
+class Scripted(gym.Env):
+    """Episodes have three steps, but those with a seed in `endless` never end. Events go to the file $EVENTS."""
+
+    observation_space = action_space = spaces.Discrete(2)
+
+    def __init__(self, endless=(), last_seed=None, warning=None, info=None, players=0):
+        self.endless, self.last_seed, self.warning, self.info = endless, last_seed, warning, info or {}
+        self.players = players  # No episode begins before this many have been reset.
+        self.log("make")
+
+    def log(self, event):
+        with open(os.environ.get("EVENTS", os.devnull), "a") as file:
+            print(event, file=file)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.seed, self.steps = seed, 0
+        if seed == self.last_seed:
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.log("reset")
+        while self.players and Path(os.environ["EVENTS"]).read_text().count("reset") < self.players:
+            time.sleep(0.01)
+        return 0, {}
+
+    def step(self, action):
+        self.steps += 1
+        self.log("step")
+        if self.warning:
+            warnings.warn(self.warning, stacklevel=1)
+        if self.seed in self.endless:
+            time.sleep(0.01)
+        return 0, 1.0, self.steps == 3 and self.seed not in self.endless, False, self.info
+
+
+gym.register("Endless-v0", Scripted, kwargs={"endless": range(100), "players": 2})
+gym.register("FirstIsEndless-v0", Scripted, kwargs={"endless": [0]})
+gym.register("DiesInThird-v0", Scripted, kwargs={"endless": [0], "last_seed": 2})
+gym.register("Warns-v0", Scripted, kwargs={"warning": "careful"})
+gym.register("ClashingInfo-v0", Scripted, kwargs={"info": {"a": {"b": 1}, "a/b": 2}})

@@ -1,7 +1,6 @@
 """Playing an environment with a policy, and recording it."""
 
 import importlib
-import itertools
 import os
 import random
 import secrets
@@ -85,27 +84,28 @@ class EnvRunner:
             raise InputError(f"the policy {self.policy!r} is not callable")
         return found
 
-    def play(self, sink: Sink, numbers: Iterable[int]) -> Generator[int, None, None]:
-        """Yields after each step its number within its episode. Closing the generator keeps an unfinished one."""
+    def play(self, sink: Sink, numbers: Iterable[int]) -> Generator[None, None, None]:
+        """Yields between the steps of an episode. Closing the generator keeps an unfinished one."""
         policy, env = self._load_policy(), self._make_env()
         sink.facts |= describe_env(env)
         with Recorder(env, sink, {}, self.infos, self.pixels) as recorder:
             for number in numbers:
                 yield from self._episode(recorder, policy, self.seed + number)
 
-    def _episode(self, env: gymnasium.Env, policy: Policy | None, seed: int) -> Iterator[int]:
+    def _episode(self, env: gymnasium.Env, policy: Policy | None, seed: int) -> Iterator[None]:
         env.action_space.seed(seed)
         if policy:
             _seed_globals(seed)
         step = 0
         try:
             observation, _ = env.reset(seed=seed)
-            for step in itertools.count():
+            while True:
                 action = policy(observation) if policy else env.action_space.sample()
                 observation, _, terminated, truncated, _ = env.step(action)
-                yield step
                 if terminated or truncated:
                     return
+                step += 1
+                yield
         except RollstoreError:
             raise
         except Exception as error:

@@ -9,7 +9,7 @@ from rollstore import codecs
 from rollstore.envs.play import EnvRunner
 from rollstore.formats.progress import Progress, ProgressCallback, Summary
 from rollstore.jobs.scheduler import ingest_on_workers
-from rollstore.jobs.tasks import Block, Import, collect
+from rollstore.jobs.tasks import Block, Budget, Import, collect
 from rollstore.schema.errors import InputError, one_of, require, whole_number
 from rollstore.schema.field import Field
 from rollstore.storage.backends.bucket import is_url
@@ -78,7 +78,7 @@ def ingest(
 def _ingest_here(target: Store, job: EnvRunner | Import, progress: Progress) -> None:
     with progress.stopped_by_signals():
         if isinstance(job, EnvRunner):
-            collect(job, target, progress, Block(0, job.episodes, job.steps), lambda: progress.is_stopped)
+            collect(job, target, progress, Budget(Block(0, job.episodes, job.steps)), lambda: progress.is_stopped)
         else:
             job.run(target, progress)
 

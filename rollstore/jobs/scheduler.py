@@ -1,7 +1,8 @@
 """Sharing an ingest out among workers, whether local or on Ray.
 
-A task writes data files and returns their names, and only this process commits. So a task that dies has stored
-nothing, and can be run again.
+On Ray a task writes data files and returns their names, and only this process commits. So a task that dies has
+stored nothing, and can be run again. A local worker has one task, in which it draws on a budget that all share and
+commits as any writer does. So no worker's episodes wait for another's.
 """
 
 import math
@@ -10,15 +11,15 @@ import sys
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import NamedTuple
 
 from rollstore.envs.play import EnvRunner
 from rollstore.formats.interface import Shard
 from rollstore.formats.progress import Progress, Summary
-from rollstore.jobs.tasks import Block, Import, collect
+from rollstore.jobs.tasks import Block, Budget, Import, SharedBudget, collect
 from rollstore.jobs.workers import LocalWorkers, RayWorkers, Workers
 from rollstore.schema.errors import RollstoreError, StorageError
 from rollstore.storage.appender import Appender, Staged, Stager
@@ -27,6 +28,8 @@ from rollstore.store import Store, database_of
 TASK_SECONDS, COMMIT_SECONDS = 5.0, 2.0
 _TASKS_A_SECOND = 5  # Each takes its turn at the store's counters, so in a large cluster tasks get longer.
 _TASKS_A_WORKER = 4  # This many shards make up an import, and this many blocks may wait for an earlier one.
+
+_Task = Block | Shard | SharedBudget
 
 
 class _Result(NamedTuple):
@@ -39,10 +42,22 @@ class _Result(NamedTuple):
     error: RollstoreError | None
 
 
-def _work(
-    store: Store, job: EnvRunner | Import, folder: str, task: Block | Shard, should_stop: Callable[[], bool]
-) -> _Result:
-    """folder: the scheduler's working folder, from which a policy or an environment may come."""
+def _nothing_staged(error: RollstoreError | None) -> _Result:
+    return _Result({}, Summary(), math.inf, [], error)
+
+
+def _commit_share(store: Store, job: EnvRunner | Import, task: _Task, should_stop: Callable[[], bool]) -> _Result:
+    """A local task. It lasts as long as the ingest, so it shows its own warnings as they come."""
+    assert isinstance(job, EnvRunner) and isinstance(task, SharedBudget)
+    try:
+        collect(job, store, Progress(), task, should_stop)
+    except RollstoreError as error:
+        return _nothing_staged(error)
+    return _nothing_staged(None)
+
+
+def _stage(store: Store, job: EnvRunner | Import, folder: str, task: _Task, should_stop: Callable[[], bool]) -> _Result:
+    """A task on Ray. folder: the scheduler's working folder, from which a policy or an environment may come."""
     if folder not in sys.path:
         sys.path.append(folder)
     began, progress = time.monotonic(), Progress()
@@ -53,7 +68,7 @@ def _work(
             stager = Stager(database_of(store))
             staged = stager.staged
             if isinstance(job, EnvRunner) and isinstance(task, Block):
-                collect(job, store, progress, task, should_stop, stager)
+                collect(job, store, progress, Budget(task), should_stop, stager)
             elif isinstance(job, Import) and isinstance(task, Shard):
                 job.run(store, progress, task, stager)
         except RollstoreError as error:
@@ -65,19 +80,23 @@ def _work(
 def ingest_on_workers(
     store: Store, job: EnvRunner | Import, count: int | None, ray: bool | str, progress: Progress
 ) -> None:
-    work = partial(_work, store, job, os.getcwd())
-    with closing(Appender(database_of(store).writable(), for_others=True)) as appender:
-        workers: Workers[Block | Shard, _Result] = (
-            RayWorkers(work, count, ray) if ray else LocalWorkers(work, count or 1)
-        )
+    database = database_of(store).writable()
+    workers: Workers[_Task, _Result]
+    with ExitStack() as stack:
+        if ray:
+            appender = stack.enter_context(closing(Appender(database, for_others=True)))
+            workers = RayWorkers(partial(_stage, store, job, os.getcwd()), count, ray)
+        else:
+            appender, workers = None, LocalWorkers(partial(_commit_share, store, job), count or 1)
         with closing(workers), progress.stopped_by_signals():
             _Scheduler(store, appender, workers, progress).run(job)
 
 
 class _Scheduler:
     def __init__(
-        self, store: Store, appender: Appender, workers: Workers[Block | Shard, _Result], progress: Progress
+        self, store: Store, appender: Appender | None, workers: Workers[_Task, _Result], progress: Progress
     ) -> None:
+        """appender: commits what the tasks stage. Without one, they commit for themselves."""
         self._store, self._database, self._appender = store, database_of(store), appender
         self._workers, self._progress = workers, progress
         self._ended: dict[int, _Result] = {}  # by task number, until they are accepted or discarded
@@ -87,11 +106,16 @@ class _Scheduler:
         self._commit_at = time.monotonic() + COMMIT_SECONDS
 
     def run(self, job: EnvRunner | Import) -> None:
+        count = self._workers.count
         try:
-            if isinstance(job, EnvRunner):
+            if isinstance(job, Import):
+                shards = _TASKS_A_WORKER * count
+                self._run_unordered([Shard(number, shards) for number in range(shards)], self._progress.report)
+            elif self._appender:
                 self._run_blocks(job)
             else:
-                self._run_shards()
+                budget = SharedBudget(Block(0, job.episodes, job.steps), count)
+                self._run_unordered([budget] * count, lambda _: budget.report(self._progress))
             self._workers.stop()
             while self._workers.running:
                 self._wait()
@@ -104,17 +128,17 @@ class _Scheduler:
         if isinstance(job, Import) and not self._progress.is_stopped:
             job.finish(self._store)
 
-    def _run_shards(self) -> None:
-        shards, started, done = _TASKS_A_WORKER * self._workers.count, 0, 0
-        while done < shards and self._goes_on():
-            while self._has_room() and started < shards:
-                self._workers.start(started, Shard(started, shards))
+    def _run_unordered(self, tasks: Sequence[_Task], report: Callable[[float], None]) -> None:
+        started = done = 0
+        while done < len(tasks) and self._goes_on():
+            while self._has_room() and started < len(tasks):
+                self._workers.start(started, tasks[started])
                 started += 1
             self._wait()
             while self._ended:
                 self._accept(self._ended.popitem()[1])
                 done += 1
-            self._progress.report(done / shards)
+            report(done / len(tasks))
 
     def _run_blocks(self, runner: EnvRunner) -> None:
         """Blocks are accepted in order, so the store gets the episodes and ids that one process would give it."""
@@ -143,9 +167,12 @@ class _Scheduler:
                             blocks[0] = block._replace(steps=left)
                             workers.start(block.first, blocks[0])
                         break
-                    self._accept(result := self._ended.pop(blocks.popleft().first))
+                    result = self._ended.pop(blocks.popleft().first)
+                    # Accepting may raise, so ids are withheld first. A failed block may hold more than it counted.
+                    held = block.episodes if result.error else result.summary.episodes
+                    unused_ids = range(max(unused_ids.start, block.ids.start + held), unused_ids.stop)
+                    self._accept(result)
                     episodes, steps = episodes + result.summary.episodes, steps + result.summary.steps
-                    unused_ids = range(max(unused_ids.start, block.ids[0] + result.summary.episodes), unused_ids.stop)
                     size = min(8 * block.episodes, int(block.episodes * seconds / result.seconds))
                 self._progress.report(max(episodes / max_episodes, steps / max_steps))
         finally:
@@ -165,9 +192,7 @@ class _Scheduler:
         if time.monotonic() > self._commit_at:
             self._commit()
         for number, result in self._workers.wait().items():
-            self._ended[number] = (
-                result if isinstance(result, _Result) else _Result({}, Summary(), math.inf, [], result)
-            )
+            self._ended[number] = result if isinstance(result, _Result) else _nothing_staged(result)
 
     def _accept(self, result: _Result) -> None:
         self._accepted.append(result)
@@ -188,7 +213,7 @@ class _Scheduler:
         for result in accepted:
             for name, fragments in result.staged.items():
                 staged.setdefault(name, []).extend(fragments)
-        if accepted:
+        if accepted and self._appender:
             self._appender.commit(staged)
             for result in accepted:
                 self._progress.episodes += result.summary.episodes

@@ -1,5 +1,6 @@
-"""What one process does of an ingest: all of it, or else a block of episodes or a shard of an import."""
+"""What one process does of an ingest: all of it, or else a share of the episodes or a shard of an import."""
 
+import multiprocessing
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -48,21 +49,63 @@ class Block(NamedTuple):
     ids: range = range(0)
 
 
+class Budget:
+    """Counts the episodes and steps of a block as they begin, and refuses those that are too many."""
+
+    def __init__(self, block: Block) -> None:
+        self.block, self._players = block, 1
+        self._begun = [0, 0]  # episodes and steps
+
+    def take(self, is_first: bool, should_stop: Callable[[], bool]) -> int | None:
+        """Ask for a step, which may be a new episode's first. Returns the newest episode's number, or None for no."""
+        episodes, steps = self._begun[0] + is_first, self._begun[1] + 1
+        if episodes > self.block.episodes or steps > self.block.steps or should_stop():
+            return None
+        self._begun[0], self._begun[1] = episodes, steps
+        return self.block.first + episodes - 1
+
+    def report(self, progress: Progress) -> None:
+        progress.episodes, progress.steps = self._begun[0], self._begun[1]
+        ended = progress.episodes - self._players
+        progress.report(max(ended / self.block.episodes, progress.steps / self.block.steps))
+
+
+class SharedBudget(Budget):
+    """One budget for several processes on this machine. Each must be given it as it is spawned."""
+
+    def __init__(self, block: Block, players: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.block, self._players = block, players
+        self._begun, self._lock = context.RawArray("q", 2), context.Lock()
+
+    def take(self, is_first: bool, should_stop: Callable[[], bool]) -> int | None:
+        while not self._lock.acquire(timeout=0.2):  # Its holder may have been killed.
+            if should_stop():
+                return None
+        try:
+            return super().take(is_first, should_stop)
+        finally:
+            self._lock.release()
+
+
 def collect(
     runner: EnvRunner,
     target: Store,
     progress: Progress,
-    block: Block,
+    budget: Budget,
     should_stop: Callable[[], bool],
     stager: Stager | None = None,
 ) -> None:
-    numbers = range(block.first, block.first + block.episodes)
-    with closing(_sink(target, runner, stager, block.ids)) as sink, closing(runner.play(sink, numbers)) as steps:
-        for step in steps:
-            progress.episodes += step == 0
-            progress.steps += 1
-            progress.report(max((progress.episodes - 1) / block.episodes, progress.steps / block.steps))
-            if progress.steps == block.steps or should_stop():
+    """Play until the budget is spent. A step that raises is not counted in `progress`, though it may be stored."""
+
+    def take(is_first: bool) -> int | None:
+        budget.report(progress)
+        return budget.take(is_first, should_stop)
+
+    numbers = iter(lambda: take(is_first=True), None)
+    with closing(_sink(target, runner, stager, budget.block.ids)) as sink, closing(runner.play(sink, numbers)) as steps:
+        for _ in steps:
+            if take(is_first=False) is None:
                 break
 
 

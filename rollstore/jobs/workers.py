@@ -4,6 +4,7 @@ import multiprocessing
 import pickle
 import signal
 import threading
+import time
 from collections.abc import Callable, Sized
 from contextlib import suppress
 from multiprocessing import resource_tracker
@@ -15,7 +16,7 @@ from rollstore import posix
 from rollstore.cluster.connection import connect, cpus
 from rollstore.schema.errors import InputError, RollstoreError
 
-RETRIES, WAIT_SECONDS = 5, 0.1
+RETRIES, WAIT_SECONDS, CLOSE_SECONDS = 5, 0.1, 5.0
 Task = TypeVar("Task", contravariant=True)
 Result = TypeVar("Result")
 Work = Callable[[Task, Callable[[], bool]], Result]  # Its second argument says whether to stop early.
@@ -40,6 +41,8 @@ class Workers(Protocol[Task, Result]):
 
 
 class LocalWorkers(Generic[Task, Result]):
+    """Each task has a process of its own."""
+
     def __init__(self, work: Work[Task, Result], count: int) -> None:
         try:
             pickle.dumps(work)
@@ -49,14 +52,13 @@ class LocalWorkers(Generic[Task, Result]):
         self.count, self._work = count, work
         self.running: dict[Connection, int] = {}
         self._processes: dict[Connection, BaseProcess] = {}
-        self._idle: list[Connection] = []
         # Workers stop when this pipe closes, which it also does if this process is killed.
         self._stop_reader, self._stop_writer = multiprocessing.Pipe(duplex=False)
 
-    def _spawn(self) -> Connection:
-        ours, theirs = multiprocessing.Pipe()
+    def start(self, number: int, task: Task) -> None:
+        ours, theirs = multiprocessing.Pipe(duplex=False)
         context = multiprocessing.get_context("spawn")  # Lance does not survive a fork.
-        process = context.Process(target=_serve, args=(self._work, theirs, self._stop_reader))
+        process = context.Process(target=_serve, args=(self._work, task, theirs, self._stop_reader))
         resource_tracker.ensure_running()  # If `start` had to do this, it would let Ctrl-C through again.
         posix.block_interrupts(True)  # The worker inherits this, so that Ctrl-C cannot kill it while it loads.
         try:
@@ -64,14 +66,7 @@ class LocalWorkers(Generic[Task, Result]):
         finally:
             posix.block_interrupts(False)
             theirs.close()
-        self._processes[ours] = process
-        return ours
-
-    def start(self, number: int, task: Task) -> None:
-        pipe = self._idle.pop() if self._idle else self._spawn()
-        self.running[pipe] = number
-        with suppress(OSError):  # If the worker has died, `wait` reports it.
-            pipe.send(task)
+        self._processes[ours], self.running[ours] = process, number
 
     def wait(self) -> dict[int, Result | RollstoreError]:
         ready = wait(list(self.running), WAIT_SECONDS)
@@ -83,8 +78,7 @@ class LocalWorkers(Generic[Task, Result]):
         except (EOFError, OSError):
             self._processes[pipe].join()
             code = self._processes[pipe].exitcode
-            return RollstoreError(f"a worker died with exit code {code}; the episodes before its own are kept")
-        self._idle.append(pipe)
+            return RollstoreError(f"a worker died with exit code {code}; the episodes it had committed are kept")
         return result
 
     def stop(self) -> None:
@@ -93,6 +87,9 @@ class LocalWorkers(Generic[Task, Result]):
     def close(self) -> None:
         self.stop()
         self._stop_reader.close()
+        deadline = time.monotonic() + CLOSE_SECONDS
+        while self.running and time.monotonic() < deadline:  # They have a moment to commit what they have played.
+            self.wait()
         for pipe, process in self._processes.items():
             pipe.close()
             if pipe in self.running:
@@ -101,16 +98,18 @@ class LocalWorkers(Generic[Task, Result]):
             process.join()
 
 
-def _serve(work: Work[Task, Result], pipe: Connection, stop: Connection) -> None:
+def _serve(work: Work[Task, Result], task: Task, pipe: Connection, stop: Connection) -> None:
     """A local worker. Signals that go to the whole process group are left to its parent."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     posix.block_interrupts(False)
     watcher = threading.Thread(target=wait, args=([stop],), daemon=True)
     watcher.start()
-    with suppress(EOFError, ConnectionError):
-        while True:
-            pipe.send(work(pipe.recv(), lambda: not watcher.is_alive()))
+    if stop.poll():  # It was stopped while it loaded, so it must not take even one step.
+        watcher.join()
+    result = work(task, lambda: not watcher.is_alive())
+    with suppress(ConnectionError):  # The parent may have been killed.
+        pipe.send(result)
 
 
 class RayWorkers(Generic[Task, Result]):
@@ -118,10 +117,14 @@ class RayWorkers(Generic[Task, Result]):
 
     def __init__(self, work: Work[Task, Result], count: int | None, address: bool | str) -> None:
         self._ray, self._is_ours = connect(address)
-        self.count = count or cpus(self._ray)
         self.running: dict[object, int] = {}
-        self._remote = self._ray.remote(num_cpus=1, max_retries=RETRIES)(_run_to_the_end)
-        self._work = self._ray.put(work)
+        try:
+            self.count = count or cpus(self._ray)
+            self._remote = self._ray.remote(num_cpus=1, max_retries=RETRIES)(_run_to_the_end)
+            self._work = self._ray.put(work)
+        except BaseException:
+            self.close()
+            raise
 
     def start(self, number: int, task: Task) -> None:
         self.running[self._remote.remote(self._work, task)] = number
@@ -146,9 +149,11 @@ class RayWorkers(Generic[Task, Result]):
             self._ray.cancel(self.running.popitem()[0], force=True)
 
     def close(self) -> None:
-        self.stop()
-        if self._is_ours:
-            self._ray.shutdown()
+        try:
+            self.stop()
+        finally:
+            if self._is_ours:
+                self._ray.shutdown()
 
 
 def _run_to_the_end(work: Work[Task, Result], task: Task) -> Result:

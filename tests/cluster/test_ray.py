@@ -2,6 +2,8 @@
 
 import datetime
 import json
+import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -59,6 +61,29 @@ def test_a_failing_policy_is_named(address, store):
     with pytest.raises(rs.RollstoreError, match="failed at step 0 of the episode with seed 3: ValueError: no idea"):
         rs.ingest(store, "CartPole-v1", seed=3, policy="tests.environments:broken", ray=True)
     assert len(store) == 0
+
+
+@pytest.mark.parametrize(("name", "message"), [("Warns-v0", "careful"), ("ClashingInfo-v0", "a/b")])
+def test_the_ids_of_a_block_that_ends_in_an_error_are_not_given_again(address, store, name, message):
+    with warnings.catch_warnings(), pytest.raises((UserWarning, rs.RollstoreError), match=message):
+        warnings.filterwarnings("error", "careful")
+        rs.ingest(store, f"tests.environments:{name}", episodes=2, infos=True, ray=True)
+    with store.writer() as writer:
+        writer.add({"reward": [9.0]})
+    assert store.sql("select id from episodes order by id")["id"].to_pylist() == [0, 1]
+
+
+def test_ray_is_let_go_when_the_work_cannot_be_sent(address, store):
+    import ray
+
+    lock = threading.Lock()
+    ray.shutdown()
+    try:
+        with pytest.raises(TypeError, match=r"pickle|serialize"):
+            rs.ingest(store, "CartPole-v1", policy=lambda _: int(lock.locked()), ray=address)
+        assert not ray.is_initialized()
+    finally:
+        ray.init(address, ignore_reinit_error=True)
 
 
 def by_key(store):
