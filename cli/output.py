@@ -4,6 +4,7 @@ import csv
 import decimal
 import itertools
 import json
+import logging
 import math
 import re
 import sys
@@ -25,6 +26,17 @@ def printable(text: str, keep: str = "") -> str:
 
 def say(message: str) -> None:
     print(printable(message, "\n"), file=sys.stderr)
+
+
+class _Log(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(printable(f"{record.levelname.lower()}: {record.getMessage()}"))
+
+
+def print_log(name: str) -> None:
+    log = logging.getLogger(name)
+    log.addHandler(_Log())
+    log.setLevel(logging.INFO)
 
 
 def size(count: float) -> str:

@@ -16,9 +16,11 @@ from rollstore.schema import names
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import BUILTIN, Field
 from rollstore.snapshot import Snapshot
+from rollstore.storage import repair as repairing
 from rollstore.storage import tags, upkeep
 from rollstore.storage.backends.bucket import backend_at
-from rollstore.storage.database import FORMAT_VERSION, Database
+from rollstore.storage.database import Database
+from rollstore.storage.marker import FORMAT_VERSION
 from rollstore.storage.rows import Index
 from rollstore.storage.verify import Damage, verify
 from rollstore.storage.version import Version
@@ -33,14 +35,16 @@ def open(
     create: bool = False,
     version: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    check: bool = False,
 ) -> "Store":
     """Open the store in a folder, or at `s3://bucket/prefix`.
 
     create: make it if the folder is missing or empty.
     version: a tag. The store is then as it was when tagged, and read-only.
     storage_options: for S3, as Lance takes them, in place of the AWS variables.
+    check: check an episode's checksum when it is first read, and raise `StorageError` if it fails.
     """
-    database = Database(backend_at(path, storage_options), create and version is None)
+    database = Database(backend_at(path, storage_options), create and version is None, bool(check))
     if version is not None:
         database.pin(version, tags.versions(database, version))
     return Store(database)
@@ -172,10 +176,19 @@ class Store:
         upkeep.compact(self._database)
         return before - self._database.size()
 
-    def verify(self, *, repair: bool = False) -> list[Damage]:
-        """Read everything and list what is damaged. With `repair`, set that aside and keep the rest."""
-        database = self._database.writable() if repair else self._database
-        return verify(database, database.version(), repair)
+    def verify(self, *, repair: bool = False, undo: bool = False, accept: bool = False) -> list[Damage]:
+        """Read everything and list what is damaged.
+
+        repair: then restore what can be, set aside the rest of it, and keep all else.
+        undo: first put back what the last repair set aside.
+        accept: first take the edits that another Lance tool has made as right.
+        """
+        if sum(map(bool, (repair, undo, accept))) > 1:
+            raise InputError("give only one of repair, undo and accept")
+        if not (repair or undo or accept):
+            return verify(self._database)
+        change = repairing.repair if repair else repairing.undo if undo else repairing.accept
+        return change(self._database.writable())
 
     def tag(self, name: str, *, exist_ok: bool = False) -> None:
         """Keep the store as it is now, for `rollstore.open(path, version=name)`. A tag never moves."""
@@ -192,7 +205,9 @@ class Store:
     def _one(self, id: int, fields: Iterable[str] | None = None) -> Selection:
         version = self._database.version()
         only = None if fields is None else [*BUILTIN, *names.named(fields, version.specs)]
-        return load(version, version.find_one(id), only)
+        selection = load(version, version.find_one(id), only)
+        selection.check()
+        return selection
 
 
 def database_of(store: Store) -> Database:

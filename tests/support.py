@@ -92,6 +92,7 @@ def rewrite(store, version):
         old = lance.dataset(path)
         table, metadata = old.to_table(), old.metadata
         shutil.rmtree(path)
+        shutil.rmtree(f"{store.path}/_rollstore/copies/{path.stem}", ignore_errors=True)  # the old table's
         new = lance.write_dataset(table.schema.empty_table(), path, data_storage_version=version)
         reader = pa.RecordBatchReader.from_batches(table.schema, table.to_batches(max_chunksize=3))
         can_size_pages = "max_page_bytes" in inspect.signature(write_fragments).parameters  # Older releases cannot.
@@ -189,6 +190,7 @@ def sample(name):
     """Public data that is kept beside the checkout."""
     path = ROOT.parent / "shared/data" / name
     if not path.exists():
+        assert not os.environ.get("CI"), f"CI needs the sample data {name} in ../shared/data"
         pytest.skip(f"the sample data {name} is not in ../shared/data")
     return path
 

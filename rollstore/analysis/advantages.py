@@ -9,6 +9,7 @@ from rollstore.schema.errors import InputError
 
 def advantages(selection: Selection, score: str, by: str, scale: bool, ddof: int, eps: float) -> np.ndarray:
     values, present = groups.attribute(selection.column(score))
+    selection.check()
     if values.dtype == object:
         raise InputError(f"the score {score!r} must be a number, but it is text")
     scores = np.where(present, values.astype(np.float64), np.nan)

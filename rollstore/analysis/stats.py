@@ -39,6 +39,7 @@ class Stats:
 
     def __init__(self, selection: Selection, name: str) -> None:
         column = selection.column(name)
+        selection.check()
         spec = column.spec
         if spec.codec == TEXT or spec.dtype == TIMESTAMP:
             raise InputError(f"{spec.label} holds no numbers, so it has no statistics")

@@ -32,13 +32,14 @@ def read(store: Store, request: Request) -> Source:
 def write(export: Export) -> None:
     """Copy from the version that the selection was made of, whatever has happened to its store since."""
     origin, target = export.selection.origin, open(export.out, create=True)
-    version = Database(origin.folder).version(origin.versions)
+    version = Database(origin.folder).bound(origin.identity).version(origin.versions)
     request = Request(target, export.progress, only=set(export.selection.ids.tolist()))
     with export.progress.stopped_by_signals():
         run_import([partial(_read_version, version)], request, Sink(database_of(target)))
 
 
 def _read_version(version: Version, request: Request) -> Source:
+    version = version.checked()  # Copies get new checksums, under which damage would pass for data.
     ids = request.asked_for(version.episodes.index.ids.tolist(), version.origin.folder.uri)
     index, recorded = version.find(np.array(ids, np.int64)), version.recorded()
     if request.shard != WHOLE:
@@ -62,6 +63,7 @@ def _records(selection: Selection, keys: list[str], request: Request) -> Records
             new_groups.setdefault(group, stored[key])
 
     def episode(position: int, key: str) -> list[Episode]:
+        selection.check(position)
         values = {name: _value(selection, name, position) for name in selection.columns if name not in ("id", "length")}
         group = values.get("group_id")
         if isinstance(group, int) and group not in new_groups and (group in taken or is_text):

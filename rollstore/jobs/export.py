@@ -2,14 +2,17 @@
 
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from rollstore.formats.interface import Export
 from rollstore.formats.progress import Progress, ProgressCallback, Summary
 from rollstore.formats.registry import FORMATS
+from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError, one_of
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.storage.backends.bucket import is_url
+from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 
 
@@ -41,9 +44,18 @@ def export(
             raise InputError(f"{out} exists; choose a new name")
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".rollstore-export-", dir=target.parent) as scratch:
-            job = Export(selection, Path(scratch, target.name), Progress(progress), fps)
+            job = Export(_checked(selection), Path(scratch, target.name), Progress(progress), fps)
             writers[to](job)
             if target.is_dir():
                 target.rmdir()
             job.out.rename(target)
     return job.progress.summary()
+
+
+def _checked(selection: Selection) -> Selection:
+    """No other format would tell that a value was damaged, so every episode is checked first."""
+    origin = selection.origin
+    version = Database(origin.folder).bound(origin.identity).version(origin.versions)
+    checked = replace(selection, checks=version.checks(version.find(selection.ids)))
+    checked.check()
+    return checked

@@ -4,6 +4,7 @@ import re
 import tempfile
 import threading
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import duckdb
@@ -93,6 +94,7 @@ def matching(version: Version, where: str, parameters: Sequence[Any] | None = No
     """The episodes for which an SQL condition holds."""
     index = version.episodes.index
     _check_form(where)
+    version = replace(version, is_checked=False)  # The chosen episodes are checked when they are read.
     ids = run_sql(version, f"select id from episodes where ({where}\n)", parameters).column(0).to_numpy()
     found = np.unique(find(index.ids, ids))
     return index.take(found[found >= 0])

@@ -65,7 +65,10 @@ class Scan:
         return starts_of(self.lengths)
 
     def read(self, episodes: np.ndarray, names: list[str]) -> dict[str, pa.Array]:
-        return self.version.read(self.version.episodes.index.take(episodes), names)
+        index = self.version.episodes.index.take(episodes)
+        if self.version.is_checked:
+            self.version.check_now(index, names)
+        return self.version.read(index, names)
 
     def is_light(self, name: str) -> bool:
         """Whether a column is one number an episode."""

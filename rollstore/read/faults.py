@@ -5,7 +5,6 @@ map is marked, so that its reader can raise an error. The signal arrives in the 
 """
 
 import weakref
-from functools import cache
 from typing import Protocol
 
 import numpy as np
@@ -21,12 +20,21 @@ class Mapped(Protocol):
 
 happened: list[str] = []  # the paths of the maps that have faulted
 _watched: weakref.WeakSet[Mapped] = weakref.WeakSet()
-_install_once = cache(posix.survive_bus_errors)  # The cache also keeps the handler alive.
+_handlers: list[object] = []  # They must be kept alive.
+_armed: list[bool] = []
+posix.after_fork(_armed.clear)
 
 
 def watch(file: Mapped) -> None:
     _watched.add(file)
-    _install_once(_mark)
+    rearm()
+
+
+def rearm() -> None:
+    """Call before reading. A DataLoader's forked worker puts a handler of its own in place of the inherited one."""
+    if not _armed:
+        _armed.append(True)
+        _handlers.append(posix.survive_bus_errors(_mark))
 
 
 def _mark(address: int) -> bool:

@@ -27,7 +27,8 @@ def load(version: Version, index: Index | None = None, only: Collection[str] | N
             column = _column(version, index, version.specs[name])
             if (column.counts >= 0).any():
                 columns[name] = column
-    return Selection(columns, version.specs, frozenset(version.annotations), version.facts, version.origin)
+    checks = version.checks(index, only) if version.is_checked else None
+    return Selection(columns, version.specs, frozenset(version.annotations), version.facts, version.origin, checks)
 
 
 def _column(version: Version, index: Index, spec: Spec) -> Column:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.read import faults
 from rollstore.read.columns import Column, ScalarColumn
 from rollstore.read.fetching import mapped_column
 from rollstore.read.frames import FrameColumn
@@ -18,6 +19,7 @@ from rollstore.schema import names
 from rollstore.schema.errors import InputError, suggest
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, TIMESTAMP, Spec
 from rollstore.schema.layout import COUNT, Layout
+from rollstore.storage.checks import EpisodeChecks
 from rollstore.storage.origin import Origin
 
 
@@ -30,6 +32,7 @@ class Selection:
     annotated: frozenset[str]
     facts: dict[str, Any]
     origin: Origin
+    checks: EpisodeChecks | None = None  # if each episode is to be checked before it is first read
 
     @property
     def ids(self) -> np.ndarray:
@@ -52,6 +55,12 @@ class Selection:
         """A numeric attribute of every episode, with 0 where it is absent."""
         column = self.columns.get(name)
         return column.values if isinstance(column, ScalarColumn) else np.zeros(len(self), self.specs[name].numpy)
+
+    def check(self, positions: int | np.ndarray | None = None) -> None:
+        """Call before reading these episodes, or all."""
+        faults.rearm()
+        if self.checks:
+            self.checks.check(slice(None) if positions is None else np.atleast_1d(positions))
 
     def lacks(self, name: str) -> bool:
         """Whether some episode has no value in a column."""
@@ -77,6 +86,7 @@ class Selection:
 
     def value(self, name: str, position: int, as_files: bool = False) -> Any:
         """One episode's value as users get it, or None. as_files: images as picture files."""
+        self.check(position)
         column = self.columns.get(name)
         if column is None or (count := int(column.counts[position])) < 0:
             return None
@@ -93,7 +103,7 @@ class Selection:
     def take(self, positions: np.ndarray, only: Collection[str] | None = None) -> "Selection":
         kept = self.columns.keys() if only is None else {"id", "length", *only}
         columns = {name: column.take(positions) for name, column in self.columns.items() if name in kept}
-        return replace(self, columns=columns)
+        return replace(self, columns=columns, checks=self.checks and self.checks.take(positions))
 
     @cached_property
     def fingerprint(self) -> str:

@@ -59,7 +59,7 @@ class ReplayBuffer:
         channels_first: bool = False,
         transform: Transform = None,
     ) -> None:
-        self._database, self.beta, self._transform = database_of(store), beta, transform
+        self._database, self.beta, self._transform = database_of(store).bound(), beta, transform
         if offsets is not None and (n_step, frame_stack) != (1, 1):
             raise InputError("offsets give windows, which have no n_step or frame_stack")
         self._reader: Reader = (

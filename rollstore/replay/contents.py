@@ -82,6 +82,7 @@ class Contents:
         arrivals = self._newest(version, index.take(is_new))
         wanted = index.take(np.isin(index.ids, pool.ids[pool.part >= IN_MEMORY]) | np.isin(index.ids, arrivals))
         selection = load(version, wanted, needed | {PRIORITY} if self.priorities else needed)
+        selection.check()
 
         # Whatever could fail has been read. An episode that should be among these fragments' and is not was deleted.
         expected = np.isin(pool.fragment, list(self._fragments.keys() - unchanged.keys()))

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from rollstore.read import faults
 from rollstore.read.pooled import PooledArrays, PooledColumn, grown, pooled_column
 from rollstore.read.selection import Selection
 from rollstore.schema.field import OBSERVATION, Spec
@@ -36,6 +37,10 @@ class Pool:
 
     def column(self, name: str) -> PooledArrays | PooledColumn:
         return self.columns[name]
+
+    def check(self, positions: np.ndarray) -> None:
+        """Checksums were checked as the episodes came in."""
+        faults.rearm()
 
     def lacks(self, name: str) -> bool:
         return name in self._lacking

@@ -133,6 +133,11 @@ class Spec:
         leaf = pa.from_numpy_dtype(np.dtype(stored))
         return pa.list_(leaf, math.prod(self.shape)) if self.shape else leaf
 
+    def fits(self, kind: pa.DataType) -> bool:
+        """Whether a column of this Arrow type can have this description."""
+        is_known = self.codec in (RAW, TEXT, *IMAGE_CODECS)
+        return is_known and (kind == pa.large_binary() or kind == self.to_arrow().type)
+
     def to_arrow(self) -> pa.Field:
         described = {key: value for key, value in asdict(self).items() if key != "name" and value}
         kind = self.entry_type if self.is_scalar else pa.large_list(self.entry_type)

@@ -10,6 +10,7 @@ import threading
 import uuid
 from collections import Counter, deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from rollstore.read.loading import load
 from rollstore.schema.errors import InputError
 from rollstore.schema.layout import find
 from rollstore.server.batching import Group, can_fill, choose, exactly
+from rollstore.storage import copies
 from rollstore.storage.backends.base import HOME
 from rollstore.storage.failures import reported
 from rollstore.store import Store, database_of
@@ -41,7 +43,7 @@ class Exchange:
     """`state` and `waiting` are replaced and never changed, so they can be read without waiting for the disk."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._database = store, database_of(store).writable()
+        self._store, self._database = store, database_of(store).writable().bound()
         self._folder = self._database.folder
         self._changing = threading.RLock()  # the state, and what is served
         self._queueing = threading.RLock()  # the lists below; never held while the disk is used
@@ -51,9 +53,8 @@ class Exchange:
         self._latest: Group | None = None
         self._said: set[str] = set()
         self.waiting: Counter[tuple[int | None, int]] = Counter()  # groups, by environment and size
-        with reported(f"read {self._folder.path(STATE)}"):
-            saved = self._folder.read(STATE)
-            self.state: dict[str, Any] = json.loads(saved) if saved else _new_run(0)
+        saved = self._saved()
+        self.state: dict[str, Any] = saved or _new_run(0)
         if saved:
             self._recover()
         else:
@@ -63,6 +64,17 @@ class Exchange:
     @property
     def run(self) -> str:
         return f"{self.state['run']}-{self.state['id']}"
+
+    def _saved(self) -> dict[str, Any] | None:
+        """The state is written twice. The copy, which has a checksum, counts unless a crash has left it behind."""
+        with reported(f"read {self._folder.path(STATE)}"):
+            content, copy = self._folder.read(STATE), copies.read(self._folder, STATE)
+            if copy is None:
+                return json.loads(content) if content else None
+            with suppress(ValueError, KeyError, TypeError):
+                if (state := json.loads(content or b""))["saves"] == json.loads(copy)["saves"] + 1:
+                    return dict(state)
+            return dict(json.loads(copy))
 
     def _recover(self) -> None:
         version = self._database.version()
@@ -82,9 +94,11 @@ class Exchange:
         self.waiting = Counter((group.env, group.size) for group in self._queue)
 
     def _save(self, **changes: Any) -> None:
-        with self._changing, reported(f"write to {self._folder.uri}"), self._folder.lock():
-            self._folder.write(STATE, json.dumps(self.state | changes).encode())
-            self.state = self.state | changes
+        with self._changing, self._database.writing():
+            state = self.state | changes | {"saves": self.state.get("saves", 0) + 1}
+            self._folder.write(STATE, content := json.dumps(state).encode())
+            self._folder.write(copies.place_of(STATE), copies.sealed(content))
+            self.state = state
 
     def _warn(self, message: str) -> None:
         if message not in self._said and len(self._said) < 1000:

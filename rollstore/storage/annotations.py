@@ -25,7 +25,8 @@ def stored(database: Database, name: str) -> Rows | None:
 
 def latest(database: Database) -> Version:
     """Call with the commit lock held, under which it needs no lease."""
-    return Version({table.name: table.latest() for table in database.tables()}, Origin(database.folder, None, {}, None))
+    origin = Origin(database.folder, database.confirm_identity(), None, {}, None)
+    return Version(database.latest(), origin)
 
 
 def tidy(database: Database, name: str) -> None:
@@ -33,6 +34,7 @@ def tidy(database: Database, name: str) -> None:
     try:
         if stored(database, name):
             upkeep.tidy(database, [database.annotation(name)])
+            upkeep.drop_replaced(database, database.annotation(name))
     except StorageError as error:
         warnings.warn(f"{error}; nothing is lost", stacklevel=4)
 

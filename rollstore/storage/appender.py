@@ -12,9 +12,9 @@ from lance.fragment import FragmentMetadata
 from rollstore.schema.arrow import build_column
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
-from rollstore.storage import upkeep
+from rollstore.storage import leases, upkeep
 from rollstore.storage.checksums import with_checksums
-from rollstore.storage.database import MEDIA_SCHEMA, Database, lease_content
+from rollstore.storage.database import MEDIA_SCHEMA, Database
 from rollstore.storage.failures import reported
 from rollstore.storage.table import Table
 from rollstore.storage.version import EPISODES, MEDIA
@@ -31,19 +31,20 @@ class ChunkRow(NamedTuple):
 class Appender:
     def __init__(self, database: Database, for_others: bool = False) -> None:
         """for_others: it commits what `Stager`s write, however long they take over it."""
-        self._database, self._since = database, time.time() if for_others else None
+        self._database, self._since = database.bound(), time.time() if for_others else None
         # A chunk's id is its writer's number times 2**32 plus a count, so writers need not agree on them.
-        self.first_chunk = self.next_floor = database.reserve("writer", 1) << 32
-        with reported(f"write to {database.folder.uri}"):
-            self._lease = database.lease(chunk=self.first_chunk, since=self._since)
+        self.first_chunk = self.next_floor = database.new_writer() << 32
+        with database.writing():
+            self._lease = database.folder.lease(leases.content(chunk=self.first_chunk, since=self._since))
 
     def append(self, chunks: Sequence[ChunkRow], rows: Sequence[Mapping[str, tuple[Spec, Any]]], retry: bool) -> None:
         """With `retry`, leave out whatever an attempt that seemed to fail did commit."""
         database = self._database
         if retry:
-            with reported(f"commit to {database.folder.uri}"), database.folder.lock():
+            with database.writing("commit to"):
                 chunks = _missing(database.media, chunks, [chunk.id for chunk in chunks])
                 rows = _missing(database.episodes, rows, [row["id"][1] for row in rows])
+        database.confirm_identity()  # Another store must not get these files.
         staged = {}
         try:
             if chunks:
@@ -59,7 +60,7 @@ class Appender:
             raise
 
     def commit(self, staged: Staged) -> None:
-        with reported(f"commit to {self._database.folder.uri}"), self._database.folder.lock():
+        with self._database.writing("commit to"):
             self.protect_from(self.next_floor)
             for name in (MEDIA, EPISODES):
                 if staged.get(name):
@@ -76,9 +77,9 @@ class Appender:
         return with_checksums(pa.Table.from_arrays(columns, schema=schema))
 
     def protect_from(self, chunk: int) -> None:
-        with self._database.folder.lock():
+        with reported(f"write to {self._database.folder.uri}"), self._database.folder.lock():
             self.next_floor = max(chunk, self.next_floor)
-            self._lease.update(lease_content(chunk=self.next_floor, since=self._since))
+            self._lease.update(leases.content(chunk=self.next_floor, since=self._since))
 
     def tidy(self) -> None:
         upkeep.tidy(self._database, [self._database.media, self._database.episodes])

@@ -28,6 +28,23 @@ def checksums(table: pa.Table) -> np.ndarray:
     return total
 
 
+def remainders(table: pa.Table, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """What the columns that `table` lacks must add to each row's checksum, and whether the row has one.
+
+    Rows that another tool wrote have none.
+    """
+    if CHECKSUM.name not in table.column_names:
+        return np.zeros(count, np.uint32), np.zeros(count, bool)
+    stored = one_array(table[CHECKSUM.name])
+    return stored.fill_null(0).to_numpy() - checksums(table), is_present(stored).copy()
+
+
+def holds(table: pa.Table) -> np.ndarray:
+    """For each of some whole rows, whether it is as it was written."""
+    left, has_checksum = remainders(table, len(table))
+    return (left == 0) | ~has_checksum
+
+
 def with_checksums(table: pa.Table) -> pa.Table:
     return table.append_column(CHECKSUM.to_arrow(), pa.array(checksums(table)))
 

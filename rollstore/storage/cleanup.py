@@ -3,17 +3,19 @@
 This is not Lance's clean-up, which knows nothing of leases and can let a late commit reuse a freed version.
 """
 
-import json
 import math
+import time
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import cache
 
-from rollstore.storage import tags
+from rollstore.storage import copies, leases, tags
+from rollstore.storage.backends.base import Backend
 from rollstore.storage.database import Database
 from rollstore.storage.table import Table, version_of
 
 VERSIONS_KEPT = 16  # for a torn manifest to fall back on, and for other tools, which hold no lease
+_CHOOSING_SECONDS = 0.1
 
 
 def is_cluttered(table: Table) -> bool:
@@ -34,13 +36,17 @@ def clean(database: Database, table: Table, keep: int) -> None:
     with ExitStack() as lock:
         lock.enter_context(folder.lock())
         manifests, settled = _versions(table, now)
-        leases = [json.loads(lease) for lease in folder.leases()]
-        pinned = _pinned(database, table, [lease.get("versions", {}) for lease in leases]) & manifests.keys()
+        database.confirm_identity()
+        database.latest()  # It raises if any table has lost a commit, whose files would look like a dead writer's.
+        claims = _settled_claims(folder)
+        pinned = _pinned(database, table, [claim.versions or {} for claim in claims]) & manifests.keys()
+        if any(claim.is_choosing for claim in claims) and not folder.replaced_seconds:
+            pinned = set(manifests)
         # A file that no version has is a dead writer's, or is about to be committed by a live one.
-        orphaned_before = min([now, *(lease.get("since") or now for lease in leases)]) - folder.orphan_seconds
+        orphaned_before = min([now, *(claim.since or now for claim in claims)]) - folder.orphan_seconds
         if folder.lock_can_lapse:
             lock.close()  # Ages keep the rest safe: later leases name versions that stay, and commits refuse old files.
-        elif keep == 1 and not any("chunk" in lease for lease in leases):
+        elif keep == 1 and all(claim.chunk is None for claim in claims):
             orphaned_before = math.inf  # There is no live writer.
         oldest_kept = min(max(settled), *sorted(manifests)[-keep:])
         dropped = {version for version in settled if version < oldest_kept} - pinned
@@ -48,9 +54,12 @@ def clean(database: Database, table: Table, keep: int) -> None:
         needed = files({*settled, *pinned, max(manifests)} - dropped)
         unused = files(dropped) - needed
         stored = folder.files(f"{table.home}/data") | folder.files(f"{table.home}/_deletions")
+        newest = table.at(max(manifests))
+        folder.each(newest.check_sizes, newest.fragments)  # Older files may hold what a lost one held.
         orphans = {name for name, entry in stored.items() if entry.modified < orphaned_before} - needed - unused
         table.sync_latest()
         folder.each(folder.remove, [manifests[version] for version in sorted(dropped)])
+        unused |= _stale_copies(table, oldest_kept, pinned, unused | orphans)
         folder.sync([table.versions])
         folder.each(folder.remove, orphans)  # A writer that commits one of these next will fail, and write it again.
         for name in folder.names(f"{table.home}/_transactions"):
@@ -59,6 +68,23 @@ def clean(database: Database, table: Table, keep: int) -> None:
             if version < oldest_kept and version not in pinned:
                 unused.add(f"{table.home}/_transactions/{name}")
     folder.each(folder.remove, unused)
+
+
+def _settled_claims(folder: Backend) -> list[leases.Claim]:
+    """A reader chooses its versions within moments, unless it is suspended."""
+    deadline = time.monotonic() + _CHOOSING_SECONDS
+    while True:
+        claims = leases.read(folder)
+        if folder.replaced_seconds or not any(claim.is_choosing for claim in claims) or time.monotonic() > deadline:
+            return claims
+        time.sleep(0.002)
+
+
+def _stale_copies(table: Table, oldest_kept: int, pinned: set[int], removed: set[str]) -> set[str]:
+    place = copies.place_of(table.versions)
+    versions = {name: version_of(name) or 0 for name in table.folder.names(place)}
+    stale = {f"{place}/{name}" for name, version in versions.items() if version < oldest_kept and version not in pinned}
+    return stale | {copies.place_of(name) for name in removed if "/_deletions/" in name}
 
 
 def _versions(table: Table, now: float) -> tuple[dict[int, str], list[int]]:

@@ -4,10 +4,11 @@ import errno
 import json
 import os
 import re
+import time
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -16,18 +17,20 @@ from rollstore.schema import names
 from rollstore.schema.errors import InputError, StorageError
 from rollstore.schema.field import BUILTIN, CHECKSUM, EPISODE, ID, Spec
 from rollstore.schema.values import to_json
-from rollstore.storage.backends.base import HOME, Backend, Lease
+from rollstore.storage import copies, leases, marker
+from rollstore.storage.backends.base import HOME, Backend
 from rollstore.storage.failures import reported
+from rollstore.storage.marker import MARKER
 from rollstore.storage.origin import Origin
+from rollstore.storage.rows import Rows
 from rollstore.storage.table import Table
 from rollstore.storage.version import ANNOTATION, EPISODES, MEDIA, Version
 
 if TYPE_CHECKING:
     import lancedb
 
-FORMAT_VERSION = 1
-MARKER = "rollstore.json"
 COUNTERS = f"{HOME}/counters.json"
+_WRITERS_EPOCH = 1_700_000_000  # A writer's number has 31 bits, which hold the seconds of 68 years from here.
 
 # `group_id` gets its column, and with it its type, from the first episode that has one.
 EPISODES_SCHEMA = pa.schema([spec.to_arrow() for spec in (*BUILTIN.values(), CHECKSUM) if spec.name != "group_id"])
@@ -41,38 +44,44 @@ MEDIA_SCHEMA = pa.schema(
 )
 
 
-def lease_content(**content: Any) -> bytes:
-    """A reader's lease names `versions`. A writer's names the first `chunk` that it may yet refer to, and perhaps
-    a time `since` which others have been writing files for it to commit.
-    """
-    return json.dumps(content).encode().ljust(128)
-
-
 def _stamped(counters: Mapping[str, int]) -> bytes:
     """The counters with a random stamp, since a conditional write takes equal content for an unchanged file."""
     return json.dumps({**counters, "stamp": uuid.uuid4().hex}).encode()
 
 
 class Database:
-    def __init__(self, folder: Backend, create: bool = False) -> None:
-        self.folder = folder
+    """It follows whichever store lies at its place, unless it is `bound` to one."""
+
+    def __init__(self, folder: Backend, create: bool = False, check: bool = False) -> None:
+        self.folder, self._is_checked = folder, check
         self.tag: str | None = None
         self._pinned: dict[str, int] | None = None
+        self._identity: str | None = None
         self._tables: dict[str, Table] = {}
         self.episodes, self.media = self.table(EPISODES), self.table(MEDIA)
         with reported(f"open {folder.uri}"):
-            marker = folder.read(MARKER) or self._create(create)
-        try:
-            found = int(json.loads(marker)["format_version"])
-        except (ValueError, KeyError, TypeError):
-            raise StorageError(f"{folder.path(MARKER)} is damaged: it names no format_version") from None
-        if found > FORMAT_VERSION:
-            raise StorageError(
-                f"{folder.uri} has format {found}, and this rollstore reads up to {FORMAT_VERSION}: upgrade rollstore"
-            )
+            marker.parse(folder, folder.read(MARKER) or self._create(create))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Database, (self.folder,), {"tag": self.tag, "_pinned": self._pinned}
+        state = {"tag": self.tag, "_pinned": self._pinned, "_identity": self._identity}
+        return Database, (self.folder, False, self._is_checked), state
+
+    def bound(self, identity: str | None = None) -> "Database":
+        """For whoever holds ids or files of the store, by default of the one that is there now."""
+        bound = object.__new__(Database)
+        vars(bound).update(vars(self), _identity=self.confirm_identity() if identity is None else identity)
+        return bound
+
+    def confirm_identity(self) -> str:
+        with reported(f"open {self.folder.uri}"):
+            return marker.confirm(self.folder, self._identity)
+
+    @contextmanager
+    def writing(self, doing: str = "write to") -> Iterator[None]:
+        """Hold the commit lock, of the store that this is bound to."""
+        with reported(f"{doing} {self.folder.uri}"), self.folder.lock():
+            self.confirm_identity()
+            yield
 
     def pin(self, tag: str, versions: dict[str, int]) -> None:
         """From now on, read the store as it was at a tag."""
@@ -88,18 +97,19 @@ class Database:
         present = [name for name in folder.names() if not name.startswith(".") and name != "lost+found"]
         if os.path.isfile(folder.uri) or (present and HOME not in present):
             raise StorageError(f"{folder.uri} is not a rollstore store: it has other content and no {MARKER}")
+        if not allowed and self.episodes.exists():
+            raise StorageError(f"{folder.path(MARKER)} is missing; opening with create=True writes it again")
         if not allowed:
             raise StorageError(f"there is no store at {folder.uri}; `rollstore ingest` or create=True makes one")
         folder.prepare()
-        marker = json.dumps({"format_version": FORMAT_VERSION}).encode()
         with folder.lock():
             if existing := folder.read(MARKER):
                 return existing
             self.episodes.create(EPISODES_SCHEMA)
             self.media.create(MEDIA_SCHEMA)
-            folder.write(MARKER, marker)
+            folder.write(MARKER, content := marker.new())
             folder.sync([".."])
-        return marker
+        return content
 
     def table(self, name: str) -> Table:
         return self._tables.get(name) or self._tables.setdefault(name, Table(self.folder, name))
@@ -109,26 +119,53 @@ class Database:
         return self.table(ANNOTATION + re.sub(rb"\W", lambda byte: b"-%02x" % byte[0][0], name.encode()).decode())
 
     def tables(self) -> list[Table]:
-        found = [name.removesuffix(".lance") for name in self.folder.names() if name.endswith(".lance")]
-        annotations = (self.table(name) for name in found if name.startswith(ANNOTATION))
+        found = {name.removesuffix(".lance") for name in self.folder.names() if name.endswith(".lance")}
         # A table without a manifest is still being created, unless files can tear: then it is damaged, and must fail.
-        return [self.episodes, self.media, *(each for each in annotations if self.folder.can_tear or each.exists())]
+        found = {name for name in found if self.folder.can_tear or self.table(name).exists()}
+        names = sorted(found.union(self.folder.names(copies.COPIES)))
+        return [self.episodes, self.media, *(self.table(name) for name in names if name.startswith(ANNOTATION))]
+
+    def latest(self) -> dict[str, Rows]:
+        """The latest version of each table, of which none has lost a commit."""
+        tables = self.tables()
+        rows = dict(zip((table.name for table in tables), map(Table.latest, tables), strict=True))
+        self.folder.each(Table.check_whole, tables)
+        return rows
 
     def version(self, pinned: Mapping[str, int] | None = None) -> Version:
-        """The given version of every table. By default those of the tag, or else the latest."""
-        pinned = pinned or self._pinned
-        with reported(f"open {self.folder.uri}"), ExitStack() as stack:
-            is_locked, lease = False, None
+        """The given version of every table. By default those of the tag, or else the latest. It never waits.
+
+        Its lease comes first and names nothing, which stops clean-up until the versions are chosen.
+        """
+        pinned, lease, identity = pinned or self._pinned, None, self.confirm_identity()
+        with reported(f"open {self.folder.uri}"):
             with self._unless_unwritable():
-                is_locked = stack.enter_context(self.folder.lock())
-            if pinned is None:
-                tables = {table.name: table.latest() for table in self.tables()}
-            else:
-                tables = {name: self.table(name).at(number) for name, number in pinned.items()}
-            versions = {name: rows.version for name, rows in tables.items()}
-            with self._unless_unwritable():
-                lease = self.lease(versions=versions) if is_locked else None
-            return Version(tables, Origin(self.folder, self.tag, versions, lease))
+                lease = self.folder.lease(leases.content())
+            try:
+                tables = (
+                    {name: self.table(name).at(number) for name, number in pinned.items()} if pinned else self._now()
+                )
+                versions = {name: rows.version for name, rows in tables.items()}
+                if lease:
+                    lease.update(leases.content(versions))
+            except BaseException:
+                if lease:
+                    lease.release()  # A traceback that is kept would keep it, and with it every version.
+                raise
+        return Version(tables, Origin(self.folder, identity, self.tag, versions, lease), self._is_checked)
+
+    def _now(self) -> dict[str, Rows]:
+        """Tables are read one after another, episodes first, while others commit.
+
+        Chunks are committed before their episodes. But they and annotations are removed after them, so the episodes
+        must all still be there at the end.
+        """
+        while True:
+            tables = self.latest()
+            first, last = tables[EPISODES], self.episodes.latest()
+            changed = [number for number, key in first.keys.items() if last.keys.get(number) != key]
+            if not changed or (last.lookup(first.index_of(changed).ids) >= 0).all():
+                return tables
 
     @contextmanager
     def _unless_unwritable(self) -> Iterator[None]:
@@ -146,16 +183,25 @@ class Database:
         with reported(f"read {self.folder.uri}"):
             return sum(entry.size for entry in self.folder.files().values())
 
-    def lease(self, **content: Any) -> Lease:
-        with self.folder.lock():
-            return self.folder.lease(lease_content(**content))
+    def new_writer(self) -> int:
+        """A number for a writer. It also makes good a counter file that has fallen behind the tables."""
+        if not self.confirm_identity():  # The store is from before identities and second copies.
+            with self.writing():
+                for name, rows in self.latest().items():
+                    self.table(name).sync_latest()
+                    self.table(name).copy_files(rows)
+                marker.adopt(self.folder)
+        with reported(f"write to {self.folder.uri}"):
+            least = self._least_counters()
+        return self.reserve("writer", 1, least)
 
-    def reserve(self, counter: str, count: int) -> int:
+    def reserve(self, counter: str, count: int, least: Mapping[str, int] | None = None) -> int:
         """The first of `count` numbers that nobody else gets. The counters are "episode" and "writer"."""
         firsts = []
 
         def advanced(content: bytes | None) -> bytes:
-            counters = self._counters(content)
+            self.confirm_identity()
+            counters = {name: max(value, (least or {}).get(name, 0)) for name, value in self._counters(content).items()}
             firsts.append(counters[counter])
             return _stamped(counters | {counter: counters[counter] + count})
 
@@ -170,6 +216,7 @@ class Database:
         def returned(content: bytes | None) -> bytes | None:
             # A refused write may have worked, and the counter may since have reached the same number for another.
             nonlocal is_first_try
+            self.confirm_identity()
             counters = self._counters(content)
             is_ours, is_first_try = is_first_try and counters[counter] == unused.stop, False
             return _stamped(counters | {counter: unused.start}) if is_ours else None
@@ -179,16 +226,22 @@ class Database:
 
     def reserved(self, counter: str) -> int:
         """How many numbers have been handed out, or 0 if that is not known."""
-        with suppress(ValueError):
+        with suppress(ValueError, KeyError, TypeError):
             return int(json.loads(self.folder.read(COUNTERS) or b"")[counter])
         return 0
 
     def _counters(self, content: bytes | None) -> dict[str, int]:
-        try:
-            return dict(json.loads(content or b""))
-        except ValueError:  # The store is new or the file is lost, so go on from what the tables hold.
-            episode, chunk = (int(table.latest().index.ids.max(initial=-1)) for table in (self.episodes, self.media))
-            return {"episode": episode + 1, "writer": (chunk >> 32) + 1}
+        with suppress(ValueError, KeyError, TypeError):
+            counters = json.loads(content or b"")
+            return {name: int(counters[name]) for name in ("episode", "writer")}
+        return self._least_counters()  # The store is new, or the file is lost.
+
+    def _least_counters(self) -> dict[str, int]:
+        """What the tables show to be used. Annotations count too, since they outlive their episodes."""
+        tables = self.latest()
+        # Episodes may refer to chunks that are lost. The clock keeps those chunks' numbers from being used again.
+        writer = max((tables.pop(MEDIA).last_id() >> 32) + 1, int(time.time()) - _WRITERS_EPOCH)
+        return {"episode": max(rows.last_id() for rows in tables.values()) + 1, "writer": writer}
 
     def specs(self) -> dict[str, Spec]:
         """The columns that exist now, annotations included."""
@@ -208,7 +261,7 @@ class Database:
 
     def register(self, specs: list[Spec]) -> None:
         """Give each spec a column in the episodes table, all or none."""
-        with reported(f"write to {self.folder.uri}"), self.folder.lock():
+        with self.writing():
             self.check_new(specs)
             if new := [spec for spec in specs if spec.name not in self.episodes.latest().specs]:
                 self.episodes.add_columns(new)
@@ -216,7 +269,7 @@ class Database:
     def add_facts(self, facts: Mapping[str, Any]) -> None:
         """The first value of a fact stays. Facts that disagree with it are listed under "variants"."""
         given = json.loads(to_json(facts))
-        with reported(f"write to {self.folder.uri}"), self.folder.lock():
+        with self.writing():
             known = self.episodes.latest().facts
             merged = given | known
             differing = {key: value for key, value in given.items() if merged[key] != value}

@@ -9,6 +9,15 @@ from rollstore.schema.errors import RollstoreError, StorageError
 from rollstore.storage.backends import secrets
 
 _RUST_LOCATION = re.compile(r",? (location: )?/\S+\.rs:\d+:\d+")
+_NO_ACCESS = re.compile(
+    r"\((os error (?!2\)|22\))\d+)\)|\[Errno (?!2\]|22\])\d+\]|Permission denied|Too many open files|the disk is full"
+    r"|does not answer|the server answers (?!NoSuchKey|InvalidRange|404)|status code: (40[13]|429|5\d\d)"
+)
+
+
+def is_damage(error: BaseException) -> bool:
+    """Whether a read failed for what the file holds, and not for want of permission, descriptors or a server."""
+    return not _NO_ACCESS.search(str(error))
 
 
 @contextmanager

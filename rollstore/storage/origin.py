@@ -11,6 +11,7 @@ class Origin(NamedTuple):
     """
 
     folder: Backend
+    identity: str
     tag: str | None
     versions: dict[str, int]
     lease: Lease | None

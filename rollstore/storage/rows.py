@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -11,16 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 from lance import FragmentMetadata, LanceDataset
+from lance.file import LanceFileReader
 
 from rollstore.schema.arrow import one_array
 from rollstore.schema.errors import StorageError
-from rollstore.schema.field import CHECKSUM, Spec
+from rollstore.schema.field import CHECKSUM, Spec, is_described
 from rollstore.schema.layout import PAGE, Layout, find, spans
-from rollstore.storage import cache
+from rollstore.storage import cache, copies
 from rollstore.storage.backends.base import Backend
+from rollstore.storage.checks import RowChecks
+from rollstore.storage.checksums import holds, remainders
 from rollstore.storage.decoded import cached_column
 from rollstore.storage.failures import reported
-from rollstore.storage.pages import map_column
+from rollstore.storage.pages import entry_bytes, map_column
 
 BATCH_BYTES = 16 << 20
 Groups = dict[int, np.ndarray | slice]
@@ -43,6 +46,13 @@ class Index(NamedTuple):
         return np.where(at < 0, -1, self.addresses[at]) if len(self.ids) else at
 
 
+class Known(NamedTuple):
+    """What a table's versions share about single fragments: their ids, and which have passed their checksums."""
+
+    indexes: dict[FragmentKey, Index]
+    checked: set[FragmentKey]
+
+
 def _sorted(index: Index) -> Index:
     return index if (index.ids[1:] > index.ids[:-1]).all() else index.take(np.argsort(index.ids, kind="stable"))
 
@@ -59,6 +69,10 @@ def by_fragment(addresses: np.ndarray) -> Groups:
     return {number: runs[number] for number in sorted(runs) if number >= 0}
 
 
+def _is_mapped(field: pa.Field) -> bool:
+    return bool(pa.types.is_large_list(field.type) or field.type in (pa.large_string(), pa.large_binary()))
+
+
 def files_of(fragment: FragmentMetadata) -> list[str]:
     """A fragment's files, relative to its table."""
     files = [f"data/{file.path}" for file in fragment.files]
@@ -69,9 +83,8 @@ def files_of(fragment: FragmentMetadata) -> list[str]:
 class Rows:
     """A table at one version, which never changes. Every table has an int64 column `id`."""
 
-    def __init__(self, folder: Backend, home: str, dataset: LanceDataset, indexes: dict[FragmentKey, Index]) -> None:
-        """indexes: the ids of single fragments, shared between a table's versions so that each is read once."""
-        self._indexes = indexes
+    def __init__(self, folder: Backend, home: str, dataset: LanceDataset, known: Known) -> None:
+        self._indexes, self._checked = known
         self.folder, self.home, self.uri = folder, home, folder.path(home)
         self.dataset = dataset
         self.version: int = dataset.version
@@ -116,10 +129,32 @@ class Rows:
                 problem = f"it has {entry.size} bytes, not {file.file_size_bytes}" if entry else "it is missing"
                 raise StorageError(f"{self.uri}/data/{file.path} is damaged, so run `rollstore verify`: {problem}")
 
+    def file_reader(self, name: str) -> LanceFileReader:
+        return LanceFileReader(f"{self.uri}/{name}", storage_options=self.folder.options)
+
+    def dropped_columns(self, fragment: int) -> list[str]:
+        """The columns that rollstore wrote into a fragment, and that the table no longer has."""
+        with suppress(StorageError), reported(f"read {self.uri}"):
+            written = self.file_reader(files_of(self.fragments[fragment])[0]).metadata().schema
+            return [field.name for field in written if is_described(field) and field.name not in self.schema.names]
+        return []
+
+    def check_schema(self) -> None:
+        """Raise unless every column's description can be read, and fits its type."""
+        try:
+            described = [(field, self.specs.get(field.name)) for field in self.schema if is_described(field)]
+            wrong = [field.name for field, spec in described if spec and not spec.fits(field.type)]
+            problem = f"{wrong[0]!r} does not fit its description" if wrong else None
+            self.facts  # noqa: B018
+        except (ValueError, TypeError, KeyError, pa.ArrowException) as error:
+            problem = f"a description cannot be read ({error})"
+        if problem:
+            raise copies.damaged(self.folder, f"in version {self.version} of {self.home}, {problem}")
+
     def check_mapping(self, fragment: int) -> None:
         with reported(f"read {self.uri}"):
             for field in self.schema:
-                if pa.types.is_large_list(field.type) or field.type in (pa.large_string(), pa.large_binary()):
+                if _is_mapped(field):
                     self._map(fragment, field)
 
     def _map(self, fragment: int, field: pa.Field) -> Layout | None:
@@ -129,6 +164,10 @@ class Rows:
     def files(self) -> set[str]:
         return {name for fragment in self.fragments.values() for name in files_of(fragment)}
 
+    @property
+    def deletion_files(self) -> list[str]:
+        return [each.deletion_file.path(number) for number, each in self.fragments.items() if each.deletion_file]
+
     @cached_property
     def keys(self) -> dict[int, FragmentKey]:
         """For each fragment, something that changes whenever its rows do."""
@@ -137,6 +176,10 @@ class Rows:
     @cached_property
     def index(self) -> Index:
         return self.index_of(self.fragments)
+
+    def last_id(self) -> int:
+        """The highest id, or -1."""
+        return max((int(part.ids[-1]) for part in self._fragment_indexes(self.fragments) if len(part.ids)), default=-1)
 
     def index_of(self, fragments: Collection[int]) -> Index:
         ids, addresses = zip(np.zeros((2, 0), np.int64), *self._fragment_indexes(fragments), strict=True)
@@ -236,6 +279,40 @@ class Rows:
         widths = [self.size(number) // self.fragments[number].physical_rows + 1 for number in numbers.tolist()]
         for span in spans(np.array(widths, np.int64)[which], BATCH_BYTES):
             yield self.take(addresses[span], columns)
+
+    def checked_batches(self, addresses: np.ndarray) -> Iterator[pa.Table]:
+        """`batches` of the columns that are written, for whatever copies rows or relies on them to destroy others."""
+        fragments = by_fragment(addresses)
+        for table in self.batches(addresses, [name for name in self.schema.names if self.written(name, fragments)]):
+            with reported(f"read {self.uri}"):
+                table.validate(full=True)
+                failing = table["id"].filter(~holds(table))
+            if len(failing):
+                raise copies.damaged(self.folder, f"in {self.home}, the row with id {failing[0]} fails its checksum")
+            yield table
+
+    def check(self, addresses: np.ndarray) -> None:
+        for _ in self.checked_batches(addresses):
+            pass
+
+    def check_once(self, fragments: Collection[int] | None = None) -> None:
+        """Check every row of some fragments or of all, unless that has been done before."""
+        for number in self.fragments if fragments is None else fragments:
+            if self.keys[number] not in self._checked:
+                self.check(self.index_of([number]).addresses)
+                self._checked.add(self.keys[number])
+
+    def row_checks(self, addresses: np.ndarray) -> RowChecks:
+        """What it takes to check these rows later, one by one and without Lance."""
+        fragments = by_fragment(addresses)
+        described = [field for field in self.schema if is_described(field) and self.written(field.name, fragments)]
+        numbers = self.take(addresses, [field.name for field in described if not _is_mapped(field)])
+        columns = []
+        for field in filter(_is_mapped, described):
+            is_list = pa.types.is_large_list(field.type)
+            width = entry_bytes(field.type.value_type) if is_list else 0
+            columns.append((field.name, self.layout(field.name, addresses), width, is_list))
+        return RowChecks(*remainders(numbers, len(addresses)), columns)
 
     def layout(self, name: str, addresses: np.ndarray) -> Layout:
         """Where the given rows of a list, text or binary column lie in files."""

@@ -1,9 +1,11 @@
 """Changing one Lance table, durably."""
 
+import json
 import os
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import lance
@@ -13,9 +15,10 @@ from lance.fragment import FragmentMetadata, write_fragments
 
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
+from rollstore.storage import copies
 from rollstore.storage.backends.base import HOME, Backend, Entry
-from rollstore.storage.failures import reported
-from rollstore.storage.rows import FragmentKey, Index, Rows, by_fragment, files_of
+from rollstore.storage.failures import is_damage, reported
+from rollstore.storage.rows import Known, Rows, by_fragment, files_of
 
 # The last version in which fixed-width values are plain bytes.
 FILE_FORMAT = "2.0"
@@ -36,21 +39,51 @@ class Table:
     def __init__(self, folder: Backend, name: str) -> None:
         self.folder, self.name, self.home = folder, name, f"{name}.lance"
         self.versions = f"{self.home}/_versions"
+        self.hint = f"{self.versions}/latest_version_hint.json"
         self.uri = folder.path(self.home)
+        self._sound_files: set[str] = set()  # lists of deleted rows that are known to equal their copies
         self._latest: tuple[object, Rows] | None = None
-        self._indexes: dict[FragmentKey, Index] = {}
+        self._known = Known({}, set())
         self.has_turn_to_clean = False  # The turn falls to whoever commits a round version number.
+
+    def forget(self) -> None:
+        """Read everything afresh, since files have been put back."""
+        self._latest, self._sound_files = None, set()
 
     def exists(self) -> bool:
         return self._latest is not None or self._newest() is not None
 
     def create(self, schema: pa.Schema) -> None:
         if not self.exists():
+            self.check_whole()
             with self.folder.creating(self.home) as uri:
-                lance.write_dataset(schema.empty_table(), uri, **self._write_options())
+                lance.write_dataset(schema.empty_table(), uri, enable_v2_manifest_paths=True, **self._write_options())
+            copies.make(self.folder, self.manifest(1))
 
     def _write_options(self) -> dict[str, Any]:
         return {"data_storage_version": FILE_FORMAT, "storage_options": self.folder.options}
+
+    def manifest(self, version: int) -> str:
+        return f"{self.versions}/{2**64 - 1 - version:020d}.manifest"
+
+    def acknowledged(self) -> int:
+        """The newest version that a commit is known to have reached."""
+        if newest := self.folder.first(copies.place_of(self.versions)):
+            return version_of(newest) or 0
+        with suppress(ValueError, KeyError, TypeError):  # A table without copies has only Lance's own note.
+            return int(json.loads(self.folder.read(self.hint) or b"")["version"])
+        return 0
+
+    def loss(self) -> str | None:
+        """What is lost, if the table has gone back to before a commit that was acknowledged."""
+        acknowledged = self.acknowledged()  # This is read first, since it follows the manifests.
+        if acknowledged <= (self._newest() or (0,))[0]:
+            return None
+        return f"{self.manifest(acknowledged)}, the newest version of its table, is missing"
+
+    def check_whole(self) -> None:
+        if problem := self.loss():
+            raise copies.damaged(self.folder, problem)
 
     def manifests(self) -> dict[int, str]:
         """The file of each version that is retained."""
@@ -71,24 +104,35 @@ class Table:
 
     def at(self, version: int) -> Rows:
         with reported(f"open version {version} of {self.uri}"):
+            copies.check(self.folder, self.manifest(version))
             if self._latest and not self.folder.can_tear:  # This reuses Lance's connections, but also its caches.
                 dataset = self._latest[1].dataset.checkout_version(version)
             else:
                 dataset = lance.dataset(self.uri, version=version, storage_options=self.folder.options)
-            return Rows(self.folder, self.home, dataset, self._indexes)
+            rows = Rows(self.folder, self.home, dataset, self._known)
+            rows.check_schema()
+            for name in self._unchecked(rows):
+                copies.check(self.folder, name)
+                self._sound_files.add(name)
+            return rows
+
+    def _unchecked(self, rows: Rows) -> set[str]:
+        if len(self._sound_files) > 10_000:
+            self._sound_files = set()
+        return {f"{self.home}/{name}" for name in rows.deletion_files} - self._sound_files
 
     def latest(self) -> Rows:
         with reported(f"open {self.uri}"):
             key, known = self._newest(), self._latest
         if key is None:
-            raise StorageError(f"cannot open {self.uri}: the table is missing")
+            raise copies.damaged(self.folder, f"{self.home} is missing, or has no manifest")
         version = key[0]
         if known and known[0] == key:
             return known[1]
         try:
             self._latest = known = key, self.at(version)
-        except StorageError:
-            if not self.folder.can_tear:
+        except StorageError as error:
+            if not self.folder.can_tear or not is_damage(error):
                 raise
             if version != max(manifests := self.manifests(), default=version):
                 return self.latest()  # That version was cleaned up while it was being opened.
@@ -98,7 +142,12 @@ class Table:
         return known[1]
 
     def _is_torn(self, manifest: str) -> bool:
-        """A manifest that Lance cannot read is torn if its closing mark or a stretch of it never reached the disk."""
+        """A manifest that Lance cannot read is torn if its closing mark or a stretch of it never reached the disk.
+
+        One that has a copy did reach it, so it is damaged.
+        """
+        if self.folder.stat(copies.place_of(manifest)):
+            return False
         content = self.folder.read(manifest) or b""
         return not content.endswith(b"LANC") or bytes(64) in content
 
@@ -106,11 +155,13 @@ class Table:
         rows = self.at(previous)
         warnings.warn(f"{self.folder.path(manifest)} is torn; going back to version {previous}", stacklevel=2)
         try:
-            with self.folder.lock():
+            with self.folder.lock(wait=False) as is_free:
+                if not is_free:
+                    return rows
                 if self.folder.stat(manifest) and self._is_torn(manifest):
                     self.folder.copy(manifest, f"{HOME}/{self.name}-{os.path.basename(manifest)}.torn")
+                    self.folder.remove(self.hint)
                     self.folder.remove(manifest)
-                    self.folder.remove(f"{self.versions}/latest_version_hint.json")
         except OSError:  # The store is read-only.
             return rows
         return self.latest()
@@ -147,7 +198,7 @@ class Table:
         since: from when on a lease has kept clean-up away from staged files.
         """
         with reported(f"commit to {self.uri}"), self.folder.lock():
-            dataset = self.latest().dataset
+            dataset = self._head().dataset
             files = [f"{self.home}/data/{file.path}" for fragment in add for file in fragment.files]
             # A clean-up that has lost its lock could still remove a file that was old when it looked.
             oldest = (since or time.time()) - self.folder.orphan_seconds / 2 if self.folder.lock_can_lapse else 0
@@ -159,6 +210,11 @@ class Table:
             was_overtaken = self._commit(dataset, operation) != dataset.version + 1
             if was_overtaken and add:
                 self._drop_doubles()
+
+    def _head(self) -> Rows:
+        """The version to commit on. A commit on top of a loss would hide it."""
+        self.check_whole()
+        return self.latest()
 
     def _drop_doubles(self) -> None:
         """A commit that stalls can land beside another's of the same ids, since Lance lets appends pass each other.
@@ -202,7 +258,7 @@ class Table:
     def replace(self, data: pa.Table) -> None:
         """One new version that holds `data` alone, in its schema."""
         with reported(f"write to {self.uri}"), self.folder.lock():
-            dataset = self.latest().dataset
+            dataset = self._head().dataset
             fragments = write_fragments(data, self.uri, mode="overwrite", **self._write_options())
             self._sync_files(fragments)
             self.folder.confirm_lock()
@@ -210,13 +266,13 @@ class Table:
 
     def add_columns(self, specs: Sequence[Spec]) -> None:
         with reported(f"add columns to {self.uri}"), self.folder.lock():
-            dataset = self.at(self.latest().version).dataset
+            dataset = self.at(self._head().version).dataset
             dataset.add_columns(pa.schema([spec.to_arrow() for spec in specs]))
             self._published(dataset)
 
     def set_metadata(self, values: Mapping[str, str]) -> None:
         with reported(f"write to {self.uri}"), self.folder.lock():
-            dataset = self.at(self.latest().version).dataset
+            dataset = self.at(self._head().version).dataset
             dataset.update_metadata(dict(values))
             self._published(dataset)
 
@@ -226,7 +282,16 @@ class Table:
         if self.folder.can_tear:
             self.folder.sync([manifest := self.manifests()[dataset.version]])
             entry = self.folder.stat(manifest)
-        self._latest = (dataset.version, entry), Rows(self.folder, self.home, dataset, self._indexes)
+        rows = Rows(self.folder, self.home, dataset, self._known)
+        self._latest = (dataset.version, entry), rows
+        self.copy_files(rows)
+
+    def copy_files(self, rows: Rows) -> None:
+        """Make the second copies of a durable version's small files. The manifest's says that it is acknowledged."""
+        for name in self._unchecked(rows):
+            copies.make(self.folder, name)
+            self._sound_files.add(name)
+        copies.make(self.folder, self.manifest(rows.version))
 
     def sync_latest(self) -> None:
         if self.folder.can_tear:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from rollstore.schema.errors import InputError, StorageError, suggest
 from rollstore.schema.values import as_text
+from rollstore.storage import copies
 from rollstore.storage.backends.base import HOME
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
@@ -14,8 +15,40 @@ Tags = dict[str, dict[str, int]]
 
 
 def read(database: Database) -> Tags:
-    with reported(f"read {database.folder.path(TAGS)}"):
-        return dict(json.loads(database.folder.read(TAGS) or b"{}"))
+    tags, problem = examine(database)
+    if problem:
+        raise copies.damaged(database.folder, problem)
+    return tags
+
+
+def examine(database: Database) -> tuple[Tags, str | None]:
+    """The tags as they should be, and what is wrong with their file.
+
+    The second copy gains a tag after the file and loses one before it, so the file always has all that the copy has.
+    """
+    folder = database.folder
+    with reported(f"read {folder.path(TAGS)}"):
+        copy, content = copies.read(folder, TAGS), folder.read(TAGS)
+        acknowledged = json.loads(copy or b"{}")
+        try:
+            tags = json.loads(b"{}" if content is None else content)
+            tags = {name: {table: int(at) for table, at in pinned.items()} for name, pinned in tags.items()}
+        except (ValueError, TypeError, AttributeError):
+            return acknowledged, f"{TAGS} cannot be read"
+        lost = [name for name, pinned in acknowledged.items() if tags.get(name) != pinned]
+        if lost and copies.read(folder, TAGS) != copy:  # A tag was removed meanwhile.
+            return examine(database)
+    return (tags | acknowledged, f"{TAGS} has lost the tag {lost[0]!r}") if lost else (tags, None)
+
+
+def restore(database: Database) -> None:
+    """Write the tags' file again, and Lance's own tags. Call with the commit lock held."""
+    folder = database.folder
+    folder.write(TAGS, json.dumps(examine(database)[0]).encode())
+    for table in database.tables():
+        ours = (name for name in folder.names(f"{table.home}/_refs/tags") if name.startswith("rollstore_"))
+        folder.each(folder.remove, [f"{table.home}/_refs/tags/{name}" for name in ours])
+    _change(database, lambda known: known)
 
 
 def versions(database: Database, name: str) -> dict[str, int]:
@@ -33,7 +66,7 @@ def add(database: Database, name: str, exist_ok: bool) -> None:
         if is_new:
             for table in database.tables():
                 table.sync_latest()
-            pinned = {table.name: table.latest().version for table in database.tables()}
+            pinned = {name: rows.version for name, rows in database.latest().items()}
             is_new = _change(database, lambda known: known | {name: known.get(name, pinned)}).get(name) == pinned
         if not is_new and not exist_ok:
             raise InputError(f"the tag {name!r} exists, and a tag never moves; delete it or choose another name")
@@ -42,7 +75,12 @@ def add(database: Database, name: str, exist_ok: bool) -> None:
 def remove(database: Database, name: str) -> None:
     with reported(f"write to {database.folder.uri}"), database.folder.lock():
         versions(database, name)
-        _change(database, lambda known: {other: pinned for other, pinned in known.items() if other != name})
+
+        def without(known: Tags) -> Tags:
+            return {other: pinned for other, pinned in known.items() if other != name}
+
+        database.folder.write(copies.place_of(TAGS), copies.sealed(json.dumps(without(read(database))).encode()))
+        _change(database, without)
 
 
 def _change(database: Database, edit: Callable[[Tags], Tags]) -> Tags:
@@ -50,6 +88,7 @@ def _change(database: Database, edit: Callable[[Tags], Tags]) -> Tags:
     database.folder.confirm_lock()
     database.folder.change(TAGS, lambda content: json.dumps(edit(json.loads(content or b"{}"))).encode())
     tags = read(database)
+    database.folder.write(copies.place_of(TAGS), copies.sealed(json.dumps(tags).encode()))
     for table in database.tables():
         theirs = table.latest().dataset.tags
         wanted = {
@@ -59,6 +98,7 @@ def _change(database: Database, edit: Callable[[Tags], Tags]) -> Tags:
         for name in present - wanted.keys():
             theirs.delete(name)
         for name in wanted.keys() - present:
-            theirs.create(name, wanted[name])
-            database.folder.sync([f"{table.home}/_refs/tags/{name}.json"])
+            if wanted[name] in table.manifests():  # Otherwise the tag is damaged, which `verify` tells.
+                theirs.create(name, wanted[name])
+                database.folder.sync([f"{table.home}/_refs/tags/{name}.json"])
     return tags

@@ -3,27 +3,31 @@
 Whoever does this holds the upkeep lock. The commit lock is taken only for the moments that change something.
 """
 
-import json
+import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from rollstore.schema.arrow import list_values, one_array
+from rollstore.schema.errors import StorageError
 from rollstore.schema.layout import spans
+from rollstore.storage import aside, leases
 from rollstore.storage.cleanup import VERSIONS_KEPT, clean, is_cluttered
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
-from rollstore.storage.rows import Rows, files_of
+from rollstore.storage.rows import Rows, by_fragment, files_of
 from rollstore.storage.table import Table
-from rollstore.storage.version import ANNOTATION, Version
+from rollstore.storage.version import ANNOTATION, MEDIA, Version
 
 TIER = 8  # This many fragments of about one size are merged into one.
 SMALLEST_TIER_BYTES = 32 << 10
 LARGE_BYTES = 128 << 20  # Writers leave fragments of this size alone.
 MERGED_BYTES = 1 << 30
+_SPARE_BYTES = 1 << 20
+log = logging.getLogger("rollstore.compact")
 
 
 def tidy(database: Database, tables: Sequence[Table]) -> None:
@@ -53,6 +57,25 @@ def compact(database: Database, merge: bool = True) -> None:
                 with database.folder.lock():  # Deletes kept getting in the way, so they are made to wait.
                     _merge(database, table, plan)
             clean(database, table, 1)
+        _name_holders(database)
+
+
+def _name_holders(database: Database) -> None:
+    latest = {name: rows.version for name, rows in database.latest().items()}
+    claims = leases.read(database.folder)
+    holders = {claim.holder for claim in claims if not (claim.versions or {}).items() <= latest.items()}
+    for holder in sorted(holders):
+        log.info(f"{holder} has an older snapshot open, whose files stay until it lets go")
+
+
+def drop_replaced(database: Database, table: Table) -> None:
+    """Keep no spare versions of a table that is rewritten in large parts, as priorities are at every save."""
+    rows, folder = table.latest(), database.folder
+    live = sum(map(rows.size, rows.fragments))
+    if live > _SPARE_BYTES and not folder.replaced_seconds:
+        with reported(f"tidy {folder.uri}"), folder.lock("upkeep", wait=False) as is_free:
+            if is_free and sum(entry.size for entry in folder.files(f"{table.home}/data").values()) > 1.5 * live:
+                clean(database, table, 1)
 
 
 def _live_bytes(rows: Rows, number: int) -> int:
@@ -92,19 +115,28 @@ def _merge(database: Database, table: Table, plan: Callable[[Rows], list[list[in
 
 def rewrite(database: Database, table: Table, rows: Rows, group: list[int]) -> bool:
     """Replace fragments by one with their live rows in id order. False if they changed meanwhile."""
-    columns = [name for name in rows.schema.names if rows.written(name, group)]
-    addresses = rows.index_of(group).addresses
-    parts = rows.batches(addresses, columns)
-    batches = (batch for part in parts for batch in part.combine_chunks().to_batches())
+    index = rows.index_of(group)
+    columns = [name for name in rows.schema.names if rows.written(name, by_fragment(index.addresses))]
+    failures = []
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        try:
+            for part in rows.checked_batches(index.addresses):
+                yield from part.combine_chunks().to_batches()
+        except StorageError as error:  # Lance would hand it on as text, with a traceback inside.
+            failures.append(error)
+
     schema = pa.schema([rows.schema.field(name) for name in columns])
-    staged = table.stage(pa.RecordBatchReader.from_batches(schema, batches), rows)
+    staged = table.stage(pa.RecordBatchReader.from_batches(schema, batches()), rows)
     with database.folder.lock():
         now = table.latest()
-        if all(now.keys.get(number) == rows.keys[number] for number in group):
+        if not failures and all(now.keys.get(number) == rows.keys[number] for number in group):
             table.commit(staged, drop=group)
             return True
     for name in (name for fragment in staged for name in files_of(fragment)):
         database.folder.remove(f"{table.home}/{name}")
+    if failures:
+        raise failures[0]
     return False
 
 
@@ -115,15 +147,25 @@ def _delete_unreferenced(database: Database) -> None:
     """
     with database.folder.lock():
         version = database.version()
-        floors = [lease["chunk"] for lease in map(json.loads, database.folder.leases()) if "chunk" in lease]
-    chunks = version.media.index.ids
-    unused = chunks[~np.isin(chunks, _referenced(version))]
+        floors = [claim.chunk for claim in leases.read(database.folder) if claim.chunk is not None]
+    unused, spared = unreferenced(version), aside.spared(database.folder)
     for floor in floors:  # A live writer may yet refer to any of its chunks from this one on.
-        unused = unused[(unused < floor) | (unused >> 32 != floor >> 32)]
-    database.media.delete(unused)
-    for name, rows in version.tables.items():
-        if name.startswith(ANNOTATION):
-            database.table(name).delete(np.setdiff1d(rows.index.ids, version.episodes.index.ids))
+        unused[MEDIA] = unused[MEDIA][(unused[MEDIA] < floor) | (unused[MEDIA] >> 32 != floor >> 32)]
+    unused = {name: np.setdiff1d(ids, spared.get(name, [])) for name, ids in unused.items()}
+    unused = {name: ids for name, ids in unused.items() if len(ids)}
+    if unused:  # A damaged id or reference would make something that is needed look unused.
+        version.episodes.check(version.episodes.index.addresses)
+    for name in unused:
+        rows = version.tables[name]
+        rows.check(rows.lookup(unused[name]))
+        database.table(name).delete(unused[name])
+
+
+def unreferenced(version: Version) -> dict[str, np.ndarray]:
+    """The ids of the chunks that no episode refers to, and of annotations without an episode, by table."""
+    used = {name: version.episodes.index.ids for name in version.tables if name.startswith(ANNOTATION)}
+    used[MEDIA] = _referenced(version)
+    return {name: np.setdiff1d(version.tables[name].index.ids, ids) for name, ids in used.items()}
 
 
 def _referenced(version: Version) -> np.ndarray:

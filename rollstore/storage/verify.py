@@ -1,9 +1,8 @@
-"""Checking every row against its checksum, its length and the chunks it refers to, and setting aside what fails."""
+"""Checking every row against its checksum, its length and the chunks it refers to."""
 
-import json
-import time
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,15 +10,16 @@ import pyarrow as pa
 
 from rollstore.schema.arrow import list_counts, list_values, one_array
 from rollstore.schema.errors import StorageError
-from rollstore.schema.field import CHECKSUM, OBSERVATION, STEP, Spec
-from rollstore.schema.layout import find, spans, starts_of
-from rollstore.storage import upkeep
-from rollstore.storage.backends.base import HOME
-from rollstore.storage.checksums import checksums
+from rollstore.schema.field import OBSERVATION, RAW, STEP, Spec
+from rollstore.schema.layout import COUNT, find, spans, starts_of
+from rollstore.storage import structure, tags
+from rollstore.storage.checksums import holds
 from rollstore.storage.database import Database
-from rollstore.storage.failures import reported
+from rollstore.storage.failures import is_damage, reported
 from rollstore.storage.rows import BATCH_BYTES, Index, Rows, files_of
 from rollstore.storage.version import EPISODES, MEDIA, Version
+
+LARGE_ROW_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -31,75 +31,110 @@ class Damage:
 
 
 @dataclass
-class _Findings:
-    """In one table: addresses of bad rows, fragments that cannot be read, and fragments that cannot be mapped."""
+class Findings:
+    """What is wrong in one table."""
 
     rows: Rows
-    bad: list[int] = field(default_factory=list)
-    lost: dict[int, str] = field(default_factory=dict)
-    unmapped: set[int] = field(default_factory=set)
+    bad: list[int] = field(default_factory=list)  # the addresses of rows
+    failing: list[int] = field(default_factory=list)  # those of them whose checksums fail
+    lost: dict[int, str] = field(default_factory=dict)  # fragments that cannot be read
+    unmapped: set[int] = field(default_factory=set)  # fragments that cannot be mapped
+    dropped: set[str] = field(default_factory=set)  # columns that files have and the table has not
     seen: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, np.int64)])
 
 
 class _Part(NamedTuple):
-    """Rows of one fragment whose checksums hold."""
+    """Some rows of one fragment."""
 
     rows: Index
     table: pa.Table
 
 
-def verify(database: Database, version: Version, repair: bool) -> list[Damage]:
+def verify(database: Database) -> list[Damage]:
     with reported(f"verify {database.folder.uri}"):
-        if not repair:
-            return _Check(database, version).damage
-        with database.folder.lock("upkeep"):  # The lock keeps rows where they were found.
-            check = _Check(database, database.version())
-            if check.damage:
-                _set_aside(database, check)
-            return check.damage
+        damage = [Damage([], problem) for problem in structure.problems(database)]
+        try:
+            check = RowCheck(database, database.version())
+        except StorageError as error:
+            if not is_damage(error) or not (damage or database.tag):
+                raise
+            return damage or [Damage([], f"tag {database.tag!r}: {error}")]
+        return damage + check.damage + ([] if damage or database.tag else check.tags())
 
 
-class _Check:
+class RowCheck:
+    """Reads every row of a version."""
+
     def __init__(self, database: Database, version: Version) -> None:
-        self.found = {name: _Findings(rows) for name, rows in version.tables.items()}
+        self._database, self.version = database, version
+        self.found = {name: Findings(rows) for name, rows in version.tables.items()}
         self._problems: dict[str, set[int]] = {}
+        self._read: dict[str, np.ndarray] = {}  # by data file: the physical rows that have been checked
         self._chunk_ids, self._chunk_frames = self._check_media(self.found[MEDIA])
         episodes = self.found[EPISODES]
         for part in self._sound(episodes, ""):
             self._check_episodes(episodes, part)
-        ids, counts = np.unique(np.concatenate(episodes.seen), return_counts=True)
-        for episode in ids[counts > 1].tolist():
-            readable = episodes.rows.index_of(episodes.rows.fragments.keys() - episodes.lost.keys())
-            episodes.bad += readable.addresses[readable.ids == episode][1:].tolist()
-            self._note("the id is stored more than once", [episode])
         if episodes.lost:
             # The lost file held the ids too, so the best that can be named is every id that is absent.
+            ids = np.concatenate(episodes.seen)
             absent = np.setdiff1d(np.arange(database.reserved("episode") or ids.max(initial=-1) + 1), ids)
             count = sum(episodes.rows.fragments[number].num_rows for number in episodes.lost)
             among = "" if count == len(absent) else f" ({count} of these ids; the others were deleted or never used)"
             self._note("; ".join(episodes.lost.values()) + among, absent.tolist())
+        self._check_doubles(episodes, "")
         for name, findings in self.found.items():
             if name not in (EPISODES, MEDIA):
                 label = f"annotation {findings.rows.schema.names[1]!r}: "
-                for _ in self._sound(findings, label):
-                    pass
-                for problem in findings.lost.values():
-                    self._note(label + problem, [])
-        self.damage = [Damage(sorted(ids), problem) for problem, ids in self._problems.items()]
+                self._check_rows(findings, label)
+                self._check_doubles(findings, label)
+        self.damage = self._damage()
+
+    def tags(self) -> list[Damage]:
+        """Check the rows that only tags still have. No repair changes a tag."""
+        for tag, pinned in tags.read(self._database).items():
+            label = f"tag {tag!r}, which only removing it mends: "
+            try:
+                version = self._database.version(pinned)
+            except StorageError as error:
+                if not is_damage(error):
+                    raise
+                if tag in tags.read(self._database):
+                    self._note(label + str(error).rpartition("`: ")[2], [])
+                continue
+            for name, rows in version.tables.items():
+                self._check_rows(Findings(rows), label, is_by_episode=name != MEDIA)
+        return self._damage()
+
+    def _damage(self) -> list[Damage]:
+        problems, self._problems = self._problems, {}
+        return [Damage(sorted(ids), problem) for problem, ids in problems.items()]
+
+    def _check_rows(self, found: Findings, label: str, is_by_episode: bool = True) -> None:
+        for _ in self._sound(found, label, is_by_episode):
+            pass
+        for problem in found.lost.values():
+            self._note(label + problem, [])
+
+    def _check_doubles(self, found: Findings, label: str) -> None:
+        ids, counts = np.unique(np.concatenate(found.seen), return_counts=True)
+        for episode in ids[counts > 1].tolist():
+            readable = found.rows.index_of(found.rows.fragments.keys() - found.lost.keys())
+            found.bad += np.setdiff1d(readable.addresses[readable.ids == episode], found.bad)[1:].tolist()
+            self._note(f"{label}the id is stored more than once", [episode])
 
     def _note(self, problem: str, episodes: list[int]) -> None:
         self._problems.setdefault(problem, set()).update(episodes)
 
-    def _check_media(self, media: _Findings) -> np.ndarray:
+    def _check_media(self, media: Findings) -> np.ndarray:
         """int64 `[2, n]`: the sound chunks' ids in order, and how many frames each has."""
-        parts = [(part.rows.ids, part.table["frames"].to_numpy()) for part in self._sound(media, None)]
+        parts = [(part.rows.ids, part.table["frames"].to_numpy()) for part in self._sound(media, "", False)]
         for problem in media.lost.values():
             self._note(problem, [])
         chunks = np.hstack([np.zeros((2, 0), np.int64), *parts])
         return chunks[:, np.argsort(chunks[0])]
 
-    def _sound(self, found: _Findings, label: str | None) -> Iterator[_Part]:
-        """Every row whose checksum holds. label: how to begin a problem, or None if ids are not episodes'."""
+    def _sound(self, found: Findings, label: str, is_by_episode: bool = True) -> Iterator[_Part]:
+        """Every row whose checksum holds, of those that have not been read yet. label: how to begin a problem."""
         rows = found.rows
         for number, fragment in rows.fragments.items():
             file = f"{rows.home}/{files_of(fragment)[0]}"
@@ -107,29 +142,36 @@ class _Check:
                 rows.check_sizes(number)
                 index = rows.read_index([number])
             except StorageError as error:
+                if not is_damage(error):
+                    raise
                 found.lost[number] = f"{file} cannot be read ({str(error).rpartition(': ')[2]})"
                 continue
-            widths = np.full(len(index.ids), rows.size(number) // fragment.physical_rows + 1)
-            for span in spans(widths, BATCH_BYTES):
-                wanted = index.take(span)
-                parts = list(_intact(rows, wanted))
-                good = np.isin(wanted.addresses, [address for part in parts for address in part.rows.addresses])
-                found.seen.append(wanted.ids[good])
-                if not good.all():
-                    found.bad += wanted.addresses[~good].tolist()
-                    episodes = [] if label is None else wanted.ids[~good].tolist()
-                    self._note(f"{label or ''}a checksum fails in {file}", episodes)
-                yield from parts
-            try:
-                rows.check_mapping(number)
-            except StorageError:
+            before = self._read.get(file, index.ids[:0])
+            index = index.take(~np.isin(index.addresses & 0xFFFFFFFF, before))
+            self._read[file] = np.concatenate([before, index.addresses & 0xFFFFFFFF])
+            is_mapped = _attempt(partial(rows.check_mapping, number)) or not len(index.ids)
+            if not is_mapped:
                 found.unmapped.add(number)
-                self._note(f"{label or ''}the row offsets in {file} are damaged", [])
+                self._note(f"{label}the row offsets in {file} are damaged", [])
+            good = []
+            for part in _intact_rows(rows, number, index, is_mapped):
+                good.append(part.rows.addresses)
+                found.seen.append(part.rows.ids)
+                yield part
+            failing = index.take(~np.isin(index.addresses, np.concatenate([index.addresses[:0], *good])))
+            if len(failing.ids):
+                found.bad += failing.addresses.tolist()
+                found.failing += failing.addresses.tolist()
+                problem = f"a checksum fails in {file}"
+                if dropped := rows.dropped_columns(number):
+                    found.dropped.update(dropped)
+                    problem += f", since another tool has dropped or renamed the column {dropped[0]!r}"
+                self._note(label + problem, failing.ids.tolist() if is_by_episode else [])
 
-    def _check_episodes(self, found: _Findings, part: _Part) -> None:
+    def _check_episodes(self, found: Findings, part: _Part) -> None:
         lengths = part.table["length"].to_numpy()
         for spec in found.rows.specs.values():
-            if spec.is_scalar:
+            if spec.is_scalar or spec.name not in part.table.column_names:
                 continue
             array, problems = one_array(part.table[spec.name]), {}
             counts = list_counts(array)
@@ -152,36 +194,46 @@ class _Check:
         return np.where(clips < 0, -1, np.diff(starts_of(count)[edges])), wrong
 
 
-def _intact(rows: Rows, index: Index) -> Iterator[_Part]:
-    """The rows whose checksums hold. Where Lance cannot read them all together, each half is tried."""
+def _attempt(read: Callable[[], object]) -> bool:
+    """False if what is read is damaged. Not being able to read at all is an error."""
+    try:
+        read()
+    except (StorageError, pa.ArrowException) as error:
+        if not is_damage(error):
+            raise
+        return False
+    return True
+
+
+def _intact_rows(rows: Rows, number: int, index: Index, is_mapped: bool) -> Iterator[_Part]:
+    """The rows of a fragment whose checksums hold. One too large to hold is read in pieces, without its arrays."""
+    sizes = np.full(len(index.ids), rows.size(number) // rows.fragments[number].physical_rows + 1)
+    if is_mapped and len(index.ids) and rows.size(number) > LARGE_ROW_BYTES:
+        arrays = {name: spec for name, spec in rows.specs.items() if spec.codec == RAW and not spec.is_scalar}
+        counts = {name: np.maximum(rows.layout(name, index.addresses).rows[:, COUNT], 0) for name in arrays}
+        in_arrays = sum((counts[name].astype(np.int64) * spec.itemsize for name, spec in arrays.items()), sizes * 0)
+        sizes = in_arrays + max(sizes[0] - int(in_arrays.mean()), 1)
+        for at in np.flatnonzero(in_arrays > LARGE_ROW_BYTES).tolist():
+            one, others = index.take(slice(at, at + 1)), [name for name in rows.schema.names if name not in arrays]
+            if rows.row_checks(one.addresses).holds(0):
+                yield _Part(one, rows.take(one.addresses, others))
+        index, sizes = index.take(in_arrays <= LARGE_ROW_BYTES), sizes[in_arrays <= LARGE_ROW_BYTES]
+    for span in spans(sizes, BATCH_BYTES):
+        for part in readable(rows, index.take(span)):
+            good = holds(part.table)
+            yield part if good.all() else _Part(part.rows.take(good), part.table.filter(good))
+
+
+def readable(rows: Rows, index: Index) -> Iterator[_Part]:
+    """Whole rows, whatever their checksums. Where Lance cannot read them all together, each half is tried."""
     try:
         table = rows.take(index.addresses, rows.schema.names)
         table.validate(full=True)
-    except (StorageError, pa.ArrowException):
+    except (StorageError, pa.ArrowException) as error:
+        if not is_damage(error):
+            raise
         if len(index.ids) > 1:
-            yield from _intact(rows, index.take(slice(len(index.ids) // 2)))
-            yield from _intact(rows, index.take(slice(len(index.ids) // 2, None)))
+            yield from readable(rows, index.take(slice(len(index.ids) // 2)))
+            yield from readable(rows, index.take(slice(len(index.ids) // 2, None)))
         return
-    stored = table[CHECKSUM.name]  # It is NULL in rows that another tool wrote.
-    good = (stored.fill_null(0).to_numpy() == checksums(table)) | stored.is_null().to_numpy()
-    yield _Part(index.take(good), table.filter(good) if not good.all() else table)
-
-
-def _set_aside(database: Database, check: _Check) -> None:
-    """Keep the damaged files and a report in a folder of their own, then take the bad rows out of the tables."""
-    folder = database.folder
-    aside = f"{HOME}/damaged/{time.strftime('%Y%m%dT%H%M%S')}"
-    for name in sorted(check.found, key=lambda name: name != EPISODES):  # Episodes go before their chunks.
-        found, table = check.found[name], database.table(name)
-        bad = np.unique(np.array(found.bad, np.int64))
-        touched = {*(bad >> 32).tolist(), *found.unmapped}
-        for number in touched | found.lost.keys():
-            for file in files_of(found.rows.fragments[number]):
-                folder.copy(f"{table.home}/{file}", f"{aside}/{table.home}/{file}")
-        with folder.lock():
-            folder.write(f"{aside}/report.json", json.dumps([asdict(each) for each in check.damage]).encode())
-            present = table.latest().fragments.keys()
-            if touched or found.lost:
-                table.commit(drop=found.lost.keys() & present, delete=bad[np.isin(bad >> 32, list(present))])
-            if group := sorted(touched & table.latest().fragments.keys()):
-                upkeep.rewrite(database, table, table.latest(), group)
+    yield _Part(index, table)

@@ -1,17 +1,18 @@
 """A store at one moment. This is the only place where annotations are laid over what was recorded."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from rollstore.schema.arrow import one_array
+from rollstore.schema.arrow import list_counts, list_values, one_array
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import BUILTIN, Spec
 from rollstore.schema.layout import Layout
+from rollstore.storage.checks import EpisodeChecks
 from rollstore.storage.origin import Origin
 from rollstore.storage.rows import Index, Rows, by_fragment
 
@@ -22,6 +23,7 @@ EPISODES, MEDIA, ANNOTATION = "episodes", "media", "annotation_"
 class Version:
     tables: dict[str, Rows]
     origin: Origin
+    is_checked: bool = False  # whether readers check each episode's checksum before they use it
 
     @property
     def episodes(self) -> Rows:
@@ -46,7 +48,10 @@ class Version:
 
     def recorded(self) -> "Version":
         """The same version without its annotations."""
-        return Version({EPISODES: self.episodes, MEDIA: self.media}, self.origin)
+        return replace(self, tables={EPISODES: self.episodes, MEDIA: self.media})
+
+    def checked(self) -> "Version":
+        return replace(self, is_checked=True)
 
     def find(self, ids: np.ndarray) -> Index:
         """The rows of those episodes that exist."""
@@ -98,3 +103,38 @@ class Version:
 
     def lengths(self, index: Index) -> np.ndarray:
         return self.read(index, ["length"])["length"].to_numpy()
+
+    def checks(self, index: Index, only: Collection[str] | None = None) -> EpisodeChecks:
+        """Checks for these episodes. Annotations are checked now and whole, since a damaged id would hide a row."""
+        for name, rows in self.annotations.items():
+            if only is None or name in only:
+                rows.check_once()
+        count, owners, referenced = len(index.ids), [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        for name in self.stored(index):
+            if (spec := self.specs[name]).is_image:
+                clips = self.read(index, [name])[name]
+                owners.append(np.repeat(np.arange(count), np.maximum(list_counts(clips), 0)))
+                referenced.append(list_values(spec, clips)[:, 0])
+        chunk_ids, chunks_of = np.unique(np.concatenate(referenced), return_inverse=True)
+        order = np.argsort(owner := np.concatenate(owners), kind="stable")
+        starts = np.searchsorted(owner[order], np.arange(count + 1))
+        episodes, chunks = (
+            self.episodes.row_checks(index.addresses),
+            self.media.row_checks(self.media.lookup(chunk_ids)),
+        )
+        uri, pending = self.origin.folder.uri, np.ones(count, bool)
+        return EpisodeChecks(uri, index.ids, np.arange(count), episodes, chunks, chunks_of[order], starts, pending)
+
+    def check_now(self, index: Index, names: Collection[str]) -> None:
+        """Check the rows from which these columns would be read, without their frames."""
+        self.episodes.check_once(by_fragment(index.addresses))
+        for name in self.annotations.keys() & names:
+            self.annotations[name].check_once()
+
+    def check_column(self, index: Index, name: str) -> None:
+        """Check the rows that hold these episodes' values of a column, before those are written anew."""
+        overlay = self._overlay(index, name)
+        recorded = index.addresses if overlay is None else index.addresses[overlay[1] < 0]
+        sources = [(self.episodes, recorded)] if name in self.episodes.specs else []
+        for rows, addresses in sources + ([overlay] if overlay else []):
+            rows.check(addresses[addresses >= 0])

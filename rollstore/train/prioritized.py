@@ -72,6 +72,8 @@ class PrioritizedSampler(Sampler):
             from rollstore.write.priorities import saved_at_tag  # it loads Lance, which workers do without
 
             columns.append(saved_at_tag(selection, self._name))
+        if columns[0] and self._name not in selection.annotated:
+            selection.check()
         raw = np.full(items.total, np.nan)
         for column in filter(None, columns):
             if self._by_episode and column.spec.is_timed:

@@ -5,6 +5,7 @@ import importlib.resources
 import io
 import json
 import socket
+import threading
 from typing import Annotated, Any
 
 from fastapi import Body, FastAPI, Query, Request, Response
@@ -24,6 +25,7 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
     "cross-origin-resource-policy": "same-origin",
 }
+_PLAYING_SECONDS = 5
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 
 
@@ -77,6 +79,10 @@ def _app(store: Store) -> FastAPI:
 
     @functools.lru_cache(4)
     def playing(id: int) -> Selection:
+        """It is forgotten soon, since its lease keeps `compact` from freeing anything."""
+        forget = threading.Timer(_PLAYING_SECONDS, playing.cache_clear)
+        forget.daemon = True
+        forget.start()
         now = database_of(store).version()
         return load(now, now.find_one(id))
 

@@ -150,7 +150,8 @@ def _from_rows(table: pa.Table, version: Version, name: str) -> dict[int, Any]:
     if table.num_columns == 2:
         return dict(zip(_checked_ids(ids, version).ids.tolist(), values.to_pylist(), strict=True))
     ids, owners = np.unique(ids, return_inverse=True)
-    before, steps = load(version, _checked_ids(ids, version), [name]), table.column(1).to_numpy()
+    index, steps = _checked_ids(ids, version), table.column(1).to_numpy()
+    before = load(version, index, [name])
     if steps.dtype.kind not in "iu" or ((steps < 0) | (steps >= before.lengths[owners])).any():
         raise InputError("the second column must hold step numbers within each episode")
     order = np.lexsort((steps, owners))
@@ -159,6 +160,8 @@ def _from_rows(table: pa.Table, version: Version, name: str) -> dict[int, Any]:
     is_text = pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
     given = (values.fill_null("") if is_text else values).to_numpy(zero_copy_only=False)
     is_timed = name in before.columns and before.specs[name].is_timed
+    if is_timed:  # Steps that are not named keep their values, which get a new checksum.
+        version.check_column(index.take(np.bincount(owners) < before.column(name).counts), name)
     result = {}
     for position, rows in enumerate(np.split(order, np.flatnonzero(np.diff(owners[order])) + 1) if len(ids) else ()):
         old = before.value(name, position) if is_timed else None

@@ -20,13 +20,17 @@ from rollstore.storage.version import Version
 from rollstore.write.annotations import checked_name
 
 
+def _database_of(origin: Origin) -> Database:
+    return Database(origin.folder).bound(origin.identity)
+
+
 def _name_at(origin: Origin, name: str) -> str:
     return name if origin.tag is None else f"{name}@{quote(origin.tag, safe='').replace('.', '%2E')}"
 
 
 def saved_at_tag(selection: Selection, name: str) -> Column | None:
     """The priorities that samplers on a selection's tag have saved."""
-    version, name = Database(selection.origin.folder).version(), _name_at(selection.origin, name)
+    version, name = _database_of(selection.origin).version().checked(), _name_at(selection.origin, name)
     if name not in version.annotations:
         return None
     column = load(version, Index(selection.ids, version.episodes.lookup(selection.ids)), [name]).column(name)
@@ -35,7 +39,7 @@ def saved_at_tag(selection: Selection, name: str) -> Column | None:
 
 
 def save_for_snapshot(origin: Origin, name: str, ids: np.ndarray, steps: np.ndarray | None, raw: np.ndarray) -> None:
-    save(Database(origin.folder), _name_at(origin, name), ids, steps, raw)
+    save(_database_of(origin), _name_at(origin, name), ids, steps, raw)
 
 
 def save(database: Database, name: str, ids: np.ndarray, steps: np.ndarray | None, raw: np.ndarray) -> None:
@@ -81,6 +85,7 @@ def _current(version: Version, index: Index, name: str, counts: np.ndarray) -> n
     """`counts` priorities for each episode, end to end, with NaN where it has none."""
     flat = np.full(counts.sum(), np.nan)
     if spec := version.specs.get(name):
+        version.check_column(index, name)
         array = version.read(index, [name])[name]
         if spec.is_scalar:
             return np.repeat(array.cast("float64").to_numpy(zero_copy_only=False), counts)

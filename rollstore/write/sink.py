@@ -55,7 +55,7 @@ class Sink:
         """
         if not flush_seconds >= 0:
             raise InputError(f"flush_seconds must be 0 or more, got {flush_seconds!r}")
-        self._database = database.writable()
+        self._database = database = database.writable().bound()
         self.catalog = Catalog(database, fields, image_codec)
         self.facts = dict(facts or {})
         to_json(self.facts)

@@ -53,6 +53,7 @@ def test_a_torn_newest_manifest_is_set_aside(store, tear):
     fill(store, [3])
     newest = min(Path(store.path).glob("episodes.lance/_versions/*.manifest"))
     newest.write_bytes(tear(newest.read_bytes()))
+    Path(store.path, "_rollstore/copies/episodes/versions", newest.name).unlink()  # a crash comes before the copy
     with pytest.warns(UserWarning, match="is torn"):
         assert len(rs.open(store.path)) == 1
     assert fill(store, [4]).lengths.tolist() == [2, 4]

@@ -22,7 +22,7 @@ class Lease(Protocol):
     """It tells clean-up what a reader or writer needs, until it is released or collected or its process dies."""
 
     def update(self, content: bytes) -> None:
-        """Call with the commit lock held. The content must not shrink."""
+        """The content must not shrink. Raises if the lease no longer protects anything."""
 
     def release(self) -> None: ...
 
@@ -59,6 +59,10 @@ class Backend(ABC):
     @abstractmethod
     def write(self, name: str, content: bytes) -> None:
         """Replace a file durably: after a crash it has the old content or the new. Call with the commit lock held."""
+
+    @abstractmethod
+    def put(self, name: str, content: bytes) -> None:
+        """Write a new file quickly. A crash can tear or lose it."""
 
     def change(self, name: str, edit: Callable[[bytes | None], bytes | None]) -> None:
         """Replace a file's content by what `edit` makes of it, unless that is None. It may be called again."""
@@ -114,8 +118,8 @@ class Backend(ABC):
 
     @abstractmethod
     def lease(self, content: bytes) -> Lease:
-        """Call with the commit lock held."""
+        """It never waits."""
 
     @abstractmethod
     def leases(self) -> list[bytes]:
-        """The content of every live lease. Call with the commit lock held."""
+        """The content of every live lease. One that is being written may be incomplete."""

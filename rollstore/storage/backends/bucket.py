@@ -1,6 +1,7 @@
 """A store's own small files in an S3 bucket, where conditional writes stand in for locks."""
 
 import functools
+import itertools
 import math
 import os
 import re
@@ -16,6 +17,8 @@ from rollstore.storage.backends.base import HOME, LEASES, Backend, Entry
 from rollstore.storage.backends.folder import Folder
 from rollstore.storage.backends.mirror import Remote
 from rollstore.storage.backends.s3 import Client, Item, Result, in_parallel
+
+_FIRST_KEYS = 16  # This many are not in order by chance.
 
 
 class Bucket(Backend):
@@ -54,6 +57,9 @@ class Bucket(Backend):
         self.confirm_lock()
         self._client.put(self._prefix + name, content)
 
+    def put(self, name: str, content: bytes) -> None:
+        self._client.put(self._prefix + name, content)
+
     def change(self, name: str, edit: Callable[[bytes | None], bytes | None]) -> None:
         for pause in s3_locks.pauses():
             found = self._client.get(self._prefix + name)
@@ -68,8 +74,11 @@ class Bucket(Backend):
         return sorted(found - {""})
 
     def first(self, name: str) -> str | None:
-        listed = self._client.list(prefix := f"{self._prefix}{name}/", PaginationConfig={"PageSize": 1})
-        return next((key.removeprefix(prefix) for key, _, _ in listed), None)
+        """In one small request, unless the server lists in no order, as S3 Express does."""
+        listed = self._client.list(prefix := f"{self._prefix}{name}/", PaginationConfig={"PageSize": _FIRST_KEYS})
+        keys = [key.removeprefix(prefix) for key, _, _ in itertools.islice(listed, _FIRST_KEYS)]
+        is_enough = len(keys) < _FIRST_KEYS or keys == sorted(keys)
+        return min(keys, default=None) if is_enough else super().first(name)
 
     def stat(self, name: str) -> Entry | None:
         found = self._client.head(self._prefix + name)

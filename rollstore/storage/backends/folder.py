@@ -33,9 +33,13 @@ class FileLease:
         self._file = os.open(path, flags, 0o666)
         self.release = weakref.finalize(self, _release, self._file, path)
         self.release.atexit = False  # Writers still commit at exit.
-        posix.lock(self._file, shared=True)
+        # Until it is locked it looks dead, so clean-up may have taken it, or be about to.
+        if not posix.lock(self._file, shared=True, wait=False) or not os.fstat(self._file).st_nlink:
+            raise BlockingIOError
 
     def update(self, content: bytes) -> None:
+        if not os.fstat(self._file).st_nlink:
+            raise OSError("the store was removed or replaced while this process had it open")
         posix.write_at(self._file, content, 0)
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
@@ -87,6 +91,11 @@ class Folder(Backend):
         os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
         os.replace(scratch, self.path(name))
         self.sync([os.path.dirname(name)])
+
+    def put(self, name: str, content: bytes) -> None:
+        os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
+        with open(self.path(name), "wb") as file:
+            file.write(content)
 
     def names(self, name: str = "") -> list[str]:
         try:
@@ -163,10 +172,14 @@ class Folder(Backend):
             os.close(file)
 
     def lease(self, content: bytes) -> FileLease:
-        self.prepare()
-        lease = FileLease(self.path(f"{LEASES}/{uuid.uuid4().hex}"), os.O_RDWR | os.O_CREAT | os.O_EXCL)
-        lease.update(content)
-        return lease
+        for name in () if os.path.isdir(self.path(LEASES)) else (HOME, LEASES):  # A copy may lack empty folders.
+            with suppress(FileExistsError):
+                os.mkdir(self.path(name))
+        while True:
+            with suppress(BlockingIOError):
+                lease = FileLease(self.path(f"{LEASES}/{uuid.uuid4().hex}"), os.O_RDWR | os.O_CREAT | os.O_EXCL)
+                lease.update(content)
+                return lease
 
     def leases(self) -> list[bytes]:
         return [content for name in self.names(LEASES) if (content := _read_lease(self.path(f"{LEASES}/{name}")))]

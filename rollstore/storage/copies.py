@@ -1,0 +1,51 @@
+"""Second copies of the small files that say what a store holds: manifests, lists of deleted rows, and tags.
+
+Rows have checksums and these files have none. A copy is made once its original is durable, so it shows what was
+acknowledged, tells whether the original is still as it was, and lets a repair put it back. A copy begins with a
+CRC-32 of the rest, since it is not synced; one that fails it is ignored.
+"""
+
+import zlib
+from contextlib import suppress
+
+from rollstore.schema.errors import StorageError
+from rollstore.storage.backends.base import HOME, Backend
+
+COPIES = f"{HOME}/copies"
+
+
+def place_of(name: str) -> str:
+    """Where a file's copy lies. It is named so that no tool takes the folder for a Lance table."""
+    return f"{COPIES}/{name.removeprefix(f'{HOME}/').replace('.lance/_', '/', 1)}"
+
+
+def sealed(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(4, "little") + content
+
+
+def make(folder: Backend, name: str) -> None:
+    """The original is committed by now, so a failure only leaves it without a copy."""
+    with suppress(OSError):
+        if (content := folder.read(name)) is not None:
+            folder.put(place_of(name), sealed(content))
+
+
+def read(folder: Backend, name: str) -> bytes | None:
+    content = folder.read(place_of(name)) or b""
+    return content[4:] if len(content) > 4 and sealed(content[4:]) == content else None
+
+
+def problem(folder: Backend, name: str) -> str | None:
+    """What is wrong with a file that should be there and equal its copy, if it has one."""
+    if (copy := read(folder, name)) is None or (content := folder.read(name)) == copy:
+        return None
+    return f"{name} {'is missing' if content is None else 'has changed since it was written'}"
+
+
+def check(folder: Backend, name: str) -> None:
+    if found := problem(folder, name):
+        raise damaged(folder, found)
+
+
+def damaged(folder: Backend, problem: str) -> StorageError:
+    return StorageError(f"{folder.uri} is damaged, so run `rollstore verify`: {problem}")
