@@ -27,6 +27,7 @@ tools: .tools/seaweedfs/.ready
 soak: .venv/.test
 	rm -rf runs/soak && mkdir -p runs/soak
 	$(BIN)/python -m tests.soak runs/soak/store --kills 200
+	$(BIN)/python -m tests.sweep runs/soak/sweep --rounds 2
 
 bench: .venv/.bench tools .tools/lerobot/.ready .tools/torchrl/.ready
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-from rollstore.schema.errors import RollstoreError, require
+from rollstore.schema.errors import InputError, RollstoreError, require, whole_number
 
 _PORT_WAIT_SECONDS = 5  # for a predecessor that is still shutting down
 App = Callable[[Any, Any, Any], Awaitable[None]]
@@ -20,6 +20,8 @@ def listen(host: str, port: int, allows: str) -> socket.socket:
 
     allows: what a client can do, for the warning about an address that other machines reach.
     """
+    if whole_number("port", port, 0) > 65535:
+        raise InputError(f"port must be at most 65535, got {port}")
     deadline = time.monotonic() + _PORT_WAIT_SECONDS
     while True:
         try:

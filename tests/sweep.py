@@ -72,7 +72,10 @@ def build(path):
     for name, content in history[-1].items():
         own = {files[name] for files in history if name in files} - {content}
         before = [other for other in age if os.path.dirname(other) == os.path.dirname(name) and age[other] < age[name]]
-        older[name] = sorted(own or {history[-1][other] for other in before} - {content})
+        others = {history[-1][other] for other in before} - {content}
+        if "/data/" in name:  # Only its size tells a data file from another sound one, as the guarantees say.
+            others = {other for other in others if len(other) != len(content)}
+        older[name] = sorted(own or others)
     return older
 
 
@@ -179,6 +182,7 @@ def sweep(folder, rounds=1, seed=0, limit=None):
             if not os.environ.get("GO"):
                 raise
             import traceback
+
             print("FAIL", number, kind, name, traceback.format_exc(-3)[-900:], flush=True)
             continue
         shutil.rmtree(path)

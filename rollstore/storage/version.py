@@ -17,6 +17,7 @@ from rollstore.storage.origin import Origin
 from rollstore.storage.rows import Index, Rows, by_fragment
 
 EPISODES, MEDIA, ANNOTATION = "episodes", "media", "annotation_"
+PRIVATE = "/"  # begins the names of the store's own annotations, as no user's name can
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Version:
     tables: dict[str, Rows]
     origin: Origin
     is_checked: bool = False  # whether readers check each episode's checksum before they use it
+    shows_private: bool = False
 
     @property
     def episodes(self) -> Rows:
@@ -39,7 +41,8 @@ class Version:
 
     @cached_property
     def annotations(self) -> dict[str, Rows]:
-        return {rows.schema.names[1]: rows for name, rows in self.tables.items() if name.startswith(ANNOTATION)}
+        found = {rows.schema.names[1]: rows for name, rows in self.tables.items() if name.startswith(ANNOTATION)}
+        return {name: rows for name, rows in found.items() if self.shows_private or not name.startswith(PRIVATE)}
 
     @cached_property
     def specs(self) -> dict[str, Spec]:
@@ -49,6 +52,9 @@ class Version:
     def recorded(self) -> "Version":
         """The same version without its annotations."""
         return replace(self, tables={EPISODES: self.episodes, MEDIA: self.media})
+
+    def with_private(self) -> "Version":
+        return replace(self, shows_private=True)
 
     def checked(self) -> "Version":
         return replace(self, is_checked=True)

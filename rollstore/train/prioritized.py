@@ -103,7 +103,7 @@ class PrioritizedSampler(Sampler):
     def save(self) -> None:
         """Store the priorities that were updated since the last save, as the annotation `name`.
 
-        A tag never changes, so on one they are stored as `name@tag`, from which later samplers on that tag start.
+        A tag never changes, so on one they are kept beside it, for later samplers on that tag alone.
         """
         from rollstore.write.priorities import save_for_snapshot  # it loads Lance, which workers do without
 

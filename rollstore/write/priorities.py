@@ -1,6 +1,7 @@
 """Saving priorities. Only the given items change, so processes that each save their own do not erase the others'."""
 
-from urllib.parse import quote
+import hashlib
+import json
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.storage.origin import Origin
 from rollstore.storage.rows import Index
-from rollstore.storage.version import Version
+from rollstore.storage.version import PRIVATE, Version
 from rollstore.write.annotations import checked_name
 
 
@@ -25,12 +26,17 @@ def _database_of(origin: Origin) -> Database:
 
 
 def _name_at(origin: Origin, name: str) -> str:
-    return name if origin.tag is None else f"{name}@{quote(origin.tag, safe='').replace('.', '%2E')}"
+    """On a tag, a private name. It covers the versions, so that a tag made again under its name starts afresh."""
+    if origin.tag is None:
+        return checked_name(name)
+    digest = hashlib.sha256(json.dumps([checked_name(name), origin.tag, origin.versions], sort_keys=True).encode())
+    return f"{PRIVATE}priority/{digest.hexdigest()[:16]}"
 
 
 def saved_at_tag(selection: Selection, name: str) -> Column | None:
     """The priorities that samplers on a selection's tag have saved."""
-    version, name = _database_of(selection.origin).version().checked(), _name_at(selection.origin, name)
+    version = _database_of(selection.origin).version().checked().with_private()
+    name = _name_at(selection.origin, name)
     if name not in version.annotations:
         return None
     column = load(version, Index(selection.ids, version.episodes.lookup(selection.ids)), [name]).column(name)
@@ -44,9 +50,8 @@ def save_for_snapshot(origin: Origin, name: str, ids: np.ndarray, steps: np.ndar
 
 def save(database: Database, name: str, ids: np.ndarray, steps: np.ndarray | None, raw: np.ndarray) -> None:
     """steps: None where the items are whole episodes. Episodes that have been deleted are passed over."""
-    name = checked_name(name)
     with reported(f"write to {database.folder.uri}"), database.folder.lock():
-        version = annotations.latest(database)
+        version = annotations.latest(database).with_private()
         spec = _spec(version, name, by_step=steps is not None)
         alive = version.episodes.lookup(ids) >= 0
         if not alive.any():
@@ -73,7 +78,8 @@ def save(database: Database, name: str, ids: np.ndarray, steps: np.ndarray | Non
 def _spec(version: Version, name: str, by_step: bool) -> Spec:
     known = version.specs.get(name)
     spec = Spec(name, STEP if by_step or (known and known.axis == STEP) else EPISODE, RAW, "float64")
-    names.check_new(name, version.specs)
+    if not name.startswith(PRIVATE):
+        names.check_new(name, version.specs)
     if known and not known.same_type(spec):
         can_widen = name not in version.episodes.specs and (known.codec, known.shape) == (RAW, ())
         if not can_widen:

@@ -178,7 +178,7 @@ class StoreMachine(RuleBasedStateMachine):
             if steps:
                 self.model.end(as_episode(episode.id, as_fields(steps), {}))
         self.model.flush()
-        self.store, self.unfinished = rs.open(self.store.path), {}
+        self.store, self.unfinished = rs.open(self.store.path, check=random.random() < 0.5), {}
         self.writer = self.new_writer()
 
     # Curating
@@ -248,7 +248,7 @@ class StoreMachine(RuleBasedStateMachine):
     @operation()
     def compact(self, random):
         self.store.compact()
-        assert self.store.verify() == []
+        assert self.store.verify(repair=random.random() < 0.5) == []
 
     @operation()
     def tag(self, random):

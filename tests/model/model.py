@@ -84,6 +84,7 @@ class Model:
         self.unflushed = {}
         self.annotations = defaultdict(dict)  # By name, and then by id.
         self.tags = {}
+        self.saved_at_tags = {}
         self.used_ids = set()
 
     def episode(self, id):
@@ -129,22 +130,22 @@ class Model:
             self.annotations[name][id] = column(name).array(entries)
 
     def tag(self, name):
-        self.tags[name] = self.episodes()
+        self.tags[name], self.saved_at_tags[name] = self.episodes(), {}
 
     def save_priorities(self, values, tag=None):
         """Episodes that have been deleted are passed over."""
         alive = {(id, step): value for (id, step), value in values.items() if id in self.recorded}
-        self.annotate_steps("priority" if tag is None else f"priority@{tag}", alive)
+        if tag is None:
+            self.annotate_steps("priority", alive)
+        else:
+            self.saved_at_tags[tag] |= alive
 
     def priorities(self, tag=None):
         """By id and step, the stored priorities that a new sampler starts from."""
-        layers = [(self.episodes(), "priority")]
-        if tag is not None:
-            layers = [(self.tags[tag], "priority"), (self.episodes(), f"priority@{tag}")]
+        saved = {key: value for key, value in self.saved_at_tags.get(tag, {}).items() if key[0] in self.recorded}
         return {
             (episode["id"], step): value
-            for episodes, name in layers
-            for episode in episodes
-            for step, value in enumerate(episode.get(name, ()))
+            for episode in (self.episodes() if tag is None else self.tags[tag])
+            for step, value in enumerate(episode.get("priority", ()))
             if not np.isnan(value)
-        }
+        } | saved

@@ -97,8 +97,12 @@ def test_priorities_saved_on_a_tag_are_resumed(store):
     batch = data.batch(next(iter(resumed)))
     assert set(zip(batch["key"][:, 1].tolist(), batch["weight"].tolist(), strict=True)) == {(0, 1), (1, 0.25)}
     now, tagged = store.episode(0), data.snapshot[0]
-    assert (now["priority"].tolist(), now["priority@run"].tolist()) == ([2, 2], [1, 4])
-    assert tagged["priority"].tolist() == [2, 2] and "priority@run" not in tagged
+    assert now["priority"].tolist() == tagged["priority"].tolist() == [2, 2] and now.keys() == tagged.keys()
+
+    store.untag("run")
+    store.tag("run")
+    data, afresh = sampler_on_tag()
+    assert set(data.batch(next(iter(afresh)))["weight"].tolist()) == {1}
 
 
 @pytest.mark.parametrize(
