@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -142,7 +143,7 @@ def test_a_lost_delete_annotation_table_or_tag_is_named_and_restored(store):
         newest_manifest(store).unlink,
         lambda: deletions.write_bytes(deletions.read_bytes().replace(b"\1\0\0\0", b"\2\0\0\0")),
         Path(store.path, "_rollstore/tags.json").unlink,
-        lambda: shutil.rmtree(f"{store.path}/annotation_mark.lance/_versions"),
+        partial(shutil.rmtree, f"{store.path}/annotation_mark.lance/_versions"),
     ):
         harm()
         with pytest.raises(rs.StorageError, match="rollstore verify"):
