@@ -1,7 +1,11 @@
+import shutil
+
+import numba
 import numpy as np
 import pytest
 
 import rollstore as rs
+from rollstore.schema.compiled import kernel
 from tests.support import assert_ramp, fill, ramp_frames, run_python
 
 
@@ -47,3 +51,21 @@ def test_a_second_process_compiles_no_kernel(store):
     """
     run_python(code, store.path)
     assert run_python(code, store.path).stdout == "0\n"
+
+
+def doubled(value):
+    return 2 * value
+
+
+def test_a_kernel_runs_whatever_has_become_of_its_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(folder := tmp_path / "numba"))
+    assert kernel(doubled)(2) == 4
+    for pattern, kept in (("*.nbi", 0), ("*.nbi", 40), ("*.nbc", 0), ("*.nbc", 500)):
+        (path,) = folder.rglob(pattern)
+        path.write_bytes(path.read_bytes()[:kept])
+        assert kernel(doubled)(2) == 4
+        assert (again := kernel(doubled))(2) == 4 and again.stats.cache_hits
+    unused = kernel(doubled)
+    shutil.rmtree(folder)
+    folder.touch()  # Nothing can be written below a file, even by root.
+    assert unused(2) == 4
