@@ -21,6 +21,9 @@ from rollstore.storage.backends.folder import Folder
 from rollstore.storage.failures import reported
 
 TEXTS = pa.schema([("stamp", pa.int64()), ("text", pa.large_string())])
+# The index's name changes whenever its settings do, so that one built with others is built again.
+_INDEX = "words_2"
+_LONGEST_WORD = 1024  # bytes. Lance drops longer words, and by default even a hash.
 Reader = Callable[[np.ndarray], Iterable[pa.RecordBatch]]
 
 
@@ -35,12 +38,14 @@ def search(key: str, stamps: np.ndarray, read: Reader, words: str, limit: int) -
         with folder.lock():
             with suppress(Exception):
                 return _update_and_search(folder, stamps, read, words, limit)
-            shutil.rmtree(folder.path("texts.lance"), ignore_errors=True)  # It is not synced, so a crash can spoil it.
+            shutil.rmtree(folder.path("texts.lance"), ignore_errors=True)  # It is outdated, or spoilt by a crash.
             return _update_and_search(folder, stamps, read, words, limit)
 
 
 def _update_and_search(folder: Folder, stamps: np.ndarray, read: Reader, words: str, limit: int) -> pa.Table:
     table = lancedb.connect(folder.uri).create_table("texts", schema=TEXTS, exist_ok=True)
+    if any(index.name != _INDEX for index in table.list_indices()):
+        raise LookupError("the index was built with other settings")
     known = table.to_lance().to_table(["stamp"])["stamp"].to_numpy()
     if len(new := np.flatnonzero(~np.isin(stamps, known))):
         table.add(pa.RecordBatchReader.from_batches(TEXTS, read(new)))
@@ -48,7 +53,7 @@ def _update_and_search(folder: Folder, stamps: np.ndarray, read: Reader, words: 
             with warnings.catch_warnings(action="ignore"):  # It warns of other readers, whom the lock keeps out.
                 table.optimize(cleanup_older_than=timedelta(0))
     if not table.list_indices():
-        table.create_index("text", config=FTS(remove_stop_words=False))
+        table.create_index("text", config=FTS(remove_stop_words=False, max_token_length=_LONGEST_WORD), name=_INDEX)
     # Rows of deleted or relabelled episodes stay, since a tag may want them, and the caller leaves them out.
     query = table.search(MatchQuery(words, "text", operator=FullTextOperator.AND)).select(["stamp", "_score"])
     found = query.limit(limit + int((~np.isin(known, stamps)).sum())).to_arrow()

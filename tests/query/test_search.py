@@ -1,7 +1,10 @@
+import hashlib
 import json
 
+import lancedb
 import numpy as np
 import pytest
+from lancedb.index import FTS
 
 import rollstore as rs
 from tests.support import cli, fill
@@ -63,3 +66,15 @@ def test_words_are_found_in_text_without_spaces(store):
         for task in ("请问答案是什么", "今天天气很好", "plain"):
             writer.add({}, task=task)
     assert store.search("答案").select(["id", "text"]).to_pylist() == [{"id": 0, "text": "请问答案是什么"}]
+
+
+def test_a_hash_is_found_even_where_an_index_was_built_without_long_words(store, cache):
+    digest = hashlib.sha256(b"").hexdigest()
+    fill(store, [1], task=f"fix commit {digest} now")
+    fill(store, [1], task=f"fix commit {digest[::-1]} now")
+    assert found(store, digest) == [0]
+    (folder,) = cache.glob("search/*")
+    table = lancedb.connect(folder).open_table("texts")
+    table.drop_index(table.list_indices()[0].name)
+    table.create_index("text", config=FTS(remove_stop_words=False))
+    assert found(store, digest) == [0]
