@@ -3,7 +3,8 @@
 import re
 import tempfile
 import threading
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +12,9 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
+from rollstore.query.statements import is_query, ranked_columns
 from rollstore.query.views import EpisodesView, Scan, StepsView
-from rollstore.schema.errors import QueryError, suggest
+from rollstore.schema.errors import QueryError, ranges, suggest
 from rollstore.schema.layout import find
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
@@ -25,20 +27,24 @@ _SETTINGS: dict[str, Any] = {
 
 
 def run_sql(
-    version: Version, query: str, parameters: Sequence[Any] | None = None, seconds: float | None = None
+    version: Version,
+    query: str,
+    parameters: Sequence[Any] | None = None,
+    seconds: float | None = None,
+    warn: Callable[[str], None] = warnings.warn,
 ) -> pa.Table:
+    """seconds: a time limit. warn: is told where NaN may have changed the result."""
     if not isinstance(query, str):
         raise QueryError(f"expected SQL text, got {type(query).__name__}")
     if isinstance(parameters, str) or not isinstance(parameters, Iterable | None):
         raise QueryError(f"parameters are a list with a value for each ?, got {type(parameters).__name__}")
-    scan = Scan(version)
+    scan = Scan(version, query)
     views = {"episodes": EpisodesView(scan), "steps": StepsView(scan)}
     with tempfile.TemporaryDirectory(prefix="rollstore-") as spill, duckdb.connect(config=_SETTINGS) as connection:
         timer = threading.Timer(seconds or 0, connection.interrupt)
         try:
-            statements = connection.extract_statements(query)
-            if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
-                raise QueryError("expected one SELECT statement: SQL only reads the store")
+            if not is_query(connection, query):
+                raise QueryError("expected one SELECT, PIVOT or EXPLAIN of one: SQL only reads the store")
             for name, view in views.items():
                 connection.register(name, view)
             spill_literal = spill.replace("'", "''")
@@ -50,7 +56,8 @@ def run_sql(
             )
             if seconds:
                 timer.start()
-            return connection.sql(query, params=_plain(parameters)).to_arrow_table()
+            result = connection.sql(query, params=_plain(parameters)).to_arrow_table()
+            ranked = ranked_columns(connection, query) if scan.with_nan else set()
         except duckdb.InterruptException:
             raise QueryError(f"the query was stopped after {seconds} seconds") from None
         except (duckdb.Error, pa.ArrowException, OSError) as error:
@@ -60,6 +67,14 @@ def run_sql(
             raise QueryError(_explained(str(error).strip(), views["episodes"].schema.names)) from None
         finally:
             timer.cancel()
+    for name, ids in scan.with_nan.items():
+        if name.lower() in ranked:
+            column = name if name.isidentifier() else '"' + name.replace('"', '""') + '"'
+            warn(
+                f"{name} is NaN in {'episodes' if len(ids) > 1 else 'episode'} {ranges(sorted(ids))}. SQL counts NaN "
+                f"as larger than every number; to leave it out, add the condition: not isnan({column})"
+            )
+    return result
 
 
 def _plain(value: Any) -> Any:

@@ -27,7 +27,9 @@ def table(version: Version, where: str, order: str, descending: bool, page: int)
     column = '"' + order.replace('"', '""') + '"'
     chosen = f"from episodes where ({where or 'true'}\n)"
     ordered = f"select id {chosen} order by {column} {'desc' if descending else 'asc'} nulls last, id"
-    ids = _query(version, f"{ordered} limit {PAGE_ROWS} offset {page * PAGE_ROWS}")["id"].to_numpy()
+    notes: list[str] = []
+    paged = f"{ordered} limit {PAGE_ROWS} offset {page * PAGE_ROWS}"
+    ids = run_sql(version, paged, seconds=SQL_SECONDS, warn=notes.append)["id"].to_numpy()
     rows = episode_rows(version, ids[:PAGE_ROWS])
     names = [
         name
@@ -45,6 +47,7 @@ def table(version: Version, where: str, order: str, descending: bool, page: int)
         "matching": sum(curve["episodes"].to_pylist()),
         "total": len(version.episodes.index.ids),
         "pageRows": PAGE_ROWS,
+        "notes": notes,
         "returns": curve.to_pydict() | {"drawn": drawn},
     }
 
@@ -57,7 +60,7 @@ def _curve(version: Version, chosen: str, column: str) -> Any:
 
 
 def _query(version: Version, query: str) -> Any:
-    return run_sql(version, query, seconds=SQL_SECONDS)
+    return run_sql(version, query, seconds=SQL_SECONDS, warn=lambda _: None)  # The table's own query has told.
 
 
 def _cell(name: str, value: Any) -> Any:

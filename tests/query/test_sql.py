@@ -2,12 +2,17 @@ import numpy as np
 import pytest
 
 import rollstore as rs
+from rollstore.query import views
+from rollstore.read.frames import FrameColumn
 from rollstore.storage.rows import Rows
-from tests.support import fill, random_store
+from rollstore.viewer import pages
+from tests.support import cli, fill, picture, ramp_frames, random_store
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_steps_view_equals_a_loop_over_the_episodes(store, read_path, seed):
+def test_the_steps_view_equals_a_loop_over_the_episodes(store, read_path, seed, monkeypatch):
+    if seed == 2:  # The longer episodes are then read in parts.
+        monkeypatch.setattr(views, "_BATCH_BYTES", 1000)
     given = random_store(store, seed)
     names = ["observation/state", "action", "reward", "extra", "late", "note"]
 
@@ -86,3 +91,86 @@ def test_select_takes_any_condition(store):
     assert store.select("length > 2 -- long ones").ids.tolist() == [1, 2]
     assert store.select("id in (select episode_id from steps where action = 22)").ids.tolist() == [2]
     assert len(store.select("group_id = 1")) == 0
+
+
+def test_pivot_and_explain_run(store):
+    fill(store, [1, 2], task="a")
+    fill(store, [4], task="b")
+    pivot = "pivot (select task, length from episodes) on task using sum(length)"
+    for query in (pivot, f"/* é */ {pivot}; -- wide", f"with wide as ({pivot}) from wide"):
+        assert store.sql(query).to_pylist() == [{"a": 3, "b": 4}]
+    for start in ("explain", "EXPLAIN ANALYZE", "explain (format json)"):
+        assert "length" in store.sql(f"{start} select length from episodes where id = ?;", [1])[1][0].as_py()
+    assert len(store.sql(f"explain {pivot}")) == 1
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "explain analyze copy episodes to '{folder}/out.csv'",
+        "explain (analyze) copy (select 1) to '{folder}/out.csv'",
+        "explain analyze set enable_external_access = true",
+        "create table wide as pivot episodes on length",
+        "copy (pivot episodes on length) to '{folder}/out.csv'",
+        "with written as (copy (select 1) to '{folder}/out.csv') select 1",
+        "pivot episodes on length; attach '{folder}/out.csv'",
+        "pivot (from read_text('{folder}/store/rollstore.json')) on size",
+        "explain analyze from read_text('{folder}/store/rollstore.json')",
+        "-- nothing",
+    ],
+)
+def test_neither_pivot_nor_explain_changes_anything_or_reads_a_file(store, tmp_path, query):
+    fill(store, [1])
+    with pytest.raises(rs.QueryError, match=r"only reads|disabled"):
+        store.sql(query.format(folder=tmp_path))
+    assert not (tmp_path / "out.csv").exists()
+
+
+def test_pictures_come_as_files_and_frames_as_nothing_like_pixels(store, monkeypatch):
+    files = [picture(), picture(format="JPEG")]
+    with store.writer(fields={"images": rs.Field(axis="image")}) as writer:
+        writer.add({"images": files, "observation": ramp_frames(2)})
+        writer.add({"action": [1]})
+    assert store.sql("select images from episodes")["images"].to_pylist() == [files, None]
+    assert store.select("len(IMAGES) = 2").ids.tolist() == [0]
+    monkeypatch.delattr(FrameColumn, "chunks")
+    row = store.sql("select * from episodes").to_pylist()[0]
+    assert [[clip["frames"] for clip in row[name]] for name in ("images", "observation")] == [[1, 1], [2]]
+
+
+@pytest.mark.filterwarnings("error:.*is NaN in")
+def test_nan_is_flagged_where_it_counts_as_the_largest_number(store):
+    with store.writer() as writer:
+        for reward in (1, np.nan, -1):
+            writer.add({"reward": [reward]})
+    with pytest.warns(UserWarning, match=r"total_reward is NaN in episode 1\..*not isnan\(total_reward\)"):
+        assert store.select("total_reward > 0").ids.tolist() == [0, 1]
+    for query in (
+        "select id from episodes order by total_reward desc limit 1",
+        "select total_reward as r from episodes order by r",
+        "select id, total_reward from episodes order by 2",
+        "select max(reward) from steps",
+    ):
+        with pytest.warns(UserWarning, match="reward is NaN in episode 1"):
+            store.sql(query)
+    assert store.select("total_reward > 0 and not isnan(total_reward)").ids.tolist() == [0]
+    assert len(store.sql("select id, total_reward from episodes where length > 0 order by id")) == 3
+    (note,) = pages.table(store._database.version(), "total_reward > 0", "total_reward", True, 0)["notes"]
+    assert "NaN in episode 1" in note
+    assert "warning: total_reward is NaN" in cli("query", store.path, "--order-by", "total_reward desc").stderr
+
+
+def test_a_long_episode_is_read_in_parts_and_a_limit_stops_the_reading(store, monkeypatch):
+    monkeypatch.setattr(views, "_BATCH_BYTES", 1 << 16)
+    fill(store, [200_000])
+    sizes, rows = [], views.StepsView._rows
+    monkeypatch.setattr(views.StepsView, "_rows", lambda *given: sizes.append(given[2].sum()) or rows(*given))
+    assert store.sql("select * from steps limit 3")["action"].to_pylist() == [0, 1, 2]
+    assert sum(sizes) < 20_000
+    assert store.sql("select count(*) from steps where action = step")[0][0].as_py() == 200_000
+    assert max(sizes) < 2048
+    with store.writer() as writer:
+        writer.add({"note": ["long" * 10_000] * 20})
+    sizes.clear()
+    assert store.sql("select sum(len(note)) from steps where episode_id = 1")[0][0].as_py() == 800_000
+    assert sizes == [1] * 20

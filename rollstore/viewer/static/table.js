@@ -20,7 +20,7 @@ async function show(changes) {
   const wanted = { ...query, ...changes };
   const found = await ask("table", wanted);
   Object.assign(query, wanted);
-  if (Object.keys(changes).length) report("");
+  if (Object.keys(changes).length) report(found.notes.join("\n"));
   ids = found.rows.map((row) => row[0]);
   pages = Math.max(Math.ceil(found.matching / found.pageRows), 1);
   const [matching, total] = [found.matching, found.total].map((count) => count.toLocaleString("en"));
