@@ -1,18 +1,22 @@
 """Statistics of a column, in memory that does not grow with it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from rollstore.codecs import pixels
-from rollstore.read.columns import Column
+from rollstore.read.arrays import ArrayColumn
+from rollstore.read.columns import Column, ImageOptions
+from rollstore.read.frames import has_channels_last, is_layout_guessed
 from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import TEXT, TIMESTAMP
 from rollstore.schema.layout import spans, starts_of
 
 BLOCK_VALUES = 1 << 21
+_BINS = 1 << 20  # counters that a radix select holds at a time
 _SIGN = np.uint64(1 << 63)
 
 
@@ -27,6 +31,16 @@ def blocks(column: Column) -> Iterator[np.ndarray]:
             yield column.spread(episodes, starts_of(counts[episodes])[:-1], total)
         for start in range(0, counts[last], limit):
             yield column.run(last, start, min(start + limit, counts[last]))
+    column.check()
+
+
+def _strips(column: ArrayColumn, dimensions: slice) -> Iterator[np.ndarray]:
+    """`[n, dimensions]` of all entries in order, as views of the maps, so that the other dimensions are not read."""
+    spec, limit = column.spec, max(BLOCK_VALUES // (dimensions.stop - dimensions.start), 1)
+    for episode, count in enumerate(column.counts.tolist()):
+        for start in range(0, count, limit):
+            for piece in column.pages.slices(column.pieces(episode, start, min(start + limit, count))):
+                yield piece.view(spec.numpy).reshape(-1, math.prod(spec.shape))[:, dimensions]
     column.check()
 
 
@@ -54,8 +68,11 @@ class Stats:
             figure.reshape(self._shape)[()] for figure in figures
         )
 
-    def _values(self) -> Iterator[np.ndarray]:
-        """float64 `[n, dimensions]`"""
+    def _values(self, dimensions: slice | None = None) -> Iterator[np.ndarray]:
+        """float64 `[n, dimensions]`, of all dimensions or of a range of them."""
+        if dimensions and dimensions.stop - dimensions.start < math.prod(self._shape):
+            assert isinstance(self._column, ArrayColumn)
+            return (strip.astype(np.float64) for strip in _strips(self._column, dimensions))
         return (block.reshape(len(block), -1).astype(np.float64) for block in blocks(self._column))
 
     def _moments(self) -> tuple[np.ndarray, ...]:
@@ -92,15 +109,27 @@ class Stats:
         """`[R, dimensions]`: the value that sorting would put at each rank."""
         if self._levels is not None:
             return (self._levels.cumsum(1) <= ranks[..., None]).sum(-1).astype(np.float64)
-        if np.sum(self.count + self.nan_count) <= BLOCK_VALUES:
-            return np.take_along_axis(np.sort(np.concatenate(list(self._values())), 0), ranks, 0)
-        # A radix select: each pass over the data fixes the next bits of every wanted value.
+        # Wide entries are taken some dimensions at a time, by the method that needs fewer passes over them.
+        width, rows = ranks.shape[1], int(np.ravel(self.count + self.nan_count)[0])
+        sortable, countable = BLOCK_VALUES // rows, max(_BINS // (len(ranks) << 8), 1)
+        is_sorted = 8 * sortable >= min(countable, 8 * width)
+        step, select = (sortable, self._by_sorting) if is_sorted else (countable, self._by_radix)
+        parts = (slice(start, min(start + step, width)) for start in range(0, width, step))
+        return np.concatenate([select(ranks[:, part], part) for part in parts], 1)
+
+    def _by_sorting(self, ranks: np.ndarray, dimensions: slice) -> np.ndarray:
+        values = np.concatenate(list(self._values(dimensions)))
+        values.sort(0)
+        return np.take_along_axis(values, ranks, 0)
+
+    def _by_radix(self, ranks: np.ndarray, dimensions: slice) -> np.ndarray:
+        """Each pass over the data fixes the next bits of every wanted value."""
         width = ranks.shape[1]
-        bits = 16 if ranks.size <= 64 else 8
+        bits = 16 if ranks.size << 16 <= _BINS else 8
         found = np.zeros(ranks.shape, np.uint64)
         for shift in range(64 - bits, -1, -bits):
             bins = np.zeros((len(ranks), width << bits), np.int64)
-            for values in self._values():
+            for values in self._values(dimensions):
                 keys = _sortable(values) >> np.uint64(shift)
                 known, real = keys >> np.uint64(bits), ~np.isnan(values)
                 digits = (keys & np.uint64((1 << bits) - 1)).view(np.int64) + (np.arange(width) << bits)
@@ -126,13 +155,16 @@ def _sortable(values: np.ndarray) -> np.ndarray:
 
 def _histogram(column: Column) -> np.ndarray:
     """`[channels, 256]`. Pictures of varying size count as RGB."""
+    spec = column.spec
+    if is_layout_guessed(spec, ImageOptions()):
+        pixels.warn_of_guess(spec.label, spec.shape, "Field(names=) declares that they are last")
     total: Any = 0
     for block in blocks(column):
         if block.dtype == object:
             block = np.concatenate([_as_rgb(picture) for picture in block])
             axis: int | None = 0
         else:
-            axis = pixels.channel_axis(column.spec.shape)
+            axis = pixels.channel_axis(spec.shape, has_channels_last(spec, ImageOptions()))
         channels = [block] if axis is None else np.moveaxis(block, axis + 1, 0)
         total = total + np.array([np.bincount(channel.reshape(-1), minlength=256) for channel in channels])
     return np.asarray(total)

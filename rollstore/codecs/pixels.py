@@ -1,5 +1,7 @@
 """The layout of frames: which dimension is the channel, and resizing."""
 
+import warnings
+
 import numpy as np
 from PIL import Image
 
@@ -10,31 +12,58 @@ def is_frame(dtype: np.dtype, shape: tuple[int, ...]) -> bool:
 
 
 def channels_last(shape: tuple[int, ...]) -> bool:
-    """True for `[..., H, W, C]`. Everything else ends in `H, W`: grey frames, stacks and `[C, H, W]`."""
-    return len(shape) > 2 and shape[-1] <= 4
+    """True for `[..., H, W, C]`. Everything else ends in `H, W`: grey frames, stacks and `[C, H, W]`.
+
+    The first rule, for up to 4 channels, is part of the stored format: JPEG and video are encoded by it.
+    """
+    if len(shape) < 3:
+        return False
+    first, middle, last = shape[-3:]
+    if min(first, last) <= 4:
+        return last <= 4
+    if (first == middle) != (middle == last):  # The two equal sides are those of a square picture.
+        return first == middle
+    return last < first
 
 
-def channel_axis(shape: tuple[int, ...]) -> int | None:
-    return None if len(shape) == 2 else len(shape) - (1 if channels_last(shape) else 3)
+def is_guess(shape: tuple[int, ...]) -> bool:
+    """Whether `channels_last` has no better reason for its answer than that one end is somewhat smaller."""
+    if len(shape) < 3:
+        return False
+    first, middle, last = shape[-3:]
+    few, many = sorted((first, last))
+    return few > 4 and (first == middle) == (middle == last) and 4 * few > min(middle, many)
 
 
-def resized_shape(shape: tuple[int, ...], size: tuple[int, int] | None) -> tuple[int, ...]:
+def warn_of_guess(label: str, shape: tuple[int, ...], remedy: str) -> None:
+    end = "last" if channels_last(shape) else "first"
+    warnings.warn(
+        f"the shape {shape} of {label} does not show where its channels are, so they are taken to be {end}; {remedy}",
+        stacklevel=3,
+    )
+
+
+def channel_axis(shape: tuple[int, ...], is_last: bool) -> int | None:
+    return None if len(shape) == 2 else len(shape) - (1 if is_last else 3)
+
+
+def resized_shape(shape: tuple[int, ...], size: tuple[int, int] | None, is_last: bool) -> tuple[int, ...]:
     if size is None:
         return shape
-    return (*shape[:-3], *size, shape[-1]) if channels_last(shape) else (*shape[:-2], *size)
+    return (*shape[:-3], *size, shape[-1]) if is_last else (*shape[:-2], *size)
 
 
-def resize(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def resize(frame: np.ndarray, size: tuple[int, int], is_last: bool) -> np.ndarray:
     """Bilinear with anti-aliasing, to `(height, width)`, in the frame's own layout."""
-    if frame.ndim == 2 or (frame.ndim == 3 and frame.shape[-1] == 3):
+    if frame.ndim == 2 or (is_last and frame.shape[2:] == (3,)):
         return np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR))
-    axis = -1 if frame.ndim == 3 and channels_last(frame.shape) else 0
-    return np.stack([resize(part, size) for part in np.moveaxis(frame, axis, 0)], axis)
+    axis = -1 if frame.ndim == 3 and is_last else 0
+    return np.stack([resize(part, size, is_last) for part in np.moveaxis(frame, axis, 0)], axis)
 
 
 def is_picture(shape: tuple[int, ...]) -> bool:
     """Whether a frame is one grey or RGB picture, which is what JPEG and video can hold."""
-    axis = channel_axis(shape) if len(shape) in (2, 3) else -1
+    axis = channel_axis(shape, channels_last(shape)) if len(shape) in (2, 3) else -1
     return axis is None or (axis >= 0 and shape[axis] in (1, 3))
 
 
@@ -45,8 +74,8 @@ def to_picture(frame: np.ndarray) -> np.ndarray:
     return frame[..., 0] if frame.shape[2:] == (1,) else frame
 
 
-def to_channels_first(frames: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def to_channels_first(frames: np.ndarray, shape: tuple[int, ...], is_last: bool) -> np.ndarray:
     """`[..., *shape]` with the channel before height and width. Grey frames gain a channel of 1."""
     if len(shape) == 2:
         return frames[..., None, :, :]
-    return np.moveaxis(frames, -1, -3) if channels_last(shape) else frames
+    return np.moveaxis(frames, -1, -3) if is_last else frames

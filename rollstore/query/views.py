@@ -89,7 +89,9 @@ class Scan:
 
     def mapped(self, episodes: np.ndarray, names: list[str]) -> Selection:
         """For reading a part of a row, or its frames."""
-        return load(self.version, self.version.episodes.index.take(episodes), names)
+        selection = load(self.version, self.version.episodes.index.take(episodes), names)
+        selection.check(np.arange(len(episodes)))
+        return selection
 
     def note_nan(self, table: pa.Table, ids: pa.ChunkedArray) -> None:
         for name, values in zip(table.column_names, table.columns, strict=True):

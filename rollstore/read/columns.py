@@ -18,6 +18,7 @@ class ImageOptions(NamedTuple):
 
     size: tuple[int, int] | None = None
     channels_first: bool = False
+    is_stored_last: bool | None = None  # whether the stored channels come last, if the user has said so
 
 
 class Column:

@@ -132,8 +132,24 @@ def frames_in_memory(spec: Spec, frames: Sequence[Any], images: ImageOptions) ->
         if spec.codec == "encoded":
             _decode(spec, memoryview(frame), {0: [slot]}, out, images)
         else:
-            out[slot] = pixels.resize(frame, images.size) if images.size else frame
+            out[slot] = pixels.resize(frame, images.size, has_channels_last(spec, images)) if images.size else frame
     return _arranged(spec, out, images)
+
+
+def has_channels_last(spec: Spec, images: ImageOptions) -> bool:
+    """Of the stored frames. What the user has said or declared counts before what the shape suggests."""
+    if images.is_stored_last is not None and len(spec.shape) > 2:
+        return images.is_stored_last
+    return not spec.shape or _names_channels(spec) or pixels.channels_last(spec.shape)
+
+
+def is_layout_guessed(spec: Spec, images: ImageOptions) -> bool:
+    return images.is_stored_last is None and not _names_channels(spec) and pixels.is_guess(spec.shape)
+
+
+def _names_channels(spec: Spec) -> bool:
+    """`Field(names=)` names the last dimension, which therefore is no width. A picture's layout is fixed anyway."""
+    return bool(spec.names) and len(spec.shape) > 2 and not pixels.is_picture(spec.shape)
 
 
 def _shape(spec: Spec, images: ImageOptions) -> tuple[int, ...]:
@@ -145,7 +161,7 @@ def _empty_frames(spec: Spec, entries: np.ndarray, images: ImageOptions) -> np.n
     """Room for a frame for each entry, with the blank ones filled in."""
     if not (shape := _shape(spec, images)):
         return np.full(len(entries), None, object)
-    shape = (len(entries), *pixels.resized_shape(shape, images.size))
+    shape = (len(entries), *pixels.resized_shape(shape, images.size, has_channels_last(spec, images)))
     out = memory.empty_bytes(math.prod(shape)).reshape(shape)
     out[np.flatnonzero(entries < 0)] = 0
     return out
@@ -160,9 +176,12 @@ def _decode(spec: Spec, chunk: memoryview, slots: dict[int, list[int]], out: np.
         full = np.empty((len(frames), *spec.shape), np.uint8)
         codecs.codec(spec.codec).decode(chunk, frames, full)
         for frame, picture in zip(frames, full, strict=True):
-            out[slots[frame][0]] = pixels.resize(picture, images.size)
+            out[slots[frame][0]] = pixels.resize(picture, images.size, has_channels_last(spec, images))
     else:
-        codecs.codec(spec.codec).decode(chunk, frames, [out[slots[frame][0]] for frame in frames])
+        targets = [out[slots[frame][0]] for frame in frames]
+        if images.size and len(spec.shape) == 3 and not has_channels_last(spec, images):
+            targets = [np.moveaxis(target, 0, -1) for target in targets]  # A narrow one would pass for channels last.
+        codecs.codec(spec.codec).decode(chunk, frames, targets)
     for first, *others in slots.values():
         for other in others:
             out[other] = out[first].copy() if out.dtype == object else out[first]
@@ -173,9 +192,9 @@ def _arranged(spec: Spec, frames: np.ndarray, images: ImageOptions) -> np.ndarra
     if not images.channels_first:
         return frames
     if frames.dtype != object:
-        return pixels.to_channels_first(frames, _shape(spec, images))
+        return pixels.to_channels_first(frames, _shape(spec, images), has_channels_last(spec, images))
     for slot, picture in enumerate(frames):
-        frames[slot] = None if picture is None else pixels.to_channels_first(picture, picture.shape)
+        frames[slot] = None if picture is None else pixels.to_channels_first(picture, picture.shape, True)
     return frames
 
 

@@ -71,6 +71,11 @@ class Selection:
         return self.scalars("terminated")
 
     @cached_property
+    def is_open(self) -> np.ndarray:
+        """Whether each episode may still grow, which a stored one never does."""
+        return np.zeros(len(self), bool)
+
+    @cached_property
     def transitions(self) -> np.ndarray:
         """int32: how many each episode has. A last step with no final observation and no termination is none."""
         observations = np.full(len(self), -1, np.int32)

@@ -3,7 +3,7 @@
 import atexit
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -18,9 +18,11 @@ from rollstore.snapshot import Snapshot, selection_of
 from rollstore.storage import upkeep
 from rollstore.store import Store, database_of
 from rollstore.train.dataset import DatasetCore, Transform
-from rollstore.train.padding import Joining, join
+from rollstore.train.fields import FLAGS, readable
+from rollstore.train.images import Resize
+from rollstore.train.joining import join
 from rollstore.train.priorities import Priorities, as_update
-from rollstore.train.reader import Reader, Resize, to_tensor
+from rollstore.train.reader import Reader, to_tensor
 from rollstore.train.rng import fill_uniform, key_of
 from rollstore.train.transitions import TransitionReader
 from rollstore.train.windows import Offsets, WindowReader
@@ -36,7 +38,8 @@ class ReplayBuffer:
     alpha: above 0, draws are prioritised as by `PrioritizedSampler`. `beta` is an attribute; set it to anneal.
     max_length: an episode is cut, as truncated, after this many steps. Until it ends it is only in memory.
     autoreset_mode: that of a vector environment. "NextStep" leaves out the steps that only reset.
-    fields: the names to read, as for a dataset; or how to store new fields, as for a writer.
+    fields: what to read, as for a dataset; or a dict of `Field`s for how to store new fields, as for a writer.
+    A dict with both reads just its keys.
     """
 
     def __init__(
@@ -54,7 +57,7 @@ class ReplayBuffer:
         max_length: int = 10_000,
         autoreset_mode: Any = "NextStep",
         seed: int = 0,
-        fields: Iterable[str] | Mapping[str, Field] | None = None,
+        fields: Iterable[str] | Mapping[str, Field | str] | None = None,
         resize: Resize = None,
         channels_first: bool = False,
         transform: Transform = None,
@@ -70,9 +73,13 @@ class ReplayBuffer:
         self._max_length = whole_number("max_length", max_length, 1)
         mode = getattr(autoreset_mode, "value", autoreset_mode)
         self._mode = one_of("autoreset_mode", mode, ("NextStep", "SameStep", "Disabled"))
-        self._declared = fields if isinstance(fields, Mapping) else None
-        self._read = None if fields is None or self._declared is not None else names.listed(fields)
-        wanted = [*names.listed(offsets), *(self._read or ())] if isinstance(offsets, Mapping) else self._read
+        self._declared, self._read = _declared_and_read(fields)
+        wanted = None if self._read is None else list(self._read.values())
+        if isinstance(offsets, Mapping):
+            self._read = self._read or {}
+            wanted = [*names.listed(name for name in offsets if name not in self._read), *self._read.values()]
+        if wanted and "task" in wanted:
+            wanted.append("step_task")
         capacity = whole_number("capacity", capacity, 1)
         priorities = Priorities(capacity, alpha, eps) if number("alpha", alpha) else None
         self._contents = Contents(self._database, capacity, priorities, wanted)
@@ -166,18 +173,24 @@ class ReplayBuffer:
         if not ring.pushed:
             raise InputError("the replay buffer is empty")
         if self._revision != pool.revision:
-            fields = self._read and names.named(self._read, pool.specs)
-            if isinstance(self._reader, TransitionReader):
-                fields = list(pool.columns)  # the same ones, in the store's order
-            reader = self._reader.over(pool, fields, *self._images)
-            reader.check_keys(["is_demo", "weight"] if priorities else ["is_demo"])
-            self._reader, self._revision = reader, pool.revision
+            self._reader, self._revision = self._reader.over(pool, self._sources(), *self._images), pool.revision
         if priorities:
             slots, weights = priorities.draw(self._key, self._drawn, count, number("beta", self.beta))
             self._drawn += count
         else:
             slots, weights = self._uniform(len(ring), count), None
         return self._reader.batch(*ring.read(slots), weights)
+
+    def _sources(self) -> dict[str, str]:
+        """The stored names to read, by their name in the batch. Transitions have them in the store's order."""
+        pool = self._contents.pool
+        if self._read is None:
+            return {name: name for name in pool.columns}
+        sources = names.renamed(self._read, readable(pool))
+        if isinstance(self._reader, TransitionReader):
+            order = [*pool.columns, *FLAGS]
+            return dict(sorted(sources.items(), key=lambda source: order.index(source[1])))
+        return sources
 
     def _mixed(self, count: int, demos: Selection, ratio: float) -> dict[str, Any]:
         """The buffer's rows, then the demonstrations'. Their ids become -1 - id, which `update` passes over."""
@@ -188,20 +201,25 @@ class ReplayBuffer:
             weights = np.ones(shown, np.float32) if self._contents.priorities else None
             parts.append(reader.batch(*items.locate(self._uniform(items.total, shown)), weights))
             parts[-1]["key"][:, 0] = -1 - parts[-1]["key"][:, 0]
-        for name in parts[0].keys() & parts[-1].keys():
+        for name in reader.joining.entries & parts[0].keys() & parts[-1].keys():
             shapes = sorted({tuple(part[name].shape[1:]) for part in parts if not isinstance(part[name], list)})
             if len(shapes) > 1:
                 raise InputError(f"{name!r} has different shapes in the buffer and the demonstrations: {shapes}")
-        batch = join(parts, [len(part["key"]) for part in parts], Joining())
-        return batch | {"is_demo": to_tensor(np.arange(count) >= count - shown)}
+        (self._reader if shown < count else reader).check_keys(["is_demo"])
+        batch = join(parts, [len(part["key"]) for part in parts])
+        batch["is_demo"] = to_tensor(np.arange(count) >= count - shown)
+        return batch
 
     def _demo_data(self, demos: Selection) -> DatasetCore:
         pool = self._contents.pool
         if not self._demos or self._demos.selection is not demos or self._demos_revision != pool.revision:
-            shared = [name for name in pool.columns if name in demos.columns]
-            if pool.columns and not shared:
+            if pool.columns and not pool.columns.keys() & demos.columns.keys():
                 raise InputError(f"the demonstrations have none of the buffer's fields: {', '.join(pool.columns)}")
-            reader = self._reader.over(demos, shared or None, *self._images)
+            fields = self._read
+            if pool.columns:
+                offered = demos.columns.keys() | (FLAGS.keys() - demos.specs.keys())
+                fields = {name: stored for name, stored in self._sources().items() if stored in offered}
+            reader = self._reader.over(demos, fields, *self._images)
             self._demos, self._demos_revision = DatasetCore(demos, reader.items(demos), reader), pool.revision
             if demos.origin.folder.uri == self._database.folder.uri:
                 self._spared = np.union1d(self._spared, demos.ids)
@@ -259,6 +277,20 @@ class ReplayBuffer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "a ReplayBuffer cannot be pickled or copied, since its steps are in its store. "
+            "Call flush(), and make a new buffer on the same store"
+        )
+
     def __repr__(self) -> str:
         capacity, path = self._contents.ring.capacity, self._database.folder.uri
         return f"ReplayBuffer({len(self):,} of {capacity:,} steps, in {path!r})"
+
+
+def _declared_and_read(fields: Iterable[str] | None) -> tuple[dict[str, Field] | None, dict[str, str] | None]:
+    """`fields=` as declarations for the writer, and as the stored names to read by their name in the batch."""
+    if not isinstance(fields, Mapping):
+        return None, None if fields is None else names.renames(fields)
+    declared = {name: field for name, field in fields.items() if not isinstance(field, str)}
+    return declared, None if len(declared) == len(fields) else names.renames(fields)

@@ -99,6 +99,7 @@ class Collector:
         broken, self._latest[env] = self._latest.get(env), episode
         if broken and broken.is_open:
             broken.end()
+            self.changed[broken] = None
             self._breaks = self._breaks + 1 if broken.steps == 1 else 0
             if self._breaks == 100:
                 warnings.warn(

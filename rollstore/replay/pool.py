@@ -21,6 +21,7 @@ class Pool:
     def __init__(self) -> None:
         self.ids, self.held, self.part, self.fragment = (np.zeros(0, np.int64) for _ in range(4))
         self.transitions, self.terminated = np.zeros(0, np.int32), np.zeros(0, bool)
+        self.lengths, self.is_open = np.zeros(0, np.int64), np.zeros(0, bool)
         self.specs: dict[str, Spec] = {}
         self.columns: dict[str, PooledArrays | PooledColumn] = {}
         self.row_of: dict[int, int] = {}
@@ -62,6 +63,7 @@ class Pool:
             self._free += range(size - 1, len(self.ids) - 1, -1)
             self.ids, self.held = grown(self.ids, size), grown(self.held, size)
             self.transitions, self.terminated = grown(self.transitions, size), grown(self.terminated, size)
+            self.lengths, self.is_open = grown(self.lengths, size), grown(self.is_open, size)
             self.part, self.fragment = grown(self.part, size, FREE), grown(self.fragment, size, -1)
             for column in self.columns.values():
                 column.grow(size)
@@ -72,6 +74,7 @@ class Pool:
 
     def put_memory(self, row: int, episode: EpisodeBuilder, terminated: bool) -> None:
         self.transitions[row], self.terminated[row] = episode.steps, terminated
+        self.lengths[row], self.is_open[row] = episode.steps, episode.is_open
         for name, column in self.columns.items():
             if track := episode.tracks.get(name):
                 column.put_memory(row, track.buffer, episode.count(name))
@@ -89,6 +92,7 @@ class Pool:
             if column.spec.axis == OBSERVATION and selection.lacks_final(name):
                 self._lacking_final.add(name)
         self.transitions[rows], self.terminated[rows] = selection.transitions, selection.terminated
+        self.lengths[rows], self.is_open[rows] = selection.lengths, False
         self.part[rows], self.fragment[rows] = part, fragments
 
     def sweep(self) -> None:

@@ -67,16 +67,39 @@ def is_observation(name: str) -> bool:
 
 def expand(name: str, known: Collection[str]) -> list[str]:
     """The column called `name`, or else all that are nested under it."""
-    name = clean(name)
-    found = [name] if name in known else [other for other in known if other.startswith(name + "/")]
-    if not found:
-        raise InputError(f"no field or attribute {name!r}{suggest(name, known)}")
-    return found
+    stored = clean(name)
+    for spelling in (name, stored):  # A name in a batch may have dots.
+        if found := [spelling] if spelling in known else [each for each in known if each.startswith(spelling + "/")]:
+            return found
+    raise InputError(f"no field or attribute {stored!r}{suggest(stored, known)}")
 
 
 def named(fields: str | Iterable[str], known: Collection[str]) -> list[str]:
     """Column names, with `observation` standing for all that is nested under it."""
     return list(dict.fromkeys(found for name in listed(fields) for found in expand(name, known)))
+
+
+def renames(fields: str | Iterable[str]) -> dict[str, str]:
+    """`fields=` as a dict from the name in a batch to the stored name. A key without one stands for itself."""
+    if not isinstance(fields, Iterable):
+        raise InputError(f"fields takes a list of names, or a dict of stored names by new name, got {fields!r}")
+    if not isinstance(fields, Mapping):
+        return {name: name for name in listed(fields)}
+    found: dict[str, str] = {}
+    for (name, value), own in zip(fields.items(), listed(fields), strict=True):
+        found |= {name: clean(value)} if isinstance(value, str) else {own: own}
+    return found
+
+
+def renamed(fields: str | Iterable[str], known: Collection[str]) -> dict[str, str]:
+    """Columns by their name in a batch. What is nested under a renamed name keeps the rest of its own."""
+    sources: dict[str, str] = {}
+    for name, stored in renames(fields).items():
+        for column in expand(stored, known):
+            new = name + column.removeprefix(stored)
+            if sources.setdefault(new, column) != column:
+                raise InputError(f"fields gives the name {new!r} to both {sources[new]!r} and {column!r}")
+    return sources
 
 
 def lerobot_name(name: str, is_image: bool) -> str:

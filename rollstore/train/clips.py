@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +11,45 @@ from rollstore.schema.errors import InputError, whole_number
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.collate import LazyItem
 from rollstore.train.dataset import Dataset, Transform, core_of
-from rollstore.train.reader import Resize
-from rollstore.train.sampler import check_state, place_in_job
+from rollstore.train.images import Resize
+from rollstore.train.sampler import check_sharded_once, check_state, place_in_job
 from rollstore.train.windows import WindowReader
 
 _BLOCK = 1024  # clips drawn at a time
+
+
+class _Start(NamedTuple):
+    """Where a pass begins: after `batches` of `batch_size`, over all workers."""
+
+    seed: int
+    epoch: int = 0
+    batches: int = 0
+    batch_size: int = 1
+
+
+class _Lane(NamedTuple):
+    """One worker's part of a pass: its stream, out of how many, and the clips of it that came before."""
+
+    stream: int
+    streams: int
+    clips: int
+
+
+class _SharedStart:
+    """The start that the main process has set last, in memory that persistent workers see too."""
+
+    def __init__(self, text: torch.Tensor | None = None) -> None:
+        self._text = (torch.zeros(512, dtype=torch.uint8) if text is None else text).share_memory_()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SharedStart, (self._text,)
+
+    def write(self, start: _Start) -> None:
+        text = " ".join(map(str, start)).encode()  # A seed can have more than 64 bits.
+        self._text.numpy()[:] = np.frombuffer(text.ljust(len(self._text)), np.uint8)
+
+    def read(self) -> _Start:
+        return _Start(*map(int, self._text.numpy().tobytes().split()))
 
 
 class ClipStream(torch.utils.data.IterableDataset):
@@ -49,31 +83,51 @@ class ClipStream(torch.utils.data.IterableDataset):
             raise InputError(f"no episode is long enough for {offsets[-1] + 1} steps: the longest has {longest}")
         reader = WindowReader(offsets.tolist(), pad=False).over(selection, fields, resize, channels_first)
         self._windows = Dataset(snapshot, reader, transform)
-        self._only_last, self._seed = bool(only_last), whole_number("seed", seed, 0)
+        self._only_last = bool(only_last)
         self._rank, self._world = place_in_job(rank, world_size)
         self._settings = {"clip_size": int(clip_size), "stride": int(stride), "only_last": self._only_last}
         self._settings["world_size"] = self._world
-        self._epoch, self._batch_size = 0, 1
-        self._start, self._drawn = 0, 0  # batches before this pass, and clips that this process has drawn in it
+        self._shared = _SharedStart()
+        self._has_worked = False  # whether this copy has made a pass in a worker
+        self._begin_at(_Start(whole_number("seed", seed, 0)))
+
+    def _begin_at(self, start: _Start, lane: _Lane | None = None) -> None:
+        """lane: for the next pass of a worker that was given its own state."""
+        self._start, self._resumed = start, lane
+        self._lane, self._drawn = lane, 0  # those of this process in the current pass
+        if not torch.utils.data.get_worker_info():
+            self._shared.write(start)
+            self._last_shared = start
 
     def set_epoch(self, epoch: int) -> None:
         """Choose another stream. Without it, every pass gives the same clips."""
-        if whole_number("epoch", epoch, 0) != self._epoch:
-            self._epoch, self._start, self._drawn = int(epoch), 0, 0
+        check_sharded_once(self._world, "DataLoaderDispatcher")  # It calls this, and then reads rank 0's stream alone.
+        if whole_number("epoch", epoch, 0) != self._start.epoch:
+            self._begin_at(_Start(self._start.seed, int(epoch)))
 
     def __iter__(self) -> Iterator[LazyItem]:
-        _, items, reader = core_of(self._windows)
+        if torch.utils.data.get_worker_info():
+            if self._has_worked and (latest := self._shared.read()) != self._last_shared:
+                self._start = self._last_shared = latest
+            self._has_worked = True
+        self._lane, self._resumed, self._drawn = self._resumed or self._first_lane(), None, 0
+        return self._clips(self._start, self._lane)
+
+    def _first_lane(self) -> _Lane:
         worker = torch.utils.data.get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         # A loader takes a batch from each worker in turn, and begins with the first also after a resume.
-        turns, stream = divmod(self._start + number, workers)
-        episodes = np.random.default_rng([self._seed, self._epoch]).permutation(np.flatnonzero(self._choices > 0))
-        for part, parts in ((self._rank, self._world), (stream, workers)):
+        turns, stream = divmod(self._start.batches + number, workers)
+        return _Lane(stream, workers, turns * self._start.batch_size)
+
+    def _clips(self, start: _Start, lane: _Lane) -> Iterator[LazyItem]:
+        _, items, reader = core_of(self._windows)
+        episodes = np.random.default_rng([start.seed, start.epoch]).permutation(np.flatnonzero(self._choices > 0))
+        for part, parts in ((self._rank, self._world), (lane.stream, lane.streams)):
             episodes = episodes[part::parts] if len(episodes) >= parts else episodes
-        first, skip = divmod(turns * self._batch_size, _BLOCK)
-        self._drawn = 0
+        first, skip = divmod(lane.clips, _BLOCK)
         for block in itertools.count(first):
-            rng = np.random.default_rng([self._seed, self._epoch, self._rank, stream, block + 1])
+            rng = np.random.default_rng([start.seed, start.epoch, self._rank, lane.stream, block + 1])
             chosen = rng.choice(episodes, _BLOCK)
             steps = self._choices[chosen] - 1 if self._only_last else rng.integers(self._choices[chosen])
             for index in (items.starts[chosen] + steps)[skip if block == first else 0 :].tolist():
@@ -84,25 +138,34 @@ class ClipStream(torch.utils.data.IterableDataset):
         """Where to go on, in a loader with the same `batch_size` and `num_workers`.
 
         consumed: how many batches of `batch_size` the training loop has taken in the current pass. Give both
-        whenever the loader has workers, since the stream then runs in them.
+        whenever the loader has workers, since the stream then runs in them. A `StatefulDataLoader` asks each worker.
         """
         if (consumed is None) != (batch_size is None):
             raise InputError("a stream does not know its loader: give both consumed and batch_size")
         size = 1 if batch_size is None else whole_number("batch_size", batch_size, 1)
         clips = self._drawn if consumed is None else whole_number("consumed", consumed, 0) * size
-        return {
+        state = {
             "fingerprint": self.snapshot.fingerprint,
             "settings": dict(self._settings),
-            "seed": self._seed,
-            "epoch": self._epoch,
-            "clips": self._start * self._batch_size + clips,
+            "seed": self._start.seed,
+            "epoch": self._start.epoch,
+            "clips": self._start.batches * self._start.batch_size + clips,
             "batch_size": size,
         }
+        if torch.utils.data.get_worker_info():
+            lane = self._lane or self._first_lane()
+            state |= {"stream": lane.stream, "streams": lane.streams, "clips": lane.clips + clips}
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_state(state, self.snapshot.fingerprint, self._settings)
-        self._seed, self._epoch, self._batch_size = state["seed"], state["epoch"], state["batch_size"]
-        self._start, self._drawn = state["clips"] // self._batch_size, 0
+        seed, epoch, clips, size = state["seed"], state["epoch"], state["clips"], state["batch_size"]
+        if "stream" not in state:
+            self._begin_at(_Start(seed, epoch, clips // size, size))
+        elif state["streams"] == (workers := self._first_lane().streams):
+            self._begin_at(_Start(seed, epoch), _Lane(state["stream"], workers, clips))
+        else:
+            raise InputError(f"the state is that of one of {state['streams']} workers, and this loader has {workers}")
 
     def __repr__(self) -> str:
         return f"ClipStream(clips of {self._settings['clip_size']} from {(self._choices > 0).sum():,} episodes)"

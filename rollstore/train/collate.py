@@ -13,7 +13,8 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from rollstore.schema.errors import InputError
-from rollstore.train.padding import Item, Joining, first_item, join_items
+from rollstore.train.joining import first_item, join_items
+from rollstore.train.padding import Item, Joining
 
 
 class Draw(list[int]):
@@ -129,7 +130,7 @@ def collate(items: Sequence[Any]) -> Any:
     read = [each.item if type(each) is LazyItem else each for each in items]
     if not isinstance(read[0], Mapping):
         return default_collate(read)
-    return join_items(read, read[0].joining if isinstance(read[0], Item) else Joining())
+    return join_items(read)
 
 
 def _registered(items: Sequence[Any], *, collate_fn_map: Any = None) -> Any:

@@ -12,7 +12,7 @@ from rollstore.schema.errors import InputError
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.collate import Draw, LazyBatch, weights_of
 from rollstore.train.items import Items
-from rollstore.train.padding import first_item
+from rollstore.train.joining import first_item
 from rollstore.train.reader import Reader
 
 Transform = Callable[[dict[str, Any]], Any] | None

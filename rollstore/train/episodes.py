@@ -1,21 +1,25 @@
 """`Episodes`: whole episodes, padded or packed."""
 
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
+from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
-from rollstore.schema import names
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import EPISODE, STEP, TEXT, Spec
+from rollstore.schema.field import EPISODE, RAW, STEP, TEXT, Spec
 from rollstore.schema.layout import ramps, starts_of
 from rollstore.schema.values import as_array, cast
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.dataset import Dataset, Transform
+from rollstore.train.fields import BatchField, Gathered
+from rollstore.train.images import Resize
 from rollstore.train.items import Items
-from rollstore.train.padding import Joining, Packed, Pad, packing_keys
-from rollstore.train.reader import BatchField, EpisodeSet, Gathered, Reader, Resize
+from rollstore.train.padding import Pad, packing_keys
+from rollstore.train.reader import Reader
 
 _UNASKED = ("id", "source", "created_at", "source_key", "metadata")
 
@@ -47,28 +51,35 @@ class EpisodeReader(Reader):
     def __init__(self, pad: Mapping[str, Pad | float] | Pad | None, packed: bool) -> None:
         self._pad, self.packed = pad, packed
 
-    def choose(self, episodes: EpisodeSet, fields: Iterable[str] | None) -> list[str]:
+    def choose(self, fields: Iterable[str] | None) -> dict[str, str]:
         if fields is None:
-            return [name for name in episodes.columns if name not in _UNASKED]
-        return super().choose(episodes, fields)
+            return {name: name for name in self.episodes.columns if name not in _UNASKED}
+        return super().choose(fields)
+
+    def step_tasks(self) -> Column | None:
+        return None  # An item has all of its steps.
 
     def plan(self) -> None:
         self.sequences = sequences = [field for field in self.fields if field.axis != EPISODE]
-        self._pads = _pads(self._pad, {field.name: field.column.spec for field in sequences}, self.episodes.specs)
+        self._pads = _pads(self._pad, {field.name: field.column.spec for field in sequences}, self.meant_by)
         self._lengths: dict[str, np.ndarray] = {}  # of each axis in each episode
         for field in sequences:
             self._lengths[field.axis] = np.maximum(self._lengths.get(field.axis, 0), field.column.counts)
         self._leaders = {field.name: self._first_alike(field) for field in sequences}
         self._has_gaps = {each.name for each in sequences if (each.column.counts < self._lengths[each.axis]).any()}
         masked = {field.name for field in self.fields if field.masked} | self._has_gaps
-        masks = [f"{name}_mask" for name in (masked if self.packed else masked | self._pads.keys())]
+        masks = {
+            each.name: each.mask
+            for each in self.fields
+            if each.name in masked or (each.name in self._pads and not self.packed)
+        }
         axes = self._lengths if self.packed else {}
         self._packing_keys = {axis: packing_keys(axis if len(axes) > 1 else STEP) for axis in axes}
-        self.check_keys([*masks, *(key for keys in self._packing_keys.values() for key in keys)])
+        self.check_keys([*masks.values(), *(key for keys in self._packing_keys.values() for key in keys)])
         cuts = {positions: cut for cut, positions in self._packing_keys.values()}
         for field in sequences if self.packed else ():
-            cuts |= dict.fromkeys((field.name, f"{field.name}_mask"), self._packing_keys[field.axis][0])
-        self.joining = Joining(self._pads, cuts)
+            cuts |= dict.fromkeys((field.name, masks.get(field.name, field.name)), self._packing_keys[field.axis][0])
+        self.joining = replace(self.joining, pads=self._pads, cuts=cuts)
 
     def _first_alike(self, field: BatchField) -> str:
         """The first field that is laid out just like this one in every batch, and so shares its placement."""
@@ -80,7 +91,7 @@ class EpisodeReader(Reader):
         return Items(np.ones(len(selection), np.int64))
 
     def gather(self, episodes: np.ndarray, steps: np.ndarray) -> Gathered:
-        out: Gathered = Packed.cut_by(self.joining.cuts) if self.packed else {}
+        out: Gathered = {}
         lengths = {axis: counts[episodes] for axis, counts in self._lengths.items()}
         placed: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         for field in self.fields:
@@ -100,15 +111,15 @@ class EpisodeReader(Reader):
         return out
 
     def _gather_packed(self, out: Gathered, field: BatchField, episodes: np.ndarray, lengths: np.ndarray) -> None:
-        (name, column, masked), starts = field, starts_of(lengths)
+        (name, column, masked, _), starts = field, starts_of(lengths)
         out[name] = column.spread(episodes, starts[:-1], int(starts[-1]), self._pads[name].value)
         if masked or name in self._has_gaps:
-            out[f"{name}_mask"] = ramps(lengths) < np.repeat(column.counts[episodes], lengths)
+            out[field.mask] = ramps(lengths) < np.repeat(column.counts[episodes], lengths)
 
     def _gather_padded(
         self, out: Gathered, field: BatchField, episodes: np.ndarray, places: np.ndarray, mask: np.ndarray
     ) -> None:
-        (name, column, _), (batch, width) = field, mask.shape
+        (name, column, _, _), (batch, width) = field, mask.shape
         flat = column.spread(episodes, places, batch * width, self._pads[name].value)
         if flat.dtype == object:  # lists need no padding
             out[name] = np.empty(batch, object)
@@ -116,7 +127,7 @@ class EpisodeReader(Reader):
                 out[name][row] = values[real].tolist()
         else:
             out[name] = flat.reshape(batch, width, *flat.shape[1:])
-        out[f"{name}_mask"] = mask
+        out[field.mask] = mask
 
 
 def _placement(counts: np.ndarray, lengths: np.ndarray, side: str) -> tuple[np.ndarray, np.ndarray]:
@@ -142,16 +153,17 @@ def _lay_out(counts: np.ndarray, lengths: np.ndarray, is_left: bool, places: np.
 
 
 def _pads(
-    given: Mapping[str, Pad | float] | Pad | None, read: dict[str, Spec], specs: Mapping[str, Spec]
+    given: Mapping[str, Pad | float] | Pad | None, read: dict[str, Spec], meant_by: Callable[[str], dict[str, Spec]]
 ) -> dict[str, Pad]:
     if not isinstance(given, Mapping | Pad | None):
         raise InputError(f"pad takes a Pad, or a dict of them by field, got {given!r}")
     told: dict[str, Pad | float] = dict.fromkeys(read, given) if isinstance(given, Pad) else {}
+    specs = dict(read)
     for name, pad in given.items() if isinstance(given, Mapping) else ():
-        for found in names.expand(name, specs):
-            if specs[found].axis == EPISODE:
-                raise InputError(f"{specs[found].label} is one value an episode, so it is never padded")
-            told[found] = pad
+        for found, spec in meant_by(name).items():
+            if spec.axis == EPISODE:
+                raise InputError(f"{spec.label} is one value an episode, so it is never padded")
+            told[found], specs[found] = pad, spec
     # The fields on an axis stay in step, unless each is given a side of its own.
     left = {specs[name].axis for name, pad in told.items() if isinstance(pad, Pad) and pad.side == "left"}
     pads = {}
@@ -162,5 +174,26 @@ def _pads(
             if spec.codec != TEXT:
                 cast(*as_array(pads[name].value), spec.numpy)
         except InputError as error:
-            raise InputError(f"cannot pad {spec.label} with {pads[name].value!r}: {error}") from None
+            advice = f". {_pad_ids_alone(given, read)}" if isinstance(given, Pad) else ""
+            raise InputError(f"cannot pad {spec.label} with {pads[name].value!r}: {error}{advice}") from None
+    if isinstance(given, Pad) and given.value != 0:
+        ids, numbers = _ids_among(read), [name for name, spec in read.items() if spec.codec != TEXT]
+        if ids and (others := [name for name in numbers if name not in ids]):
+            warnings.warn(
+                f"one Pad is for every field, so it also puts {given.value!r} in {', '.join(others)}. "
+                + _pad_ids_alone(given, read),
+                stacklevel=6,
+            )
     return pads
+
+
+def _ids_among(read: dict[str, Spec]) -> list[str]:
+    """The fields that could be token ids."""
+    integers = (name for name, spec in read.items() if spec.codec == RAW and spec.numpy.kind in "iu")
+    return [name for name in integers if not name.endswith(("mask", "masks", "labels"))]
+
+
+def _pad_ids_alone(pad: Pad, read: dict[str, Spec]) -> str:
+    side = ", side='left'" if pad.side == "left" else ""
+    pads = ", ".join(f"{name!r}: rs.Pad({pad.value!r}{side})" for name in _ids_among(read) or ["input_ids"])
+    return f"To pad only some fields with it, name them: pad={{{pads}}}"

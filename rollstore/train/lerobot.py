@@ -5,23 +5,53 @@ from typing import Any
 
 import torch
 
+from rollstore.codecs import pixels
+from rollstore.schema.errors import InputError
 from rollstore.schema.names import lerobot_name
+from rollstore.train.padding import joining_of, masks_of, tasks_of
 
 
 def to_lerobot(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """A `transform=`: dotted names, images as floats in 0..1 with channels first, and `<key>_is_pad` for masks.
+    """A `transform=`: dotted names, images as floats in 0..1 with channels first, and `<key>_is_pad` for padding masks.
 
     An image is a uint8 tensor with three or more dimensions after the batch. Grey frames need `channels_first=True`.
+    `task` is that of each item's own step. An entry whose new name is taken keeps its old one.
     """
-    converted = {}
+    owners = {mask: name for name, mask in masks_of(batch).items()}
+    converted: dict[str, Any] = {}
     for name, values in batch.items():
-        field = name.removesuffix("_mask") if name.removesuffix("_mask") in batch else name
+        field = owners.get(name, name)
         is_image = getattr(batch[field], "dtype", None) == torch.uint8 and batch[field].ndim >= 4
-        key = lerobot_name(field, is_image)
-        if field != name:
-            converted[f"{key}_is_pad"] = ~values
-        elif is_image:
-            converted[key] = (values.movedim(-1, -3) if values.shape[-1] <= 4 else values).contiguous() / 255
-        else:
-            converted[key] = values
+        key = lerobot_name(field, is_image) + ("_is_pad" if name in owners else "")
+        if key != name and (key in batch or key in converted):
+            key = name
+        elif name in owners:
+            values = ~values
+        if key in converted:
+            raise InputError(f"two entries would be called {key!r}; rename one with fields={{...}}")
+        converted[key] = _as_floats(batch, name) if is_image and name not in owners else values
+    if (tasks := _step_tasks(batch)) is not None:
+        converted["task"] = tasks
     return converted
+
+
+def _as_floats(batch: Mapping[str, Any], name: str) -> torch.Tensor:
+    frames, is_last = batch[name], joining_of(batch).channels_last.get(name)
+    if is_last is None:
+        shape = tuple(frames.shape[-3:])
+        is_last = pixels.channels_last(shape)
+        if pixels.is_guess(shape):
+            pixels.warn_of_guess(repr(name), shape, "give to_lerobot to the dataset as transform=")
+    return (frames.movedim(-1, -3) if is_last else frames).contiguous() / 255
+
+
+def _step_tasks(batch: Mapping[str, Any]) -> list[Any] | None:
+    """Each item's task where tasks go by steps. An episode without `step_task` keeps its `task`."""
+    own = tasks_of(batch) or batch.get("step_task")
+    if not isinstance(own, list):
+        return None
+    overall = batch.get("task")
+    if not isinstance(overall, list) or len(overall) != len(own):
+        return own
+    is_missing = [task is None or (isinstance(task, list) and not any(task)) for task in own]
+    return [overall[at] if is_missing[at] else task for at, task in enumerate(own)]

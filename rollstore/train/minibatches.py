@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from typing import Any
 
 from rollstore.schema.errors import InputError, whole_number
+from rollstore.train.padding import joining_of, known_cuts
 
 
 class MiniBatchIterator:
@@ -19,6 +20,7 @@ class MiniBatchIterator:
         self.mb_size = whole_number("mb_size", mb_size, 1)
         self.num_mb = whole_number("num_mb", num_mb, 1)
         self._pass: Iterator[list[Any]] | None = None
+        self._earlier: dict[str, set[str | None]] = {}  # the cuts that have fitted each entry so far
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
@@ -35,46 +37,59 @@ class MiniBatchIterator:
             raise
 
     def _split(self, batch: Any) -> list[Any]:
-        cuts = _cuts(batch)
-        sizes: dict[str, int] = {}
-
-        def measure(name: str, rows: Any) -> Any:
-            if name not in cuts:
-                sizes[name] = len(rows) - (name in cuts.values())
-            return rows
-
-        _mapped(batch, measure)
+        entries: dict[str, Any] = {}
+        _mapped(batch, entries.setdefault)
+        edges = _edges(batch, entries)
+        cuts = {name: self._cut(batch, name, len(rows), edges) for name, rows in entries.items() if name not in edges}
+        sizes = {name: len(rows) - (name in edges) for name, rows in entries.items() if not cuts.get(name)}
         if len(set(sizes.values())) != 1:
             raise InputError(f"cannot split a batch whose entries have these numbers of rows: {sizes or 'none'}")
         (size,) = set(sizes.values())
         if size > self.mb_size * self.num_mb:
             raise InputError(f"a batch of {size} does not fit into {self.num_mb} minibatches of {self.mb_size}")
-        return [_rows(batch, cuts, start, min(start + self.mb_size, size)) for start in range(0, size, self.mb_size)]
+
+        def part(start: int, stop: int) -> Any:
+            def rows_of(name: str, rows: Any) -> Any:
+                if cut := cuts.get(name):
+                    return rows[edges[cut][start] : edges[cut][stop]]
+                return rows[start : stop + 1] - rows[start] if name in edges else rows[start:stop]
+
+            return _mapped(batch, rows_of)
+
+        return [part(start, min(start + self.mb_size, size)) for start in range(0, size, self.mb_size)]
+
+    def _cut(self, batch: Any, name: str, rows: int, edges: dict[str, list[int]]) -> str | None:
+        """The cumulative lengths by which an entry of a packed batch is cut, or None if it has a row an episode."""
+        if not edges:
+            return None
+        episodes = len(next(iter(edges.values()))) - 1
+        ways: dict[str | None, list[int]] = {None: list(range(episodes + 1))}
+        ways |= edges.items()
+        fitting = {cut for cut, each in ways.items() if each[-1] == rows}
+        joining = joining_of(batch)
+        stated = {joining.cuts.get(name)} if name in joining.entries or name in joining.cuts else set()
+        # Where sizes coincide, what is known about the name decides, and the surest knowledge counts first.
+        for known in (stated, known_cuts(edges, name), self._earlier.get(name, set())):
+            fitting = fitting & known or fitting
+        self._earlier[name] = fitting
+        if len({tuple(ways[cut]) for cut in fitting}) > 1:
+            choices = " or ".join(sorted(f"by {cut}" if cut else "by episode" for cut in fitting))
+            raise InputError(
+                f"cannot tell whether to split {name!r} {choices}, since both have {rows} rows here. "
+                "Add or rename that entry after splitting, in each minibatch"
+            )
+        return next(iter(fitting), None)
 
 
-def _cuts(batch: Any) -> Mapping[str, str]:
-    """For each concatenated entry of a packed batch, the entry with its cumulative lengths."""
-    if not isinstance(batch, Mapping):
-        return {}
-    known = getattr(batch, "cuts", {})
-    # What a transform has added or rebuilt is recognised by its length.
-    ends = {int(batch[name][-1]): name for name in batch if str(name).endswith("cu_seqlens")}
-    count = len(batch[next(iter(ends.values()))]) - 1 if ends else 0
-    guessed = {
-        name: ends[len(rows)]
-        for name, rows in batch.items()
-        if _has_rows(rows) and len(rows) in ends and len(rows) != count and not str(name).endswith("cu_seqlens")
-    }
-    return guessed | known
-
-
-def _rows(batch: Any, cuts: Mapping[str, str], start: int, stop: int) -> Any:
-    def cut(name: str, rows: Any) -> Any:
-        if name in cuts:
-            return rows[int(batch[cuts[name]][start]) : int(batch[cuts[name]][stop])]
-        return rows[start : stop + 1] - rows[start] if name in cuts.values() else rows[start:stop]
-
-    return _mapped(batch, cut)
+def _edges(batch: Any, entries: Mapping[str, Any]) -> dict[str, list[int]]:
+    """The entries of a packed batch that hold cumulative lengths. A stored field can have such a name too."""
+    joining, found = joining_of(batch), {}
+    for name, rows in entries.items():
+        if name.endswith("cu_seqlens") and name not in joining.entries and getattr(rows, "ndim", 1) == 1:
+            is_one_more = len(rows) == len(entries["key"]) + 1 if "key" in entries else len(rows) > 1
+            if is_one_more and rows[0] == 0:
+                found[name] = [int(edge) for edge in (rows.tolist() if hasattr(rows, "tolist") else rows)]
+    return found
 
 
 def _has_rows(value: Any) -> bool:

@@ -1,14 +1,13 @@
-"""Padding, and putting a batch together from items or smaller batches that were read one by one."""
+"""Padding and packing: what they add to a batch, and under which names."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch.utils.data import default_collate
 
-from rollstore.schema.errors import InputError, one_of
+from rollstore.schema.errors import one_of
 from rollstore.schema.field import STEP
 
 
@@ -29,122 +28,96 @@ def packing_keys(axis: str) -> tuple[str, str]:
     return f"{prefix}cu_seqlens", f"{prefix}position_ids"
 
 
-class Packed(dict[str, Any]):
-    """A packed batch. `cuts` names, for each entry that is concatenated, the entry with its cumulative lengths."""
+def mask_name(name: str, entries: Container[str]) -> str:
+    """Where an entry's padding mask goes. It makes way for a field that has the usual name."""
+    return f"{name}_valid_mask" if f"{name}_mask" in entries else f"{name}_mask"
 
-    cuts: dict[str, str]
 
-    @staticmethod
-    def cut_by(cuts: Mapping[str, str]) -> "Packed":
-        batch = Packed()
-        batch.cuts = dict(cuts)
-        return batch
+# The cuts that this process has seen an entry have (None: a row an episode), by all of a batch's cuts and its name.
+# A batch that was rebuilt as a plain dict has only its names and sizes left, and sizes can coincide.
+_known_cuts: defaultdict[tuple[frozenset[str], str], set[str | None]] = defaultdict(set)
 
 
 @dataclass(frozen=True)
 class Joining:
-    """How items become a batch: `pads` for the entries of varying length, `cuts` if they are packed."""
+    """What joining, splitting and converting batches need to know about their entries.
 
+    entries: the names of those that hold the store's values, as opposed to padding masks.
+    pads: for the entries of varying length.
+    cuts: in a packed batch, for each entry that is concatenated, the entry with its cumulative lengths.
+    channels_last: for the images whose shape in the batch would mislead.
+    """
+
+    entries: frozenset[str] = frozenset()
     pads: Mapping[str, Pad] = field(default_factory=dict)
     cuts: Mapping[str, str] = field(default_factory=dict)
+    channels_last: Mapping[str, bool] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.cuts:
+            boundaries, masks = frozenset(self.cuts.values()), [mask_name(name, self.entries) for name in self.entries]
+            cuts = {mask: self.cuts.get(name) for name, mask in zip(self.entries, masks, strict=True)}
+            for name, cut in (cuts | dict.fromkeys(["key", "weight", *self.entries]) | dict(self.cuts)).items():
+                _known_cuts[boundaries, name].add(cut)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Joining, (self.entries, self.pads, self.cuts, self.channels_last)
 
     def is_packed(self, key: str) -> bool:
         return key in self.cuts or key in self.cuts.values()
 
+    @property
+    def is_evident(self) -> bool:
+        """Whether a batch's names and shapes tell all that there is to know."""
+        has_stored_mask = any(f"{name}_mask" in self.entries for name in self.entries)
+        return not (self.cuts or self.channels_last or has_stored_mask)
 
-class Item(dict[str, Any]):
-    """One item, which knows how to be joined with others."""
+
+def known_cuts(boundaries: Iterable[str], name: str) -> set[str | None]:
+    return _known_cuts.get((frozenset(boundaries), name), set())
+
+
+class Batch(dict[str, Any]):
+    """A batch of which more is known than it shows. tasks: that of each item's own step, where tasks go by steps."""
 
     joining = Joining()
+    tasks: list[str | None] | None = None
 
-    def copy(self) -> "Item":
-        item = Item(self)
-        item.joining = self.joining
-        return item
+    @classmethod
+    def of(cls, entries: Mapping[str, Any], joining: Joining, tasks: list[str | None] | None = None) -> Self:
+        batch = cls(entries)
+        batch.joining, batch.tasks = joining, tasks
+        return batch
 
-
-def first_item(batch: Any, joining: Joining) -> Any:
-    """The item in a batch of one. A transform may have given the batch any form."""
-    if isinstance(batch, Mapping):
-        item = Item()
-        for key, value in batch.items():
-            item[key] = value if joining.is_packed(key) else first_item(value, Joining())
-        item.joining = joining
-        return item
-    if isinstance(batch, tuple):
-        return tuple(first_item(part, joining) for part in batch)
-    return batch[0] if isinstance(batch, list) or getattr(batch, "ndim", 0) > 0 else batch
+    def copy(self) -> Self:
+        return self.of(self, self.joining, self.tasks)
 
 
-def join_items(items: Sequence[Mapping[str, Any]], joining: Joining) -> dict[str, Any]:
-    def batched(key: str, value: Any) -> Any:
-        if joining.is_packed(key):
-            return value
-        if value is None or isinstance(value, str | list | Mapping | tuple):
-            return [value]
-        return torch.as_tensor(value, dtype=torch.float64 if type(value) is float else None)[None]
-
-    batches = [{key: batched(key, value) for key, value in item.items()} for item in items]
-    batch = join(batches, [1] * len(items), joining)
-    for key, value in items[0].items():
-        if isinstance(value, Mapping | tuple):
-            batch[key] = default_collate(batch[key])
-    return batch
+class Item(Batch):
+    """One item, which knows how to be joined with others."""
 
 
-def join(batches: Sequence[Mapping[str, Any]], sizes: Sequence[int], joining: Joining) -> dict[str, Any]:
-    """Concatenate batches. What one of them lacks, or has less of, is padded and masked."""
-    joined: dict[str, Any] = Packed.cut_by(joining.cuts) if joining.cuts else {}
-    keys = dict.fromkeys(key for batch in batches for key in batch)
-    for key in keys:
-        if key in joined or (key.endswith("_mask") and key.removesuffix("_mask") in keys):
-            continue
-        parts = [batch.get(key) for batch in batches]
-        if key in joining.cuts.values():
-            lengths = [torch.zeros(sizes[at]) if part is None else part.diff() for at, part in enumerate(parts)]
-            joined[key] = torch.cat([torch.zeros(1), *lengths]).long().cumsum(0).int()
-            continue
-        cut = joining.cuts.get(key)
-        rows = [int(batch[cut][-1]) if cut in batch else 0 for batch in batches] if cut else sizes
-        masks = [batch.get(f"{key}_mask") for batch in batches]
-        pad = joining.pads.get(key, Pad())
-        tensors = [part for part in parts if isinstance(part, torch.Tensor)]
-        ragged = len({part.shape[1:2] for part in tensors}) > 1
-        joined[key] = _concatenate(key, parts, rows, pad)
-        known = next((mask for mask in masks if mask is not None), None)
-        if known is not None or ragged or any(part is None for part in parts):
-            rank = known.ndim if known is not None else 1 + ragged
-            masks = [
-                _all_real(part, rank, known) if mask is None and part is not None else mask
-                for part, mask in zip(parts, masks, strict=True)
-            ]
-            joined[f"{key}_mask"] = _concatenate(f"{key}_mask", masks, rows, Pad(0, pad.side))
-    return joined
+def joining_of(batch: object) -> Joining:
+    return batch.joining if isinstance(batch, Batch) else Batch.joining
 
 
-def _all_real(part: Any, rank: int, like: Any) -> torch.Tensor:
-    shape = part.shape[:rank] if isinstance(part, torch.Tensor) else (len(part), *(like.shape[1:] if rank > 1 else ()))
-    return torch.ones(shape, dtype=torch.bool)
+def tasks_of(batch: object) -> list[str | None] | None:
+    return batch.tasks if isinstance(batch, Batch) else None
 
 
-def _concatenate(key: str, parts: Sequence[Any], rows: Sequence[int], pad: Pad) -> Any:
-    present = [part for part in parts if part is not None]
-    if not all(isinstance(part, torch.Tensor) for part in present):
-        return [value for at, part in enumerate(parts) for value in ([None] * rows[at] if part is None else part)]
-    if all(part.is_floating_point() for part in present):
-        dtype = functools.reduce(torch.promote_types, (part.dtype for part in present))
-        present = [part.to(dtype) for part in present]
-    first = present[0]
-    if len({(part.ndim, part.shape[2:], part.dtype) for part in present}) > 1:
-        kinds = sorted({f"{part.dtype} {tuple(part.shape[1:])}" for part in present})
-        raise InputError(f"cannot put {key!r} in one batch: it comes as {' and as '.join(kinds)}")
-    width = max(part.shape[1:2] for part in present)
-    if len(present) == len(parts) and all(part.shape[1:2] == width for part in present):
-        return torch.cat(present)
-    out = first.new_full((sum(rows), *width, *first.shape[2:]), pad.value)
-    for part, target in zip(parts, out.split(list(rows)), strict=True):
-        if part is not None and part.ndim > 1:
-            target = target.narrow(1, 0 if pad.side == "right" else width[0] - part.shape[1], part.shape[1])
-        if part is not None:
-            target.copy_(part)
-    return out
+def masks_of(batch: Mapping[str, Any]) -> dict[str, str]:
+    """For each entry that has a padding mask, its name. In a plain dict, a mask is told by its type and shape."""
+    entries, masks = joining_of(batch).entries, {}
+    for name, values in batch.items():
+        usual = f"{name}_mask"
+        for mask in (mask_name(name, batch), usual) if usual in batch else ():
+            if mask in batch and (mask not in entries if entries else _could_mask(batch[mask], values)):
+                masks[name] = mask
+                break
+    return masks
+
+
+def _could_mask(mask: Any, values: Any) -> bool:
+    if not isinstance(mask, torch.Tensor) or mask.dtype != torch.bool:
+        return False
+    return not isinstance(values, torch.Tensor) or values.shape[: mask.ndim] == mask.shape

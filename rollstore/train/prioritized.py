@@ -43,6 +43,9 @@ class PrioritizedSampler(Sampler):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
+        # A loader that tracks the sampler takes a batch's state when it draws the batch, but hands it out only after
+        # later draws and updates. So its states all share this dict, which is kept up to date.
+        self._latest: dict[str, Any] = {"draws": {}}
         self._size, self._name, self.beta = whole_number("batch_size", batch_size, 1), names.clean(name), beta
         super().__init__(data, seed, rank, world_size, batch_size=self._size)
         self._core.reader.check_keys(["weight"])
@@ -63,7 +66,7 @@ class PrioritizedSampler(Sampler):
 
     @beta.setter
     def beta(self, value: float) -> None:
-        self._beta = number("beta", value)
+        self._beta = self._latest["beta"] = number("beta", value)
 
     def _stored(self) -> np.ndarray:
         selection, items, _ = self._core
@@ -88,11 +91,16 @@ class PrioritizedSampler(Sampler):
 
     def _batches(self, start: int) -> Iterator[Draw]:
         key, ahead, self._ahead = key_of(self._seed, self._epoch, self._rank), self._ahead, {}
+        draws = self._latest["draws"] = {}
+        self._latest["epoch"] = self._epoch
         for batch in range(start, len(self)):
             first = batch * self._size
             count = min(self._size, self._samples - first)
             draw = ahead.get((self._epoch, batch)) or Draw(*self._priorities.draw(key, first, count, self._beta))
             self._recent.append(draw)
+            if self._is_tracked:
+                draws[batch] = torch.tensor(draw.array), torch.tensor(draw.weights)
+                draws.pop(batch - _DRAWS_KEPT, None)
             yield draw
 
     def update(self, keys: Any, priorities: Any) -> None:
@@ -119,26 +127,32 @@ class PrioritizedSampler(Sampler):
         state = super().state_dict(consumed)
         pending = self._position - state["position"]
         ahead = list(self._recent)[len(self._recent) - pending :] if pending <= len(self._recent) else []
+        is_live = self._is_tracked and consumed is None
+        as_tensor = torch.from_numpy if is_live else torch.tensor
         return state | {
             "rank": self._rank,
             "beta": self._beta,
             "default": self._default,
-            "priorities": torch.tensor(self._priorities.raw),
-            "unsaved": torch.tensor(self._priorities.unsaved),
+            "priorities": as_tensor(self._priorities.raw),
+            "unsaved": as_tensor(self._priorities.unsaved),
+            **({"latest": self._latest} if is_live else {}),
             "ahead": [(torch.tensor(draw.array), torch.tensor(draw.weights)) for draw in ahead],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._beta, self._default, priorities = state["beta"], state["default"], self._priorities
+        latest = state.get("latest", state)
+        self.beta, self._default, priorities = latest["beta"], state["default"], self._priorities
         raw = state["priorities"].cpu().numpy()
         priorities.largest = self._default
         for slots in np.flatnonzero(np.isnan(raw)), np.flatnonzero(~np.isnan(raw)):
             priorities.admit(slots, raw[slots])
         priorities.unsaved[:] = state["unsaved"].cpu().numpy()
+        ahead = latest.get("draws") or dict(enumerate(state["ahead"], self._start))
         self._ahead = {
-            (self._epoch, self._start + at): Draw(items.cpu().numpy(), weights.cpu().numpy())
-            for at, (items, weights) in enumerate(state["ahead"] if state["rank"] == self._rank else [])
+            (latest.get("epoch", self._epoch), batch): Draw(items.cpu().numpy(), weights.cpu().numpy())
+            for batch, (items, weights) in ahead.items()
+            if state["rank"] == self._rank and batch >= self._start
         }
 
 

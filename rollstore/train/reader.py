@@ -1,100 +1,81 @@
 """`Reader`: from episodes and steps to a batch of tensors, over a snapshot or over a replay buffer's episodes."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from rollstore.read import faults
-from rollstore.read.arrays import ArrayColumn, Window
 from rollstore.read.columns import HERE, Column, ImageOptions
 from rollstore.read.selection import Selection
 from rollstore.schema import names
-from rollstore.schema.errors import InputError, whole_number
-from rollstore.schema.field import BUILTIN, EPISODE, Spec
+from rollstore.schema.errors import InputError
+from rollstore.schema.field import BUILTIN, EPISODE, TEXT, Spec
+from rollstore.train.fields import FLAGS, BatchField, EpisodeSet, FlagColumn, Gathered, readable
+from rollstore.train.images import Resize, hidden_layout, image_options
 from rollstore.train.items import Items, make_keys
-from rollstore.train.padding import Joining
-
-Size = Sequence[int]
-Resize = Size | Mapping[str, Size] | None
-Gathered = dict[str, np.ndarray]
-
-
-class EpisodeSet(Protocol):
-    """A `Selection`, which describes these, or a replay buffer's pool, whose arrays change as episodes come and go."""
-
-    @property
-    def ids(self) -> np.ndarray: ...
-    @property
-    def transitions(self) -> np.ndarray: ...
-    @property
-    def terminated(self) -> np.ndarray: ...
-    @property
-    def specs(self) -> Mapping[str, Spec]: ...
-    @property
-    def columns(self) -> Mapping[str, Column]: ...
-    def column(self, name: str) -> Column: ...
-    def check(self, positions: np.ndarray) -> None: ...
-    def lacks(self, name: str) -> bool: ...
-    def lacks_final(self, name: str) -> bool: ...
-
-
-class BatchField(NamedTuple):
-    name: str
-    column: Column
-    masked: bool  # some episode lacks it
-
-    @property
-    def axis(self) -> str:
-        return self.column.spec.axis
-
-    @property
-    def is_array(self) -> bool:
-        """Whether a `WindowGather` can read it."""
-        return isinstance(self.column, ArrayColumn) and self.column.spec.is_timed
-
-    def window(self, offsets: np.ndarray | None, masked: bool, prefix: str = "") -> Window:
-        """Without offsets, the entry at the step itself. With a prefix, around the later step."""
-        assert isinstance(self.column, ArrayColumn)
-        mask = f"{prefix}{self.name}_mask" if masked else None
-        at = HERE if offsets is None else offsets
-        return Window(prefix + self.name, self.column, at, mask, is_later=bool(prefix), is_flat=offsets is None)
-
-    def gather_one(self, out: Gathered, episodes: np.ndarray, steps: np.ndarray) -> None:
-        """One entry an item: a field at its step, or an attribute."""
-        at = np.zeros(len(steps), np.int64) if self.axis == EPISODE else steps
-        values, mask = self.column.window(episodes, at, HERE)
-        out[self.name] = values[:, 0]
-        if self.masked:
-            out[f"{self.name}_mask"] = mask[:, 0]
+from rollstore.train.padding import Batch, Joining, mask_name
 
 
 class Reader:
     """A subclass says what an item is. It is made from its settings, and `over` then binds it to episodes."""
 
     episodes: EpisodeSet
+    sources: dict[str, str]  # the stored name, by the name in the batch
     fields: list[BatchField]
-    joining = Joining()
+    joining: Joining
+    _tasks: Column | None
+    _is_plain: bool
 
     def over(self, episodes: EpisodeSet, fields: Iterable[str] | None, resize: Resize, channels_first: bool) -> Self:
         bound = copy.copy(self)
-        chosen = bound.choose(episodes, fields)
-        sizes = _sizes(episodes.specs, resize)
-        bound.episodes, bound.fields = episodes, []
-        for name in chosen:
-            column = episodes.column(name).viewed(ImageOptions(sizes.get(name), bool(channels_first)))
-            bound.fields.append(BatchField(name, column, episodes.lacks(name)))
-        bound.plan()
+        bound.bind(episodes, fields, resize, channels_first)
         return bound
 
-    def choose(self, episodes: EpisodeSet, fields: Iterable[str] | None) -> list[str]:
-        """The columns to read. Unasked, those that go by steps, and the user's own attributes."""
+    def bind(self, episodes: EpisodeSet, fields: Iterable[str] | None, resize: Resize, channels_first: bool) -> None:
+        self.episodes, self.fields = episodes, []
+        self.sources = self.choose(fields)
+        specs = readable(episodes)
+        read = {name: specs[stored] for name, stored in self.sources.items()}
+        images = image_options(read, resize, channels_first, self.meant_by)
+        for name, stored in self.sources.items():
+            is_flag = stored not in episodes.specs
+            column = FlagColumn(FLAGS[stored], episodes) if is_flag else episodes.column(stored)
+            column = column.viewed(images.get(name, ImageOptions()))
+            self.fields.append(BatchField(name, column, not is_flag and episodes.lacks(stored), mask_name(name, read)))
+        layouts = {name: hidden_layout(read[name], options) for name, options in images.items()}
+        hidden = {name: is_last for name, is_last in layouts.items() if is_last is not None}
+        self.joining = Joining(frozenset(read), channels_last=hidden)
+        self.check_keys(["key"])
+        self.plan()
+        self._tasks = self.step_tasks()
+        self._is_plain = self.joining.is_evident and self._tasks is None
+
+    def choose(self, fields: Iterable[str] | None) -> dict[str, str]:
+        """The `sources`. Unasked, the columns that go by steps, and the user's own attributes."""
         if fields is not None:
-            return names.named(fields, episodes.specs)
-        specs = (column.spec for column in episodes.columns.values())
-        return [spec.name for spec in specs if spec.is_timed or (spec.axis == EPISODE and spec.name not in BUILTIN)]
+            return names.renamed(fields, readable(self.episodes))
+        specs = (column.spec for column in self.episodes.columns.values())
+        chosen = (spec.name for spec in specs if spec.is_timed or (spec.axis == EPISODE and spec.name not in BUILTIN))
+        return {name: name for name in chosen}
+
+    def meant_by(self, name: str) -> dict[str, Spec]:
+        """The fields that an option's key stands for. It is their name in the batch, or else their stored name."""
+        specs = readable(self.episodes)
+        specs |= {new: specs[stored] for new, stored in self.sources.items()}
+        found = names.expand(name, specs)
+        renamed = [new for new, stored in self.sources.items() if stored in found and stored not in self.sources]
+        return {each: specs[each] for each in (*found, *renamed)}
+
+    def step_tasks(self) -> Column | None:
+        """The column with each step's own task, if the batch has a task and it can change within an episode."""
+        read = {field.name: field.column for field in self.fields}
+        unread = self.episodes.columns.get("step_task") if self.sources.get("task") == "task" else None
+        columns = filter(None, (read.get("step_task"), unread, read.get("task")))
+        return next((column for column in columns if column.spec.is_timed and column.spec.codec == TEXT), None)
 
     def plan(self) -> None:
         """Check `fields`, and work out whatever is the same for every batch."""
@@ -116,42 +97,38 @@ class Reader:
         batch["key"] = np.empty((len(episodes), 2), np.int64)
         make_keys(self.episodes.ids, episodes, steps, batch["key"])
         if weights is not None:
+            if "weight" in batch:
+                self.check_keys(["weight"])
             batch["weight"] = weights
         for name, values in batch.items():
             batch[name] = to_tensor(values)
-        return batch
+        if self._is_plain:
+            return batch
+        tasks = self._tasks.window(episodes, steps, HERE)[0][:, 0].tolist() if self._tasks else None
+        return Batch.of(batch, self.joining, tasks)
 
     def check_timed(self) -> None:
-        for name, column, _ in self.fields:
-            if (axis := column.spec.axis) != EPISODE and not column.spec.is_timed:
-                raise InputError(f"field {name!r} lies on the {axis} axis, which has no steps; read it with Episodes")
+        for field in self.fields:
+            if field.axis != EPISODE and not (spec := field.column.spec).is_timed:
+                raise InputError(
+                    f"{spec.label} lies on the {spec.axis} axis, which has no steps; read it with rollstore.Episodes"
+                )
 
     def check_keys(self, made: Iterable[str]) -> None:
-        """Refuse a column that an entry made for the batch would hide."""
-        if clashes := {field.name for field in self.fields}.intersection(made):
-            name = min(clashes)
-            raise InputError(f"{name!r} clashes with an entry that this dataset makes; leave it out with fields=")
-
-
-def _sizes(specs: Mapping[str, Spec], resize: Resize) -> dict[str, tuple[int, int] | None]:
-    images = [name for name, spec in specs.items() if spec.is_image]
-    if not isinstance(resize, Mapping):
-        return {name: _size(resize) for name in images}
-    sizes: dict[str, tuple[int, int] | None] = {}
-    for name, size in resize.items():
-        found = [each for each in names.expand(name, specs) if each in images]
-        if not found:
-            raise InputError(f"cannot resize {name!r}: it is not an image field")
-        sizes |= dict.fromkeys(found, _size(size))
-    return sizes
-
-
-def _size(size: Any) -> tuple[int, int] | None:
-    if size is None:
-        return None
-    if not isinstance(size, Sequence) or len(size) != 2:
-        raise InputError(f"resize takes (height, width), got {size!r}")
-    return whole_number("the height", size[0], 1), whole_number("the width", size[1], 1)
+        """Refuse a column that an entry made for the batch would hide, or whose mask it would."""
+        clashes = {name for name, count in Counter([*self.sources, *made]).items() if count > 1}
+        owners = [field for field in self.fields if field.name in clashes]
+        for field in owners or [field for field in self.fields if field.mask in clashes]:
+            what = repr(field.name) if owners else f"the mask of {field.name!r}"
+            stored = self.sources[field.name]
+            raise InputError(
+                f"{what} clashes with an entry that this dataset makes; leave it out of fields=, or read it under "
+                f"another name with fields={{{'stored_' + stored!r}: {stored!r}, ...}}"
+            )
+        if clashes:
+            raise InputError(
+                f"this dataset makes two entries named {min(clashes)!r}; rename a field with fields={{...}}"
+            )
 
 
 def to_tensor(array: np.ndarray) -> Any:

@@ -1,5 +1,6 @@
 """What every batch sampler shares: a seed, a rank, epochs, and a position to resume from."""
 
+import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -23,6 +24,20 @@ def place_in_job(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if whole_number("rank", rank or 0, 0) >= world_size:
         raise InputError(f"rank must be below world_size, which is {world_size}, got {rank}")
     return int(rank or 0), world_size
+
+
+def check_sharded_once(world_size: int, sharder: str) -> None:
+    """Refuse to be called by the class of Accelerate that shares batches out among ranks, since that would lose items.
+
+    It tells what it wraps nothing, so only the call stack shows it.
+    """
+    callers = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
+    if world_size > 1 and any(caller.startswith(f"{sharder}.") for caller in callers):
+        raise InputError(
+            "accelerator.prepare shares a loader's batches out among the ranks, and these are one rank's share "
+            "already, so most items would never be seen. Give the sampler or stream world_size=1, "
+            "or leave the loader out of prepare"
+        )
 
 
 def check_state(state: Mapping[str, Any], fingerprint: str, settings: Mapping[str, Any]) -> None:
@@ -50,6 +65,7 @@ class Sampler(torch.utils.data.Sampler):
         self._begun = False
         self._planned: tuple[tuple[int, int], Plan] | None = None
         self._sent: list[bool] = []  # not empty once a batch has gone to a worker
+        self._is_tracked = False  # whether the loader takes a state with every batch that it draws ahead
 
     def _make_plan(self) -> Plan:
         raise NotImplementedError
@@ -72,8 +88,11 @@ class Sampler(torch.utils.data.Sampler):
             self._epoch, self._start, self._position, self._begun = int(epoch), 0, 0, False
 
     def __iter__(self) -> Iterator[Draw]:
-        # A generator, so nothing happens before the first batch: a DataLoader makes iterators that it never uses.
-        if self._begun:
+        check_sharded_once(self._world, "BatchSamplerShard")
+        return _Pass(self)
+
+    def _begin(self, is_resumed: bool) -> Iterator[Draw]:
+        if self._begun and not is_resumed:
             self.set_epoch(self._epoch + 1)
         self._begun, self._sent = True, []
         for draw in self._batches(self._start):
@@ -84,10 +103,10 @@ class Sampler(torch.utils.data.Sampler):
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Where to go on. consumed: how many batches the training loop has taken in the current pass.
 
-        Give it whenever the loader has workers, since they draw ahead of the loop.
+        Give it whenever the loader has workers, since they draw ahead of the loop. A `StatefulDataLoader` sees to that.
         """
         drawn = self._position - self._start
-        if consumed is None and self._sent and self._position < len(self):
+        if consumed is None and self._sent and not self._is_tracked and self._position < len(self):
             warnings.warn("workers draw ahead, so this state skips batches: pass state_dict(consumed=n)", stacklevel=2)
         if consumed is not None and whole_number("consumed", consumed, 0) > drawn:
             raise InputError(f"consumed is {consumed}, but the current pass has drawn only {drawn} batches")
@@ -107,3 +126,28 @@ class Sampler(torch.utils.data.Sampler):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self):,} batches an epoch from {self._data!r})"
+
+
+class _Pass(Iterator[Draw]):
+    """Nothing happens before the first batch, since a DataLoader makes iterators that it never uses.
+
+    torchdata's `StatefulDataLoader` saves its state beside the sampler's, which settles whether a state from between
+    two epochs belongs to the end of one or the start of the next.
+    """
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler, self._is_resumed = sampler, False
+        self._draws: Iterator[Draw] | None = None
+
+    def __next__(self) -> Draw:
+        self._draws = self._draws or self._sampler._begin(self._is_resumed)  # noqa: SLF001
+        return next(self._draws)
+
+    def state_dict(self) -> dict[str, bool]:
+        has_started = self._draws is not None or self._is_resumed
+        if not has_started:  # This is how a loader with workers begins, and it goes on to ask at every batch.
+            self._sampler._is_tracked = True  # noqa: SLF001
+        return {"has_started": has_started, "epoch_has_begun": self._sampler._begun}  # noqa: SLF001
+
+    def load_state_dict(self, state: Mapping[str, bool]) -> None:
+        self._is_resumed, self._sampler._begun = state["has_started"], state["epoch_has_begun"]  # noqa: SLF001

@@ -8,8 +8,8 @@ from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import RAW, STEP
 from rollstore.train.dataset import core_of
 from rollstore.train.episodes import EpisodeReader, Episodes
+from rollstore.train.fields import BatchField
 from rollstore.train.packing import Plan, Units, cut, even_out
-from rollstore.train.reader import BatchField
 from rollstore.train.sampler import Sampler
 
 

@@ -1,6 +1,7 @@
 """`Transitions`: n-step transitions with stacked frames."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,8 +12,11 @@ from rollstore.schema.errors import InputError, number, suggest, whole_number
 from rollstore.schema.field import OBSERVATION, STEP, is_float
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.dataset import Dataset, Transform
+from rollstore.train.fields import BatchField, Gathered
+from rollstore.train.images import Resize
 from rollstore.train.items import Items
-from rollstore.train.reader import BatchField, EpisodeSet, Gathered, Reader, Resize
+from rollstore.train.padding import mask_name
+from rollstore.train.reader import Reader
 
 
 @kernel
@@ -50,22 +54,31 @@ class TransitionReader(Reader):
         self._powers = number("gamma", gamma, 0, 1) ** np.arange(n_step + 1)
         self._stack = np.arange(1 - whole_number("frame_stack", frame_stack, 1), 1)
 
-    def choose(self, episodes: EpisodeSet, fields: Iterable[str] | None) -> list[str]:
-        return [name for name in super().choose(episodes, fields) if name != "terminated"]
+    def choose(self, fields: Iterable[str] | None) -> dict[str, str]:
+        """`terminated` is always there, as that of the transition."""
+        return {name: stored for name, stored in super().choose(fields).items() if not name == stored == "terminated"}
 
     def plan(self) -> None:
         self.check_timed()
-        observed = [field.name for field in self.fields if field.axis == OBSERVATION]
-        masks = [f"{field.name}_mask" for field in self.fields if field.masked]
-        self.check_keys(["discount", *(f"next_{name}" for name in observed), *masks])
-        self._mask_next = any(map(self.episodes.lacks_final, observed))
+        observed = {f"next_{field.name}": field for field in self.fields if field.axis == OBSERVATION}
+        entries, layouts = self.joining.entries | observed.keys(), dict(self.joining.channels_last)
+        mask_next = any(self.episodes.lacks_final(field.column.spec.name) for field in observed.values())
+        self._next = {
+            field.name: BatchField(name, field.column, field.masked or mask_next, mask_name(name, entries))
+            for name, field in observed.items()
+        }
+        masks = [field.mask for field in (*self.fields, *self._next.values()) if field.masked]
+        self.check_keys(["terminated", "discount", *observed, *masks])
+        layouts |= {name: layouts[field.name] for name, field in observed.items() if field.name in layouts}
+        self.joining = replace(self.joining, entries=frozenset(entries), channels_last=layouts)
         self._others = [field for field in self.fields if not field.is_array]
         self._summed = [field for field in self.fields if len(self._ahead) > 1 and _is_reward(field)]
         stack, windows = self._stack if len(self._stack) > 1 else None, []
         for field in self.fields:
             if field.is_array and field.axis == OBSERVATION:
                 windows.append(field.window(stack, field.masked))
-                windows.append(field.window(stack, field.masked or self._mask_next, "next_"))
+                following = self._next[field.name]
+                windows.append(following.window(stack, following.masked, is_later=True))
             elif field.is_array:
                 windows.append(field.window(self._ahead if field in self._summed else None, field.masked))
         self._stacked_masks = [each.mask for each in windows if each.mask and each.offsets is stack]
@@ -84,10 +97,10 @@ class TransitionReader(Reader):
         self._arrays.gather(out, episodes, steps, later)
         for name in self._stacked_masks:
             out[name] = out[name][:, -1]
-        for name, _, masked in self._summed:
+        for name, _, masked, mask in self._summed:
             out[name] = self._discounted(out[name], steps, later)
             if masked:
-                out[f"{name}_mask"] = out[f"{name}_mask"][:, 0]
+                out[mask] = out[mask][:, 0]
         for field in self._others:
             if field.axis == OBSERVATION:
                 self._gather_pair(out, field, episodes, steps, later)
@@ -100,14 +113,14 @@ class TransitionReader(Reader):
         self, out: Gathered, field: BatchField, episodes: np.ndarray, steps: np.ndarray, later: np.ndarray
     ) -> None:
         """Both observations at once, so that a frame which both need is decoded once."""
-        (name, column, masked), batch = field, len(episodes)
-        values, mask = column.window(np.tile(episodes, 2), np.concatenate([steps, later]), self._stack)
+        following, batch = self._next[field.name], len(episodes)
+        values, mask = field.column.window(np.tile(episodes, 2), np.concatenate([steps, later]), self._stack)
         values = values[:, 0] if len(self._stack) == 1 else values
-        out[name], out[f"next_{name}"] = values[:batch], values[batch:]
-        if masked:
-            out[f"{name}_mask"] = mask[:batch, -1]
-        if masked or self._mask_next:
-            out[f"next_{name}_mask"] = mask[batch:, -1]
+        out[field.name], out[following.name] = values[:batch], values[batch:]
+        if field.masked:
+            out[field.mask] = mask[:batch, -1]
+        if following.masked:
+            out[following.mask] = mask[batch:, -1]
 
     def _discounted(self, rewards: np.ndarray, steps: np.ndarray, later: np.ndarray) -> np.ndarray:
         """rewards: `[B, n, ...]`, of which those before `later` count."""
@@ -118,7 +131,12 @@ class TransitionReader(Reader):
 
 
 def _is_reward(field: BatchField) -> bool:
-    return field.name.partition("/")[0] == "reward" and field.axis == STEP and field.is_array
+    """By its name in the batch or in the store."""
+    return _has_reward([field.name, field.column.spec.name]) and field.axis == STEP and field.is_array
+
+
+def _has_reward(names: Iterable[str]) -> bool:
+    return any(name.partition("/")[0] == "reward" for name in names)
 
 
 class Transitions(Dataset):
@@ -140,8 +158,9 @@ class Transitions(Dataset):
         channels_first: bool = False,
         transform: Transform = None,
     ) -> None:
-        selection, reader = selection_of(snapshot), TransitionReader(n_step, gamma, frame_stack)
-        if n_step > 1 and not any(name.partition("/")[0] == "reward" for name in selection.specs):
+        selection = selection_of(snapshot)
+        reader = TransitionReader(n_step, gamma, frame_stack).over(selection, fields, resize, channels_first)
+        if n_step > 1 and not _has_reward([*selection.specs, *reader.sources]):
             advice = suggest("reward", selection.specs)
             raise InputError(f"n_step sums the field 'reward', and the store has none{advice}")
-        super().__init__(snapshot, reader.over(selection, fields, resize, channels_first), transform)
+        super().__init__(snapshot, reader, transform)

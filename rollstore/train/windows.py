@@ -9,10 +9,13 @@ from rollstore.read.arrays import WindowGather
 from rollstore.read.selection import Selection
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, one_of
+from rollstore.schema.field import EPISODE
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.dataset import Dataset, Transform
+from rollstore.train.fields import BatchField, Gathered, readable
+from rollstore.train.images import Resize
 from rollstore.train.items import Items
-from rollstore.train.reader import BatchField, EpisodeSet, Gathered, Reader, Resize
+from rollstore.train.reader import Reader
 
 Offsets = Sequence[float] | Mapping[str, Sequence[float]]
 
@@ -26,23 +29,24 @@ class WindowReader(Reader):
         else:
             self._given = _in_steps(offsets, fps)
 
-    def choose(self, episodes: EpisodeSet, fields: Iterable[str] | None) -> list[str]:
-        """It also fixes the offsets of the columns that get a time dimension."""
-        specs, given = episodes.specs, self._given
+    def choose(self, fields: Iterable[str] | None) -> dict[str, str]:
+        """It also fixes the offsets of the columns that get a time dimension. They go by names in the batch."""
+        specs, given = readable(self.episodes), self._given
         if not isinstance(given, dict):
-            chosen = super().choose(episodes, fields)
-            self._offsets = {name: given for name in chosen if specs[name].is_timed}
+            chosen = super().choose(fields)
+            self._offsets = {name: given for name, stored in chosen.items() if specs[stored].is_timed}
             return chosen
-        chosen = names.named(() if fields is None else fields, specs)
-        self._offsets = {found: each for name, each in given.items() for found in names.expand(name, specs)}
+        chosen = super().choose(() if fields is None else fields)
+        known = {name: name for name in specs} | chosen
+        self._offsets = {found: each for name, each in given.items() for found in names.expand(name, known)}
         for name in self._offsets:
-            if not specs[name].is_timed:
-                raise InputError(f"{specs[name].label} has no steps, so it takes no offsets; name it in fields=")
-        return list(dict.fromkeys([*self._offsets, *chosen]))
+            if (spec := specs[known[name]]).axis == EPISODE:
+                raise InputError(f"{spec.label} has no steps, so it takes no offsets; name it in fields=")
+        return {name: known[name] for name in self._offsets} | chosen
 
     def plan(self) -> None:
         self.check_timed()
-        self.check_keys(f"{field.name}_mask" for field in self.fields if self._is_masked(field))
+        self.check_keys(field.mask for field in self.fields if self._is_masked(field))
         self._others = [field for field in self.fields if not field.is_array]
         arrays = [field for field in self.fields if field.is_array]
         self._arrays = WindowGather(
@@ -54,8 +58,10 @@ class WindowReader(Reader):
 
     def items(self, selection: Selection) -> Items:
         first, stops = 0, selection.lengths
-        for name, offsets in () if self._pad else self._offsets.items():
-            counts = selection.column(name).counts
+        for field in self.fields:
+            if self._pad or (offsets := self._offsets.get(field.name)) is None:
+                continue
+            counts = field.column.counts
             first = max(first, -int(offsets.min()))
             stops = np.minimum(stops, np.where(counts < 0, selection.lengths, counts) - offsets.max())
         if stops.max() <= first:
@@ -71,7 +77,7 @@ class WindowReader(Reader):
                 continue
             out[field.name], mask = field.column.window(episodes, steps, offsets)
             if self._is_masked(field):
-                out[f"{field.name}_mask"] = mask
+                out[field.mask] = mask
         return out
 
 

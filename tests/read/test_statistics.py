@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -98,3 +100,20 @@ def test_attributes_have_statistics_and_text_has_none(store):
         snapshot.stats("task")
     with pytest.raises(rs.InputError, match="did you mean 'action'"):
         snapshot.stats("acton")
+
+
+@pytest.mark.parametrize("rows", [20, 3000])
+def test_quantiles_of_wide_entries_take_bounded_memory(store, monkeypatch, rows):
+    monkeypatch.setattr(stats, "BLOCK_VALUES", 2048)
+    monkeypatch.setattr(stats, "_BINS", 1 << 14)
+    values = np.random.default_rng(0).normal(size=(rows, 64, 64) if rows == 20 else (rows, 50)).astype(np.float32)
+    with store.writer() as writer:
+        writer.add({"depth": values[:7]})
+        writer.add({"depth": values[7:]})
+    found, levels = store.select().stats("depth"), [0.01, 0.5, 0.99]
+    tracemalloc.start()
+    quantiles = found.quantile(levels)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    np.testing.assert_allclose(quantiles, np.quantile(values.astype(np.float64), levels, 0), atol=1e-12)
+    assert peak < 1.5e6

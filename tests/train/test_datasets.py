@@ -162,8 +162,8 @@ def test_bad_arguments_are_named(store, make, message):
 
 def test_a_field_is_never_hidden_by_an_entry_that_the_dataset_makes(store):
     with store.writer() as writer:
-        writer.add({"discount": [0.5], "loss": [1.0], "loss_mask": [True]})
+        writer.add({"discount": [0.5], "loss": [1.0], "loss_mask": [False]})
     with pytest.raises(rs.InputError, match="'discount' clashes"):
         rs.Transitions(store.select())
-    with pytest.raises(rs.InputError, match="'loss_mask' clashes"):
-        rs.Episodes(store.select())
+    item = rs.Episodes(store.select())[0]
+    assert (item["loss_mask"].tolist(), item["loss_valid_mask"].tolist()) == ([False], [True])

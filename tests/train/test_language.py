@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 import rollstore as rs
-from tests.support import fill, picture
+from tests.support import assert_same, fill, picture
 
 
 @dataclasses.dataclass
@@ -123,3 +123,55 @@ def test_the_fields_on_an_axis_stay_in_step_when_one_is_padded_on_the_left(store
         [-100, 1, 2],
         [False, False, True],
     ]
+
+
+def coinciding(store):
+    """Rollouts, prompt tokens, response tokens and pictures all number three, but are shared out differently."""
+    with store.writer(fields={"prompt": rs.Field(axis="prompt"), "images": rs.Field(axis="image")}) as writer:
+        for at, (prompt, response, images) in enumerate([(2, 0, 1), (1, 1, 1), (0, 2, 1)]):
+            fields = {"prompt": np.arange(prompt) + at, "response": np.arange(response) - at}
+            writer.add(fields | {"images": [picture((at, 0, 0))] * images}, level=at)
+    return rs.Episodes(store.select(), packed=True, resize=(2, 2))
+
+
+@pytest.mark.parametrize("rebuild", [lambda batch: batch, lambda batch: {k: v.to("cpu") for k, v in batch.items()}])
+def test_a_rebuilt_packed_batch_splits_as_before_whatever_sizes_coincide(store, rebuild):
+    data = coinciding(store)
+    (parts,) = rs.MiniBatchIterator([rebuild(data.batch([0, 1, 2]))], 1, 3)
+    for at, part in enumerate(parts):
+        assert_same(dict(part), dict(data.batch([at])))
+
+
+def test_a_new_entry_that_could_be_split_in_two_ways_is_refused_unless_an_earlier_batch_has_told(store):
+    data = coinciding(store)
+    clear, unclear = ({**batch, "twice": batch["response"] * 2} for batch in map(data.batch, ([2, 2, 2], [0, 1, 2])))
+    with pytest.raises(rs.InputError, match=r"whether to split 'twice' by cu_seqlens or by episode.*after splitting"):
+        list(rs.MiniBatchIterator([unclear], 1, 3))
+    _, parts = rs.MiniBatchIterator([clear, unclear], 1, 3)
+    assert [part["twice"].tolist() for part in parts] == [[], [-2], [-4, -2]]
+
+
+def test_a_stored_cu_seqlens_does_not_make_a_batch_packed(store):
+    with store.writer() as writer:
+        for _ in range(2):
+            writer.add({"cu_seqlens": [0, 1, 2]})
+    for data in (rs.Episodes(store.select()), rs.Transitions(store.select())):
+        (parts,) = rs.MiniBatchIterator([batch := data.batch([0, 1])], 1, 2)
+        assert torch.cat([part["cu_seqlens"] for part in parts]).equal(batch["cu_seqlens"])
+
+
+def test_one_pad_for_every_field_names_the_way_to_pad_ids_alone(store, recwarn):
+    with store.writer() as writer:
+        for length in (1, 2):
+            writer.add({"tokens": [5] * length, "logprobs": [-1.0] * length, "loss_mask": [True] * length})
+    remedy = r"pad=\{'tokens': rs\.Pad\(50256\)\}"
+    with pytest.raises(rs.InputError, match=remedy):
+        rs.Episodes(store.select(), rs.Pad(50256))
+    with pytest.warns(UserWarning, match=f"also puts 50256 in logprobs.*{remedy}"):
+        rs.Episodes(store.select(), rs.Pad(50256), fields=["tokens", "logprobs"])
+    recwarn.clear()
+    rs.Episodes(store.select(), rs.Pad(50256), fields=["tokens"])
+    rs.Episodes(store.select(), rs.Pad(0, "left"))
+    batch = rs.Episodes(store.select(), {"tokens": rs.Pad(50256)}).batch([0, 1])
+    assert [batch[name][0, 1] for name in ("tokens", "logprobs", "loss_mask")] == [50256, 0, False]
+    assert not recwarn

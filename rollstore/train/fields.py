@@ -1,0 +1,88 @@
+"""What a batch can hold: the columns of a set of episodes, and flags that follow from where an episode ends."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from rollstore.read.arrays import ArrayColumn, Window
+from rollstore.read.columns import HERE, Column
+from rollstore.schema.field import EPISODE, RAW, STEP, Spec
+
+Gathered = dict[str, np.ndarray]
+FLAGS = {name: Spec(name, STEP, RAW, "bool") for name in ("is_first", "is_last", "is_terminal")}
+
+
+class EpisodeSet(Protocol):
+    """A `Selection`, which describes these, or a replay buffer's pool, whose arrays change as episodes come and go."""
+
+    @property
+    def ids(self) -> np.ndarray: ...
+    @property
+    def lengths(self) -> np.ndarray: ...
+    @property
+    def is_open(self) -> np.ndarray: ...
+    @property
+    def transitions(self) -> np.ndarray: ...
+    @property
+    def terminated(self) -> np.ndarray: ...
+    @property
+    def specs(self) -> Mapping[str, Spec]: ...
+    @property
+    def columns(self) -> Mapping[str, Column]: ...
+    def column(self, name: str) -> Column: ...
+    def check(self, positions: np.ndarray) -> None: ...
+    def lacks(self, name: str) -> bool: ...
+    def lacks_final(self, name: str) -> bool: ...
+
+
+def readable(episodes: EpisodeSet) -> dict[str, Spec]:
+    """A stored column takes the place of the flag of the same name."""
+    return FLAGS | dict(episodes.specs)
+
+
+class FlagColumn(Column):
+    """One of `FLAGS`. An episode that is still running has no last step yet."""
+
+    def __init__(self, spec: Spec, episodes: EpisodeSet) -> None:
+        self.spec, self._episodes = spec, episodes
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self._episodes.lengths
+
+    def at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        if self.spec.name == "is_first":
+            return entries == 0
+        is_last = (entries >= 0) & (entries == self.counts[episodes] - 1) & ~self._episodes.is_open[episodes]
+        return is_last & self._episodes.terminated[episodes] if self.spec.name == "is_terminal" else is_last
+
+
+class BatchField(NamedTuple):
+    name: str  # in the batch
+    column: Column
+    masked: bool  # some episode lacks it
+    mask: str  # the name of its mask, if it gets one
+
+    @property
+    def axis(self) -> str:
+        return self.column.spec.axis
+
+    @property
+    def is_array(self) -> bool:
+        """Whether a `WindowGather` can read it."""
+        return isinstance(self.column, ArrayColumn) and self.column.spec.is_timed
+
+    def window(self, offsets: np.ndarray | None, masked: bool, is_later: bool = False) -> Window:
+        """Without offsets, the entry at the step itself."""
+        assert isinstance(self.column, ArrayColumn)
+        at = HERE if offsets is None else offsets
+        return Window(self.name, self.column, at, self.mask if masked else None, is_later, is_flat=offsets is None)
+
+    def gather_one(self, out: Gathered, episodes: np.ndarray, steps: np.ndarray) -> None:
+        """One entry an item: a field at its step, or an attribute."""
+        at = np.zeros(len(steps), np.int64) if self.axis == EPISODE else steps
+        values, mask = self.column.window(episodes, at, HERE)
+        out[self.name] = values[:, 0]
+        if self.masked:
+            out[self.mask] = mask[:, 0]

@@ -1,0 +1,62 @@
+"""`resize=` and `channels_first=`, as they apply to each image field."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rollstore.codecs import pixels
+from rollstore.read.columns import ImageOptions
+from rollstore.read.frames import has_channels_last, is_layout_guessed
+from rollstore.schema.errors import InputError, whole_number
+from rollstore.schema.field import Spec
+
+Size = Sequence[int]
+Resize = Size | Mapping[str, Size] | None
+LAYOUT_ADVICE = "to say where, give resize=(height, width, -1) or resize=(-1, height, width)"
+
+
+def image_options(
+    read: Mapping[str, Spec], resize: Resize, channels_first: bool, meant_by: Callable[[str], Mapping[str, Spec]]
+) -> dict[str, ImageOptions]:
+    """For each image among `read`. meant_by: the fields that a key of `resize` stands for."""
+    sizes: dict[str, Any] = {} if isinstance(resize, Mapping) else dict.fromkeys(read, resize)
+    for name, size in resize.items() if isinstance(resize, Mapping) else ():
+        if not any(spec.is_image for spec in meant_by(name).values()):
+            raise InputError(f"cannot resize {name!r}: it is not an image field")
+        sizes |= dict.fromkeys(meant_by(name), size)
+    return {name: _options(spec, sizes.get(name), bool(channels_first)) for name, spec in read.items() if spec.is_image}
+
+
+def _options(spec: Spec, given: Any, channels_first: bool) -> ImageOptions:
+    size, is_last = _parsed(given)
+    images = ImageOptions(size, channels_first, is_last)
+    if is_last is not None and len(spec.shape) > 2 and pixels.is_picture(spec.shape):
+        images = images._replace(is_stored_last=None)
+        if is_last != has_channels_last(spec, images):
+            raise InputError(f"resize={given!r} does not fit {spec.label}, which holds pictures of shape {spec.shape}")
+    if (size or channels_first) and is_layout_guessed(spec, images):
+        pixels.warn_of_guess(spec.label, spec.shape, LAYOUT_ADVICE)
+    return images
+
+
+def _parsed(size: Any) -> tuple[tuple[int, int] | None, bool | None]:
+    """The height and width, and whether the channels come last, if a -1 marks their place."""
+    if size is None:
+        return None, None
+    is_last = None
+    if isinstance(size, Sequence) and len(size) == 3 and -1 in (size[0], size[2]):
+        is_last = bool(size[2] == -1)
+        size = size[:2] if is_last else size[1:]
+    if not isinstance(size, Sequence) or len(size) != 2:
+        raise InputError(f"resize takes (height, width), with -1 in the channels' place if need be, got {size!r}")
+    return (whole_number("the height", size[0], 1), whole_number("the width", size[1], 1)), is_last
+
+
+def hidden_layout(spec: Spec, images: ImageOptions) -> bool | None:
+    """Whether a batch has an image's channels last, if its shape there does not show it. Else None."""
+    if len(spec.shape) < 2 and not images.size:
+        return None  # Pictures of varying size come as a list.
+    is_last = has_channels_last(spec, images)
+    shape = pixels.resized_shape(spec.shape or (0, 0, 3), images.size, is_last)
+    if images.channels_first:
+        shape, is_last = (shape[-1], *shape[-3:-1]) if is_last else (1, *shape)[-3:], False
+    return is_last if pixels.is_guess(shape) or pixels.channels_last(shape) != is_last else None
