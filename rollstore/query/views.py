@@ -90,7 +90,7 @@ class Scan:
     def mapped(self, episodes: np.ndarray, names: list[str]) -> Selection:
         """For reading a part of a row, or its frames."""
         selection = load(self.version, self.version.episodes.index.take(episodes), names)
-        selection.check(np.arange(len(episodes)))
+        selection.check()
         return selection
 
     def note_nan(self, table: pa.Table, ids: pa.ChunkedArray) -> None:
