@@ -1,24 +1,19 @@
 """The requests that rollstore makes of a bucket itself. Lance makes its own, with `lance_options`."""
 
-import os
-import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import urlsplit
 
 from rollstore import posix
-from rollstore.schema.errors import InputError, require
-from rollstore.storage.backends import secrets
+from rollstore.schema.errors import require
+from rollstore.storage.backends import s3_options, secrets
 
 THREADS = 16
-_ALIASES = {"endpoint_url": "endpoint", "default_region": "region", "token": "session_token"}
-_KEYS = ("access_key_id", "secret_access_key", "session_token")
-_PATIENCE = {"client_max_retries": "3", "client_retry_timeout": "20", "connect_timeout": "5s"}
+TRIES = 3
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -45,40 +40,21 @@ class Client:
 
     def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
         require("botocore", "s3")
-        if not isinstance(options, Mapping):
-            raise InputError(f"storage_options must be a dict, got {type(options).__name__}")
-        given = {str(key).lower().removeprefix("aws_"): value for key, value in options.items() if value is not None}
-        self.bucket = bucket
-        self._options = {
-            _ALIASES.get(key, key): str(value).lower() if isinstance(value, bool) else str(value)
-            for key, value in given.items()
-        }
-        for key, names in (("endpoint", "ENDPOINT_URL_S3 ENDPOINT_URL ENDPOINT"), ("region", "REGION DEFAULT_REGION")):
-            if value := next(filter(None, (os.environ.get(f"AWS_{name}") for name in names.split())), None):
-                self._options.setdefault(key, value)
-        secrets.remember(*map(self._options.get, _KEYS))
-        endpoint = self._options.get("endpoint")
-        if endpoint and not re.fullmatch(r"https?://[^@\s?]+", endpoint):
-            raise InputError("the S3 endpoint must be a URL such as http://localhost:9000, without credentials in it")
-        self._settings = tuple(self._options.get(key) for key in ("endpoint", "region", "skip_signature", *_KEYS))
-        self.identity = bucket, self._settings
+        self.bucket, self._options = bucket, s3_options.settled(options)
+        self._connection = s3_options.connection(bucket, self._options)
+        self._every = {"Bucket": bucket, **s3_options.for_requests(self._options)}
+        self._writing = {**self._every, **s3_options.for_writes(self._options)}
+        self.identity = bucket, self._connection, tuple(sorted(self._writing.items()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self.bucket, self._options)
 
     @property
-    def endpoint(self) -> str:
-        with self._asking("") as s3:
-            return str(s3.meta.endpoint_url)
-
-    @property
     def lance_options(self) -> dict[str, str]:
-        options = _PATIENCE | self._options
-        if not (urlsplit(self.endpoint).hostname or "").endswith("amazonaws.com"):  # It may come from a profile.
-            options = {"endpoint": self.endpoint, "region": "us-east-1"} | options
-        if self.endpoint.startswith("http:"):
-            options.setdefault("allow_http", "true")
-        return {f"aws_{key}" if key in ("endpoint", "region", *_KEYS) else key: value for key, value in options.items()}
+        with self._asking("") as s3:
+            endpoint, region = s3.meta.endpoint_url, s3.meta.region_name
+            is_virtual = (s3.meta.config.s3 or {}).get("addressing_style") == "virtual"
+        return s3_options.for_lance(self.bucket, self._options, endpoint, region, is_virtual)
 
     @contextmanager
     def _asking(self, key: str) -> Iterator[Any]:
@@ -86,7 +62,7 @@ class Client:
 
         try:
             with _making:
-                s3 = _connect(*self._settings)
+                s3 = _connect(self._connection)
             yield s3
         except exceptions.ClientError as error:
             code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
@@ -104,31 +80,42 @@ class Client:
         except (exceptions.BotoCoreError, ValueError) as error:
             raise OSError(secrets.hidden(str(error))) from None
 
+    def _download(self, key: str, **part: str) -> tuple[bytes, dict[str, Any]]:
+        """The content and the reply. botocore tries a request again only until the content begins to arrive."""
+        from botocore.exceptions import BotoCoreError
+        from urllib3.exceptions import HTTPError
+
+        for _ in range(TRIES):
+            with self._asking(key) as s3:
+                reply = s3.get_object(Key=key, **self._every, **part)
+                with suppress(BotoCoreError, HTTPError), closing(reply["Body"]) as body:
+                    return body.read(), reply
+        problem = f"it broke off s3://{self.bucket}/{key} {TRIES} times"
+        raise ConnectionError(f"the server {s3.meta.endpoint_url} does not answer in full: {problem}")
+
     def get(self, key: str) -> S3Object | None:
         try:
-            with self._asking(key) as s3:
-                reply = s3.get_object(Bucket=self.bucket, Key=key)
-                now = parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"]).timestamp()
-                return S3Object(reply["Body"].read(), reply["ETag"], reply["LastModified"].timestamp(), now)
+            content, reply = self._download(key)
         except FileNotFoundError:
             return None
+        now = parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"]).timestamp()
+        return S3Object(content, reply["ETag"], reply["LastModified"].timestamp(), now)
 
     def get_range(self, key: str, start: int, stop: int) -> bytes:
-        with self._asking(key) as s3:
-            return bytes(s3.get_object(Bucket=self.bucket, Key=key, Range=f"bytes={start}-{stop - 1}")["Body"].read())
+        return self._download(key, Range=f"bytes={start}-{stop - 1}")[0]
 
     def head(self, key: str) -> tuple[int, float] | None:
         """The size and the time of writing."""
         try:
             with self._asking(key) as s3:
-                reply = s3.head_object(Bucket=self.bucket, Key=key)
+                reply = s3.head_object(Key=key, **self._every)
         except FileNotFoundError:
             return None
         return reply["ContentLength"], reply["LastModified"].timestamp()
 
     def put(self, key: str, content: bytes, **condition: str) -> str:
         with self._asking(key) as s3:
-            return str(s3.put_object(Bucket=self.bucket, Key=key, Body=content, **condition)["ETag"])
+            return str(s3.put_object(Key=key, Body=content, **self._writing, **condition)["ETag"])
 
     def swap(self, key: str, content: bytes, etag: str | None) -> str | None:
         """Write only over the content that has `etag`, or only where there is none. Returns the new one if it did.
@@ -142,37 +129,41 @@ class Client:
 
     def delete(self, key: str) -> None:
         with self._asking(key) as s3:
-            s3.delete_object(Bucket=self.bucket, Key=key)
+            s3.delete_object(Key=key, **self._every)
 
     def copy(self, key: str, to: str) -> None:
         with self._asking(key) as s3:
-            s3.copy_object(Bucket=self.bucket, Key=to, CopySource={"Bucket": self.bucket, "Key": key})
+            s3.copy_object(Key=to, CopySource={"Bucket": self.bucket, "Key": key}, **self._writing)
 
     def list(self, prefix: str, **options: Any) -> Iterator[tuple[str, int, float]]:
         """Keys in order, each with its size and time. With a `Delimiter`, the folders come too."""
         with self._asking(prefix) as s3:
-            for page in s3.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix, **options):
+            for page in s3.get_paginator("list_objects_v2").paginate(Prefix=prefix, **self._every, **options):
                 yield from ((each["Prefix"], 0, 0.0) for each in page.get("CommonPrefixes", ()))
                 for each in page.get("Contents", ()):
                     yield each["Key"], each["Size"], each["LastModified"].timestamp()
 
 
 @cache
-def _connect(endpoint: str | None, region: str | None, is_anonymous: str | None, *keys: str | None) -> Any:
+def _connect(to: s3_options.Connection) -> Any:
     import botocore.config
     import botocore.session
 
     config = botocore.config.Config(
         connect_timeout=5,
         read_timeout=20,
-        retries={"mode": "standard", "total_max_attempts": 3},
+        retries={"mode": "standard", "total_max_attempts": TRIES},
         max_pool_connections=4 * THREADS,
         request_checksum_calculation="when_required",  # Many servers lack the newer checksums.
         response_checksum_validation="when_required",
-        signature_version=botocore.UNSIGNED if is_anonymous == "true" else None,
+        signature_version=botocore.UNSIGNED if to.is_anonymous else None,
+        s3={"addressing_style": to.addressing} if to.addressing else None,
+        proxies={"http": to.proxy, "https": to.proxy} if to.proxy else None,
     )
-    credentials = {f"aws_{name}": value for name, value in zip(_KEYS, keys, strict=True)}
-    return botocore.session.Session().create_client("s3", region, endpoint_url=endpoint, config=config, **credentials)
+    credentials = {f"aws_{name}": value for name, value in zip(s3_options.KEYS, to.keys, strict=True)}
+    return botocore.session.Session().create_client(
+        "s3", to.region, endpoint_url=to.endpoint, verify=to.verify, config=config, **credentials
+    )
 
 
 def _after_fork() -> None:
