@@ -28,6 +28,7 @@ soak: .venv/.test
 	rm -rf runs/soak && mkdir -p runs/soak
 	$(BIN)/python -m tests.soak runs/soak/store --kills 200
 	$(BIN)/python -m tests.sweep runs/soak/sweep --rounds 2
+	$(BIN)/python -m tests.fuzz --rounds 1000
 
 bench: .venv/.bench tools .tools/lerobot/.ready .tools/torchrl/.ready
 	$(BIN)/python -m benchmarks $(ARGS)

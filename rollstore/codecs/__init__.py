@@ -1,6 +1,7 @@
 """Image codecs, a file each.
 
-Each has `decode(chunk, frames, out)`, which writes the chunk's `frames` (ascending) into the arrays `out`.
+Each has `decode(chunk, frames, out, shape)`, which writes the chunk's `frames` (ascending) into the arrays `out`.
+`shape` is the field's, if it has one. Frames of another size are damaged, and are refused before they take up memory.
 Those that take arrays also have `encode(frames, quality)` and `chunk_frames(frame_bytes)`.
 """
 
@@ -22,5 +23,5 @@ def codec(name: str) -> ModuleType:
 
 def frame_count(name: str, chunk: memoryview) -> int:
     if name == "video":
-        return len(container.part(chunk, 1)) // 16
+        return container.count_packets(chunk)
     return 1 if name == "encoded" else container.count(chunk)

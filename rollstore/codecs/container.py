@@ -1,8 +1,15 @@
-"""Several encoded frames as one chunk: a uint32 count, a uint32 end offset for each, then their bytes."""
+"""Several encoded frames as one chunk: a uint32 count, a uint32 end offset for each, then their bytes.
+
+Whatever is malformed raises `ValueError`.
+"""
 
 import struct
 from collections.abc import Sequence
 from itertools import accumulate
+
+import numpy as np
+
+_COUNT, _ENDS = struct.Struct("<I"), struct.Struct("<II")
 
 
 def pack(parts: Sequence[bytes]) -> bytes:
@@ -10,13 +17,35 @@ def pack(parts: Sequence[bytes]) -> bytes:
 
 
 def count(chunk: memoryview) -> int:
-    return int(struct.unpack_from("<I", chunk)[0])
+    total: int = _COUNT.unpack_from(chunk)[0] if len(chunk) >= 4 else 0
+    if 4 * (total + 1) > len(chunk):
+        raise ValueError("a chunk is shorter than its table of frames")
+    return total
 
 
 def part(chunk: memoryview, index: int) -> memoryview:
     total = count(chunk)
     if not 0 <= index < total:
         raise ValueError(f"the chunk has {total} frames, not {index + 1}")
-    start, stop = struct.unpack_from("<II", chunk, 4 * index)
+    start, stop = _ENDS.unpack_from(chunk, 4 * index)
     header = 4 * (total + 1)
-    return chunk[header + (start if index else 0) : header + stop]
+    start, stop = header + (start if index else 0), header + stop
+    if not start <= stop <= len(chunk):
+        raise ValueError("a frame lies outside its chunk")
+    return chunk[start:stop]
+
+
+def video_parts(chunk: memoryview) -> tuple[bytes, np.ndarray, memoryview]:
+    """A video chunk's header, table of packets, and mp4 file."""
+    return bytes(part(chunk, 0)), np.frombuffer(part(chunk, 1), "<u4").reshape(-1, 4), part(chunk, 2)
+
+
+def count_packets(chunk: memoryview) -> int:
+    """It checks the whole table, for those who copy a video chunk. That needs no video library."""
+    _, table, file = video_parts(chunk)
+    positions, sizes, frames, is_key = table.astype(np.int64).T
+    if not len(table) or not is_key[0] or (positions + sizes).max() > len(file) or not sizes.all():
+        raise ValueError("a video's packets lie outside it, or do not begin with a key frame")
+    if (np.sort(frames) != np.arange(len(table))).any():
+        raise ValueError("a video does not have one packet for each frame")
+    return len(table)

@@ -6,6 +6,7 @@ import io
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from rollstore.schema.errors import InputError
 
 FORMATS = ("PNG", "JPEG", "WEBP")
 MAX_PIXELS = 64_000_000
+_JPEG_PIXELS_A_BYTE = 4096  # eight times what a bit for each block gives
 
 
 def looks_like_picture(value: Any) -> bool:
@@ -67,6 +69,9 @@ def _open(data: bytes | memoryview) -> Image.Image:
     image = Image.open(io.BytesIO(data), formats=FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise InputError(f"the picture is {image.width}x{image.height}, over the limit of {MAX_PIXELS:,} pixels")
+    if image.format == "JPEG" and image.width * image.height > _JPEG_PIXELS_A_BYTE * len(data):
+        # The decoder would make up the rest in grey.
+        raise InputError(f"the picture claims to be {image.width}x{image.height}, and has only {len(data):,} bytes")
     if image.mode.startswith(("I", "F")):
         raise InputError("the picture has more than 8 bits a channel; store it as a uint16 array")
     return image
@@ -82,7 +87,18 @@ def decode_any(chunk: memoryview) -> np.ndarray:
         return np.array(image.convert(_mode(image)))
 
 
-def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray]) -> None:
+@cache
+def _size_of(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return pixels.to_picture(np.broadcast_to(0, shape)).shape[:2]
+
+
+def check_size(height: int, width: int, shape: tuple[int, ...]) -> None:
+    """Refuse a picture that is not of its field's size. Decoding would scale it to that without a word."""
+    if shape and (height, width) != _size_of(shape):
+        raise ValueError(f"a frame is {width}x{height}, and its field's shape is {shape}")
+
+
+def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray], shape: tuple[int, ...] = ()) -> None:
     target = pixels.to_picture(out[0])
     mode = "L" if target.ndim == 2 else "RGB" if target.shape[2] == 3 else "RGBA"
     size = (target.shape[1], target.shape[0])
@@ -90,9 +106,11 @@ def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray]) 
         # The same pixels as Pillow's in half the time, since they go straight into the batch.
         with suppress(ValueError):
             if simplejpeg.decode_jpeg_header(chunk)[:3] == (size[1], size[0], "YCbCr"):
+                check_size(size[1], size[0], shape)
                 simplejpeg.decode_jpeg(chunk, buffer=target)
                 return
     with _open(chunk) as file:
+        check_size(file.height, file.width, shape)
         file.draft(mode, size)  # JPEG can decode straight to 1/2, 1/4 or 1/8 of its size
         image = file if file.mode == mode else file.convert(mode)
         target[...] = np.asarray(image if image.size == size else image.resize(size, Image.Resampling.BILINEAR))

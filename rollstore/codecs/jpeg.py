@@ -24,6 +24,6 @@ def encode(frames: np.ndarray, quality: int | None = None) -> bytes:
     return container.pack(parts)
 
 
-def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray]) -> None:
+def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray], shape: tuple[int, ...] = ()) -> None:
     for frame, target in zip(frames, out, strict=True):
-        encoded.decode(container.part(chunk, frame), [0], [target])
+        encoded.decode(container.part(chunk, frame), [0], [target], shape)

@@ -58,7 +58,7 @@ def encode(frames: np.ndarray, quality: int | None = None) -> bytes:
     return container.pack(packed)
 
 
-def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray]) -> None:
+def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray], shape: tuple[int, ...] = ()) -> None:
     size = out[0].nbytes
     word = _word(size)
     mask_bytes = (size // word.itemsize + 7) // 8
@@ -73,13 +73,18 @@ def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray]) 
             continue
         if first is None:
             first = np.frombuffer(_expand(container.part(chunk, 0), size), word)
+            if first.nbytes != size:
+                raise ValueError("a chunk's first frame is not whole")
         words[:] = first
         if not apply(np.frombuffer(data, np.uint8, mask_bytes), np.frombuffer(data, word, -1, mask_bytes), words):
             raise ValueError("a frame's changes do not match its mask")
 
 
 def _apply_changes(mask: np.ndarray, values: np.ndarray, words: np.ndarray) -> bool:
-    words[np.unpackbits(mask, count=len(words)).view(bool)] = values
+    changed = np.flatnonzero(np.unpackbits(mask).view(bool))
+    if len(changed) != len(values) or (len(changed) and changed[-1] >= len(words)):
+        return False
+    words[changed] = values
     return True
 
 

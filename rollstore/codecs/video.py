@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from rollstore.codecs import container, mp4, pixels
+from rollstore.codecs import container, encoded, mp4, pixels
 from rollstore.codecs.mp4 import FRAME, IS_KEY, SIZE, av
 from rollstore.schema.layout import spans
 
@@ -20,8 +20,10 @@ QUALITY = 55  # x264's default rate factor
 KEY_INTERVAL = 6  # a random frame costs the decoding of about half as many
 CHUNK_BYTES = 2 << 20
 DECODERS_KEPT = 8  # in each thread
+_SMALL_PIXELS = 1 << 21
 
 _threads = threading.local()
+unpack = container.video_parts
 
 
 def chunk_frames(frame_bytes: int) -> int:
@@ -50,12 +52,6 @@ def _chunk(file: io.BytesIO) -> bytes:
     return container.pack([json.dumps(listing.header).encode(), table, file.getvalue()])
 
 
-def unpack(chunk: memoryview) -> tuple[bytes, np.ndarray, memoryview]:
-    """The header, the table of packets, and the mp4 file."""
-    table = np.frombuffer(container.part(chunk, 1), "<u4").reshape(-1, 4)
-    return bytes(container.part(chunk, 0)), table, container.part(chunk, 2)
-
-
 def excerpt(file: IO[bytes], packets: np.ndarray, first: int, count: int) -> Iterator[tuple[bytes, int, int, int]]:
     """Frames of an mp4 file as chunks, not re-encoded: each with its number of frames, and the first and the count
     of those that were asked for.
@@ -68,7 +64,7 @@ def excerpt(file: IO[bytes], packets: np.ndarray, first: int, count: int) -> Ite
         yield _chunk(out), stop - start, max(first - start, 0), min(first + count, stop) - max(first, start)
 
 
-def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray]) -> None:
+def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray], shape: tuple[int, ...] = ()) -> None:
     header, table, file = unpack(chunk)
     keys = np.flatnonzero(table[:, IS_KEY])
     if frames[-1] >= len(table):
@@ -78,7 +74,9 @@ def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray]) 
     runs: dict[int, dict[int, np.ndarray]] = {}
     for start, frame, target in zip(starts, frames, out, strict=True):
         runs.setdefault(start, {})[frame] = target
-    decoder, converter = _decoder(header)
+    # A decoder is kept only after it has done well, since what a damaged packet has told it would spoil later chunks.
+    kept = _threads.__dict__.setdefault("decoders", OrderedDict())
+    decoder, converter = kept.pop((header, shape), None) or _decoder(header, shape)
     for start, wanted in runs.items():
         decoder.flush_buffers()
         for picture in _pictures(decoder, file, table[start:], set(wanted)):
@@ -88,11 +86,16 @@ def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray]) 
                 break
         else:
             raise ValueError(f"frame {min(wanted)} of a video is missing")
+    kept[header, shape] = decoder, converter
+    if len(kept) > DECODERS_KEPT:
+        kept.popitem(last=False)
 
 
 def _pictures(decoder: Any, file: memoryview, table: np.ndarray, frames: set[int]) -> Iterator[Any]:
     for row in table:
         position, size, frame, _ = row.tolist()
+        if not position < position + size <= len(file):
+            raise ValueError("a packet lies outside its video")
         packet = av.Packet(size)  # a copy, since decoders read a little past the end
         packet.update(file[position : position + size])
         packet.pts = frame
@@ -109,17 +112,14 @@ def _write(converter: Any, picture: Any, out: np.ndarray) -> None:
     target[...] = rgb if target.ndim == 3 else rgb[..., 1]
 
 
-def _decoder(header: bytes) -> tuple[Any, Any]:
+def _decoder(header: bytes, shape: tuple[int, ...]) -> tuple[Any, Any]:
     """Decoders and converters start no threads of their own, so one that a forked worker inherits still works."""
-    kept = _threads.__dict__.setdefault("decoders", OrderedDict())
-    if header not in kept:
-        described = json.loads(header)
-        decoder = av.CodecContext.create(mp4.DECODERS[described.pop("codec")], "r")
-        decoder.extradata, decoder.thread_count = bytes.fromhex(described["extradata"]) or None, 1
-        for key in ("width", "height", "colorspace", "color_range"):
-            setattr(decoder, key, described[key])
-        kept[header] = decoder, av.video.reformatter.VideoReformatter()
-        if len(kept) > DECODERS_KEPT:
-            kept.popitem(last=False)
-    kept.move_to_end(header)
-    return kept[header]
+    described = json.loads(header)
+    encoded.check_size(described["height"], described["width"], shape)
+    decoder = av.CodecContext.create(mp4.DECODERS[described["codec"]], "r")
+    decoder.extradata, decoder.thread_count = bytes.fromhex(described["extradata"]) or None, 1
+    for key in ("width", "height", "colorspace", "color_range"):
+        setattr(decoder, key, described[key])
+    # The stream states its size again, and the decoder believes it. The margin is for padding to whole blocks.
+    decoder.options = {"max_pixels": str(max(4 * decoder.width * decoder.height, _SMALL_PIXELS))}
+    return decoder, av.video.reformatter.VideoReformatter()

@@ -2,8 +2,9 @@
 
 import math
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -15,7 +16,7 @@ from rollstore.codecs import container, encoded, pixels
 from rollstore.read import memory
 from rollstore.read.columns import Column, ImageOptions
 from rollstore.read.maps import Pages
-from rollstore.schema.errors import RollstoreError, StorageError
+from rollstore.schema.errors import InputError, RollstoreError, StorageError
 from rollstore.schema.field import Spec
 
 # Below this much decoded output for a chunk, handing it to a thread costs more than it saves.
@@ -79,7 +80,11 @@ class FrameColumn(Column):
             count = min([stop, *self.starts[clip : clip + 1].tolist()]) - number
             chunk = bytes(self.chunks([(page, offset)])[0])
             self.check()
-            yield chunk, codecs.frame_count(self.spec.codec, memoryview(chunk)), first, count
+            with _decoding(self.spec):
+                total = codecs.frame_count(self.spec.codec, memoryview(chunk))
+                if first + count > total:
+                    raise ValueError(f"the chunk has {total} frames, not {first + count}")
+            yield chunk, total, first, count
             number += count
 
     def files(self, episode: int) -> Iterator[bytes]:
@@ -88,13 +93,16 @@ class FrameColumn(Column):
         for chunk, _, first, count in self.parts(episode):
             if codec == "encoded":
                 yield chunk
-            elif codec == "jpeg":
-                yield from (bytes(container.part(memoryview(chunk), frame)) for frame in range(first, first + count))
-            else:
-                for start in range(first, first + count, 32):
-                    frames = np.empty((min(32, first + count - start), *self.spec.shape), np.uint8)
-                    codecs.codec(codec).decode(memoryview(chunk), range(start, start + len(frames)), frames)
-                    yield from map(encoded.to_bytes, frames)
+                continue
+            for start in range(first, first + count, 32):
+                numbers = range(start, min(start + 32, first + count))
+                with _decoding(self.spec):
+                    if codec == "jpeg":
+                        pictures: Iterable[Any] = [container.part(memoryview(chunk), frame) for frame in numbers]
+                    else:
+                        pictures = np.empty((len(numbers), *self.spec.shape), np.uint8)
+                        codecs.codec(codec).decode(memoryview(chunk), numbers, pictures, self.spec.shape)
+                yield from map(encoded.to_bytes, pictures)
 
     def chunks(self, places: Collection[tuple[int, int]]) -> list[memoryview]:
         if any(page < 0 for page, _ in places):
@@ -116,13 +124,20 @@ class FrameColumn(Column):
                 _decode(self.spec, chunk, frames, out, images)
 
         heavy = out.dtype == object or len(slots) * out[:1].nbytes >= len(tasks) * _THREAD_BYTES[self.spec.codec]
-        try:
+        with _decoding(self.spec):
             _in_parallel(decode, tasks, _cores() if heavy or images.size else 1)
-        except RollstoreError:
-            raise
-        except Exception as error:
-            raise StorageError(f"cannot decode {self.spec.label}: {error}; run `rollstore verify`") from error
         return _arranged(self.spec, out, images)
+
+
+@contextmanager
+def _decoding(spec: Spec) -> Iterator[None]:
+    """Each library has exceptions of its own for damage. A picture that a writer would refuse is damaged too."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, RollstoreError) and not isinstance(error, InputError):
+            raise
+        raise StorageError(f"cannot decode {spec.label}: {error}; run `rollstore verify`") from error
 
 
 def frames_in_memory(spec: Spec, frames: Sequence[Any], images: ImageOptions) -> np.ndarray:
@@ -181,7 +196,7 @@ def _decode(spec: Spec, chunk: memoryview, slots: dict[int, list[int]], out: np.
         targets = [out[slots[frame][0]] for frame in frames]
         if images.size and len(spec.shape) == 3 and not has_channels_last(spec, images):
             targets = [np.moveaxis(target, 0, -1) for target in targets]  # A narrow one would pass for channels last.
-        codecs.codec(spec.codec).decode(chunk, frames, targets)
+        codecs.codec(spec.codec).decode(chunk, frames, targets, spec.shape)
     for first, *others in slots.values():
         for other in others:
             out[other] = out[first].copy() if out.dtype == object else out[first]

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from rollstore.read.columns import Column, ScalarColumn
+from rollstore.read.counts import check_counts, checked_clips
 from rollstore.read.fetching import mapped_column, pages_of
 from rollstore.read.frames import FrameColumn
 from rollstore.read.selection import Selection
@@ -27,6 +28,7 @@ def load(version: Version, index: Index | None = None, only: Collection[str] | N
             column = _column(version, index, version.specs[name])
             if (column.counts >= 0).any():
                 columns[name] = column
+    check_counts(columns, index.ids)
     checks = version.checks(index, only) if version.is_checked else None
     return Selection(columns, version.specs, frozenset(version.annotations), version.facts, version.origin, checks)
 
@@ -42,7 +44,7 @@ def _column(version: Version, index: Index, spec: Spec) -> Column:
 
 def _frames(version: Version, index: Index, spec: Spec) -> FrameColumn:
     array = version.read(index, [spec.name])[spec.name]
-    chunk_ids, firsts, counts = list_values(spec, array).T
+    chunk_ids, firsts, counts = checked_clips(spec, list_values(spec, array), version.media).T
     clip_counts, starts = list_counts(array), starts_of(counts)
     bases = starts[starts_of(np.maximum(clip_counts, 0))]
     chunks = version.media.layout("data", version.media.lookup(chunk_ids))

@@ -113,6 +113,10 @@ def _extents(file: Page, page: StoredPage) -> tuple[np.ndarray, np.ndarray]:
         return np.zeros(page.rows, np.int64), np.ones(page.rows, bool)
     ends = np.frombuffer(_read(file, *page.buffers[0]), np.int64)
     null = ends >= page.encoding.modulus
-    if page.encoding.kind == "binary":
-        return np.ones(len(ends), np.int64), null
-    return np.diff(ends - null * page.encoding.modulus, prepend=0), null
+    ends = ends - null * page.encoding.modulus
+    sizes = np.diff(ends, prepend=0)
+    # Lance trusts these too, and may be given the page next.
+    most = page.buffers[1][1] if page.encoding.kind == "binary" else page.encoding.modulus - 1
+    if len(ends) != page.rows or (len(ends) and (min(ends.min(), sizes.min()) < 0 or ends[-1] > most)):
+        raise ValueError("its offsets are out of order or point outside their page")
+    return np.ones(len(ends), np.int64) if page.encoding.kind == "binary" else sizes, null
