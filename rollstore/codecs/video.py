@@ -74,19 +74,22 @@ def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray], 
     runs: dict[int, dict[int, np.ndarray]] = {}
     for start, frame, target in zip(starts, frames, out, strict=True):
         runs.setdefault(start, {})[frame] = target
-    # A decoder is kept only after it has done well, since what a damaged packet has told it would spoil later chunks.
+    # A decoder is kept only after it has done well, since what a damaged packet leaves in it would spoil later chunks.
     kept = _threads.__dict__.setdefault("decoders", OrderedDict())
     decoder, converter = kept.pop((header, shape), None) or _decoder(header, shape)
+    is_sound = True
     for start, wanted in runs.items():
         decoder.flush_buffers()
         for picture in _pictures(decoder, file, table[start:], set(wanted)):
+            is_sound = is_sound and not picture.is_corrupt
             if (found := wanted.pop(picture.pts, None)) is not None:
                 _write(converter, picture, found)
             if not wanted:
                 break
         else:
             raise ValueError(f"frame {min(wanted)} of a video is missing")
-    kept[header, shape] = decoder, converter
+    if is_sound:
+        kept[header, shape] = decoder, converter
     if len(kept) > DECODERS_KEPT:
         kept.popitem(last=False)
 

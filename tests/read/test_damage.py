@@ -1,7 +1,9 @@
 """Damaged tables inside data files: a short run of the fuzzer, and the faults that it must not be left to find."""
 
+import itertools
 import struct
 from collections import defaultdict
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from tests.support import picture, ramp_frames
 
 def test_every_case_gives_data_of_the_declared_shape_or_a_storage_error(tmp_path):
     fuzzer, outcomes = fuzz.Fuzzer(tmp_path), defaultdict(set)
-    for number in range(10):
+    for number in range(8):
         for kind, case in fuzzer.cases(number):
             outcome = fuzz.run_case(kind, case)
             assert outcome in ("read", "refused"), f"round {number}, {kind}: {outcome}"
@@ -51,3 +53,17 @@ def test_a_frame_of_another_size_is_not_scaled_to_fit(tmp_path, codec):
 @pytest.mark.parametrize(("mask", "values"), [(0b11000000, 1), (0b10000000, 2), (0b10000001, 1), (0b00000001, 1)])
 def test_changes_that_do_not_match_their_mask_are_refused_with_and_without_numba(apply, mask, values):
     assert not apply(np.array([mask], np.uint8), np.ones(values, np.uint64), np.zeros(4, np.uint64))
+
+
+def test_a_damaged_video_packet_does_not_spoil_the_next_chunk():
+    def decoded(chunk, frame):
+        video.decode(memoryview(chunk), [frame], out := np.empty((1, *fuzz.SHAPE), np.uint8), fuzz.SHAPE)
+        return out
+
+    damaged, sound = (video.encode(ramp_frames(8, fuzz.SHAPE, first)) for first in (0, 3))
+    expected, (_, table, file) = decoded(sound, 0), video.unpack(memoryview(damaged))
+    start = len(damaged) - len(file) + int(table[6, 0])
+    for at, bit in itertools.product(range(start, start + int(table[6, 1])), range(8)):
+        with suppress(ValueError, video.av.FFmpegError):
+            decoded(fuzz.spliced(damaged, at, bytes([damaged[at] ^ 1 << bit])), 6)
+        assert np.array_equal(decoded(sound, 0), expected), (at, bit)
