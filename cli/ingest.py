@@ -29,11 +29,18 @@ def ingest(
     infos: Annotated[bool, typer.Option("--infos", help="Keep the environment's info dicts.")] = False,
     workers: Annotated[int | None, typer.Option(help="Processes. Default: 1, or with --ray every CPU.")] = None,
     ray: Annotated[
-        str | None, typer.Option(metavar="[ADDRESS]", help="Work on a Ray cluster. Without an address: a local one.")
+        str | None,
+        typer.Option(
+            metavar="[ADDRESS]", help="Work on a Ray cluster. Without an address: RAY_ADDRESS, or a local one."
+        ),
     ] = None,
     only: Annotated[str | None, typer.Option(metavar="1,29,40-49", help="Import only these episodes.")] = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Report bad records and go on.")] = False,
     codec: Annotated[str | None, typer.Option(help="Store frames as lossless, jpeg or video.")] = None,
+    reward: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME[=WEIGHT]", help="A column of a TRL or verl log to add to total_reward. Repeatable."),
+    ] = None,
 ) -> None:
     """Record or import episodes. The store is made if it is missing."""
     with progress_bar("{} kept") as progress:
@@ -47,11 +54,12 @@ def ingest(
             pixels=pixels,
             infos=infos,
             workers=workers,
-            ray=ray or False,
+            ray=ray or ray is not None,
             only=None if only is None else _numbers(only),
             skip_bad=skip_bad,
             codec=codec,
             progress=progress,
+            rewards=dict(map(_weighted, reward)) if reward else None,
         )
     print_summary(f"added {totals(summary)} to {store}", summary)
 
@@ -59,9 +67,19 @@ def ingest(
 def with_ray_address(arguments: list[str]) -> list[str]:
     """Typer has no option whose value may be left out."""
     return [
-        "--ray=local" if argument == "--ray" and not re.fullmatch(r"auto|local|ray://.+|\S+:\d+", after) else argument
+        "--ray=" if argument == "--ray" and not re.fullmatch(r"auto|local|ray://.+|\S+:\d+", after) else argument
         for argument, after in zip(arguments, [*arguments[1:], ""], strict=False)
     ]
+
+
+def _weighted(text: str) -> tuple[str, float]:
+    name, _, weight = text.rpartition("=") if "=" in text else (text, "", "1")
+    try:
+        return name, float(weight)
+    except ValueError:
+        raise rs.InputError(
+            f"--reward takes a column and perhaps its weight, such as format=0.2, got {text!r}"
+        ) from None
 
 
 def _numbers(text: str) -> list[int]:

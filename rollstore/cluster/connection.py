@@ -12,17 +12,23 @@ LOCAL_VARIABLES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CL
 
 
 def connect(address: bool | str) -> tuple[ModuleType, bool]:
-    """Ray, and whether it was not connected before. address: a cluster's, or True for the current or a local one."""
+    """Ray, and whether it was not connected before.
+
+    address: a cluster's, or True for the one that is connected, else that of `RAY_ADDRESS`, else a new local one.
+    """
     ray = require("ray", "ray")
     if ray.is_initialized():
         return ray, False
+    if address is True:
+        address = os.environ.get("RAY_ADDRESS") or "local"
     try:
-        if address in (True, "local"):
+        if address == "local":
             start_local(ray)
         else:
             ray.init(address, logging_level=logging.WARNING)
     except (OSError, ValueError, RuntimeError) as error:
-        raise RollstoreError(f"cannot reach Ray at {'this machine' if address is True else address}: {error}") from None
+        place = "this machine" if address == "local" else address
+        raise RollstoreError(f"cannot reach Ray at {place}: {error}") from None
     return ray, True
 
 

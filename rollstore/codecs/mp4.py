@@ -72,8 +72,11 @@ def cuts(packets: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.flatnonzero(closed & first & (packets[1:, IS_KEY] > 0)) + 1, [len(packets)]])
 
 
-def remux(out: IO[bytes], parts: Iterable[tuple[IO[bytes], np.ndarray]], fps: float) -> None:
-    """Write runs of packets, each between two `cuts` of a file, one after another. All need the same header."""
+def remux(out: IO[bytes], parts: Iterable[tuple[IO[bytes], np.ndarray]], fps: float, in_order: bool = False) -> None:
+    """Write runs of packets, each between two `cuts` of a file, one after another. All need the same header.
+
+    in_order: whether it is known that no frame is shown after one that is decoded later.
+    """
     tick, done, stream = 1 / Fraction(fps).limit_denominator(1001), 0, None
     with av.open(out, "w", format="mp4") as target:
         for file, packets in parts:
@@ -82,7 +85,7 @@ def remux(out: IO[bytes], parts: Iterable[tuple[IO[bytes], np.ndarray]], fps: fl
                     stream = target.add_stream_from_template(source.streams.video[0], opaque=True)
                     stream.time_base = tick
                 may_reorder = (np.diff(packets[:, FRAME]) < 0).any() or stream.codec_context.name != "libdav1d"
-                delay = _REORDER if may_reorder else 0
+                delay = _REORDER if may_reorder and not in_order else 0
             first = int(packets[:, FRAME].min())
             for data, (_, _, frame, is_key) in zip(_read(file, packets), packets.tolist(), strict=True):
                 packet = av.Packet(data)

@@ -19,6 +19,7 @@ import numpy as np
 
 from rollstore.codecs import encoded
 from rollstore.formats import jsonl
+from rollstore.formats.files import whole
 from rollstore.formats.frames import group_id
 from rollstore.formats.interface import Candidate, Episode, Export, Request, Source
 from rollstore.read import groups
@@ -190,7 +191,7 @@ def to_episodes(group: Mapping[str, Any], key: str, keyed: bool = True, **attrib
                 rollout.candidates.append(Candidate(name, array, replaces=name, axis=STEP))
         _add_columns(rollout, pictures, list(shared_pictures))
         for name in ("env_id", "policy_version"):
-            if type(value := rollout.extras.get(name, shared.get(name))) is int:
+            if type(value := whole(rollout.extras.get(name, shared.get(name)))) is int:
                 rollout.candidates.append(Candidate(name, value))
         rollout.layout["each"] = list(lists)
         episodes.append(rollout)

@@ -9,7 +9,7 @@ import numpy as np
 
 from rollstore.formats.frames import Encoded, to_clips
 from rollstore.formats.interface import WHOLE, Candidate, Episode, Record, Request, Source
-from rollstore.formats.progress import Progress
+from rollstore.formats.progress import ALREADY_THERE, BAD_RECORD, Progress
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, TEXT
 from rollstore.write.builder import EpisodeBuilder
@@ -49,8 +49,8 @@ def _add_record(sink: Sink, record: Record, request: Request) -> None:
     except InputError as error:
         if not request.skip_bad:
             raise InputError(f"{record.place}: {error} (--skip-bad goes on without such records)") from None
-        progress.note("bad record skipped")
-        if progress.notes["bad record skipped"] <= _WARNINGS:
+        progress.note(BAD_RECORD)
+        if progress.notes[BAD_RECORD] <= _WARNINGS:
             warnings.warn(f"skipped {record.place}: {error}", stacklevel=3)
 
 
@@ -67,7 +67,7 @@ def add_episodes(sink: Sink, episodes: Sequence[Episode], progress: Progress) ->
 
 def _is_stored(sink: Sink, source_key: str | None, progress: Progress) -> bool:
     found = source_key is not None and sink.find(source_key) is not None
-    progress.note("episode was already there", found)
+    progress.note(ALREADY_THERE, found)
     return found
 
 

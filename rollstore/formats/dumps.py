@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -16,7 +17,9 @@ from rollstore.formats import jsonl
 from rollstore.formats.files import reading
 from rollstore.formats.frames import digest, group_id
 from rollstore.formats.interface import Candidate, Episode, Record, Records, Request, Source
-from rollstore.schema.errors import InputError
+from rollstore.formats.recognition import IMPORTABLE
+from rollstore.formats.rewards import Scores, Total, Weights, given_total, inferred_total
+from rollstore.schema.errors import InputError, suggest
 
 _RENAMED = {"step": "trainer_step", "reward": "dump_reward"}  # In a store, both names belong to steps.
 
@@ -26,12 +29,17 @@ def detect_verl(path: Path) -> bool:
 
 
 def read_verl(path: Path, request: Request) -> Source:
+    total = Total(request.rewards) if request.rewards else None
+
     def convert(row: dict[str, Any], key: str) -> list[Episode]:
         for name, kind in (("score", float), ("step", int)):  # Tools that rewrite JSON turn 1 into 1.0 or "1".
             with suppress(KeyError, TypeError, ValueError, OverflowError):
                 if (number := float(row[name])) == kind(number):
                     row[name] = kind(number)
-        return _episode(path, row, ("input", "output"), row.get("score"), f"verl:{key}")
+        for name in request.rewards or ():
+            if name not in row:
+                raise InputError(f"--reward: there is no field {name!r}{suggest(name, row)}")
+        return _episode(path, row, ("input", "output"), total, f"verl:{key}")
 
     return Source(jsonl.records(path, request, convert))
 
@@ -44,7 +52,8 @@ def detect_trl(path: Path) -> bool:
             return False
         names = pq.read_schema(path).names
     if not {"prompt", "completion"} <= set(names):
-        raise InputError(f"{path} is not a TRL dump (prompt, completion): its columns are {', '.join(names):.200}")
+        columns = f"its columns are {', '.join(names):.200}"
+        raise InputError(f"{path} is not a TRL dump (prompt, completion): {columns}; {IMPORTABLE}")
     return True
 
 
@@ -55,25 +64,43 @@ def read_trl(path: Path, request: Request) -> Source:
 def _trl_records(path: Path, request: Request) -> Records:
     seen: Counter[str] = Counter()
     with reading(path), pq.ParquetFile(path) as file:
-        floats = [field.name for field in file.schema_arrow if pa.types.is_floating(field.type)]
-        # TRL names a column after each reward function, and does not log their weights.
-        rewards = ["reward"] if "reward" in floats else [name for name in floats if name not in ("advantage", "step")]
+        total = _trl_total(path, file, request.rewards)
         for number, row in enumerate(row for batch in file.iter_batches(256) for row in batch.to_pylist()):
             row = json.loads(json.dumps(row, default=_as_text))
             seen[content := digest(row)] += 1
             if request.is_mine(int(content, 16)):
                 key = f"trl:{content}.{seen[content]}"
-                scores = [row[name] for name in rewards if row[name] is not None and not math.isnan(row[name])]
-                score = sum(scores) if scores else None
-                load = partial(_episode, path, row, ("prompt", "completion"), score, key)
+                load = partial(_episode, path, row, ("prompt", "completion"), total, key)
                 yield Record(f"{path}, row {number}", load, (number + 1) / file.metadata.num_rows, key)
+
+
+def _trl_total(path: Path, file: pq.ParquetFile, weights: Weights | None) -> Total:
+    kinds = {field.name: field.type for field in file.schema_arrow}
+    floats = [name for name, kind in kinds.items() if pa.types.is_floating(kind)]
+    numeric = [
+        name for name, kind in kinds.items() if name in floats or pa.types.is_integer(kind) or kind == pa.bool_()
+    ]
+    for name in weights or ():
+        if name not in numeric:
+            raise InputError(f"--reward: {path} has no column of numbers {name!r}; it has {', '.join(numeric):.200}")
+    table = file.read(numeric)
+    columns = {name: table[name].cast(pa.float64(), safe=False).to_numpy() for name in numeric}
+    batches = file.iter_batches(256, columns=[name for name in ("step", "prompt") if name in kinds])
+    prompts = [digest(row) for batch in batches for row in batch.to_pylist()]
+    scores = Scores(
+        {name: columns[name] for name in weights or floats if weights or name not in ("advantage", "step")},
+        columns.get("advantage", np.full(len(prompts), np.nan)),
+        np.unique(prompts, return_inverse=True)[1],
+    )
+    return given_total(weights, scores) if weights and prompts else inferred_total(scores)
 
 
 def _as_text(value: Any) -> str:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
-def _episode(path: Path, row: dict[str, Any], texts: tuple[str, str], score: Any, key: str) -> list[Episode]:
+def _episode(path: Path, row: dict[str, Any], texts: tuple[str, str], total: Total | None, key: str) -> list[Episode]:
+    """total: None if the row's `score` is its reward."""
     attributes: dict[str, Any] = {}
     for name in texts:
         if row.get(name) is None:
@@ -81,9 +108,11 @@ def _episode(path: Path, row: dict[str, Any], texts: tuple[str, str], score: Any
         attributes[name] = row[name] if isinstance(row[name], str) else json.dumps(row[name], ensure_ascii=False)
     attributes["group_id"] = group_id(digest(row.get("step"), attributes[texts[0]]))
     episode = Episode({}, attributes | {"source": path.name, "source_key": key})
+    score = total.of(row) if total else row.get("score")
+    episode.notes += [total.note] if total else []
     if type(score) is float and math.isfinite(score):
         episode.attributes["total_reward"] = score
-    else:
+    elif not total or total.weights:
         episode.notes.append("episode has no finite score, so its total_reward is NULL")
     episode.extras = {name: value for name, value in row.items() if name not in texts and value is not None}
     for name, value in episode.extras.items():

@@ -7,12 +7,13 @@ import re
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from rollstore.formats.recognition import refuse_pointer
 from rollstore.schema.errors import InputError
 
 MAX_LINE = 128 << 20  # characters
@@ -29,10 +30,17 @@ class Line(NamedTuple):
     def parsed(self) -> dict[str, Any]:
         if self.text is None:
             raise InputError(f"the line is over the limit of {MAX_LINE:,} characters")
+        if self.text == "[":
+            raise InputError("expected a JSON object on each line, got a list; `jq -c '.[]'` turns one into lines")
         value = parse(self.text)
         if not isinstance(value, dict):
             raise InputError(f"expected a JSON object on each line, got a {type(value).__name__}")
         return value
+
+
+def whole(value: Any) -> Any:
+    """12.0 as 12, since tools that rewrite JSON turn one into the other. Anything else stays as it is."""
+    return int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
 
 
 def parse(text: str) -> Any:
@@ -86,6 +94,13 @@ def lines(path: Path, warn: bool = True) -> Iterator[Line]:
         raise InputError(f"cannot read {path} after line {number}: {error}") from None
 
 
+def head(path: Path) -> bytes:
+    """The first bytes of a file that may be gzipped."""
+    with suppress(EOFError), path.open("rb") as raw, _as_text(raw) as file:
+        return bytes(file.buffer.read(512))
+    return b""
+
+
 def _is_torn(text: str) -> bool:
     try:
         json.loads(text)
@@ -126,7 +141,13 @@ def blaming(place: object) -> Iterator[None]:
 
 
 def inside(root: Path, name: str | Path) -> Path:
-    """A dataset's file. Links are followed within the folder, and to the blobs of a Hugging Face cache."""
+    """A dataset's file, which is about to be read."""
+    refuse_pointer(path := confined(root, name))
+    return path
+
+
+def confined(root: Path, name: str | Path) -> Path:
+    """A path in a dataset. Links are followed within the folder, and to the blobs of a Hugging Face cache."""
     root, path = root.resolve(), root / name
     homes = [root, *(parent.parent / "blobs" for parent in root.parents if parent.name == "snapshots")]
     if "\0" in str(name) or not any(path.resolve().is_relative_to(home) for home in homes):

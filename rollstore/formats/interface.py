@@ -82,6 +82,7 @@ class Request:
     only: Collection[int] | None = None  # the source's numbers of the episodes to take
     skip_bad: bool = False
     shard: Shard = WHOLE
+    rewards: dict[str, float] | None = None  # the weight of each column that counts towards `total_reward`
 
     def is_mine(self, number: int) -> bool:
         return number % self.shard.total == self.shard.number
@@ -100,12 +101,13 @@ class Request:
 
 @dataclass(frozen=True)
 class Export:
-    """What an export asks of a writer. `out` is a scratch path, which is renamed if the writer returns."""
+    """What an export asks of a writer. `out` is a scratch path, which is renamed to `target` if the writer returns."""
 
     selection: Selection
     out: Path
     progress: Progress
     fps: float | None
+    target: Path  # as the user gave it, so it may be relative
 
     @property
     def specs(self) -> dict[str, Spec]:
@@ -136,3 +138,4 @@ class Format(NamedTuple):
     read: Callable[[Path, Request], Source] | None = None
     write: Callable[[Export], None] | None = None
     is_numbered: bool = False  # whether its episodes have numbers, for `only`
+    has_reward_columns: bool = False  # whether it takes `rewards`

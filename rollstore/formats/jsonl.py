@@ -6,15 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rollstore.formats.files import Line, lines
+from rollstore.formats.files import Line, head, lines
 from rollstore.formats.frames import digest
 from rollstore.formats.interface import Episode, Record, Records, Request
+from rollstore.formats.recognition import IMPORTABLE, binary_kind
 from rollstore.schema.errors import InputError
 
 
 def kind(path: Path) -> str:
     """The name of a file's format, by the first of its lines that tells."""
-    problem = None
+    problem, has_objects = None, False
     for line in itertools.islice(lines(path, warn=False), 100):
         try:
             keys = line.parsed().keys()
@@ -23,13 +24,16 @@ def kind(path: Path) -> str:
             if line.text is None:
                 break
             continue
+        has_objects = has_objects or bool(keys)
         if "tokens" in keys:
             return "atropos"
         if {"input", "output"} <= keys:
             return "verl"
         problem = problem or f"line {line.number} has the keys {', '.join(keys):.200}"
+    if not has_objects and (seeming := binary_kind(head(path))):
+        raise InputError(f"{path} seems to be {seeming}; {IMPORTABLE}")
     expected = "Atropos groups (tokens, masks, scores) and no verl dump (input, output)"
-    raise InputError(f"{path} holds no {expected}: {problem or 'it is empty'}")
+    raise InputError(f"{path} holds no {expected}: {problem or 'it is empty'}; {IMPORTABLE}")
 
 
 def records(path: Path, request: Request, convert: Callable[[dict[str, Any], str], list[Episode]]) -> Records:

@@ -31,11 +31,22 @@ def _entries(export: Export, spec: Spec, position: int) -> pa.Array:
     return pa.array(values, spec.entry_type) if values.dtype.kind == "M" else nested(values, fixed=False)
 
 
+def _final_name(export: Export, name: str) -> str:
+    usual = column = f"final_{name}"
+    while column in export.specs:
+        column = f"_{column}"
+    export.progress.note(
+        f"column {usual!r} is the store's own, so the final {name!r} is in {column!r}", column != usual
+    )
+    return column
+
+
 def write(export: Export) -> None:
     selection = export.selection
     specs = [spec for name, spec in export.specs.items() if name != "id"]
     observations = [spec.name for spec in specs if spec.axis == OBSERVATION]
-    finals = [name for name in observations if (selection.columns[name].counts > selection.lengths).any()]
+    ended = [name for name in observations if (selection.columns[name].counts > selection.lengths).any()]
+    finals = {name: _final_name(export, name) for name in ended}
     export.progress.note("episode has no steps, so it is one row whose step is NULL", (selection.lengths == 0).sum())
     writer, pending = None, []
     for position in export.positions():
@@ -55,7 +66,7 @@ def write(export: Export) -> None:
             columns[spec.name] = entries.take(pa.array(rows, mask=absent))
             if spec.name in finals:
                 is_last = (steps == steps[-1]) & (len(entries) > length)
-                columns[f"final_{spec.name}"] = entries.take(pa.array(np.full_like(steps, length), mask=~is_last))
+                columns[finals[spec.name]] = entries.take(pa.array(np.full_like(steps, length), mask=~is_last))
         pending.append(pa.table(columns))
         writer = writer or pq.ParquetWriter(export.out, pending[0].schema, compression="zstd")
         if position == len(selection) - 1 or len(pending) >= 1024 or (len(pending) * pending[-1].nbytes > _GROUP_BYTES):

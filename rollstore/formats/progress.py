@@ -8,6 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+# The notes that count what an import did not store.
+ALREADY_THERE = "episode was already there"
+BAD_RECORD = "bad record skipped"
+FILES_MISSING = "episode skipped, since its files are missing"
+NOT_FOUND = "episode is listed but missing"
+
 
 @dataclass
 class Summary:
@@ -39,6 +45,11 @@ class Progress(Summary):
         if self._callback and (now or time.monotonic() > self._next_report):
             self._next_report = time.monotonic() + 0.1
             self._callback(self.summary(), done)
+
+    @property
+    def has_skipped_all(self) -> bool:
+        is_any_good = self.episodes or self.notes[ALREADY_THERE]
+        return not is_any_good and any(self.notes[each] for each in (BAD_RECORD, FILES_MISSING, NOT_FOUND))
 
     def summary(self) -> Summary:
         return Summary(self.episodes, self.steps, self.notes)

@@ -11,6 +11,7 @@ from rollstore.formats.lerobot import reader as lerobot_reader
 from rollstore.formats.lerobot import writer as lerobot_writer
 from rollstore.formats.minari import reader as minari_reader
 from rollstore.formats.minari import writer as minari_writer
+from rollstore.formats.recognition import refuse_pointer
 from rollstore.schema.errors import InputError
 from rollstore.storage.database import MARKER
 from rollstore.store import Store
@@ -19,17 +20,20 @@ from rollstore.store import Store
 FORMATS = (
     Format("lerobot", lerobot_reader.detect, lerobot_reader.read, lerobot_writer.write, is_numbered=True),
     Format("minari", minari_reader.detect, minari_reader.read, minari_writer.write, is_numbered=True),
-    Format("trl", dumps.detect_trl, dumps.read_trl),
+    Format("trl", dumps.detect_trl, dumps.read_trl, has_reward_columns=True),
     Format("atropos", atropos.detect, atropos.read, atropos.write),
-    Format("verl", dumps.detect_verl, dumps.read_verl),
+    Format("verl", dumps.detect_verl, dumps.read_verl, has_reward_columns=True),
     Format("parquet", write=parquet.write),
     Format("rollstore", write=store.write),  # It is read as a `Store`, since it need not be a local path.
 )
+_NO_REWARDS = "--reward picks columns of TRL's and verl's logs; this source is neither"
 
 
-def readers_for(source: Path | Store, needs_numbers: bool) -> list[Reader]:
+def readers_for(source: Path | Store, needs_numbers: bool, needs_rewards: bool) -> list[Reader]:
     """One reader, or one for each file of a folder of logs."""
     if isinstance(source, Store):
+        if needs_rewards:
+            raise InputError(_NO_REWARDS)
         return [partial(store.read, source)]
     found = _format_of(source)
     formats = {source: found} if found else {path: _format_of(path) for path in _logs(source)}
@@ -37,6 +41,8 @@ def readers_for(source: Path | Store, needs_numbers: bool) -> list[Reader]:
     for path, found in formats.items():
         if not found or not found.read:
             raise InputError(f"{path} is in no format that can be imported")
+        if needs_rewards and not found.has_reward_columns:
+            raise InputError(_NO_REWARDS)
         if needs_numbers and not found.is_numbered:
             raise InputError("--only picks episodes of LeRobot and Minari datasets and of stores; this source has none")
         readers.append(partial(found.read, path))
@@ -44,6 +50,7 @@ def readers_for(source: Path | Store, needs_numbers: bool) -> list[Reader]:
 
 
 def _format_of(path: Path) -> Format | None:
+    refuse_pointer(path)
     return next((each for each in FORMATS if each.detect and each.detect(path)), None)
 
 

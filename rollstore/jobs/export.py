@@ -1,13 +1,13 @@
 """`export`: a snapshot in another format."""
 
 import os
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 from rollstore.formats.interface import Export
 from rollstore.formats.progress import Progress, ProgressCallback, Summary
 from rollstore.formats.registry import FORMATS
+from rollstore.jobs.scratch import scratch_folder
 from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError, one_of
 from rollstore.snapshot import Snapshot, selection_of
@@ -43,8 +43,8 @@ def export(
         if os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
             raise InputError(f"{out} exists; choose a new name")
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".rollstore-export-", dir=target.parent) as scratch:
-            job = Export(_checked(selection), Path(scratch, target.name), Progress(progress), fps)
+        with scratch_folder(target.parent) as scratch:
+            job = Export(_checked(selection), scratch / target.name, Progress(progress), fps, Path(out).expanduser())
             writers[to](job)
             if target.is_dir():
                 target.rmdir()

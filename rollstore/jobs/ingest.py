@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rollstore import codecs
 from rollstore.envs.play import EnvRunner
 from rollstore.formats.progress import Progress, ProgressCallback, Summary
+from rollstore.formats.recognition import refuse_pointer
+from rollstore.formats.rewards import checked_weights
 from rollstore.jobs.scheduler import ingest_on_workers
 from rollstore.jobs.tasks import Block, Budget, Import, collect
 from rollstore.schema.errors import InputError, one_of, require, whole_number
@@ -35,14 +38,16 @@ def ingest(
     codec: str | None = None,
     fields: Mapping[str, Field] | None = None,
     progress: ProgressCallback | None = None,
+    rewards: Mapping[str, float] | Iterable[str] | None = None,
 ) -> Summary:
     """Play a Gymnasium id or import a path into a store, which is made if it is missing.
 
     For environments: `episodes`, `steps`, `seed`, `policy`, `pixels`, `infos`.
     For imports: `only` (the source's episode numbers) and `skip_bad`. Running one again doubles nothing.
+    rewards: for TRL's and verl's logs, the columns that add up to `total_reward`, or a dict of their weights.
     codec: "lossless", "jpeg" or "video", for every new field of frames. Imports otherwise keep them as they come.
     workers: how many processes play; by default one, or with `ray` one for each of the cluster's CPUs.
-    ray: a Ray cluster's address, or True for the one that is connected or else a new local one.
+    ray: a Ray cluster's address, or True for the one that is connected, else `RAY_ADDRESS`, else a new local one.
     """
     fields = declarations(fields)
     if codec is not None:
@@ -51,7 +56,7 @@ def ingest(
     workers = None if workers is None else whole_number("workers", workers, 1)
     job: EnvRunner | Import
     if (found := _stored(source)) is None:
-        _refuse({"only": only, "skip_bad": skip_bad}, "imports, and this is no path")
+        _refuse({"only": only, "skip_bad": skip_bad, "reward": rewards}, "imports, and this is no path")
         job = EnvRunner.checked(str(source), **options, codec=codec, fields=fields)  # type: ignore[arg-type]
     else:
         _refuse(options, "environments; an import takes --only")
@@ -59,7 +64,9 @@ def ingest(
         if isinstance(only, str) or not isinstance(only, Iterable | None):
             raise InputError(f"only takes a list of episode numbers, got {only!r}")
         numbers = None if only is None else {whole_number("only", number, 0) for number in only}
-        job = Import(found.absolute() if ray and isinstance(found, Path) else found, numbers, skip_bad, codec, fields)
+        weights = None if rewards is None else checked_weights(rewards)
+        found = found.absolute() if ray and isinstance(found, Path) else found
+        job = Import(found, numbers, skip_bad, codec, fields, weights)
         job.readers()  # An unknown format is refused before a store is made.
     if ray:
         require("ray", "ray")
@@ -72,6 +79,9 @@ def ingest(
             _ingest_here(target, job, counted)
     finally:
         counted.report(1, now=True)
+    if counted.has_skipped_all:
+        notes = "; ".join(f"{count:,} x {note}" for note, count in counted.notes.items())
+        raise InputError(f"nothing was imported, since every record is bad ({notes})")
     return counted.summary()
 
 
@@ -96,7 +106,12 @@ def _stored(source: Store | str | os.PathLike[str]) -> Path | Store | None:
         return open(source)
     path = Path(source).expanduser()
     if os.path.exists(path) and str(source):
-        return open(path) if (path / MARKER).is_file() else path
+        if not (path / MARKER).is_file():
+            return path
+        for file in path.rglob("*"):
+            with suppress(OSError):  # A writer may have removed it since it was listed.
+                refuse_pointer(file)
+        return open(path)
     is_id = isinstance(source, str) and source.count("/") <= 1 and not source.startswith(("/", ".", "~"))
     if not is_id or path.suffix in (".jsonl", ".gz", ".parquet", ".hdf5", ".json"):
         raise InputError(f"there is no file or folder {source}")

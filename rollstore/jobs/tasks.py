@@ -25,14 +25,15 @@ class Import:
     skip_bad: bool = False
     codec: str | None = None
     fields: dict[str, Field] = field(default_factory=dict)
+    rewards: dict[str, float] | None = None
 
     def readers(self) -> list[Reader]:
-        return readers_for(self.source, self.only is not None)
+        return readers_for(self.source, self.only is not None, self.rewards is not None)
 
     def run(self, target: Store, progress: Progress, shard: Shard = WHOLE, stager: Stager | None = None) -> None:
         readers = self.readers()
         sink = _sink(target, self, stager)
-        run_import(readers, Request(target, progress, self.only, self.skip_bad, shard), sink)
+        run_import(readers, Request(target, progress, self.only, self.skip_bad, shard, self.rewards), sink)
 
     def finish(self, target: Store) -> None:
         """What is left to do once every shard is committed."""

@@ -57,6 +57,15 @@ def test_a_number_of_steps_is_met_exactly_with_frames(address, store, tmp_path):
     assert spread.verify() == []
 
 
+def test_without_an_address_the_variable_names_the_cluster(address, store, monkeypatch):
+    import ray
+
+    jobs = len(ray._private.state.jobs())
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    assert "added 2 episodes" in cli("ingest", store.path, "CartPole-v1", "--ray", "--episodes", 2).stdout
+    assert len(ray._private.state.jobs()) == jobs + 1
+
+
 def test_a_failing_policy_is_named(address, store):
     with pytest.raises(rs.RollstoreError, match="failed at step 0 of the episode with seed 3: ValueError: no idea"):
         rs.ingest(store, "CartPole-v1", seed=3, policy="tests.environments:broken", ray=True)

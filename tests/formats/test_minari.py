@@ -1,3 +1,4 @@
+import d3rlpy
 import gymnasium as gym
 import h5py
 import minari
@@ -73,6 +74,86 @@ def test_recordings_and_plain_episodes_load_in_minari(store, tmp_path):
         for ours, theirs in zip(each.select(), minari.MinariDataset(tmp_path / f"out-v{number}/data"), strict=True):
             assert_same([theirs.observations, theirs.actions], [ours["observation"], ours["action"]])
             assert number or np.array_equal(theirs.infos["observation"]["pixels"], ours["observation/pixels"])
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    return tmp_path / "minari"
+
+
+def record_steps(env, store, count=3):
+    with rs.record(env, store) as recorded:
+        recorded.reset(seed=0)
+        recorded.action_space.seed(0)
+        for _ in range(count):
+            recorded.step(recorded.action_space.sample())
+
+
+def test_an_export_is_listed_and_its_environment_replays_it(store, home):
+    rs.ingest(store, "CartPole-v1", episodes=3, seed=0)
+    assert not rs.export(store.select(), home / "me/cart-v0", "minari").notes
+    assert list(minari.list_local_datasets()) == ["me/cart-v0"]
+    theirs = minari.load_dataset("me/cart-v0")
+    env, episode = theirs.recover_environment(), store.episode(1)
+    seen = [env.reset(seed=episode["seed"])[0], *(env.step(action)[0] for action in theirs[1].actions)]
+    assert_same(np.stack(seen), episode["observation"])
+    buffer, env = d3rlpy.datasets.get_minari("me/cart-v0")
+    assert (env.unwrapped.spec.id, env._max_episode_steps) == ("CartPole-v1", 500)
+    assert [len(each.actions) for each in buffer.episodes] == store.select().lengths.tolist()
+    assert_same(buffer.episodes[0].observations, store.episode(0)["observation"][:-1])
+    rs.ingest(home.parent / "back", home / "me/cart-v0")
+    rs.export(rs.open(home.parent / "back").select(), home / "again-v1", "minari")
+    assert minari.load_dataset("again-v1").env_spec == theirs.env_spec
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: gym.make("Pendulum-v1", g=3.0, max_episode_steps=7),
+        lambda: gym.wrappers.FlattenObservation(gym.make("Blackjack-v1")),
+        lambda: gym.make_vec("CartPole-v1", 2, "sync"),
+        lambda: gym.make_vec("CartPole-v1", 2),
+    ],
+)
+def test_the_recovered_environment_is_the_recorded_one(store, home, make):
+    record_steps(env := make(), store, 1)
+    rs.export(store.select(), home / "env-v0", "minari")
+    theirs = minari.load_dataset("env-v0")
+    again = theirs.recover_environment()
+    assert (again.observation_space, again.spec.id) == (theirs.observation_space, env.spec.id)
+    assert again.spec.max_episode_steps == env.spec.max_episode_steps
+    assert getattr(again.unwrapped, "g", 3) == 3
+    assert all(each.terminations[-1] or each.truncations[-1] for each in theirs)
+
+
+@pytest.mark.parametrize(
+    ("makers", "reason"),
+    [
+        ([lambda: gym.wrappers.ClipReward(gym.make("CartPole-v1"), 0, 0.5)], "arguments of the wrapper ClipReward"),
+        ([lambda: gym.make("Pendulum-v1"), lambda: gym.make("Pendulum-v1", g=1.0)], "several environments"),
+    ],
+)
+def test_an_environment_that_is_not_known_is_not_claimed(store, home, makers, reason):
+    for make in makers:
+        record_steps(make(), store)
+    assert reason in "".join(rs.export(store.select(), home / "env-v0", "minari").notes)
+    assert minari.load_dataset("env-v0").env_spec is None
+
+
+def test_the_id_follows_the_path_and_the_version_the_content(store, home, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "has the id 'me/plain-v0'" in "".join(rs.export(fill(store, [2]), "me/plain-v0", "minari").notes)
+    with pytest.raises(rs.InputError, match="needs a name such as"):
+        rs.export(store.select(), home / "plain", "minari")
+    (tmp_path / "me").rename(home / "me")
+    with rs.open(tmp_path / "frames", create=True).writer() as writer:
+        fields = {"observation": np.zeros((2, 32, 32, 3), np.uint8), "action": [1], "info/x": [1], "x": [2]}
+        writer.add(fields, total_steps=9)
+    notes = "".join(rs.export(rs.open(tmp_path / "frames").select(), home / "frames-v0", "minari").notes)
+    assert "x', which this format cannot hold" in notes and "'total_steps', which" in notes
+    versions = {name: each["minari_version"] for name, each in minari.list_local_datasets().items()}
+    assert versions == {"me/plain-v0": "0.5.0", "frames-v0": "0.5.4"}
 
 
 def test_a_bad_episode_is_named_and_links_are_not_followed(store, tmp_path, monkeypatch):

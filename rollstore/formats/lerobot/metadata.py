@@ -11,10 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollstore.formats.files import blaming, in_order, inside, lines, read_json, reading
+from rollstore.formats.files import blaming, confined, in_order, inside, lines, read_json, reading, whole
+from rollstore.formats.recognition import is_pointer
 from rollstore.schema.errors import InputError, number, whole_number
 
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::0?(\d{1,2})d)?\}")
+_INDEX = "__index_level_0__"  # where pandas puts an index that has no name
+# The files of `meta` that are read, or that hold only statistics.
+_KNOWN = re.compile(r"info\.json|episodes|(episodes|tasks|subtasks)\.(jsonl|parquet)|.*stats.*|\..*")
 
 
 class Metadata:
@@ -30,18 +34,29 @@ class Metadata:
             self.is_v3, self.fps = version == "v3.0", number(f"the fps of {root}", info["fps"], 1e-6)
             self.features: dict[str, Any] = dict(info["features"])
             self.cameras = [name for name, feature in self.features.items() if feature["dtype"] == "video"]
+            self.sounds = [name for name, feature in self.features.items() if feature["dtype"] == "audio"]
         with reading(f"the list of episodes in {root / 'meta'}"):
             self.episodes: dict[int, dict[str, Any]] = {}
             for row in self._rows("meta/episodes/*/*.parquet" if self.is_v3 else "meta/episodes.jsonl"):
-                if self.episodes.setdefault(whole_number("episode_index", row["episode_index"], 0), row) != row:
-                    raise InputError(f"{root}: the metadata lists episode {row['episode_index']} twice")
-        with reading(f"the list of tasks in {root / 'meta'}"):
-            self.tasks: dict[int, str] = {
-                row["task_index"]: row["task"] if "task" in row else row["__index_level_0__"]
-                for row in self._rows("meta/tasks.parquet" if self.is_v3 else "meta/tasks.jsonl")
-            }
+                episode = whole_number(f"episode_index in {root / 'meta'}", whole(row["episode_index"]), 0)
+                if self.episodes.setdefault(episode, row) != row:
+                    raise InputError(f"{root}: the metadata lists episode {episode} twice")
+        if not self.episodes:
+            raise InputError(f"the list of episodes in {root / 'meta'} is empty")
+        self.tasks = self._texts("task", "meta/tasks.parquet" if self.is_v3 else "meta/tasks.jsonl")
+        self.subtasks = self._texts("subtask", "meta/subtasks.parquet") or self._texts("subtask", "meta/subtasks.jsonl")
         self._indexed: tuple[Path, dict[str, np.ndarray]] | None = None
         self._groups: dict[tuple[Path, int], pa.Table] = {}
+
+    def _texts(self, kind: str, name: str) -> dict[int, str]:
+        """Tasks or subtasks by their index, and none if there is no such file."""
+        with reading(f"the list of {kind}s in {self.root / 'meta'}"):
+            rows = self._rows(name) if (self.root / name).exists() else ()
+            return {row[f"{kind}_index"]: row[_INDEX if _INDEX in row and kind not in row else kind] for row in rows}
+
+    def unread(self) -> list[str]:
+        """The files of metadata that an import makes no use of."""
+        return sorted(f"meta/{path.name}" for path in (self.root / "meta").iterdir() if not _KNOWN.fullmatch(path.name))
 
     def _rows(self, pattern: str) -> Iterator[dict[str, Any]]:
         paths = [inside(self.root, path.relative_to(self.root)) for path in in_order(self.root.glob(pattern))]
@@ -64,8 +79,16 @@ class Metadata:
             values |= {"episode_index": episode, "episode_chunk": episode // self.info.get("chunks_size", 1000)}
             if self.is_v3:
                 values |= {name: row[f"{prefix}/{name}"] for name in ("chunk_index", "file_index")}
-            name = _PLACEHOLDER.sub(lambda found: str(values[found[1]]).zfill(int(found[2] or 0)), self.info[template])
-        return inside(self.root, name)
+            values.setdefault("chunk_index", values["episode_chunk"])  # Some v2 datasets use v3's word for it.
+        text = self.info.get(template)
+        if not isinstance(text, str) or any(name not in values for name, _ in _PLACEHOLDER.findall(text)):
+            raise InputError(
+                f"{self.root / 'meta/info.json'}: {template} is {text!r}, but in {self.info['codebase_version']} "
+                f"it must be a path whose placeholders are among {', '.join(sorted(values))}"
+            )
+        return confined(
+            self.root, _PLACEHOLDER.sub(lambda found: str(whole(values[found[1]])).zfill(int(found[2] or 0)), text)
+        )
 
     def video_path(self, episode: int, camera: str) -> Path:
         return self._path("video_path", episode, f"videos/{camera}", video_key=camera)
@@ -74,25 +97,31 @@ class Metadata:
         return round(self.episodes[episode][f"videos/{camera}/from_timestamp"] * self.fps) if self.is_v3 else 0
 
     def missing_file(self, episode: int) -> Path | None:
+        """One of an episode's files that is absent, or is only a Git LFS pointer."""
         data = self._path("data_path", episode, "data")
-        if not data.is_file() and not (self.is_v3 and episode in self._holders):
+        if not _is_there(data) and not (self.is_v3 and episode in self._holders):
             return data
-        return next((path for camera in self.cameras if not (path := self.video_path(episode, camera)).is_file()), None)
+        return next((path for camera in self.cameras if not _is_there(path := self.video_path(episode, camera))), None)
 
     def _index(self, path: Path) -> dict[str, np.ndarray]:
         if not self._indexed or self._indexed[0] != path:
             with reading(path), pq.ParquetFile(path) as file:
                 table = file.read([name for name in ("episode_index", "index") if name in file.schema_arrow.names])
-                self._indexed = path, {name: table[name].to_numpy() for name in ("episode_index", *table.column_names)}
+                if "episode_index" not in table.column_names:
+                    raise InputError(f"{path} has no column 'episode_index', which tells whose its rows are")
+                self._indexed = path, {name: table[name].to_numpy() for name in table.column_names}
         return self._indexed[1]
+
+    def _data_files(self) -> list[Path]:
+        with reading(f"data_path in {self.root / 'meta/info.json'}"):
+            pattern = re.sub(r"\*+", "*", _PLACEHOLDER.sub("*", self.info["data_path"]))
+            return in_order(self.root.glob(str(confined(self.root, pattern).relative_to(self.root))))
 
     @cached_property
     def _holders(self) -> dict[int, list[Path]]:
         """The data files that have rows of each episode, whatever the metadata says."""
         found = defaultdict(list)
-        pattern = _PLACEHOLDER.sub("*", self.info["data_path"])
-        inside(self.root, pattern)
-        for path in in_order(self.root.glob(pattern)):
+        for path in self._data_files():
             try:
                 for episode in np.unique(self._index(inside(self.root, path.relative_to(self.root)))["episode_index"]):
                     found[int(episode)].append(path)
@@ -119,13 +148,15 @@ class Metadata:
         )
 
     def _candidates(self, episode: int, named: Path) -> Iterator[Path]:
-        if named.is_file():
+        if _is_there(named):
             yield named
         yield from self._holders.get(episode, ()) if self.is_v3 else ()
 
     def unlisted(self) -> int:
         """How many episodes have rows but no metadata."""
-        return len(self._holders.keys() - self.episodes.keys()) if self.is_v3 else 0
+        if self.is_v3:
+            return len(self._holders.keys() - self.episodes.keys())
+        return max(len(self._data_files()) - len(self.episodes), 0)
 
     def table(self, path: Path, rows: np.ndarray) -> pa.Table:
         """Reads only the row groups that are needed, and keeps those for the next episode."""
@@ -138,6 +169,16 @@ class Metadata:
             table = pa.concat_tables([self._groups[key] for key in keys])
             table = table.slice(rows[0] - edges[first], rows[-1] - rows[0] + 1)
             return table if len(table) == len(rows) else table.take(rows - rows[0])
+
+
+def _is_there(path: Path) -> bool:
+    return path.is_file() and not is_pointer(path)
+
+
+def is_depth(feature: Mapping[str, Any]) -> bool:
+    """LeRobot has spelled this in three ways."""
+    infos = [info for key in ("info", "video_info") if isinstance(info := feature.get(key), dict)]
+    return any(info.get("is_depth_map") or info.get("video.is_depth_map") for info in infos)
 
 
 def dimension_names(feature: Mapping[str, Any]) -> list[str] | None:

@@ -1,7 +1,7 @@
 """Reading LeRobot datasets, v2.0 to v3.0."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rollstore import codecs
 from rollstore.formats.arrow import entries
 from rollstore.formats.files import blaming, inside, reading
-from rollstore.formats.frames import Encoded, Part, digest, from_files
+from rollstore.formats.frames import digest, from_files
 from rollstore.formats.interface import Candidate, Episode, Record, Records, Request, Source
 from rollstore.formats.lerobot.metadata import Metadata, dimension_names
+from rollstore.formats.lerobot.videos import Videos
+from rollstore.formats.progress import FILES_MISSING
+from rollstore.formats.recognition import POINTER_ADVICE, is_pointer
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, ranges
 from rollstore.schema.field import BUILTIN
@@ -36,15 +38,21 @@ def _records(meta: Metadata, request: Request) -> Records:
     root, note = meta.root, request.progress.note
     chosen = request.chosen(meta.episodes, root)
     missing = {episode: path for episode in chosen if (path := meta.missing_file(episode))}
+    pointers = [path for path in missing.values() if is_pointer(path)]
     if missing and not request.skip_bad:
         rest = [episode for episode in chosen if episode not in missing]
         advice = f"--only {ranges(rest, None).replace(' ', '')} takes the rest" if rest else "none is whole"
+        if pointers:
+            advice += f". {pointers[0].relative_to(root)} is a Git LFS pointer; {POINTER_ADVICE}"
         raise InputError(
             f"{root} is a partial download: files are missing for {len(missing)} of {len(chosen)} episodes "
             f"({ranges(list(missing))}), such as {next(iter(missing.values())).relative_to(root)}; {advice}"
         )
-    note("episode skipped, since its files are missing", len(missing))
-    located, videos = [], _Videos(meta)
+    note(FILES_MISSING, len(missing))
+    note(f"episode has a Git LFS pointer for a file; {POINTER_ADVICE}", len(pointers))
+    for name in meta.unread() if request.is_mine(0) else ():
+        note(f"{name} was left out")
+    located, videos = [], Videos(meta)
 
     def locate(episode: int) -> list[Episode]:
         with reading("its metadata"):
@@ -59,34 +67,6 @@ def _records(meta: Metadata, request: Request) -> Records:
     note("episode has rows but is not listed, so it was left out", request.is_mine(0) and meta.unlisted())
     for done, episode in enumerate(located, 1):
         yield Record(f"{root}, episode {episode}", partial(_episode, meta, videos, episode), done / len(located))
-
-
-class _Videos:
-    def __init__(self, meta: Metadata) -> None:
-        self._meta = meta
-        self._last: dict[str, tuple[Path, Any]] = {}  # a v3 file holds many episodes
-
-    def frames(self, episode: int, camera: str, count: int) -> Encoded:
-        video, meta = codecs.codec("video"), self._meta
-        path, first = meta.video_path(episode, camera), meta.first_frame(episode, camera)
-        with blaming(path.relative_to(meta.root)):
-            if self._last.get(camera, (None,))[0] != path:
-                with path.open("rb") as file:
-                    self._last[camera] = path, video.mp4.listing(file)
-            listing = self._last[camera][1]
-            shown = np.rint(listing.seconds * meta.fps)
-            start = int(np.searchsorted(shown, first))
-            if not np.array_equal(shown[start : start + count], np.arange(first, first + count)):
-                raise InputError(
-                    f"the episode needs frames {first} to {first + count - 1} at {meta.fps:g} fps, "
-                    f"but it has {len(shown)} frames in {listing.seconds[-1]:.2f} seconds"
-                )
-
-        def parts() -> Iterator[Part]:
-            with reading(path), path.open("rb") as file:
-                yield from video.excerpt(file, listing.packets, start, count)
-
-        return Encoded("video", (listing.header["height"], listing.header["width"], 3), parts)
 
 
 def _name(feature: str, features: Any) -> str:
@@ -108,34 +88,85 @@ def _values(meta: Metadata, column: pa.ChunkedArray, feature: dict[str, Any]) ->
     return values
 
 
-def _episode(meta: Metadata, videos: _Videos, episode: int) -> list[Episode]:
+def _rows(meta: Metadata, episode: int, notes: list[str]) -> pa.Table:
     table = meta.table(*meta.locate(episode))
-    fields: dict[str, Any] = {}
-    labels: dict[str, Sequence[str] | None] = {}
-    with reading("its rows"):
-        table = table.sort_by("frame_index") if (np.diff(table["frame_index"].to_numpy()) < 0).any() else table
-        if not np.array_equal(table["frame_index"].to_numpy(), np.arange(len(table))):
-            raise InputError(f"field 'frame_index' does not count from 0 to {len(table) - 1}")
+    if "frame_index" not in table.column_names:
+        notes.append("episode has no 'frame_index', so its rows were taken in order")
+        return table
+    table = table.sort_by("frame_index") if (np.diff(table["frame_index"].to_numpy()) < 0).any() else table
+    if not np.array_equal(table["frame_index"].to_numpy(), np.arange(len(table))):
+        raise InputError(f"field 'frame_index' does not count from 0 to {len(table) - 1}")
+    return table
+
+
+def _tasks(meta: Metadata, episode: int, table: pa.Table, notes: list[str]) -> Sequence[str | None]:
+    """Each row's task."""
+    if "task_index" in table.column_names:
         tasks = [meta.tasks.get(index) for index in table["task_index"].to_pylist()]
-    if None in tasks:
-        raise InputError(f"field 'task_index': the metadata has no task {table['task_index'][tasks.index(None)]}")
+        if None in tasks:
+            unknown = table["task_index"][tasks.index(None)]
+            raise InputError(f"field 'task_index': the metadata has no task {unknown} in meta/tasks")
+        return tasks
+    if "task" in table.column_names and all(isinstance(task, str) for task in table["task"].to_pylist()):
+        return table["task"].to_pylist()
+    listed = meta.episodes[episode].get("tasks") or list(meta.tasks.values()) or [None]
+    listed = [listed] if isinstance(listed, str) else list(dict.fromkeys(listed))
+    if len(listed) > 1:
+        raise InputError(f"its rows have no column 'task_index' to tell which of {len(listed)} tasks each one has")
+    notes.append(f"episode has no 'task_index', so it got {'the one task that is listed' if listed[0] else 'no task'}")
+    return listed * len(table)
+
+
+def _subtasks(meta: Metadata, table: pa.Table, notes: list[str]) -> list[str]:
+    subtasks = [meta.subtasks.get(index) for index in np.ravel(entries(table["subtask_index"])).tolist()]
+    if None in subtasks:
+        notes.append("episode has a 'subtask_index' that is not listed, so 'subtask' is empty there")
+    return [subtask or "" for subtask in subtasks]
+
+
+def _times(meta: Metadata, table: pa.Table) -> np.ndarray:
+    if "timestamp" not in table.column_names:
+        return np.arange(len(table)) / meta.fps
+    times = np.ravel(entries(table["timestamp"]))
+    return (
+        times.astype(np.float64)
+        if times.dtype.kind in "iuf" and len(times) == len(table)
+        else np.full(len(table), np.nan)
+    )
+
+
+def _episode(meta: Metadata, videos: Videos, episode: int) -> list[Episode]:
+    fields: dict[str, Any] = {}
+    keyed: dict[str, Any] = {}  # What the key is made of must stay as it is, or an import would double episodes.
+    labels: dict[str, Sequence[str] | None] = {}
+    notes: list[str] = []
+    with reading("its rows"):
+        table = _rows(meta, episode, notes)
+        tasks = _tasks(meta, episode, table, notes)
     for feature in dict.fromkeys([*meta.features, *table.column_names]):
         if feature in _COUNTERS:
             continue
         name, described = _name(feature, meta.features), meta.features.get(feature, {})
-        with blaming(f"field {feature!r}"):
-            with reading("its values"):
-                if feature in meta.cameras:
-                    fields[name] = videos.frames(episode, feature, len(table))
-                elif feature not in table.column_names:
-                    raise InputError("the data file has no such column")
-                else:
-                    fields[name] = _values(meta, table[feature], described)
-            if isinstance(fields[name], np.ndarray):
-                labels[name] = dimension_names(described)
-    key = f"lerobot:{digest(*fields, *fields.values(), tasks)}:{episode}"
+        with blaming(f"field {feature!r}"), reading("its values"):
+            if feature in meta.cameras:
+                frames, keyed[name], remarks = videos.footage(episode, feature, _times(meta, table))
+                fields |= {name: frames} if frames else {}
+                notes += remarks
+            elif feature in table.column_names:
+                fields[name] = keyed[name] = _values(meta, table[feature], described)
+                if isinstance(fields[name], np.ndarray):
+                    labels[name] = dimension_names(described)
+            elif feature in meta.sounds:
+                notes.append(f"episode's audio {feature!r} was left out")
+            else:
+                raise InputError(
+                    f"the data file has no such column, and its dtype is {described['dtype']!r}, not 'video'"
+                )
+    key = f"lerobot:{digest(*keyed, *keyed.values(), tasks)}:{episode}"
     if len(set(tasks)) > 1:
         fields["step_task"] = tasks
+    if meta.subtasks and "subtask_index" in table.column_names and "subtask" not in fields:
+        fields["subtask"] = _subtasks(meta, table, notes)
     done, truncated = (np.ravel(fields.get(name, False))[-1] for name in ("next/done", "next/truncated"))
     ends = {"terminated": bool(done and not truncated), "truncated": bool(truncated)}
     origin = {"episode_index": episode, "source": meta.root.resolve().name, "source_key": key}
@@ -147,4 +178,4 @@ def _episode(meta: Metadata, videos: _Videos, episode: int) -> list[Episode]:
     candidates = [Candidate(name, value, replaces=name) for name, value in extras.items()]
     if "next/success" in fields:
         candidates.append(Candidate("success", bool(np.any(fields["next/success"]))))
-    return [Episode(fields, attributes, extras, candidates, dimension_names=labels)]
+    return [Episode(fields, attributes, extras, candidates, dimension_names=labels, notes=notes)]

@@ -1,19 +1,20 @@
 """A LeRobot v3.0 dataset. Video is copied without re-encoding, and other frames are written as picture files."""
 
-import io
 import json
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollstore import codecs
-from rollstore.analysis.stats import Stats
 from rollstore.codecs import pixels
 from rollstore.formats.arrow import nested
 from rollstore.formats.interface import Export
+from rollstore.formats.lerobot import language
+from rollstore.formats.lerobot.metadata import dimension_names
+from rollstore.formats.lerobot.stats import Statistics
+from rollstore.formats.lerobot.videos import copy_video, survey
 from rollstore.read.frames import FrameColumn
 from rollstore.schema.errors import InputError, number
 from rollstore.schema.field import TEXT, Spec
@@ -25,22 +26,29 @@ VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.m
 FILES_IN_FOLDER, FILE_MB = 1000, 100
 _COUNTERS = ("frame_index", "episode_index", "index", "task_index")
 _NOT_ATTRIBUTES = ("id", "length", "created_at", "episode_index", "tasks", "task")
-_QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-_SAMPLED_FRAMES = 200
+_OWN_COLUMNS = ("stats/", "data/", "videos/", "meta/", "dataset_from_index", "dataset_to_index")
+_MAX_DIMENSIONS = 5
 _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 # LeRobot reads the tasks with pandas, and expects their text as the index.
 _TASK = {"name": "task", "field_name": "task", "pandas_type": "unicode", "numpy_type": "object", "metadata": None}
 _TASKS_AS_INDEX = {"pandas": json.dumps({"index_columns": ["task"], "column_indexes": [], "columns": [_TASK]})}
 
 
+class _Camera(NamedTuple):
+    column: FrameColumn
+    is_reordered: bool
+
+
 def _scalar(dtype: str) -> dict[str, Any]:
     return {"dtype": dtype, "shape": [1], "names": None}
 
 
-def _feature(spec: Spec) -> dict[str, Any] | None:
+def _feature(key: str, spec: Spec) -> dict[str, Any] | None:
+    if key in language.ROWS:  # LeRobot goes by the name, so nothing else can have it.
+        return _scalar("language") if spec.codec == TEXT else None
     if spec.codec == TEXT:
         return _scalar("string")
-    if spec.is_image and not spec.shape:
+    if (spec.is_image and not spec.shape) or len(spec.shape) > _MAX_DIMENSIONS:
         return None
     if spec.is_image and pixels.is_picture(spec.shape):
         picture = pixels.to_picture(np.empty(spec.shape, np.uint8)).shape
@@ -67,61 +75,103 @@ def write(export: Export) -> None:
     if (empty := selection.ids[selection.lengths == 0]).size:
         raise InputError(f"episode {empty[0]} has no steps, which a LeRobot episode needs")
     specs, features = _step_features(export)
-    attributes = [name for name, spec in export.specs.items() if spec.is_scalar and name not in _NOT_ATTRIBUTES]
-    written = [spec.name for spec in specs.values()]
-    export.leave_out([*written, *attributes, "timestamp", "task", "step_task", "episode_index"])
+    cameras = _cameras(export, specs, features)
+    scalars = [name for name, spec in export.specs.items() if spec.is_scalar]
+    attributes = [name for name in scalars if name not in _NOT_ATTRIBUTES and not name.startswith(_OWN_COLUMNS)]
+    written, task_names = [spec.name for spec in specs.values()], _task_names(export)
+    export.leave_out([*written, *attributes, *task_names, "timestamp", "episode_index"])
     has_final = np.any([selection.columns[name].counts > selection.lengths for name in written], 0)
     export.progress.note("episode has a final observation, which this format cannot hold", has_final.sum())
-    truncated = selection.scalars("truncated")
-    ends = {"next.done": selection.terminated | truncated, "next.truncated": truncated}
-    ends = {key: flags for key, flags in ends.items() if flags.any() and key not in features}
+    ends = {key: flags for key, flags in _ends(export).items() if key not in features}
     features |= dict.fromkeys(ends, _scalar("bool"))
     features |= {"timestamp": _scalar("float32")} | dict.fromkeys(_COUNTERS, _scalar("int64"))
 
     tasks: dict[str, int] = {}
-    episodes, data = [], _DataFiles(export.out)
+    episodes, data, statistics = [], _DataFiles(export.out), Statistics(export, specs, features)
     for position in export.positions():
         length, start = int(selection.lengths[position]), export.progress.steps
-        said = selection.value("step_task", position) or [str(selection.value("task", position) or "")] * length
+        said, began = _tasks(export, task_names, position), _first_timestamp(export, position, fps)
         row = {name: selection.value(name, position) for name in attributes}
         row["metadata"] = row.get("metadata") and json.dumps(row["metadata"])
         row |= {"episode_index": position, "tasks": list(dict.fromkeys(said)), "length": length}
         columns = {}
         for key, spec in specs.items():
-            if features[key]["dtype"] == "video":
-                row |= _write_video(export, key, spec, position, fps, features[key])
-            else:
-                columns[key] = _column(export, spec, position, features[key])[:length]
-        columns |= {key: (np.arange(length) == length - 1) & flags[position] for key, flags in ends.items()}
-        columns |= _counters(export, position, start, fps)
-        columns["task_index"] = [tasks.setdefault(task, len(tasks)) for task in said]
-        row |= _place("data", data.append(pa.table(columns)))
+            if key in cameras:
+                row |= _write_video(export, key, cameras[key], position, fps, features[key])
+                continue
+            values = selection.value(spec.name, position, as_files=features[key]["dtype"] == "image")[:length]
+            columns[key] = _column(key, values, features[key], began)
+            if spec.codec != TEXT and not spec.is_image:
+                statistics.add_values(key, values)
+        steps = np.arange(length)
+        made = {key: (steps == length - 1) & flags[position] for key, flags in ends.items()}
+        made |= {"timestamp": (steps / fps).astype(np.float32), "frame_index": steps}
+        made |= {"episode_index": np.full_like(steps, position), "index": steps + start}
+        made["task_index"] = np.array([tasks.setdefault(task, len(tasks)) for task in said])
+        for key, values in made.items():
+            statistics.add_values(key, values)
+        statistics.add_frames(position)
+        row |= _place("data", data.append(pa.table(columns | made)))
         row |= {"dataset_from_index": start, "dataset_to_index": start + length}
         episodes.append(row | _place("meta/episodes", 0))
     data.close()
-    _write_meta(export, episodes, list(tasks), features, fps)
-    stats = {key: _stats(export, spec, features[key]) for key, spec in specs.items() if spec.codec != TEXT}
-    (export.out / "meta/stats.json").write_text(json.dumps({key: each for key, each in stats.items() if each}))
+    _write_episodes(export, episodes, statistics)
+    _write_info(export, list(tasks), features, fps)
+    (export.out / "meta/stats.json").write_text(json.dumps(statistics.overall()))
 
 
 def _step_features(export: Export) -> tuple[dict[str, Spec], dict[str, Any]]:
     """The fields that LeRobot can hold and how it describes them, both by its names for them."""
     specs, features = {}, {}
     for name, spec in export.specs.items():
-        key, feature = lerobot_name(name, spec.is_image), _feature(spec)
+        key = lerobot_name(name, spec.is_image)
+        feature = _feature(key, spec)
         is_free = key not in specs and key not in (*_COUNTERS, "timestamp", "task", "step_task")
         if spec.is_timed and feature and is_free and not export.selection.lacks(name):
             specs[key], features[key] = spec, feature
+            # LeRobot merges only datasets that describe their features alike, so an import's own spelling is kept.
+            imported = export.selection.facts.get("lerobot", {}).get("features", {}).get(key, {})
+            is_alike = all(imported.get(part) == feature[part] for part in ("dtype", "shape"))
+            if is_alike and (spec.is_image or dimension_names(imported) == feature["names"]):
+                feature["names"] = imported.get("names")
     return specs, features
 
 
-def _counters(export: Export, position: int, start: int, fps: float) -> dict[str, np.ndarray]:
+def _ends(export: Export) -> dict[str, np.ndarray]:
+    """Every export of a store has the same of these, so that they can be merged. An import gains none that is idle."""
+    selection, truncated = export.selection, export.selection.scalars("truncated")
+    ends = {"next.done": selection.terminated | truncated, "next.truncated": truncated}
+    return {key: flags for key, flags in ends.items() if flags.any() or "lerobot" not in selection.facts}
+
+
+def _task_names(export: Export) -> list[str]:
+    """The columns that give tasks, the first choice first."""
+    task, steps = export.specs.get("task"), export.specs.get("step_task")
+    usable = [task] if task and task.is_timed else [steps, task]
+    return [
+        spec.name for spec in usable if spec and not (spec.shape or spec.is_image) and (spec.is_timed or spec.is_scalar)
+    ]
+
+
+def _tasks(export: Export, names: list[str], position: int) -> list[str]:
+    """Each step's task."""
+    length = int(export.selection.lengths[position])
+    for name in names:
+        if (value := export.selection.value(name, position)) is not None:
+            return list(map(str, value[:length])) if export.specs[name].is_timed else [str(value)] * length
+    return [""] * length
+
+
+def _first_timestamp(export: Export, position: int, fps: float) -> float:
     """LeRobot finds frames by time, so times that are not those of the frames cannot be kept."""
-    steps, given = np.arange(export.selection.lengths[position]), export.selection.value("timestamp", position)
-    if given is not None and not np.allclose(given, steps / fps, 0, 1e-4):
+    spec, length = export.specs.get("timestamp"), int(export.selection.lengths[position])
+    if not spec or spec.is_scalar or (given := export.selection.value("timestamp", position)) is None:
+        return 0
+    times = np.ravel(given[:length])
+    is_clock = spec.is_timed and times.dtype.kind in "iuf" and len(times) == length
+    if not is_clock or not np.allclose(times, np.arange(length) / fps, 0, 1e-4):
         export.progress.note("episode had its timestamps replaced by step / fps")
-    times, episode = (steps / fps).astype(np.float32), np.full_like(steps, position)
-    return {"timestamp": times, "frame_index": steps, "episode_index": episode, "index": steps + start}
+    return float(times[0]) if is_clock else 0
 
 
 class _DataFiles:
@@ -146,80 +196,68 @@ class _DataFiles:
             self._writer.close()
 
 
-def _column(export: Export, spec: Spec, position: int, feature: dict[str, Any]) -> pa.Array:
+def _column(key: str, values: Any, feature: dict[str, Any], began: float) -> pa.Array:
     if feature["dtype"] == "image":
-        return pa.array(
-            [{"bytes": file} for file in export.selection.value(spec.name, position, as_files=True)], _IMAGE
-        )
-    values = export.selection.value(spec.name, position)
-    if spec.codec == TEXT:
+        return pa.array([{"bytes": file} for file in values], _IMAGE)
+    if feature["dtype"] == "language":
+        return language.column(key, values, began)
+    if feature["dtype"] == "string":
         return pa.array(values, pa.string())
-    return nested(values.reshape(-1) if spec.shape == (1,) else values, fixed=len(spec.shape) == 1)
+    return nested(values.reshape(-1) if feature["shape"] == [1] else values, fixed=len(feature["shape"]) == 1)
+
+
+def _cameras(export: Export, specs: dict[str, Spec], features: dict[str, Any]) -> dict[str, _Camera]:
+    """The features whose video is copied. Any other video becomes a feature of pictures."""
+    cameras = {}
+    for key in [key for key, feature in features.items() if feature["dtype"] == "video"]:
+        column = cast(FrameColumn, export.selection.columns[specs[key].name])
+        if (found := survey(column)).skips_frames:
+            features[key]["dtype"] = "image"
+            export.progress.note(f"video {specs[key].name!r} skips frames, so it was written as pictures")
+        else:
+            cameras[key] = _Camera(column, found.is_reordered)
+    return cameras
 
 
 def _write_video(
-    export: Export, key: str, spec: Spec, position: int, fps: float, feature: dict[str, Any]
+    export: Export, key: str, camera: _Camera, position: int, fps: float, feature: dict[str, Any]
 ) -> dict[str, Any]:
     """A file for each episode, since two episodes need not share a codec's settings."""
-    video, column = codecs.codec("video"), cast(FrameColumn, export.selection.columns[spec.name])
-    chunk, _, first, _ = next(column.parts(position))
-    unpacked = (video.unpack(memoryview(part[0])) for part in column.parts(position))
     with _path(export.out, VIDEO_PATH, position, video_key=key).open("wb") as file:
-        video.mp4.remux(file, ((io.BytesIO(content), table.astype(np.int64)) for _, table, content in unpacked), fps)
-    header = json.loads(video.unpack(memoryview(chunk))[0])
-    described = {name: header[name] for name in ("height", "width", "codec")} | {"fps": fps, "channels": 3}
-    feature["info"] = {f"video.{name}": value for name, value in described.items()} | {"has_audio": False}
+        first, info = copy_video(file, camera.column, position, fps, camera.is_reordered)
+    if feature.setdefault("info", info) != info:
+        export.progress.note(f"episode's {key!r} is encoded unlike the first's, so LeRobot cannot merge this dataset")
     times = {"from_timestamp": first / fps, "to_timestamp": (first + int(export.selection.lengths[position])) / fps}
     return _place(f"videos/{key}", position) | {f"videos/{key}/{name}": value for name, value in times.items()}
 
 
-def _write_meta(
-    export: Export, episodes: list[dict[str, Any]], tasks: list[str], features: dict[str, Any], fps: float
-) -> None:
+def _write_episodes(export: Export, episodes: list[dict[str, Any]], statistics: Statistics) -> None:
     columns = {name: [row[name] for row in episodes] for name in episodes[0]}
     kinds = {name: pa.uint64() for name, spec in export.specs.items() if spec.dtype == "uint64"}
     columns = {name: values for name, values in columns.items() if any(value is not None for value in values)}
-    table = pa.table({name: pa.array(values, kinds.get(name)) for name, values in columns.items()})
+    arrays = {name: pa.array(values, kinds.get(name)) for name, values in columns.items()}
+    table = pa.table(arrays | dict(statistics.episode_columns()))
     pq.write_table(table, _path(export.out, "meta/episodes/" + DATA_PATH.removeprefix("data/"), 0))
+
+
+def _write_info(export: Export, tasks: list[str], features: dict[str, Any], fps: float) -> None:
+    imported, count = export.selection.facts.get("lerobot", {}), len(export.selection)
     listed = {"task_index": np.arange(len(tasks)), "task": tasks}
     pq.write_table(pa.table(listed, metadata=_TASKS_AS_INDEX), export.out / "meta/tasks.parquet")
     info = {
         "codebase_version": "v3.0",
-        "robot_type": export.selection.facts.get("lerobot", {}).get("robot_type"),
+        "robot_type": imported.get("robot_type"),
         "fps": fps,
-        "total_episodes": len(episodes),
+        "total_episodes": count,
         "total_frames": export.progress.steps,
         "total_tasks": len(tasks),
         "chunks_size": FILES_IN_FOLDER,
         "data_files_size_in_mb": FILE_MB,
         "video_files_size_in_mb": 200,
-        "splits": {"train": f"0:{len(episodes)}"},
+        "splits": {"train": f"0:{count}"},
         "data_path": DATA_PATH,
         "video_path": VIDEO_PATH if any(each["dtype"] == "video" for each in features.values()) else None,
         "features": features,
+        **({"tools": imported["tools"]} if imported.get("tools") else {}),
     }
     (export.out / "meta/info.json").write_text(json.dumps(info, indent=2))
-
-
-def _stats(export: Export, spec: Spec, feature: dict[str, Any]) -> dict[str, Any] | None:
-    """For LeRobot's normalisation. Those of frames are from a sample, in 0..1 and shaped `[C, 1, 1]`."""
-    selection, levels = export.selection, list(_QUANTILES.values())
-    if feature["dtype"] in ("image", "video"):
-        ends = np.cumsum(selection.lengths)
-        steps = np.unique(np.linspace(0, ends[-1] - 1, _SAMPLED_FRAMES).astype(np.int64))
-        episodes, column = np.searchsorted(ends, steps, "right"), cast(FrameColumn, export.selection.columns[spec.name])
-        steps -= (ends - selection.lengths)[episodes]
-        frames = (column.run(episode, step, step + 1)[0] for episode, step in zip(episodes, steps, strict=True))
-        pictures = map(pixels.to_picture, frames)
-        values = np.concatenate([each[::4, ::4].reshape(-1, *each.shape[2:] or [1]) for each in pictures]) / 255
-        figures = [values.min(0), values.max(0), values.mean(0), values.std(0), *np.quantile(values, levels, 0)]
-        shape, count = [-1, 1, 1], len(steps)
-        figures = [np.broadcast_to(each, feature["shape"][2]) for each in figures]
-    elif spec.is_image:
-        return None
-    else:
-        found = Stats(selection, spec.name)
-        figures = [found.min, found.max, found.mean, found.std, *found.quantile(levels)]
-        shape, count = feature["shape"], int(np.max(found.count))
-    keys = ("min", "max", "mean", "std", *_QUANTILES)
-    return {key: np.reshape(each, shape).tolist() for key, each in zip(keys, figures, strict=True)} | {"count": [count]}

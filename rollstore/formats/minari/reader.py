@@ -16,6 +16,7 @@ from rollstore.formats.arrow import entries
 from rollstore.formats.files import blaming, in_order, inside, parse, read_json, reading
 from rollstore.formats.frames import Encoded, digest, from_files
 from rollstore.formats.interface import Candidate, Episode, Record, Records, Request, Source
+from rollstore.formats.progress import NOT_FOUND
 from rollstore.schema import names
 from rollstore.schema.arrow import one_array
 from rollstore.schema.errors import InputError, require
@@ -47,7 +48,8 @@ def read(path: Path, request: Request) -> Source:
     with reading(folder / "metadata.json"):
         for name in ("observation", "action"):
             if given := described.get(f"{name}_space"):
-                facts[f"{name}_space"] = space = compacted(parse(given) if isinstance(given, str) else given)
+                with blaming(f"{folder / 'metadata.json'}: {name}_space"):
+                    facts[f"{name}_space"] = space = compacted(parse(given) if isinstance(given, str) else given)
                 spaces |= leaf_spaces(name, space)
     source = str(described.get("dataset_id") or folder.resolve().parent.name)
 
@@ -58,7 +60,7 @@ def read(path: Path, request: Request) -> Source:
             if missing and request.only is None and not request.skip_bad:
                 raise InputError(f"{folder} has {len(numbers)} of its {total} episodes; --skip-bad takes those")
             chosen = request.chosen(numbers, folder)
-            request.progress.note("episode is listed but missing", request.is_mine(0) and missing)
+            request.progress.note(NOT_FOUND, request.is_mine(0) and missing)
             for done, number in enumerate(chosen, 1):
                 episode = partial(_episode, load, number, spaces, source)
                 yield Record(f"{folder}, episode {number}", episode, done / len(chosen))

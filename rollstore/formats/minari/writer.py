@@ -1,7 +1,6 @@
 """A Minari dataset in HDF5. Frames are written as they decode, never as JPEG."""
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from rollstore.envs.spaces import in_full, leaf_spaces
 from rollstore.formats.interface import Export
+from rollstore.formats.minari.identity import dataset_id, env_spec
 from rollstore.read.columns import Column
 from rollstore.schema.errors import InputError, require
 from rollstore.schema.field import TEXT, Spec
@@ -67,6 +67,7 @@ def _paths(name: str, path: str, space: Mapping[str, Any]) -> dict[str, str]:
 
 def write(export: Export) -> None:
     h5py, selection, specs = require("h5py", "minari"), export.selection, export.specs
+    identifier = dataset_id(export)
     spaces = {root: _space(export, root) for root in ("observation", "action")}
     paths = {field: path for root, space in spaces.items() for field, path in _paths(root, f"{root}s", space).items()}
     for name in paths:
@@ -78,8 +79,15 @@ def write(export: Export) -> None:
     export.progress.note("episode has no rewards, so zeros were written", (~rewarded).sum())
     for name, spec in specs.items():
         if name not in paths and spec.is_timed and (spec.shape or not spec.is_image):
-            paths[name] = "rewards" if name == "reward" else f"infos/{name.removeprefix('info/')}"
-    attributes = [name for name, spec in specs.items() if spec.is_scalar and name not in _OWN]
+            path = "rewards" if name == "reward" else f"infos/{name.removeprefix('info/')}"
+            # HDF5 cannot have two things at one path, or one inside an array.
+            if not any(f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/") for other in paths.values()):
+                paths[name] = path
+    attributes = [name for name, spec in specs.items() if spec.is_scalar and name not in (*_OWN, "total_steps")]
+    # Readers that join the episodes, such as d3rlpy, find their ends by these flags alone.
+    ends = {"terminations": selection.terminated, "truncations": selection.scalars("truncated") | ~selection.terminated}
+    is_open = ends["truncations"] & ~selection.scalars("truncated")
+    export.progress.note("episode is neither terminated nor truncated, so it was written as truncated", is_open.sum())
     export.leave_out([*paths, *attributes, *_OWN])
     (export.out / "data").mkdir(parents=True)
     with h5py.File(export.out / "data/main_data.hdf5", "w", track_order=True) as file:
@@ -90,16 +98,35 @@ def write(export: Export) -> None:
                     _write_field(h5py, group, path, selection.columns[name], position, count)
             if not rewarded[position]:
                 group["rewards"] = np.zeros(length)
-            for name, path in (("terminated", "terminations"), ("truncated", "truncations")):
-                group[path] = (np.arange(length) == length - 1) & export.selection.value(name, position)
+            for path, flags in ends.items():
+                group[path] = (np.arange(length) == length - 1) & flags[position]
             group.attrs.update({"id": position, "total_steps": length})
             for name in attributes:
                 if (value := export.selection.value(name, position)) is not None:
                     group.attrs[name] = json.dumps(value) if name == "metadata" else value
-    name = re.sub(r"[^\w-]", "_", export.out.name)
-    described = dict(selection.facts.get("minari", {})) | {
-        "dataset_id": name if re.search(r"-v\d+$", name) else f"{name}-v0",
-        "minari_version": "0.5.0",
+    _write_metadata(export, identifier, spaces)
+
+
+def _version(spaces: Mapping[str, Any]) -> str:
+    """The Minari from which on all can read the dataset. 0.5.3 takes every picture for a JPEG file."""
+    for root, space in spaces.items():
+        for leaf in leaf_spaces(root, space).values():
+            shape = leaf.get("shape", [])
+            if leaf.get("dtype") == "uint8" and len(shape) in (2, 3) and min(shape[:2]) >= 32:
+                return "0.5.4"
+    return "0.5.0"
+
+
+def _write_metadata(export: Export, identifier: str, spaces: Mapping[str, Any]) -> None:
+    selection = export.selection
+    described = dict(selection.facts.get("minari", {}))
+    if spec := env_spec(export, spaces):
+        described["env_spec"] = spec
+    else:
+        described = {key: value for key, value in described.items() if not key.endswith("env_spec")}
+    described |= {
+        "dataset_id": identifier,
+        "minari_version": _version(spaces),
         "data_format": "hdf5",
         "jpeg_encoding": False,
         "total_episodes": len(selection),
