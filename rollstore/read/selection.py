@@ -16,7 +16,7 @@ from rollstore.read.fetching import mapped_column
 from rollstore.read.frames import FrameColumn
 from rollstore.read.maps import Pages
 from rollstore.schema import names
-from rollstore.schema.errors import InputError, suggest
+from rollstore.schema.errors import InputError, StorageError, suggest
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, TIMESTAMP, Spec
 from rollstore.schema.layout import COUNT, Layout
 from rollstore.storage.checks import EpisodeChecks
@@ -134,7 +134,10 @@ def plain(spec: Spec, entries: np.ndarray) -> Any:
     if spec.axis != EPISODE:
         return entries.tolist() if entries.dtype == object else entries
     if spec.name == "metadata":
-        return json.loads(entries[0])
+        try:
+            return json.loads(entries[0])
+        except ValueError:
+            raise StorageError(f"{spec.label} is not JSON; run `rollstore verify`") from None
     if spec.dtype == TIMESTAMP:
         return entries[0].item().replace(tzinfo=datetime.UTC)
     return entries.tolist()[0] if spec.is_scalar else entries[0]

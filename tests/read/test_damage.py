@@ -67,3 +67,12 @@ def test_a_damaged_video_packet_does_not_spoil_the_next_chunk():
         with suppress(ValueError, video.av.FFmpegError):
             decoded(fuzz.spliced(damaged, at, bytes([damaged[at] ^ 1 << bit])), 6)
         assert np.array_equal(decoded(sound, 0), expected), (at, bit)
+
+
+def test_metadata_that_is_no_longer_json_is_a_storage_error(store, tmp_path):
+    with store.writer() as writer:
+        writer.add({"action": np.arange(5)}, metadata={"scene": "kitchen"})
+    (file,) = fuzz.data_files(tmp_path / "store", "episodes.lance")
+    file.write_bytes(file.read_bytes().replace(b'{"scene"', b'?"scene"'))
+    with pytest.raises(rs.StorageError, match="'metadata' is not JSON"):
+        rs.open(store.path).episode(0)
