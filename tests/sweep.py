@@ -1,4 +1,4 @@
-"""Each file of a store in turn is removed, cut, flipped or made older: python -m tests.sweep FOLDER --rounds 5
+"""Each file of a store in turn is removed, cut, flipped or made older: python -m tests.sweep FOLDER --rounds 2
 
 What is read afterwards must be what was written, or an error that `verify` names. A repair must leave only that too.
 """
@@ -173,20 +173,13 @@ def sweep(folder, rounds=1, seed=0, limit=None):
     for number, (name, kind) in enumerate(_spread(cases, rng)[:limit]):
         path = shutil.copytree(source, Path(folder) / str(number))
         harm(path / name, kind, older[name], rng)
-        shutil.copy(path / name, f"{path}.harmed") if kind != "remove" else None
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 outcomes[examine(path, expected)] += 1
         except BaseException as error:
             error.add_note(f"after: {kind} {path / name}")
-            if not os.environ.get("GO"):
-                raise
-            import traceback
-
-            print("FAIL", number, kind, name, traceback.format_exc(-3)[-900:], flush=True)
-            continue
+            raise
         shutil.rmtree(path)
-        print(number, len(cases), dict(outcomes), flush=True) if number % 20 == 0 else None
     return dict(outcomes)
 
 
