@@ -66,13 +66,13 @@ class Exchange:
         return f"{self.state['run']}-{self.state['id']}"
 
     def _saved(self) -> dict[str, Any] | None:
-        """The state is written twice. The copy, which has a checksum, counts unless a crash has left it behind."""
+        """The state is written twice. The copy, which has a checksum, counts unless it has fallen behind."""
         with reported(f"read {self._folder.path(STATE)}"):
             content, copy = self._folder.read(STATE), copies.read(self._folder, STATE)
             if copy is None:
                 return json.loads(content) if content else None
             with suppress(ValueError, KeyError, TypeError):
-                if (state := json.loads(content or b""))["saves"] == json.loads(copy)["saves"] + 1:
+                if (state := json.loads(content or b""))["saves"] > json.loads(copy)["saves"]:
                     return dict(state)
             return dict(json.loads(copy))
 
@@ -97,7 +97,7 @@ class Exchange:
         with self._changing, self._database.writing():
             state = self.state | changes | {"saves": self.state.get("saves", 0) + 1}
             self._folder.write(STATE, content := json.dumps(state).encode())
-            self._folder.write(copies.place_of(STATE), copies.sealed(content))
+            copies.write(self._folder, STATE, content)
             self.state = state
 
     def _warn(self, message: str) -> None:

@@ -2,7 +2,7 @@
 
 Rows have checksums and these files have none. A copy is made once its original is durable, so it shows what was
 acknowledged, tells whether the original is still as it was, and lets a repair put it back. A copy begins with a
-CRC-32 of the rest, since it is not synced; one that fails it is ignored.
+CRC-32 of the original's name and content, since it is not synced; one that fails it is ignored.
 """
 
 import zlib
@@ -19,20 +19,25 @@ def place_of(name: str) -> str:
     return f"{COPIES}/{name.removeprefix(f'{HOME}/').replace('.lance/_', '/', 1)}"
 
 
-def sealed(content: bytes) -> bytes:
-    return zlib.crc32(content).to_bytes(4, "little") + content
+def _sealed(name: str, content: bytes) -> bytes:
+    return zlib.crc32(name.encode() + content).to_bytes(4, "little") + content
+
+
+def write(folder: Backend, name: str, content: bytes) -> None:
+    """Make or replace the copy of a file that changes, durably."""
+    folder.write(place_of(name), _sealed(name, content))
 
 
 def make(folder: Backend, name: str) -> None:
     """The original is committed by now, so a failure only leaves it without a copy."""
     with suppress(OSError):
         if (content := folder.read(name)) is not None:
-            folder.put(place_of(name), sealed(content))
+            folder.put(place_of(name), _sealed(name, content))
 
 
 def read(folder: Backend, name: str) -> bytes | None:
     content = folder.read(place_of(name)) or b""
-    return content[4:] if len(content) > 4 and sealed(content[4:]) == content else None
+    return content[4:] if len(content) > 4 and _sealed(name, content[4:]) == content else None
 
 
 def problem(folder: Backend, name: str) -> str | None:

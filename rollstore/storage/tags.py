@@ -79,7 +79,7 @@ def remove(database: Database, name: str) -> None:
         def without(known: Tags) -> Tags:
             return {other: pinned for other, pinned in known.items() if other != name}
 
-        database.folder.write(copies.place_of(TAGS), copies.sealed(json.dumps(without(read(database))).encode()))
+        copies.write(database.folder, TAGS, json.dumps(without(read(database))).encode())
         _change(database, without)
 
 
@@ -88,7 +88,7 @@ def _change(database: Database, edit: Callable[[Tags], Tags]) -> Tags:
     database.folder.confirm_lock()
     database.folder.change(TAGS, lambda content: json.dumps(edit(json.loads(content or b"{}"))).encode())
     tags = read(database)
-    database.folder.write(copies.place_of(TAGS), copies.sealed(json.dumps(tags).encode()))
+    copies.write(database.folder, TAGS, json.dumps(tags).encode())
     for table in database.tables():
         theirs = table.latest().dataset.tags
         wanted = {
