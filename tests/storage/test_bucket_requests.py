@@ -182,8 +182,6 @@ def test_both_clients_put_the_bucket_in_the_host_name_once(s3_server, host):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"aws_server_side_encription": "AES256"}, "did you mean 'server_side_encryption'"),
-        ({"aws_role_arn": "arn:aws:iam::1:role/a"}, "'role_arn' is not supported"),
         ({"server_side_encryption": "sse-c"}, "must be one of 'AES256'"),
         ({"sse_kms_key_id": "mine"}, "needs server_side_encryption"),
         ({"skip_signature": "perhaps"}, "skip_signature must be one of"),
@@ -195,3 +193,9 @@ def test_what_cannot_reach_both_clients_is_refused_before_any_request(s3_server,
     with pytest.raises(rs.InputError, match=message):
         rs.open(s3_server.new_uri(), create=True, storage_options=proxy.options | options)
     assert not proxy.seen
+
+
+def test_an_unknown_option_is_named_and_stops_nothing(s3_server, proxy):
+    options = proxy.options | {"aws_server_side_encription": "AES256"}
+    with pytest.warns(UserWarning, match="not supported.*did you mean 'server_side_encryption'"):
+        assert len(rs.open(s3_server.new_uri(), create=True, storage_options=options)) == 0

@@ -1,10 +1,11 @@
 """One set of storage options for two clients, botocore and Lance, which name them differently.
 
-An option that decides where a request goes, who makes it or how an object is kept reaches both, or is refused.
+An option that decides where a request goes, who makes it or how an object is kept reaches both, or is not accepted in silence.
 """
 
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -75,7 +76,8 @@ def settled(given: Mapping[str, Any]) -> dict[str, str]:
         if key in _SWITCHES:
             options[key] = "true" if one_of(key, value.lower(), _TRUE + _FALSE) in _TRUE else "false"
         elif key not in _SHARED and not _TUNING.fullmatch(key):
-            raise InputError(f"the storage option {key!r} is not supported{suggest(key, _SHARED)}")
+            advice = suggest(key, _SHARED)
+            warnings.warn(f"the storage option {key!r} is not supported, and only Lance gets it{advice}", stacklevel=2)
     if "server_side_encryption" in options:
         one_of("server_side_encryption", options["server_side_encryption"], ("AES256", "aws:kms", "aws:kms:dsse"))
     elif options.keys() & _ENCRYPTION:
