@@ -1,6 +1,7 @@
 """Small environments with known answers."""
 
 import contextlib
+import copy
 import os
 import signal
 import time
@@ -49,6 +50,33 @@ class EverySpace(gym.Env):
     def step(self, action):
         self.log.append((self.observation_space.sample(), action))
         return self.log[-1][0], 0.0, False, len(self.log) == 4, {}
+
+
+class Grids(gym.Env):
+    """Episodes of one step, which observe noise in the shapes of pictures."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    observation_space = spaces.Dict(
+        small=spaces.Box(0, 255, (7, 7, 3), np.uint8),
+        tiles=spaces.Box(0, 10, (40, 40), np.uint8),
+        camera=spaces.Box(0, 255, (40, 40, 3), np.uint8),
+    )
+    action_space = spaces.Discrete(2)
+    observation_space.seed(0)
+    grids = observation_space.sample()
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return copy.deepcopy(self.grids), {}
+
+    def step(self, action):
+        return copy.deepcopy(self.grids), 0.0, True, False, {}
+
+    def render(self):
+        return np.zeros((16, 16, 3), np.uint8)
 
 
 def lean(observation):

@@ -8,7 +8,7 @@ from typing import Any
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import OBSERVATION, STEP, Field
-from rollstore.schema.values import to_json
+from rollstore.schema.values import as_reward, to_json
 from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.sink import Sink
 
@@ -26,8 +26,11 @@ class EnvEpisode(EpisodeBuilder):
 
     def env_step(self, values: dict[str, Any], reward: Any, terminated: bool, truncated: bool, info: Any) -> None:
         """values: the flat action, and the observation that followed it."""
-        values["reward"] = reward if getattr(reward, "ndim", 0) else float(reward)
         try:
+            if type(reward) is not float and isinstance(reward, Mapping):
+                values |= {name: as_reward(part) for name, part in names.flatten({"reward": reward}).items()}
+            else:
+                values["reward"] = as_reward(reward)
             self.step(values)
         except InputError:
             self.finish()  # the environment has moved on, so the next step would not follow the last one kept

@@ -7,18 +7,20 @@ from typing import Any, Self
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
 from rollstore.envs.episode import EnvEpisode
-from rollstore.envs.spaces import describe_env
+from rollstore.envs.spaces import describe_env, describe_spaces, dtype_of, leaf_spaces, may_be_picture
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import Field
+from rollstore.schema.field import Field, is_storable
 from rollstore.store import Store, database_of
 from rollstore.write.sink import Sink
 
 PIXELS = "observation/pixels"
+Infos = Mapping[str, Any] | list[dict[str, Any]]  # `DictInfoToList` gives a dict for each environment.
+_FINAL = ("final_obs", "final_info")
 
 
 def record(
@@ -67,6 +69,11 @@ def _flat(name: str, value: Any) -> dict[str, Any]:
     return {name: value} if isinstance(value, np.ndarray | int | np.generic) else names.flatten({name: value})
 
 
+def _own(action: Any) -> Any:
+    """A copy, since some environments clip an action in place."""
+    return action.copy() if isinstance(action, np.ndarray | list) else action
+
+
 class _Recording:
     """What the two wrappers share."""
 
@@ -76,6 +83,13 @@ class _Recording:
         self.attributes = {"source": self.env.spec and self.env.spec.id} | attributes
         self._sink, self._infos, self._pixels = sink, infos, pixels
         self._episodes: dict[int, EnvEpisode] = {}  # the latest of each environment
+        sink.catalog.pictures.rendered = PIXELS if pixels else None
+        for part, whole in describe_spaces(self.env).items():
+            for name, space in leaf_spaces(part, whole).items():
+                if (dtype := dtype_of(space)) is not None and is_storable(dtype):
+                    sink.catalog.fitting.preferred[name] = dtype
+                if not may_be_picture(space):
+                    sink.catalog.pictures.symbols.add(name)
 
     def _begin(self, index: int, seen: dict[str, Any], info: Mapping[str, Any], seed: int | None = None) -> None:
         if index in self._episodes:
@@ -110,12 +124,22 @@ class _Recording:
         self.close()
 
 
-class Recorder(_Recording, gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
+class _Unlisted(gymnasium.Wrapper):
+    """A wrapper that leaves the spec as it is, so that `gymnasium.make` makes the environment without it."""
+
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        return self.env.spec
+
+
+class Recorder(_Recording, _Unlisted):
     def __init__(self, env: Any, sink: Sink, attributes: dict[str, Any], infos: bool, pixels: bool) -> None:
-        gymnasium.utils.RecordConstructorArgs.__init__(self)
         gymnasium.Wrapper.__init__(self, env)
         self._start(sink, attributes, infos, pixels)
         self._is_tuple = isinstance(env.action_space, gymnasium.spaces.Tuple)
+        self._autoreset: Any = env  # The wrapper beneath that resets in place of a step, or None.
+        while self._autoreset is not None and not isinstance(self._autoreset, gymnasium.wrappers.Autoreset):
+            self._autoreset = self._autoreset.env if isinstance(self._autoreset, gymnasium.Wrapper) else None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self._sink.check()
@@ -126,17 +150,19 @@ class Recorder(_Recording, gymnasium.Wrapper, gymnasium.utils.RecordConstructorA
 
     def step(self, action: Any) -> Any:
         self._sink.check()
+        if self._autoreset is not None and self._autoreset.autoreset:  # This step resets, and its action is ignored.
+            observation, *_, info = result = self.env.step(action)
+            self._begin(0, _seen(observation, self.env.render() if self._pixels else None), info)
+            return result
         given = tuple(action) if self._is_tuple else list(action) if isinstance(action, tuple) else action
-        acted = _flat(
-            "action", given.copy() if isinstance(given, np.ndarray) else given
-        )  # some environments clip it in place
+        acted = {name: _own(part) for name, part in _flat("action", given).items()}
         observation, *outcome, info = result = self.env.step(action)
         seen = _seen(observation, self.env.render() if self._pixels else None)
         self._step(0, seen | acted, outcome, info)
         return result
 
 
-class _OwnFinalObservation(gymnasium.Wrapper):
+class _OwnFinalObservation(_Unlisted):
     """SAME_STEP resets before it hands on the final observation, which overwrites a buffer that is reused."""
 
     def step(self, action: Any) -> Any:
@@ -154,8 +180,8 @@ class VectorRecorder(_Recording, VectorWrapper):
             env.unwrapped.envs = [_OwnFinalObservation(each) for each in env.unwrapped.envs]
             self._checks_finals = False
 
-    def _final(self, infos: Mapping[str, Any], index: int, first: dict[str, Any]) -> dict[str, Any]:
-        final = _seen(infos["final_obs"][index], None)
+    def _final(self, infos: Infos, index: int, first: dict[str, Any]) -> dict[str, Any]:
+        final = _seen(infos[index]["final_obs"] if isinstance(infos, list) else infos["final_obs"][index], None)
         arrays = [name for name, value in final.items() if isinstance(value, np.ndarray)]
         if self._checks_finals and arrays:
             self._checks_finals = False
@@ -171,12 +197,19 @@ class VectorRecorder(_Recording, VectorWrapper):
         frames = self.env.render() if self._pixels else [None] * self.num_envs
         return [_seen(*pair) for pair in zip(iterate(self.observation_space, observations), frames, strict=True)]
 
-    def _info(self, infos: Mapping[str, Any], index: int) -> dict[str, Any]:
+    def _final_info(self, infos: Infos, index: int) -> dict[str, Any]:
+        if isinstance(infos, list):
+            return dict(infos[index].get("final_info", {}))
+        return self._info(infos.get("final_info", {}), index)
+
+    def _info(self, infos: Infos, index: int) -> dict[str, Any]:
         """One environment's info. Vector infos are zero-filled, with a mask `_key` beside each key."""
+        if isinstance(infos, list):
+            return {key: value for key, value in infos[index].items() if key not in _FINAL}
         return {
             key: self._info(values, index) if isinstance(values, Mapping) else values[index]
             for key, values in (infos.items() if self._infos else ())
-            if not (key.startswith("_") and key[1:] in infos) and key not in ("final_obs", "final_info")
+            if not (str(key).startswith("_") and key[1:] in infos) and key not in _FINAL
             if f"_{key}" not in infos or infos[f"_{key}"][index]
         }
 
@@ -185,6 +218,8 @@ class VectorRecorder(_Recording, VectorWrapper):
         chosen = (options or {}).get("reset_mask")  # the environment pops it
         observations, infos = self.env.reset(seed=seed, options=options)
         seeds = [seed + index for index in range(self.num_envs)] if isinstance(seed, int) else seed
+        if not isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+            seeds = None  # It may draw for all of its environments from one generator, so no seed gives one episode.
         for index, seen in enumerate(self._all_seen(observations)):
             if chosen is None or chosen[index]:
                 self._begin(index, seen, self._info(infos, index), None if seeds is None else seeds[index])
@@ -203,7 +238,7 @@ class VectorRecorder(_Recording, VectorWrapper):
                     self._begin(index, seen, info)  # this step was a reset, and the action was ignored
                 elif self._mode == AutoresetMode.SAME_STEP and (terminated[index] or truncated[index]):
                     final = self._final(infos, index, seen)
-                    self._step(index, final | acted[index], outcome, self._info(infos.get("final_info", {}), index))
+                    self._step(index, final | acted[index], outcome, self._final_info(infos, index))
                     self._begin(index, seen, info)
                 else:
                     self._step(index, seen | acted[index], outcome, info)

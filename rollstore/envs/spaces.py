@@ -7,9 +7,19 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from rollstore.schema.errors import InputError
 from rollstore.schema.names import clean
+
+ATARI_FRAMES_A_SECOND = 60
+# The wrappers that take several steps for one, and the attribute that says how many. One is Stable-Baselines3's.
+_REPEATING = {
+    "AtariPreprocessing": "frame_skip",
+    "MaxAndSkipObservation": "_skip",
+    "MaxAndSkipEnv": "_skip",
+    "RepeatAction": "num_repeats",
+}
 
 
 def describe_space(space: spaces.Space) -> dict[str, Any]:
@@ -47,15 +57,17 @@ def describe_space(space: spaces.Space) -> dict[str, Any]:
     )
 
 
-def describe_env(env: gymnasium.Env | gymnasium.vector.VectorEnv) -> dict[str, Any]:
+def describe_spaces(env: gymnasium.Env | VectorEnv) -> dict[str, dict[str, Any]]:
+    """The spaces of one environment's observation and action."""
+    prefix = "single_" if isinstance(env, VectorEnv) else ""
+    return {name: describe_space(getattr(env, f"{prefix}{name}_space")) for name in ("observation", "action")}
+
+
+def describe_env(env: gymnasium.Env | VectorEnv) -> dict[str, Any]:
     """The facts that a recording adds to its store."""
-    prefix = "single_" if isinstance(env, gymnasium.vector.VectorEnv) else ""
-    facts: dict[str, Any] = {
-        name: describe_space(getattr(env, prefix + name)) for name in ("observation_space", "action_space")
-    }
-    interval = getattr(env.unwrapped, "dt", None)
-    if fps := 1 / interval if isinstance(interval, float) and interval > 0 else env.metadata.get("render_fps"):
-        facts["fps"] = round(float(fps), 6)
+    facts: dict[str, Any] = {f"{name}_space": space for name, space in describe_spaces(env).items()}
+    if fps := _steps_a_second(env):
+        facts["fps"] = round(fps, 6)
     if spec := env.spec:
         wrappers = [wrapper.name for wrapper in spec.additional_wrappers]
         described = {
@@ -66,6 +78,45 @@ def describe_env(env: gymnasium.Env | gymnasium.vector.VectorEnv) -> dict[str, A
         }
         facts["env_spec"] = json.loads(json.dumps(described, default=lambda value: type(value).__name__, skipkeys=True))
     return facts
+
+
+def _steps_a_second(env: gymnasium.Env | VectorEnv) -> float | None:
+    inner = env.unwrapped
+    if isinstance(inner, SyncVectorEnv):
+        return _steps_a_second(inner.envs[0])
+    if isinstance(inner, AsyncVectorEnv):
+        return _steps_a_second_in_workers(inner)
+    if isinstance(inner, VectorEnv) and hasattr(inner, "ale"):  # It keeps its frameskip nowhere but in its spec.
+        return ATARI_FRAMES_A_SECOND / env.spec.kwargs.get("frameskip", 4) if env.spec else None
+    rate = _own_rate(lambda name: getattr(inner, name, None), env.metadata)
+    layer: Any = env
+    while rate and layer is not inner:
+        for kind in type(layer).__mro__:
+            if kind.__name__ in _REPEATING:
+                rate /= getattr(layer, _REPEATING[kind.__name__])
+                break
+        layer = layer.env
+    return rate
+
+
+def _steps_a_second_in_workers(env: AsyncVectorEnv) -> float | None:
+    def attribute(name: str) -> Any:
+        return env.get_attr(name)[0] if all(env.call("has_wrapper_attr", name)) else None
+
+    rate, layers = _own_rate(attribute, env.metadata), env.call("__str__")[0].split("<")
+    for name in {_REPEATING[layer] for layer in layers if layer in _REPEATING}:
+        rate = rate and rate / attribute(name)
+    return rate
+
+
+def _own_rate(attribute: Callable[[str], Any], metadata: Mapping[str, Any]) -> float | None:
+    """Steps a second without wrappers. Atari's `render_fps` is only the speed at which its window is drawn."""
+    if attribute("_game") and (frameskip := attribute("_frameskip")):
+        # A pair is the range from which each step's number of frames is drawn.
+        return ATARI_FRAMES_A_SECOND / float(np.mean(range(*frameskip)) if isinstance(frameskip, tuple) else frameskip)
+    if isinstance(interval := attribute("dt"), float) and interval > 0:
+        return 1 / interval
+    return float(metadata.get("render_fps") or 0) or None
 
 
 def _with_bounds(space: Mapping[str, Any], change: Callable[[Any, Mapping[str, Any]], Any]) -> dict[str, Any]:
@@ -96,3 +147,13 @@ def leaf_spaces(name: str, space: Mapping[str, Any]) -> dict[str, Mapping[str, A
         return {name: {**space, "shape": shapes[space["type"]]} if space["type"] in shapes else space}
     pairs = parts.items() if isinstance(parts, Mapping) else enumerate(parts)
     return {leaf: each for key, part in pairs for leaf, each in leaf_spaces(f"{name}/{clean(str(key))}", part).items()}
+
+
+def dtype_of(space: Mapping[str, Any]) -> np.dtype | None:
+    """The dtype of a space that holds values, unless they are text."""
+    return None if space["type"] == "Text" else np.dtype(space.get("dtype", "int8"))
+
+
+def may_be_picture(space: Mapping[str, Any]) -> bool:
+    """Pixels are declared as a Box that goes up to 255. A lower bound counts symbols."""
+    return space["type"] == "Box" and bool(np.all(np.asarray(space["high"]) >= 255))

@@ -13,7 +13,7 @@ from rollstore.replay.contents import Contents
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, number, one_of, whole_number
 from rollstore.schema.field import Field
-from rollstore.schema.values import as_array
+from rollstore.schema.values import as_array, as_reward, cast
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.storage import upkeep
 from rollstore.store import Store, database_of
@@ -123,10 +123,16 @@ class ReplayBuffer:
         if fields or type(observation) is not np.ndarray or isinstance(action, dict | tuple):
             seen, values = names.flatten(seen), names.flatten(values | fields)
         if type(terminated) is bool or not np.ndim(terminated):
-            values["reward"] = reward if getattr(reward, "ndim", 0) else float(reward)
+            if type(truncated) is not bool and np.size(truncated) != 1:
+                raise InputError("truncated has a value for each environment, but terminated is one value")
+            values["reward"] = as_reward(reward)
             collector.add(SINGLE, seen, values, bool(terminated), bool(truncated))
         else:
-            ended, timed_out = np.broadcast_arrays(as_array(terminated)[0], as_array(truncated)[0])
+            flags = as_array(terminated)[0], as_array(truncated)[0]
+            if flags[0].size != len(flags[0]) or (flags[1].size != 1 and flags[1].shape != flags[0].shape):
+                shapes = " and ".join(str(each.shape) for each in flags)
+                raise InputError(f"terminated and truncated need a value for each environment, got shapes {shapes}")
+            ended, timed_out = np.broadcast_arrays(*flags)
             collector.add_vector(seen, values | {"reward": reward}, ended, timed_out, info or {})
 
     def _open_collector(self) -> Collector:
@@ -147,6 +153,8 @@ class ReplayBuffer:
     def refresh(self) -> int:
         """Take in other processes' new episodes, and count them. `sample` does this every few seconds."""
         self._take_in()
+        if self._collector:
+            self._collector.widen_columns()
         self._refresh_at = time.monotonic() + REFRESH_SECONDS
         return self._contents.refresh(self._collector.committed() if self._collector else [])
 
@@ -155,9 +163,11 @@ class ReplayBuffer:
 
         demos: a snapshot from which `demo_ratio` of the batch is drawn, uniformly. The batch gains `is_demo`.
         """
-        if time.monotonic() > self._refresh_at:
-            self.refresh()
         self._take_in()
+        if time.monotonic() > self._refresh_at or self._contents.pool.misfits:
+            self.refresh()
+            if misfits := self._contents.pool.misfits:
+                raise InputError(f"no dtype holds both the stored and the new values of {min(misfits.values())!r}")
         count = whole_number("batch_size", batch_size, 1)
         batch = self._own(count) if demos is None else self._mixed(count, selection_of(demos), demo_ratio)
         return self._transform(batch) if self._transform else batch
@@ -201,6 +211,8 @@ class ReplayBuffer:
             weights = np.ones(shown, np.float32) if self._contents.priorities else None
             parts.append(reader.batch(*items.locate(self._uniform(items.total, shown)), weights))
             parts[-1]["key"][:, 0] = -1 - parts[-1]["key"][:, 0]
+        if len(parts) == 2 and demos.origin.folder.uri == self._database.folder.uri:
+            _widen_like(*parts)
         for name in reader.joining.entries & parts[0].keys() & parts[-1].keys():
             shapes = sorted({tuple(part[name].shape[1:]) for part in parts if not isinstance(part[name], list)})
             if len(shapes) > 1:
@@ -294,3 +306,10 @@ def _declared_and_read(fields: Iterable[str] | None) -> tuple[dict[str, Field] |
         return None, None if fields is None else names.renames(fields)
     declared = {name: field for name, field in fields.items() if not isinstance(field, str)}
     return declared, None if len(declared) == len(fields) else names.renames(fields)
+
+
+def _widen_like(own: dict[str, Any], shown: dict[str, Any]) -> None:
+    """Demonstrations may be a snapshot from before their store's columns were widened."""
+    for name in own.keys() & shown.keys():
+        if hasattr(shown[name], "dtype") and shown[name].dtype != getattr(own[name], "dtype", shown[name].dtype):
+            shown[name] = to_tensor(cast(as_array(shown[name])[0], False, as_array(own[name])[0].dtype))

@@ -10,9 +10,9 @@ import numpy as np
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, STEP
-from rollstore.schema.values import as_array
+from rollstore.schema.values import as_array, as_reward, as_sequence
 from rollstore.write.builder import EpisodeBuilder
-from rollstore.write.catalog import default_axis
+from rollstore.write.catalog import Values, default_axis
 from rollstore.write.sink import Sink
 
 SINGLE = -1  # the number of an environment that is not part of a vector
@@ -71,8 +71,11 @@ class Collector:
         values: dict[str, Any],
         terminated: np.ndarray,
         truncated: np.ndarray,
-        info: Mapping[str, Any],
+        info: Mapping[str, Any] | list[dict[str, Any]],
     ) -> None:
+        if isinstance(info, list):  # `DictInfoToList` gives a dict for each environment.
+            finals = [each.get("final_obs") for each in info]
+            info = {"final_obs": finals} if any(final is not None for final in finals) else {}
         if self._mode == "SameStep" and "final_obs" not in info and (terminated.any() or truncated.any()):
             raise InputError(
                 "with autoreset_mode='SameStep', add needs the environment's info=, which has the final observations. "
@@ -83,8 +86,7 @@ class Collector:
             final = info["final_obs"][env] if (ended or timed_out) and "final_obs" in info else None
             if final is not None:
                 after |= names.flatten({"observation": final})
-            if not getattr(after["reward"], "ndim", 0):
-                after["reward"] = float(after["reward"])
+            after["reward"] = as_reward(after["reward"])
             self.add(env, before, after, bool(ended), bool(timed_out))
             if final is not None:
                 self._latest[env].awaits_reset = False
@@ -125,6 +127,17 @@ class Collector:
                 raise InputError(f"field {name!r}: {error}") from None
         catalog.register({name: new[name] for name in values if name in new})
 
+    def widen_columns(self) -> None:
+        """Make the store's columns hold the unfinished episodes, which are drawn in one batch with stored ones."""
+        catalog = self.sink.catalog
+        for episode in self._latest.values():
+            wider = {
+                name: Values(track.spec, track.entries(episode.count(name)))
+                for name, track in (episode.tracks.items() if episode.is_open else ())
+                if track.spec.dtype != catalog.known.get(name, track.spec).dtype
+            }
+            catalog.register(wider)
+
     def committed(self) -> list[int]:
         """The episodes that were committed since the last call."""
         found = []
@@ -134,8 +147,10 @@ class Collector:
 
 
 def _each(values: dict[str, Any], count: int) -> Iterator[dict[str, Any]]:
-    columns = {name: as_array(value)[0] if hasattr(value, "detach") else value for name, value in values.items()}
+    columns = {
+        name: as_array(value)[0] if hasattr(value, "detach") else as_sequence(value) for name, value in values.items()
+    }
     for name, column in columns.items():
-        if isinstance(column, str) or not np.ndim(column) or len(column) != count:
+        if not (isinstance(column, list | tuple) or np.ndim(column)) or len(column) != count:
             raise InputError(f"field {name!r}: expected a value for each of {count} environments")
     return ({name: column[env] for name, column in columns.items()} for env in range(count))

@@ -73,9 +73,11 @@ class Contents:
         observed = [name for name, spec in specs.items() if spec.axis == OBSERVATION]
         needed = {"terminated", *pool.columns, *(spec.name for spec in drawn), *observed}
         annotations = {name: rows.version for name, rows in version.annotations.items() if name in needed}
-        if fragments == self._fragments and annotations == self._annotations and not committed:
+        retyped = [specs[name] for name, spec in pool.specs.items() if not spec.same_type(specs.get(name, spec))]
+        has_same_columns = annotations == self._annotations and not retyped
+        if fragments == self._fragments and has_same_columns and not committed:
             return 0
-        unchanged = dict(self._fragments.items() & fragments.items()) if annotations == self._annotations else {}
+        unchanged = dict(self._fragments.items() & fragments.items()) if has_same_columns else {}
         index = version.episodes.index_of([number for number in fragments if number not in unchanged])
         self._make_room(int(index.ids.max(initial=0)))
         is_new = ~self._known[index.ids]
@@ -88,6 +90,8 @@ class Contents:
         expected = np.isin(pool.fragment, list(self._fragments.keys() - unchanged.keys()))
         expected |= (pool.part == IN_MEMORY) & np.isin(pool.ids, committed)
         deleted = np.flatnonzero(expected & ~np.isin(pool.ids, index.ids))
+        if retyped:
+            pool.retype(retyped)
         pool.add_columns(drawn)
         pool.add_rows(arrivals.tolist())
         rows = np.array([pool.row_of[id] for id in wanted.ids.tolist()], np.int64)

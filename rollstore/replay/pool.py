@@ -1,14 +1,16 @@
 """The episodes that have steps in the ring, a row each. Readers gather from it as from a selection."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from rollstore.read import faults
 from rollstore.read.pooled import PooledArrays, PooledColumn, grown, pooled_column
 from rollstore.read.selection import Selection
+from rollstore.schema.errors import InputError
 from rollstore.schema.field import OBSERVATION, Spec
 from rollstore.write.builder import EpisodeBuilder
+from rollstore.write.tracks import ArrayTrack, Track
 
 FREE, IN_MEMORY, DELETED = -2, -1, 0  # in place of a part, which are numbered from 1
 
@@ -29,12 +31,14 @@ class Pool:
         self._lacking_final: set[str] = set()
         self._free: list[int] = []
         self._leases: dict[int, object] = {}  # by part
-        self._last_part = 0
+        self._last_part = self._retypings = 0
+        self._in_memory: dict[int, EpisodeBuilder] = {}  # by row
+        self.misfits: dict[int, str] = {}  # Rows in memory that cannot be drawn until a column is wider, and which.
 
     @property
     def revision(self) -> int:
         """It grows whenever a batch's entries change, so that readers must be made again."""
-        return len(self.columns) + len(self._lacking) + len(self._lacking_final)
+        return len(self.columns) + len(self._lacking) + len(self._lacking_final) + self._retypings
 
     def column(self, name: str) -> PooledArrays | PooledColumn:
         return self.columns[name]
@@ -57,6 +61,15 @@ class Pool:
                 if self.row_of:
                     self._lacking.add(spec.name)
 
+    def retype(self, specs: Sequence[Spec]) -> None:
+        """Begin columns again in the types that the store has now. Every stored episode must be put again."""
+        for spec in specs:
+            self.specs[spec.name], self.columns[spec.name] = spec, pooled_column(spec)
+            self.columns[spec.name].grow(len(self.ids))
+            self._retypings += 1
+        for row, episode in self._in_memory.items():
+            self._put_tracks(row, episode)
+
     def add_rows(self, ids: list[int]) -> list[int]:
         if len(self._free) < len(ids):
             size = max(2 * len(self.ids), len(self.ids) + len(ids), 64)
@@ -75,11 +88,20 @@ class Pool:
     def put_memory(self, row: int, episode: EpisodeBuilder, terminated: bool) -> None:
         self.transitions[row], self.terminated[row] = episode.steps, terminated
         self.lengths[row], self.is_open[row] = episode.steps, episode.is_open
+        self._in_memory[row] = episode
+        self._put_tracks(row, episode)
+
+    def _put_tracks(self, row: int, episode: EpisodeBuilder) -> None:
+        self.misfits.pop(row, None)
         for name, column in self.columns.items():
-            if track := episode.tracks.get(name):
-                column.put_memory(row, track.buffer, episode.count(name))
-            else:
+            track, count = episode.tracks.get(name), episode.count(name)
+            if track is None:
                 self._lacking.add(name)
+            elif track.spec.dtype == column.spec.dtype or _take_dtype(track, column.spec, count):
+                column.put_memory(row, track.buffer, count)
+            else:
+                column.clear(np.array([row]))
+                self.misfits[row] = name
 
     def put_stored(self, rows: np.ndarray, selection: Selection, fragments: np.ndarray) -> None:
         part = self._last_part = self._last_part + 1
@@ -97,6 +119,8 @@ class Pool:
 
     def sweep(self) -> None:
         """Free the stored episodes that have left the ring, and the maps that only they needed."""
+        self._in_memory = {row: episode for row, episode in self._in_memory.items() if self.part[row] == IN_MEMORY}
+        self.misfits = {row: name for row, name in self.misfits.items() if row in self._in_memory}
         rows = np.flatnonzero((self.held == 0) & (self.part > IN_MEMORY))
         self.part[rows], self.fragment[rows], self.transitions[rows] = FREE, -1, 0
         self._free += rows.tolist()
@@ -108,3 +132,13 @@ class Pool:
             column.clear(rows)
             for part in unused:
                 column.drop(part)
+
+
+def _take_dtype(track: Track, spec: Spec, count: int) -> bool:
+    """Give a track a column's dtype, if that holds its entries."""
+    assert isinstance(track, ArrayTrack)
+    try:
+        track.retype(spec, count)
+    except InputError:
+        return False
+    return True

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from rollstore.schema.field import TEXT, TIMESTAMP, Spec
+from rollstore.schema.values import cast
 
 
 def build_column(spec: Spec, rows: Sequence[Any]) -> pa.Array:
@@ -72,3 +73,17 @@ def scalar_values(spec: Spec, array: pa.Array) -> np.ndarray:
     if array.null_count:
         array = array.fill_null(pa.array(np.zeros(1, _stored(array.type)), array.type)[0])
     return array.to_numpy(zero_copy_only=False).view(spec.numpy)
+
+
+def retyped(array: pa.Array, old: Spec, new: Spec) -> pa.Array:
+    """A column in another dtype, or integers as text. Raises `InputError` unless every value stays exact."""
+    if old.dtype == new.dtype:
+        return array
+    if new.codec == TEXT:
+        return array.cast(pa.large_string())
+    if old.is_scalar:
+        rows: Any = cast(scalar_values(old, array), False, new.numpy)
+    else:
+        entries = cast(list_values(old, array), False, new.numpy)
+        rows = np.split(entries, np.cumsum(np.maximum(list_counts(array), 0)))
+    return build_column(new, [rows[at] if has_value else None for at, has_value in enumerate(is_present(array))])

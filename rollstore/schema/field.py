@@ -1,5 +1,6 @@
 """`Field`, which users declare, and `Spec`, the full description of a stored column."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ RAW, TEXT = "raw", "text"
 IMAGE_CODECS = ("lossless", "jpeg", "video", "encoded")
 TIMESTAMP = "datetime64[us]"
 _KEY = b"rollstore"
+# A key of its own, since earlier releases refuse a description with anything that they do not know.
+_DECLARED_KEY = b"rollstore.declared"
 
 
 def numpy_dtype(dtype: Any) -> np.dtype:
@@ -39,11 +42,11 @@ def is_storable(dtype: np.dtype) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Field:
-    """How to store a field. Whatever is left out follows from its name and its first value.
+    """How to store a field. Whatever is left out follows from its name and its values.
 
     axis: "step", "observation", "episode" (one value an episode) or a name of your own.
     codec: "lossless", "jpeg", "video" or "encoded" for images; "raw" keeps uint8 grids as plain arrays.
-    dtype: the stored dtype. Values that it cannot hold exactly are refused.
+    dtype: the stored dtype, for good. Values that it cannot hold are refused, and only Python floats are rounded.
     quality: 1 to 100, for "jpeg" and "video".
     names: a name for each dimension of a vector.
     """
@@ -62,10 +65,12 @@ class Field:
         is_lossy = self.codec in ("jpeg", "video")
         if self.quality is not None and not (is_lossy and whole_number("quality", self.quality, 1) <= 100):
             raise InputError("quality goes from 1 to 100, and needs codec='jpeg' or codec='video'")
+        if self.names is not None and (isinstance(self.names, str) or not hasattr(self.names, "__len__")):
+            raise InputError(f"names must be a list with a name for each dimension, got {self.names!r}")
         if self.dtype is not None:
             try:
                 dtype = numpy_dtype(self.dtype)
-            except TypeError:
+            except (TypeError, ValueError, SyntaxError):
                 raise InputError(f"{self.dtype!r} is not a dtype") from None
             if not is_storable(dtype):
                 raise InputError(f"dtype {dtype} cannot be stored: use a bool, integer or float type")
@@ -77,6 +82,7 @@ class Spec:
     """A column. An attribute is a column on the episode axis.
 
     `shape` is that of one entry. It is empty for scalars, text, and pictures of varying size.
+    `is_declared` says that a user chose the dtype, so the column is never widened.
     """
 
     name: str
@@ -85,6 +91,7 @@ class Spec:
     dtype: str = ""
     shape: tuple[int, ...] = ()
     names: tuple[str, ...] | None = None
+    is_declared: bool = dataclasses.field(default=False, compare=False)
 
     @cached_property
     def numpy(self) -> np.dtype:
@@ -139,9 +146,10 @@ class Spec:
         return is_known and (kind == pa.large_binary() or kind == self.to_arrow().type)
 
     def to_arrow(self) -> pa.Field:
-        described = {key: value for key, value in asdict(self).items() if key != "name" and value}
+        described = {key: value for key, value in asdict(self).items() if key not in ("name", "is_declared") and value}
         kind = self.entry_type if self.is_scalar else pa.large_list(self.entry_type)
-        return pa.field(self.name, kind, metadata={_KEY: json.dumps(described)})
+        declared = {_DECLARED_KEY: "dtype"} if self.is_declared else {}
+        return pa.field(self.name, kind, metadata={_KEY: json.dumps(described)} | declared)
 
     @staticmethod
     def from_arrow(field: pa.Field) -> "Spec | None":
@@ -149,7 +157,7 @@ class Spec:
         if is_described(field):
             described = json.loads(field.metadata[_KEY])
             lists = {key: tuple(value) for key, value in described.items() if isinstance(value, list)}
-            return Spec(field.name, **described | lists)
+            return Spec(field.name, **described | lists, is_declared=_DECLARED_KEY in field.metadata)
         if pa.types.is_string(field.type) or pa.types.is_large_string(field.type):
             return Spec(field.name, EPISODE, TEXT)
         if pa.types.is_integer(field.type) or pa.types.is_floating(field.type) or pa.types.is_boolean(field.type):
@@ -165,7 +173,7 @@ def is_described(field: pa.Field) -> bool:
 ID = Spec("id", EPISODE, RAW, "int64")
 CHECKSUM = Spec("checksum", EPISODE, RAW, "uint32")
 
-# What every episode has. `group_id` is a number or text, whichever a store is given first.
+# What every episode has. `group_id` is a number until a store is given one that is text.
 BUILTIN = {
     spec.name: spec
     for spec in (

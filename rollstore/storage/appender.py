@@ -12,7 +12,7 @@ from lance.fragment import FragmentMetadata
 from rollstore.schema.arrow import build_column
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
-from rollstore.storage import leases, upkeep
+from rollstore.storage import leases, upkeep, widening
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import MEDIA_SCHEMA, Database
 from rollstore.storage.failures import reported
@@ -51,7 +51,9 @@ class Appender:
                 table = pa.table(list(zip(*chunks, strict=True)), schema=MEDIA_SCHEMA.remove(3))
                 staged[MEDIA] = database.media.stage(with_checksums(table))
             if rows:
-                staged[EPISODES] = database.episodes.stage(self._table(rows))
+                latest = database.episodes.latest()
+                table = self._table(widening.rows_as_stored(rows, latest.specs), latest.schema)
+                staged[EPISODES] = database.episodes.stage(table, latest)
             self.commit(staged)
         except StorageError:
             with suppress(StorageError, OSError):
@@ -62,15 +64,17 @@ class Appender:
     def commit(self, staged: Staged) -> None:
         with self._database.writing("commit to"):
             self.protect_from(self.next_floor)
+            if staged.get(EPISODES):
+                staged = staged | {EPISODES: widening.files_as_stored(self._database.episodes, staged[EPISODES])}
             for name in (MEDIA, EPISODES):
                 if staged.get(name):
                     self._database.table(name).commit(staged[name], since=self._since)
 
-    def _table(self, rows: Sequence[Mapping[str, tuple[Spec, Any]]]) -> pa.Table:
+    def _table(self, rows: Sequence[Mapping[str, tuple[Spec, Any]]], stored: pa.Schema) -> pa.Table:
         """Only the columns that these episodes have. Lance reads the others as NULL."""
         rows = sorted(rows, key=lambda row: row["id"][1])
         specs = {name: spec for row in rows for name, (spec, _) in row.items()}
-        schema = pa.schema([field for field in self._database.episodes.latest().schema if field.name in specs])
+        schema = pa.schema([field for field in stored if field.name in specs])
         columns = [
             build_column(specs[name], [row[name][1] if name in row else None for row in rows]) for name in schema.names
         ]

@@ -1,6 +1,7 @@
 """A store's tables as a whole: creating it, handing out ids, and pinning a version for readers."""
 
 import errno
+import hashlib
 import json
 import os
 import re
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 COUNTERS = f"{HOME}/counters.json"
 _WRITERS_EPOCH = 1_700_000_000  # A writer's number has 31 bits, which hold the seconds of 68 years from here.
+_LONGEST_FILE_NAME = 255
 
 # `group_id` gets its column, and with it its type, from the first episode that has one.
 EPISODES_SCHEMA = pa.schema([spec.to_arrow() for spec in (*BUILTIN.values(), CHECKSUM) if spec.name != "group_id"])
@@ -115,8 +117,14 @@ class Database:
         return self._tables.get(name) or self._tables.setdefault(name, Table(self.folder, name))
 
     def annotation(self, name: str) -> Table:
-        """LanceDB allows few characters in a table's name, so each other byte is written as `-` and hex."""
-        return self.table(ANNOTATION + re.sub(rb"\W", lambda byte: b"-%02x" % byte[0][0], name.encode()).decode())
+        """LanceDB allows few characters in a table's name, so each other byte is written as `-` and hex.
+
+        A name that is too long for a folder ends in a digest instead, unless a bucket already has it in full.
+        """
+        full = ANNOTATION + re.sub(rb"\W", lambda byte: b"-%02x" % byte[0][0], name.encode()).decode()
+        if len(f"{full}.lance") <= _LONGEST_FILE_NAME or f"{full}.lance" in self.folder.names():
+            return self.table(full)
+        return self.table(f"{full[:100]}--{hashlib.sha256(name.encode()).hexdigest()[:32]}")
 
     def tables(self) -> list[Table]:
         found = {name.removesuffix(".lance") for name in self.folder.names() if name.endswith(".lance")}

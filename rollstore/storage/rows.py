@@ -113,6 +113,10 @@ class Rows:
 
         return {field.name(): family(field) for field in self.dataset.lance_schema.fields()}
 
+    def ids_of(self, names: Sequence[str]) -> list[int]:
+        """The numbers by which data files name these columns and their items."""
+        return [each for name in names for each in self._field_ids[name]]
+
     def written(self, name: str, fragments: Collection[int] | None = None) -> bool:
         """Whether any data file has the column. If none has, it is NULL throughout."""
         ids = set(self._field_ids[name])  # From format 2.1 on, a file names only a list's items.

@@ -1,5 +1,6 @@
 """Changing one Lance table, durably."""
 
+import dataclasses
 import json
 import os
 import time
@@ -243,6 +244,8 @@ class Table:
 
     def _commit(self, dataset: lance.LanceDataset, operation: lance.LanceOperation.BaseOperation) -> int:
         options = {"read_version": dataset.version, "storage_options": self.folder.options}
+        if isinstance(operation, lance.LanceOperation.Overwrite):
+            options["max_retries"] = 0  # Otherwise Lance lets it erase a commit that has overtaken it.
         dataset = lance.LanceDataset.commit(dataset, operation, **options)
         self._published(dataset)
         return int(dataset.version)
@@ -258,11 +261,22 @@ class Table:
     def replace(self, data: pa.Table) -> None:
         """One new version that holds `data` alone, in its schema."""
         with reported(f"write to {self.uri}"), self.folder.lock():
-            dataset = self._head().dataset
+            self.overwrite(data.schema, self.stage_anew(data))
+
+    def stage_anew(self, data: pa.Table | pa.RecordBatchReader) -> list[FragmentMetadata]:
+        """As `stage`, for `overwrite` with the schema of `data`."""
+        with reported(f"write to {self.uri}"):
             fragments = write_fragments(data, self.uri, mode="overwrite", **self._write_options())
             self._sync_files(fragments)
+            return list(fragments)
+
+    def overwrite(self, schema: pa.Schema, fragments: Sequence[FragmentMetadata]) -> None:
+        """One new version that holds these fragments alone, which are numbered afresh."""
+        with reported(f"write to {self.uri}"), self.folder.lock():
+            dataset = self._head().dataset
+            numbered = [dataclasses.replace(fragment, id=number) for number, fragment in enumerate(fragments)]
             self.folder.confirm_lock()
-            self._commit(dataset, lance.LanceOperation.Overwrite(data.schema, fragments))
+            self._commit(dataset, lance.LanceOperation.Overwrite(schema, numbered))
 
     def add_columns(self, specs: Sequence[Spec]) -> None:
         with reported(f"add columns to {self.uri}"), self.folder.lock():

@@ -1,5 +1,6 @@
 """A store at one moment. This is the only place where annotations are laid over what was recorded."""
 
+import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,11 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rollstore.schema.arrow import list_counts, list_values, one_array
+from rollstore.schema.arrow import list_counts, list_values, one_array, retyped
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import BUILTIN, Spec
 from rollstore.schema.layout import Layout
 from rollstore.storage.checks import EpisodeChecks
+from rollstore.storage.decoded import cached_column
 from rollstore.storage.origin import Origin
 from rollstore.storage.rows import Index, Rows, by_fragment
 
@@ -91,7 +93,8 @@ class Version:
                 rows, addresses = overlay
                 values = one_array(rows.take(addresses, [name])[name])
                 if name in columns:
-                    both = pa.concat_arrays([values, columns[name].cast(values.type)])
+                    beneath = retyped(columns[name], self.episodes.specs[name], self.specs[name])
+                    both = pa.concat_arrays([values, beneath.cast(values.type)])
                     values = both.take(np.arange(len(values)) + len(values) * (addresses < 0))
                 columns[name] = values
             elif name not in columns:
@@ -101,11 +104,20 @@ class Version:
     def layout(self, index: Index, name: str) -> Layout:
         """Where the values of a list or text column lie in files."""
         is_recorded = name in self.episodes.specs
-        layout = self.episodes.layout(name, index.addresses) if is_recorded else Layout.absent(len(index.ids))
+        layout = self._recorded_layout(index, name) if is_recorded else Layout.absent(len(index.ids))
         if overlay := self._overlay(index, name):
             rows, addresses = overlay
             return layout.overlay(rows.layout(name, addresses))
         return layout
+
+    def _recorded_layout(self, index: Index, name: str) -> Layout:
+        """Between the two commits that widen a column and its annotation, the recorded values are converted."""
+        rows, old, new = self.episodes, self.episodes.specs[name], self.specs[name]
+        if old.dtype == new.dtype or not len(index.ids):
+            return rows.layout(name, index.addresses)
+        key = repr((rows.uri, new, sorted(rows.keys.values()), hashlib.sha256(index.addresses.tobytes()).hexdigest()))
+        arrays = (retyped(one_array(part[name]), old, new) for part in rows.batches(index.addresses, [name]))
+        return cached_column(key, new.to_arrow(), arrays)
 
     def lengths(self, index: Index) -> np.ndarray:
         return self.read(index, ["length"])["length"].to_numpy()

@@ -11,8 +11,8 @@ from rollstore.schema import names
 from rollstore.schema.arrow import one_array
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP, TEXT, Field, Spec
-from rollstore.schema.values import widened
-from rollstore.storage import annotations
+from rollstore.schema.values import cast, widened
+from rollstore.storage import annotations, widening
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.storage.rows import Index
@@ -32,34 +32,49 @@ def checked_name(name: str) -> str:
 
 def annotate(database: Database, name: str, values: Mapping[int, Any] | pa.Table, axis: str | None) -> int:
     name, axis = checked_name(name), Field(axis=axis).axis
-    with reported(f"annotate {database.folder.uri}"), database.folder.lock():
-        version, catalog = annotations.latest(database), Catalog(database)
-        old = version.annotations.get(name)
-        is_unused = old is not None and not len(old.index.ids) and name not in version.episodes.specs
-        if is_unused:  # every value was removed, which frees the name for another type
-            del catalog.known[name]
-        if isinstance(values, pa.Table):
-            values = _from_rows(values, version, name)
-        if not isinstance(values, Mapping):
-            raise InputError(f"expected a dict from episode id to value, or a SELECT, got {type(values).__name__}")
-        index, given = _checked_ids(list(values), version), list(values.values())
-        present = np.flatnonzero([value is not None for value in given])
-        if not len(present):
-            if old and given:
-                annotations.put(database, old.specs[name], index.ids, given)
-            return len(given)
-        try:
-            spec, rows = _converted(catalog, version, name, axis, index.take(present), [given[at] for at in present])
-        except InputError as error:
-            raise InputError(f"annotation {name!r}: {error}") from None
-        for at, row in zip(present.tolist(), rows, strict=True):
-            given[at] = row
-        annotations.put(database, spec, index.ids, given, replace=is_unused)
-    annotations.tidy(database, name)
+    while True:
+        with reported(f"annotate {database.folder.uri}"), database.folder.lock():
+            outcome = _put(database, name, values, axis)
+        if isinstance(outcome, int):
+            annotations.tidy(database, name)
+            return outcome
+        widening.widen(database, *outcome)
+
+
+def _put(
+    database: Database, name: str, values: Mapping[int, Any] | pa.Table, axis: str | None
+) -> int | tuple[Spec, Spec]:
+    """Store the values and count them. If their column is too narrow, return it and the one that they need."""
+    version, catalog = annotations.latest(database), Catalog(database)
+    old = version.annotations.get(name)
+    is_unused = old is not None and not len(old.index.ids) and name not in version.episodes.specs
+    if is_unused:  # every value was removed, which frees the name for another type
+        del catalog.known[name]
+    if isinstance(values, pa.Table):
+        values = _from_rows(values, version, name)
+    if not isinstance(values, Mapping):
+        raise InputError(f"expected a dict from episode id to value, or a SELECT, got {type(values).__name__}")
+    index, given = _checked_ids(list(values), version), list(values.values())
+    present = np.flatnonzero([value is not None for value in given])
+    if not len(present):
+        if old and given:
+            annotations.put(database, old.specs[name], index.ids, given)
+        return len(given)
+    try:
+        spec, rows = _converted(catalog, version, name, axis, index.take(present), [given[at] for at in present])
+    except InputError as error:
+        raise InputError(f"annotation {name!r}: {error}") from None
+    if (known := catalog.known.get(name, spec)).dtype != spec.dtype:
+        return known, spec
+    for at, row in zip(present.tolist(), rows, strict=True):
+        given[at] = row
+    annotations.put(database, spec, index.ids, given, replace=is_unused)
     return len(given)
 
 
 def _checked_ids(keys: Any, version: Version) -> Index:
+    if isinstance(keys, list) and any(isinstance(key, tuple) for key in keys):
+        raise InputError("episode ids must be integers, got a tuple; give a list of values for an episode's steps")
     ids = np.asarray(keys if len(keys) else np.zeros(0, int))
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         raise InputError(f"episode ids must be integers, got {ids.dtype.name} such as {keys[0]!r}")
@@ -95,12 +110,15 @@ def _converted(
                 counts[at] = length
     given = [[value] * max(count, 0) if _is_one(value) else value for value, count in zip(given, counts, strict=True)]
     if spec is None:  # from all values, so that [1, 0] and [0.5] make a float annotation
-        sample = [entry for value in given for entry in value] if type(given[0]) is list else given[0]
+        first = next((value for value in given if len(value)), given[0])
+        are_lists = all(type(value) is list for value in given)
+        sample = [entry for value in given for entry in value] if are_lists else first
         spec = _typed(catalog, name, sample, axis, None)[0]
     rows = []
     for episode, value, count in zip(index.ids.tolist(), given, counts, strict=True):
         try:
-            rows.append(_typed(catalog, name, value, axis, spec)[1])
+            spec, entries = _typed(catalog, name, value, axis, spec)
+            rows.append(entries)
             if count >= 0 and len(value) != count:
                 raise InputError(
                     f"expected {count} entries on the {axis} axis, got {len(value)} "
@@ -108,7 +126,7 @@ def _converted(
                 )
         except InputError as error:
             raise InputError(f"{error} in episode {episode}") from None
-    return spec, rows
+    return spec, rows if spec.codec == TEXT else [cast(entries, False, spec.numpy) for entries in rows]
 
 
 def _typed(catalog: Catalog, name: str, entries: Any, axis: str, spec: Spec | None) -> tuple[Spec, Any]:
@@ -175,8 +193,8 @@ def _with_steps(old: Any, length: int, steps: np.ndarray, given: np.ndarray) -> 
         return list(given) if given.dtype == object else given
     if given.dtype.kind in "iuf" and (old is None or (isinstance(old, np.ndarray) and old.ndim == 1)):
         entries = np.full(length, np.nan, given.dtype if given.dtype.kind == "f" else np.float64)
-        entries = entries if old is None else old.astype(np.result_type(widened(old), given))
-        entries[steps] = given
+        entries = entries if old is None else cast(old, False, np.result_type(widened(old), given)).copy()
+        entries[steps] = cast(given, False, entries.dtype)
         return entries
     if old is None and not isinstance(given[0], str):
         raise InputError('some steps have no value, which only numbers and text can express (as NaN and "")')

@@ -31,6 +31,7 @@ class EpisodeBuilder:
         self.is_open = True
         self.steps = self.length = 0  # the steps given one by one, and the length that the episode ended with
         self.whole: dict[str, Values] = {}
+        self.empty: dict[str, str] = {}  # the axis of each field that was given as an empty list
         self.tracks: dict[str, Track] = {}
         self._ahead: frozenset[str] = frozenset()  # the tracks that already hold the next step's observation
         self._job = sys.maxsize  # the number of the pipeline's job that commits the episode
@@ -44,7 +45,7 @@ class EpisodeBuilder:
         return self.steps + (name in self._ahead)
 
     def set(self, fields: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
-        """Add whole fields and attributes. None stands for absent."""
+        """Add whole fields and attributes. None stands for absent, and so does an empty list as an attribute."""
         attributes = dict(attributes)
         if (metadata := attributes.get("metadata")) is not None:
             try:
@@ -56,18 +57,23 @@ class EpisodeBuilder:
             _check_field_name(name)
             if name in attributes:
                 raise InputError(f"the name {name!r} clashes: it is given as a field and as an attribute")
-        converted = {}
+        converted, empty = {}, {}
         for name, value in (fields | attributes).items():
             if name in names.RESERVED:
                 names.check_new(name, ())
             if name in self.tracks:
                 raise InputError(f"the name {name!r} clashes: it is a field of this episode's steps")
+            if type(value) is list and not value:
+                axis = self._catalog.axis(name, EPISODE if name in attributes else default_axis(name))
+                if axis == EPISODE:
+                    continue
+                empty[name] = axis
             if value is not None and (values := self._whole(name, value, name in attributes)):
                 converted[name] = values
         if "policy_version" in converted and "policy_version" in self.whole:
             versions = (converted["policy_version"], self.whole["policy_version"])
             converted["policy_version"] = min(versions, key=lambda values: values.entries[0])
-        self.whole = self.whole | converted
+        self.whole, self.empty = self.whole | converted, self.empty | empty
 
     def _whole(self, name: str, value: Any, is_attribute: bool) -> Values | None:
         axis = self._catalog.axis(name, EPISODE if is_attribute else default_axis(name))
@@ -76,13 +82,9 @@ class EpisodeBuilder:
                 return Values(BUILTIN[name], [_timestamp(value)])
             is_one = axis == EPISODE and type(value) is not Clips
             values = self._catalog.convert(name, [value] if is_one else value, axis)
-            if values and name == "group_id" and not (values.spec.is_scalar and values.spec.dtype[:3] in ("int", "")):
-                raise InputError(f"expected an integer or text, got {value!r}")
         except InputError as error:
             place = "" if self.id is None else f" in episode {self.id}"
             raise InputError(f"{Spec(name, axis).label}: {error}{place}") from None
-        if values and name == "group_id" and values.spec.dtype:
-            return Values(BUILTIN[name], values.entries.astype(np.int64))
         if values and isinstance(values.entries, np.ndarray) and (is_attribute or not values.spec.is_image):
             return Values(values.spec, values.entries.copy())  # a field's frames are copied as they are shipped
         return values
@@ -185,14 +187,25 @@ class EpisodeBuilder:
 
     def columns(self) -> tuple[int, dict[str, Values]]:
         """The episode's length and all of its values."""
-        columns = dict(self.whole)
+        columns = {name: values for name, values in self.whole.items() if name not in self.empty}
         for name, track in self.tracks.items():
             entries = track.entries(self.count(name))
             if isinstance(entries, np.ndarray) and not track.spec.is_image:
                 entries = entries.copy()  # so that the track's larger buffer is not kept until the commit
             columns[name] = Values(track.spec, entries)
         self.length = _length(columns, self.steps if self.tracks else None)
+        if self.empty:
+            self._add_empty(columns)
         return self.length, columns
+
+    def _add_empty(self, columns: dict[str, Values]) -> None:
+        """An empty list means the same whether or not its column exists yet: absent, if its axis has entries."""
+        filled = {spec.axis for spec, entries in columns.values() if len(entries)}
+        if self.length == 1 and STEP in self.empty.values() and STEP not in filled and not self.tracks:
+            self.length = 0  # The one observation is the final one.
+        if self.length:
+            filled |= {STEP, OBSERVATION}
+        columns |= {name: self.whole[name] for name in self.whole if self.empty.get(name) not in (None, *filled)}
 
 
 def _check_field_name(name: str) -> None:

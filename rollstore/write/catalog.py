@@ -2,7 +2,10 @@
 
 import dataclasses
 import difflib
-from collections.abc import Mapping, Sequence
+import itertools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +15,16 @@ from rollstore import codecs
 from rollstore.codecs import encoded, pixels
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import BUILTIN, OBSERVATION, RAW, STEP, TEXT, Field, Spec, numpy_dtype
-from rollstore.schema.values import as_array, as_text, cast
+from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, RAW, STEP, TEXT, Field, Spec, numpy_dtype
+from rollstore.schema.values import as_array, as_sequence, as_text, cast
 from rollstore.storage.database import Database
+from rollstore.write.fitting import Fitting
+from rollstore.write.pictures import Pictures
 from rollstore.write.pipeline import Clips
 
 _UNDECLARED = Field()
+_GROUP = "group_id"
+_TEXT_GROUP = Spec(_GROUP, EPISODE, TEXT)
 
 
 class Values(NamedTuple):
@@ -39,11 +46,18 @@ def declarations(fields: Mapping[str, Field] | None) -> dict[str, Field]:
 
 class Catalog:
     def __init__(
-        self, database: Database, fields: Mapping[str, Field] | None = None, image_codec: str | None = None
+        self,
+        database: Database,
+        fields: Mapping[str, Field] | None = None,
+        image_codec: str | None = None,
+        flush: Callable[[], None] = lambda: None,
     ) -> None:
+        """flush: commits the episodes that have been accepted, before a column is widened."""
         self._database = database
         self.declared: dict[str, Field] = {}
         self.image_codec = image_codec  # for new image fields that are not declared
+        self.fitting, self.pictures = Fitting(database, flush), Pictures()
+        self._has_warned_of_groups = False
         self._suggested: dict[str, tuple[str, Sequence[str] | None]] = {}
         self._expected: dict[str, Spec] = {}
         self.refresh()
@@ -52,7 +66,9 @@ class Catalog:
 
     def refresh(self) -> None:
         self.known = self._database.specs()
-        self._recorded = set(self._database.episodes.latest().specs)
+        self._recorded = recorded = self._database.episodes.latest().specs
+        # A widening was cut off between an annotation's commit and that of the episodes.
+        self._half_widened = {name for name, spec in recorded.items() if self.known.get(name, spec).dtype != spec.dtype}
 
     def declare(self, name: str, field: Field) -> None:
         if not isinstance(field, Field):
@@ -94,26 +110,60 @@ class Catalog:
             return self.known[name].axis
         return self.field(name).axis or self._suggested.get(name, (default,))[0]
 
+    def is_strict(self, spec: Spec) -> bool:
+        """Whether a column's dtype is settled for good."""
+        return spec.is_declared or spec.is_image or spec.name in BUILTIN or self.field(spec.name).dtype is not None
+
     def convert(self, name: str, entries: Any, axis: str, spec: Spec | None = None) -> Values | None:
-        """Check a sequence of entries. Arrays may still be the caller's. None: empty, and of no known type."""
-        if isinstance(entries, str | bytes | Image.Image) or not _has_length(entries):
-            raise InputError(
-                f"expected a sequence along the {axis} axis, got one {type(entries).__name__}; "
-                "give one value for the whole episode as a keyword argument"
-            )
+        """Check a sequence of entries. Arrays may still be the caller's. None: empty, and of no known type.
+
+        If they need a wider column, they come with its spec, and `register` widens it.
+        """
+        _check_sequence(entries, axis)
         spec = spec or self.known.get(name)
         if spec is None:
             self.refresh()  # another writer may have added it
             spec = self.known.get(name) or self.infer(name, entries, axis)
-        return None if spec is None else Values(spec, _conform(spec, entries))
+        if spec and spec.names and sorted(_column_names(entries) or ()) == sorted(spec.names):
+            entries = entries[list(spec.names)]
+        return None if spec is None else self._conform(spec, as_sequence(entries))
+
+    def _conform(self, spec: Spec, entries: Any, may_round: bool = True) -> Values:
+        if spec.name == _GROUP:
+            return self._groups(spec, entries)
+        if isinstance(entries, Clips) or spec.codec in (TEXT, "encoded"):
+            return Values(spec, _checked(spec, entries))
+        array, is_plain = as_array(entries)
+        if not len(array):
+            return Values(spec, np.empty((0, *spec.shape), spec.numpy))
+        if array.shape[1:] != spec.shape:
+            raise InputError(f"expected shape {spec.shape}, got {array.shape[1:]}")
+        if array.dtype == spec.numpy or self.is_strict(spec):
+            return Values(spec, cast(array, is_plain, spec.numpy))
+        return Values(*self.fitting.fit(spec, array, is_plain, spec.name in self.known, may_round))
+
+    def _groups(self, spec: Spec, entries: Any) -> Values:
+        """Integers, until a group is named by text. From then on all are text."""
+        groups = [as_text(entry) if isinstance(entry, str) else _group_number(entry) for entry in entries]
+        are_text = {spec.codec == TEXT, *(isinstance(group, str) for group in groups)}
+        if are_text == {False}:
+            return Values(spec, np.array(groups, np.int64))
+        if len(are_text) > 1 and not self._has_warned_of_groups:
+            self._has_warned_of_groups = True
+            warnings.warn("group_id is given both as integers and as text, so all are text: 7 is '7'", stacklevel=2)
+        return Values(_TEXT_GROUP, list(map(str, groups)))
 
     def infer(self, name: str, entries: Any, axis: str) -> Spec | None:
+        _check_sequence(entries, axis)
+        if name == _GROUP and axis == EPISODE:
+            return _TEXT_GROUP if any(isinstance(entry, str) for entry in entries) else BUILTIN[name]
         names.check_new(name, [*self.known, *BUILTIN])
         field = self.field(name)
         if name in self._expected and field is _UNDECLARED:
             return self._expected[name]
         given = self._suggested.get(name, (axis, None))[1] if field.names is None else field.names
-        labels = None if given is None else tuple(map(as_text, given))
+        labels = _column_names(entries) if given is None else tuple(map(as_text, given))
+        entries = as_sequence(entries)
         if isinstance(entries, Clips):
             return Spec(name, axis, entries.codec, "uint8", entries.shape)
         first = entries[0] if len(entries) else None
@@ -131,9 +181,12 @@ class Catalog:
             dtype = numpy_dtype(field.dtype)
         elif plain and name == "reward":  # the first rewards are often the integer 0
             dtype = np.dtype(np.float64)
+        elif (preferred := self.fitting.preferred.get(name)) is not None:
+            is_frame = pixels.is_frame(dtype, shape) or pixels.is_frame(preferred, shape)
+            dtype = dtype if is_frame else preferred  # Only the values say whether a field is an image.
         codec = field.codec or RAW
         if field.codec is None and pixels.is_frame(dtype, shape):
-            codec = self.image_codec if self.image_codec and pixels.is_picture(shape) else "lossless"
+            codec = self.pictures.codec(name, shape, self.image_codec)
         if 0 in shape:
             raise InputError(f"entries of shape {shape} hold nothing")
         if codec != RAW and (dtype != np.uint8 or len(shape) < 2):
@@ -144,49 +197,99 @@ class Catalog:
             codecs.codec(codec)  # a missing extra is reported now
         if labels is not None and len(labels) != (shape[-1] if shape else 1):
             raise InputError(f"{len(labels)} names were declared for entries of shape {shape}")
-        return Spec(name, axis, codec, dtype.name, shape, labels)
+        return Spec(name, axis, codec, dtype.name, shape, labels, is_declared=field.dtype is not None)
 
-    def register(self, columns: dict[str, Values]) -> None:
-        """Give new names their columns. Values are cast if another episode has fixed their type meanwhile."""
-        for name, (spec, entries) in columns.items():
-            known = self.known.get(name, spec)
-            if known is not spec and not known.same_type(spec):
-                if not known.same_type(dataclasses.replace(spec, dtype=known.dtype)):
-                    raise InputError(f"{spec.label} is stored as {known.describe()}, not {spec.describe()}")
-                try:
-                    columns[name] = Values(known, cast(entries, False, known.numpy))
-                except InputError as error:
-                    raise InputError(f"{spec.label}: {error}") from None
-        if not self._recorded.issuperset(columns):
-            self._database.register([spec for name, (spec, _) in columns.items() if name not in self._recorded])
-            self.refresh()
+    def register(self, *episodes: dict[str, Values]) -> None:
+        """Give new names their columns, and widen those that are too narrow. Values are cast to their columns."""
+        while True:
+            known = self.known
+            try:
+                if self._store(self._agree(episodes)):
+                    return
+            except InputError:
+                self.refresh()
+                if self.known == known:  # Otherwise another writer came first, and its types may do.
+                    raise
+
+    def _agree(self, episodes: Sequence[dict[str, Values]]) -> dict[str, Spec]:
+        """A type for each column that holds the values of all these episodes, and those that are stored."""
+        specs: dict[str, Spec] = {}
+        differing = set()
+        for columns in episodes:
+            for name, values in columns.items():
+                spec = specs[name] = specs.get(name) or self.known.get(name, values.spec)
+                if spec is not values.spec and not spec.same_type(values.spec):
+                    columns[name] = self._recast(spec, values)
+                    specs[name] = columns[name].spec
+                    differing.add(name)
+        for name, columns in itertools.product(differing, episodes):
+            if name in columns and not specs[name].same_type(columns[name].spec):
+                columns[name] = self._recast(specs[name], columns[name])
+                if not specs[name].same_type(columns[name].spec):
+                    raise InputError(f"{specs[name].label}: no dtype holds the values of all of these episodes")
+        return specs
+
+    def _recast(self, spec: Spec, values: Values) -> Values:
+        if spec.name != _GROUP and not spec.same_type(dataclasses.replace(values.spec, dtype=spec.dtype)):
+            raise InputError(f"{spec.label} is stored as {spec.describe()}, not {values.spec.describe()}")
+        try:
+            return self._conform(spec, values.entries, may_round=values.spec not in self.fitting.proposed)
+        except InputError as error:
+            raise InputError(f"{spec.label}: {error}") from None
+
+    def _store(self, specs: dict[str, Spec]) -> bool:
+        """False if another writer has widened one of the columns first."""
+        known = self.known
+        new = [known.get(name, spec) for name, spec in specs.items() if name not in self._recorded]
+        wider = [
+            spec
+            for name, spec in specs.items()
+            if known.get(name, spec).dtype != spec.dtype or name in self._half_widened
+        ]
+        if not new and not wider:
+            return True
+        if new:
+            self._database.register(new)
+        is_done = all(self.fitting.widen(known[spec.name], spec) for spec in wider)
+        self.refresh()
+        return is_done
 
 
-def _has_length(value: Any) -> bool:
-    return isinstance(value, Sequence | Clips) or len(getattr(value, "shape", ())) > 0
+def _check_sequence(value: Any, axis: str) -> None:
+    try:
+        is_sequence = (isinstance(value, Sequence | Clips) or len(value.shape) > 0) and len(value) >= 0
+    except (AttributeError, TypeError):
+        is_sequence = False
+    if not is_sequence or isinstance(value, str | bytes | Image.Image):
+        raise InputError(
+            f"expected a sequence along the {axis} axis, got one {type(value).__name__}; "
+            "give one value for the whole episode as a keyword argument"
+        )
 
 
-def _conform(spec: Spec, entries: Any) -> Any:
+def _column_names(entries: Any) -> tuple[str, ...] | None:
+    """Those of a DataFrame, if each is text and its own."""
+    found = tuple(entries.columns) if hasattr(entries, "iloc") and entries.ndim == 2 else ()
+    return found if found and len({name for name in found if isinstance(name, str)}) == len(found) else None
+
+
+def _group_number(value: Any) -> int:
+    with suppress(InputError):
+        if not (array := as_array(value)[0]).ndim:
+            return int(cast(array, False, np.dtype(np.int64)))
+    raise InputError(f"expected int64 or str (an integer or text), got {value!r}")
+
+
+def _checked(spec: Spec, entries: Any) -> Any:
+    """Text, picture files or clips."""
     if isinstance(entries, Clips):
         if (entries.codec, entries.shape) != (spec.codec, spec.shape):
             raise InputError(f"expected {spec.describe()}, got {entries.shape} as {entries.codec}")
         return entries
     if spec.codec == TEXT:
         return [as_text(entry) for entry in entries]
-    if spec.codec == "encoded":
-        files = [encoded.to_bytes(entry) for entry in entries]
-        for shape in map(encoded.check, files):
-            if spec.shape and shape[:2] != spec.shape[:2]:
-                raise InputError(f"expected shape {spec.shape}, got {shape}")
-        return files
-    array, plain = as_array(entries)
-    if not len(array):
-        return np.empty((0, *spec.shape), spec.numpy)
-    if array.shape[1:] != spec.shape:
-        raise InputError(f"expected shape {spec.shape}, got {array.shape[1:]}")
-    try:
-        return cast(array, plain, spec.numpy)
-    except InputError as error:
-        if plain and array.dtype.kind == "f" and spec.numpy.kind in "iu":
-            raise InputError(f"{error} (a column's first value fixes its type: begin with 1.0, not 1)") from None
-        raise
+    files = [encoded.to_bytes(entry) for entry in entries]
+    for shape in map(encoded.check, files):
+        if spec.shape and shape[:2] != spec.shape[:2]:
+            raise InputError(f"expected shape {spec.shape}, got {shape}")
+    return files

@@ -6,6 +6,7 @@ import time
 import warnings
 import weakref
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from rollstore import codecs
 from rollstore.schema.errors import InputError, RollstoreError, StorageError
 from rollstore.schema.field import Spec
 from rollstore.storage.appender import Appender, ChunkRow
+from rollstore.storage.widening import Misfit
 
 ENCODE_BACKLOG = 48 << 20
 COMMIT_BYTES = 32 << 20
@@ -77,6 +79,9 @@ class Pipeline:
         self.given = self._encoded = self._wanted = self.committed = 0
         self._attempts_begun = self._last_failed = 0
         self._failure: RollstoreError | None = None
+        self._death: StorageError | None = None  # why a thread that episodes pass through has ended
+        self._can_commit = True
+        self._reported_failure: RollstoreError | None = None
         self._reports: deque[RollstoreError | str] = deque()
         self._advised: set[str] = set()
         self._digests: OrderedDict[bytes, tuple[int, float]] = OrderedDict()
@@ -85,11 +90,30 @@ class Pipeline:
         self._stopping = False
         self.commits = 0
         self._threads = [
-            threading.Thread(target=work, name=f"rollstore{work.__name__}", daemon=True)
+            threading.Thread(target=self._run, args=(work,), name=f"rollstore{work.__name__}", daemon=True)
             for work in (self._encode_jobs, self._commit_groups, self._tidy_tables)
         ]
         for thread in self._threads:
             thread.start()
+
+    def _run(self, work: Callable[[], None]) -> None:
+        """Whoever waits for a thread must learn of its end."""
+        try:
+            work()
+        except BaseException as error:
+            death = StorageError(f"a background thread of the writer has died of {error!r}; open a new writer")
+            death.__cause__ = error
+            with self._state:
+                if work == self._tidy_tables:  # Episodes are still committed.
+                    self._reports.append(death)
+                else:
+                    self._death = self._death or death
+                    self._can_commit &= work != self._commit_groups
+                self._state.notify_all()
+
+    def _report(self, report: RollstoreError | str) -> None:
+        with self._state:
+            self._reports.append(report)
 
     def frames(self, spec: Spec, frames: np.ndarray, quality: int | None) -> Clip:
         """Take over `frames` and encode them as one chunk."""
@@ -109,7 +133,9 @@ class Pipeline:
 
     def _give(self, job: _Frames | list[Row], size: int) -> None:
         with self._state:
-            self._state.wait_for(lambda: self._queued_bytes < ENCODE_BACKLOG or self._stopping)
+            self._state.wait_for(lambda: self._queued_bytes < ENCODE_BACKLOG or self._stopping or self._death)
+            if self._death:
+                raise self._death
             if self._stopping:
                 raise InputError("the writer is closed")
             self._jobs.append((job, size))
@@ -120,28 +146,44 @@ class Pipeline:
     def check(self) -> None:
         """Pass on what happened in the background. While commits fail, a full backlog refuses more."""
         while self._reports:
-            report = self._reports.popleft()
+            with self._state:
+                if not self._reports:
+                    break
+                report = self._reports.popleft()
             if not isinstance(report, str):
                 raise report
             warnings.warn(report, stacklevel=3)
+        if self._death:
+            raise self._death
         if (failure := self._failure) and self._pending_bytes > 2 * COMMIT_BYTES:
             raise failure
 
     @property
     def is_failing(self) -> bool:
-        return self._failure is not None
+        """Whether the last commit failed, and another try may work."""
+        return self._failure is not None and self._can_commit
+
+    @property
+    def is_dead(self) -> bool:
+        return self._death is not None
 
     def flush(self, upto: int | None = None) -> None:
         """Return once the first `upto` jobs, or all so far, are committed."""
         with self._state:
             wanted = self.given if upto is None else upto
             self._wanted = max(self._wanted, wanted)
-            self._state.wait_for(lambda: self._encoded >= wanted or self._stopping)
+            self._state.wait_for(lambda: self._encoded >= wanted or self._stopping or self._death)
+            wanted = min(wanted, self._encoded)  # What was encoded before a thread died is still committed.
             if self.committed < wanted:
                 begun, self._due = self._attempts_begun, 0
                 self._state.notify_all()
-                self._state.wait_for(lambda: self.committed >= wanted or self._last_failed > begun or self._stopping)
-            if self.committed < wanted and not self._stopping:  # it stops only once every episode is committed
+                self._state.wait_for(
+                    lambda: (
+                        self.committed >= wanted or self._last_failed > begun or self._stopping or not self._can_commit
+                    )
+                )
+            # It stops only once every episode is committed.
+            if self.committed < wanted and not self._stopping and self._can_commit:
                 assert self._failure
                 raise self._failure
         self.check()
@@ -175,9 +217,9 @@ class Pipeline:
                 else:
                     self._accept(job, size)
             except RollstoreError as error:
-                self._reports.append(error)
+                self._report(error)
             except Exception as error:
-                self._reports.append(StorageError(f"cannot encode frames: {error}"))
+                self._report(StorageError(f"cannot encode frames: {error}"))
             del job
             with self._state:
                 self._queued_bytes -= size
@@ -206,7 +248,7 @@ class Pipeline:
         is_large = size > max(raw.nbytes / 3, 20_000 * len(raw))
         if spec.codec == "lossless" and is_large and spec.name not in self._advised:
             self._advised.add(spec.name)
-            self._reports.append(
+            self._report(
                 f"{spec.label} takes {size // len(raw):,} bytes a frame without loss. For camera frames, "
                 "Field(codec='jpeg') is about ten times smaller, and Field(codec='video') smaller still"
             )
@@ -245,7 +287,7 @@ class Pipeline:
                     self._appender.tidy()
             except StorageError as error:
                 if not resting_until:
-                    self._reports.append(f"{error}; nothing is lost, but small files pile up until that works")
+                    self._report(f"{error}; nothing is lost, but small files pile up until that works")
                 resting_until = time.monotonic() + 60
 
     def _commit_pending(self) -> None:
@@ -255,12 +297,19 @@ class Pipeline:
             self._attempts_begun += 1
         try:
             self._appender.append(chunks, [_resolved(row) for row in rows], retry=self._failure is not None)
+        except Misfit as error:  # It would never fit, and must not hold up the other episodes.
+            with self._state:
+                self._rows = [row for row in self._rows if row["id"][1] != error.episode]
+                self._reports.append(StorageError(str(error)))
+                self._due = 0
+            return
         except Exception as error:
             failure = StorageError(f"{error}. {len(rows)} episodes are kept in memory; flush() tries again")
             failure.__cause__ = error
             with self._state:
                 if not self._failure and self._wanted <= self.committed:  # else `flush` reports it
                     self._reports.append(failure)
+                    self._reported_failure = failure
                 self._failure, self._last_failed = failure, self._attempts_begun
                 self._due = min(self._due, time.monotonic() + max(self._flush_seconds, 1))
                 self._state.notify_all()
@@ -268,7 +317,8 @@ class Pipeline:
         with self._state:
             del self._chunks[: len(chunks)], self._rows[: len(rows)], rows
             if self._failure:  # made good, so no longer worth reporting
-                self._reports = deque(r for r in self._reports if getattr(r, "__cause__", None) is None)
+                self._reports = deque(each for each in self._reports if each is not self._reported_failure)
+            self._reported_failure = None
             self._pending_bytes -= size
             self.committed, self._failure = upto, None
             self.commits += 1

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -53,10 +53,12 @@ class Sink:
         """ids: to be used first. Whoever has reserved them gives back the rest.
         image_codec: for new image fields that are not declared.
         """
-        if not flush_seconds >= 0:
+        if not isinstance(flush_seconds, int | float | np.number) or not flush_seconds >= 0:
             raise InputError(f"flush_seconds must be 0 or more, got {flush_seconds!r}")
+        if not isinstance(facts, Mapping | None):
+            raise InputError(f"facts must be a dict, got {type(facts).__name__}")
         self._database = database = database.writable().bound()
-        self.catalog = Catalog(database, fields, image_codec)
+        self.catalog = Catalog(database, fields, image_codec, self._commit_waiting)
         self.facts = dict(facts or {})
         to_json(self.facts)
         self.pipeline = Pipeline(appender or Appender(database), flush_seconds)
@@ -70,6 +72,12 @@ class Sink:
         self._jobs: dict[str, int] = {}  # for each key that was given here, the pipeline's job that commits it
         atexit.register(self.close)
 
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "a writer, an open episode or a recording environment cannot be pickled or copied, since it holds threads "
+            "and unwritten steps; pass the store, and make one where it is needed"
+        )
+
     @property
     def is_forked(self) -> bool:
         return self._process != os.getpid()
@@ -82,6 +90,9 @@ class Sink:
     def flush(self) -> None:
         """An earlier failure is no reason not to try again."""
         self._check_open()
+        self.pipeline.flush()
+
+    def _commit_waiting(self) -> None:
         self.pipeline.flush()
 
     def _check_open(self) -> None:
@@ -132,8 +143,7 @@ class Sink:
             self._check_open()  # another thread may have closed it since the call began
             known = {episode: self._existing(episode.source_key) for episode in episodes}
             fresh = {episode: episode.columns() for episode in episodes if known[episode] is None}
-            for _, columns in fresh.values():
-                self.catalog.register(columns)
+            self.catalog.register(*(columns for _, columns in fresh.values()))
             if fresh and self.facts:
                 self._database.add_facts(self.facts)
                 self.facts = {}
@@ -177,8 +187,10 @@ class Sink:
         for episode in list(self.unfinished):
             try:
                 episode.end()
-            except InputError as error:
-                failure = InputError(f"the unfinished episode {episode.id} was not stored: {error}")
+            except RollstoreError as error:
+                if not isinstance(error, InputError) and not self.pipeline.is_dead:
+                    raise
+                failure = type(error)(f"the unfinished episode {episode.id} was not stored: {error}")
                 episode.discard()
         try:
             self.pipeline.flush()

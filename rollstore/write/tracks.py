@@ -4,7 +4,6 @@
 field is refused leaves no trace: how many entries count is the episode's business.
 """
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from rollstore import codecs
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import TEXT, Spec
-from rollstore.schema.values import as_array, cast
+from rollstore.schema.values import cast
 from rollstore.write.catalog import Catalog
 from rollstore.write.pipeline import Clip, Clips, Pipeline
 
@@ -55,34 +54,43 @@ class ArrayTrack(Track):
 
     def _adopt(self, spec: Spec) -> None:
         self.spec, self._dtype, self._shape = spec, spec.numpy, spec.shape
-        self._plain, self._bound = _UNCHECKED.get("" if spec.shape else spec.dtype, (None, 0))
+        catalog = self._catalog
+        must_warn = spec.dtype == "float32" and not catalog.is_strict(spec) and spec.name not in catalog.fitting.rounded
+        self._plain, self._bound = _UNCHECKED.get("" if spec.shape or must_warn else spec.dtype, (None, 0))
 
     def put(self, at: int, value: Any) -> None:
         kind = type(value)
         if kind is self._plain:
-            if not -self._bound < value < self._bound:
-                value = self.checked(value)
-        elif getattr(value, "dtype", None) is not self._dtype or value.shape != self._shape:
-            value = self._widened(at, value)
+            is_ready = -self._bound < value < self._bound
+        else:
+            is_numpy = kind is np.ndarray or kind is self._dtype.type  # A masked array, for one, is checked.
+            is_ready = is_numpy and value.dtype is self._dtype and value.shape == self._shape
+        if not is_ready:
+            value = self._fitted(at, value)
         if at == len(self.buffer):
             self.buffer = np.concatenate([self.buffer, np.empty_like(self.buffer)])
         self.buffer[at] = value
 
-    def _widened(self, at: int, value: Any) -> Any:
-        """A new field that began with Python integers becomes a float field when a Python float follows."""
-        name, catalog = self.spec.name, self._catalog
-        if self.spec.dtype == "int64" and name not in catalog.known and catalog.field(name).dtype is None:
-            array, plain = as_array(value)
-            if plain and array.dtype.kind == "f" and array.shape == self._shape:
-                wider = np.empty(self.buffer.shape, array.dtype)
-                wider[:at] = cast(self.buffer[:at], False, array.dtype)
-                self.buffer = wider
-                self._adopt(dataclasses.replace(self.spec, dtype="float64"))
-        return self.checked(value)
+    def _fitted(self, at: int, value: Any) -> Any:
+        """The value in the track's dtype, which is widened if it has to be."""
+        values = self._catalog.convert(self.spec.name, [value], self.spec.axis, self.spec)
+        assert values
+        if values.spec is not self.spec:
+            self.retype(values.spec, at)
+        return values.entries[0]
+
+    def retype(self, spec: Spec, count: int) -> None:
+        """Give the first `count` entries another dtype, or raise if it cannot hold them."""
+        buffer = np.empty(self.buffer.shape, spec.numpy)
+        buffer[:count] = cast(self.buffer[:count], False, spec.numpy)
+        self.buffer = buffer
+        self._adopt(spec)
 
     def holds(self, at: int, value: Any) -> bool:
-        entry = self.buffer[at].tobytes()
-        return (type(value) is np.ndarray and value.tobytes() == entry) or self.checked(value).tobytes() == entry
+        entry = self.buffer[at]
+        if type(value) is not np.ndarray or value.dtype != self._dtype or value.shape != self._shape:
+            value = self.checked(value)
+        return bool(value.tobytes() == entry.astype(value.dtype, copy=False).tobytes())
 
     def entries(self, count: int) -> np.ndarray:
         return self.buffer[:count]

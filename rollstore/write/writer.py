@@ -24,7 +24,7 @@ class Writer:
         self._sink.check()
         episode = EpisodeBuilder(self._sink)
         episode.set(fields, attributes)
-        if not episode.whole:
+        if not episode.whole and not episode.empty:
             raise InputError("the episode has no fields and no attributes")
         return self._sink.submit([episode])[0]
 

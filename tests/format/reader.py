@@ -1,9 +1,11 @@
 """A reader of format 1 that follows docs/format.md, and imports nothing of rollstore."""
 
+import hashlib
 import io
 import itertools
 import json
 import math
+import re
 import struct
 import zlib
 from pathlib import Path
@@ -94,6 +96,11 @@ def rows(dataset, chunks):
         }
 
 
+def table_name(annotation):
+    full = "annotation_" + re.sub(rb"[^A-Za-z0-9_]", lambda byte: b"-%02x" % byte[0][0], annotation.encode()).decode()
+    return full if len(full) <= 249 else f"{full[:100]}--{hashlib.sha256(annotation.encode()).hexdigest()[:32]}"
+
+
 def read(path, tag=None):
     """The episodes by id, and the facts."""
     path = Path(path)
@@ -103,7 +110,7 @@ def read(path, tag=None):
         versions = json.loads((path / "_rollstore/tags.json").read_text())[tag]
     tables = {name: lance.dataset(path / f"{name}.lance", version) for name, version in versions.items()}
     chunks = {row["id"]: row["data"] for row in rows(tables.pop("media"), {})}
-    facts = json.loads(tables["episodes"].metadata["rollstore.facts"])
+    facts = json.loads(tables["episodes"].metadata.get("rollstore.facts", "{}"))
     episodes = {row["id"]: row for row in rows(tables.pop("episodes"), chunks)}
     for row in (row for annotation in tables.values() for row in rows(annotation, {})):
         episodes.get(row["id"], {}).update(row)

@@ -10,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
@@ -95,7 +96,7 @@ class StoreMachine(RuleBasedStateMachine):
     # No two values are alike, so one that turns up in the wrong place or at the wrong time is noticed.
 
     def entry(self, name):
-        number, kind = next(self.numbers), column(name).kind
+        number, kind = next(self.numbers), np.int16 if name == "action" else column(name).kind
         return {str: f"é{number}", bool: number % 2 == 0}.get(kind, kind(number))
 
     def new_step(self, with_note):
@@ -180,6 +181,19 @@ class StoreMachine(RuleBasedStateMachine):
         self.model.flush()
         self.store, self.unfinished = rs.open(self.store.path, check=random.random() < 0.5), {}
         self.writer = self.new_writer()
+
+    @operation(lambda self: len(self.model.action_dtypes) > 1)
+    def widen(self, random):
+        """Another writer does it, while this one and the buffer hold actions in the old type."""
+        del self.model.action_dtypes[0]
+        dtype = self.model.action_dtypes[0]
+        fields = as_fields([self.new_step(with_note=False) | {"action": dtype(np.iinfo(dtype).max)}])
+        self.add_episode(random, None)
+        with rs.open(self.store.path).writer() as other:
+            id = other.add(fields)
+        self.model.claim(id)
+        self.model.recorded[id] = as_episode(id, fields, {})
+        self.check_buffer()
 
     # Curating
 
@@ -336,7 +350,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.buffer = rs.ReplayBuffer(self.store, 1000, **options, **self.buffer_shape)
 
     def played_episode(self, id, **attributes):
-        return as_episode(id, as_fields(self.played, self.position), attributes)
+        return self.model.as_stored(as_episode(id, as_fields(self.played, self.position), attributes))
 
     def commit_played(self, **attributes):
         """The buffer does not say which id it gave its episode, but only one can be new."""

@@ -86,9 +86,14 @@ class Model:
         self.tags = {}
         self.saved_at_tags = {}
         self.used_ids = set()
+        self.action_dtypes = [np.int16, np.int32, np.int64]  # The column has the first, and can be widened to the rest.
+
+    def as_stored(self, episode):
+        return episode | {"action": episode["action"].astype(self.action_dtypes[0])}
 
     def episode(self, id):
-        return self.recorded[id] | {name: values[id] for name, values in self.annotations.items() if id in values}
+        annotated = {name: values[id] for name, values in self.annotations.items() if id in values}
+        return self.as_stored(self.recorded[id]) | annotated
 
     def episodes(self):
         return [self.episode(id) for id in sorted(self.recorded)]

@@ -32,7 +32,7 @@ def with_sampler(store, **options):
         (lambda store: store.select()[0:1], "cannot be sliced"),
         (lambda store: store.annotate("mark", {0: {"a": 1}}), "a dict cannot be a value"),
         (lambda store: with_writer(store, {"messages": [{"role": "user"}]}), "json.dumps"),
-        (lambda store: with_writer(store, {"level": 0.5}), "begin with 1.0"),
+        (lambda store: with_writer(store, {"level": "high"}), "expected bool, integer or float"),
         (lambda store: with_sampler(store), "batch_sampler="),
         (lambda store: with_sampler(store, batch_size=None), "batch_sampler="),
         (lambda store: rs.Windows(store.select(), [0], rs.Pad(0)), "True or False"),

@@ -31,8 +31,10 @@ def test_a_later_value_replaces_and_none_removes(store):
 def test_a_name_is_free_for_another_type_once_its_values_are_removed(store):
     fill(store, [2])
     store.annotate("score", {0: 1})
-    with pytest.raises(rs.InputError, match="cannot hold"):
-        store.annotate("score", {0: 0.5})
+    store.annotate("score", {0: 0.5})
+    assert store.episode(0)["score"] == 0.5
+    with pytest.raises(rs.InputError, match="expected shape"):
+        store.annotate("score", {0: [0.5, 1.5]})
     store.annotate("score", {0: None})
     store.annotate("score", {0: [0.5, 1.5]})
     assert store.episode(0)["score"].tolist() == [0.5, 1.5]
@@ -96,10 +98,15 @@ def test_values_from_sql(store):
         ("action", {0: [0.5, 1]}, "cannot hold"),
         ("observation", {0: [1, 2]}, "expected 3 entries"),
         ("group_id", {0: 0.5}, "expected int64"),
+        ("group_id", {0: [1, 2]}, "expected int64"),
+        ("x", {(0, 1): 1, 1: 1}, "got a tuple"),
+        ("x", {0: {1, 2}}, "got one set"),
     ],
 )
 def test_bad_annotations_change_nothing(store, name, values, message):
-    fill(store, [2, 3])
+    with store.writer({"action": rs.Field(dtype="int64")}) as writer:
+        for steps in (2, 3):
+            writer.add({"observation": np.zeros(steps + 1), "action": [0] * steps, "reward": [1] * steps})
     with pytest.raises(rs.InputError, match=message):
         store.annotate(name, values)
     assert not any(field["annotation"] for field in store.info()["fields"])

@@ -139,6 +139,15 @@ GOOD = {"observation": np.zeros((3, 2), np.float32), "action": np.zeros(2, np.in
         ({"action": ["a", "b"]}, {}, "got text"),
         ({"new": [[1], [1, 2]]}, {}, "different shapes"),
         ({"new": [1, None]}, {}, "got None"),
+        ({"new": np.ma.array([1, 2], mask=[0, 1])}, {}, "masked entries"),
+        ({"new": [[1.0], np.ma.array([2.0], mask=[1])]}, {}, "masked entries"),
+        ({}, {"new": np.ma.masked}, "masked entries"),
+        ({"new": [2**53 + 1, 0.5]}, {}, "no dtype holds both the integer 9007199254740993"),
+        ({"new": [np.nan, np.int64(2**53 + 1)]}, {}, "no dtype holds"),
+        ({"new": [np.int64([2**53 + 1]), np.float32([1])]}, {}, "no dtype holds"),
+        ({"new": [-1, 2**63 + 1]}, {}, "no dtype holds"),
+        ({"new": [1, 2**64]}, {}, "a larger int"),
+        ({"new": {1, 2}}, {}, "got one set"),
         ({"new": np.zeros(2, complex)}, {}, "complex"),
         ({"new": np.zeros(5)}, {}, r"'new' has 5 entries.*Field\(axis=\.\.\.\)"),
         ({"observation": np.zeros((5, 2))}, {}, "needs 3 or 2"),
@@ -162,7 +171,7 @@ GOOD = {"observation": np.zeros((3, 2), np.float32), "action": np.zeros(2, np.in
     ],
 )
 def test_a_bad_episode_changes_nothing_and_the_writer_goes_on(store, fields, attributes, message):
-    with store.writer() as writer:
+    with store.writer({name: rs.Field(dtype=values.dtype) for name, values in GOOD.items()}) as writer:
         writer.add(GOOD, task="a")
         columns = store.sql("from episodes").column_names
         with pytest.raises(rs.InputError, match=message):
