@@ -28,6 +28,7 @@ class Contents:
         self.ring, self.pool, self.priorities = Ring(capacity), Pool(), priorities
         self._database, self._fields = database, fields
         self._known = np.zeros(0, bool)  # by id: whether the episode has ever been offered to the ring
+        self._is_idle = np.zeros(0, bool)  # by id: whether it had no transition, which an annotation may yet give it
         # What the last refresh saw: the key of each fragment of episodes, and the version of each annotation in use.
         self._fragments: dict[int, Any] = {}
         self._annotations: dict[str, int] = {}
@@ -58,7 +59,7 @@ class Contents:
 
     def _make_room(self, id: int) -> None:
         if id >= len(self._known):
-            self._known = grown(self._known, 2 * id + 64)
+            self._known, self._is_idle = grown(self._known, 2 * id + 64), grown(self._is_idle, 2 * id + 64)
 
     def refresh(self, committed: list[int]) -> int:
         """Read the fragments that are new or have changed: other writers' episodes, the buffer's own now that they
@@ -81,7 +82,10 @@ class Contents:
         index = version.episodes.index_of([number for number in fragments if number not in unchanged])
         self._make_room(int(index.ids.max(initial=0)))
         is_new = ~self._known[index.ids]
-        arrivals = self._newest(version, index.take(is_new))
+        may_wake = self._is_idle[index.ids] & (annotations != self._annotations)
+        if len(self.ring) == self.ring.capacity:  # An episode that is older than all in the ring has had its turn.
+            may_wake &= index.ids > pool.ids[pool.held > 0].min()
+        arrivals = self._newest(version, index.take(is_new | may_wake))
         wanted = index.take(np.isin(index.ids, pool.ids[pool.part >= IN_MEMORY]) | np.isin(index.ids, arrivals))
         selection = load(version, wanted, needed | {PRIORITY} if self.priorities else needed)
         selection.check()
@@ -97,6 +101,7 @@ class Contents:
         rows = np.array([pool.row_of[id] for id in wanted.ids.tolist()], np.int64)
         before = pool.transitions.copy()
         pool.put_stored(rows, selection, wanted.addresses >> 32)
+        self._is_idle[wanted.ids] = selection.transitions == 0
         pool.part[deleted], pool.transitions[deleted] = DELETED, 0
         self._follow(before, rows, selection)
         self._known[index.ids], self._fragments, self._annotations = True, fragments, annotations

@@ -119,3 +119,15 @@ def test_numbers_for_some_steps_never_spread_over_vectors(store, count):
     with pytest.raises(rs.InputError, match="action"):
         store.annotate("action", f"select episode_id, step, 5.5::double from steps where step < {count}")
     assert not store.episode(0)["action"].any()
+
+
+def test_a_live_buffer_gains_the_one_step_that_an_annotation_makes_terminal(store):
+    with store.writer() as writer:
+        writer.add({"observation": [0], "action": [1], "reward": [2]})
+    with rs.ReplayBuffer(store, 10) as buffer:
+        sizes = [len(buffer)]
+        for terminated in (True, False, True):
+            store.annotate("terminated", {0: terminated})
+            buffer.refresh()
+            sizes.append(len(buffer))
+    assert sizes == [0, 1, 0, 1]
