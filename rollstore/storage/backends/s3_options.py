@@ -1,6 +1,6 @@
 """One set of storage options for two clients, botocore and Lance, which name them differently.
 
-An option that decides where a request goes, who makes it or how an object is kept reaches both, or is not accepted in silence.
+An option that decides where a request goes, who makes it or how an object is kept reaches both, or the user is told.
 """
 
 import os
