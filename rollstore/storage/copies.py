@@ -11,7 +11,7 @@ from contextlib import suppress
 from rollstore.schema.errors import StorageError
 from rollstore.storage.backends.base import HOME, Backend
 
-COPIES = f"{HOME}/copies"
+COPIES, TAGS = f"{HOME}/copies", f"{HOME}/tags.json"
 
 
 def place_of(name: str) -> str:
@@ -42,14 +42,20 @@ def read(folder: Backend, name: str) -> bytes | None:
 
 def problem(folder: Backend, name: str) -> str | None:
     """What is wrong with a file that should be there and equal its copy, if it has one."""
-    if (copy := read(folder, name)) is None or (content := folder.read(name)) == copy:
+    return _difference(folder, name, read(folder, name))
+
+
+def _difference(folder: Backend, name: str, copy: bytes | None) -> str | None:
+    if copy is None or (content := folder.read(name)) == copy:
         return None
     return f"{name} {'is missing' if content is None else 'has changed since it was written'}"
 
 
-def check(folder: Backend, name: str) -> None:
-    if found := problem(folder, name):
+def check(folder: Backend, name: str) -> bool:
+    """Raise if a file differs from its copy. False if it has none."""
+    if found := _difference(folder, name, copy := read(folder, name)):
         raise damaged(folder, found)
+    return copy is not None
 
 
 def damaged(folder: Backend, problem: str) -> StorageError:

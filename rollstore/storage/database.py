@@ -130,7 +130,10 @@ class Database:
         found = {name.removesuffix(".lance") for name in self.folder.names() if name.endswith(".lance")}
         # A table without a manifest is still being created, unless files can tear: then it is damaged, and must fail.
         found = {name for name in found if self.folder.can_tear or self.table(name).exists()}
-        names = sorted(found.union(self.folder.names(copies.COPIES)))
+        lost = set(self.folder.names(copies.COPIES)) - found
+        names = sorted(
+            found | {name for name in lost if name.startswith(ANNOTATION) and self.table(name).acknowledged()}
+        )
         return [self.episodes, self.media, *(self.table(name) for name in names if name.startswith(ANNOTATION))]
 
     def latest(self) -> dict[str, Rows]:
@@ -193,14 +196,20 @@ class Database:
 
     def new_writer(self) -> int:
         """A number for a writer. It also makes good a counter file that has fallen behind the tables."""
-        if not self.confirm_identity():  # The store is from before identities and second copies.
-            with self.writing():
-                for name, rows in self.latest().items():
-                    self.table(name).sync_latest()
-                    self.table(name).copy_files(rows)
-                marker.adopt(self.folder)
         with reported(f"write to {self.folder.uri}"):
-            least = self._least_counters()
+            identity, tables = self.confirm_identity(), self.latest()
+            for name, rows in tables.items():
+                self.table(name).adopt(rows)
+            if not identity:  # The store is from before identities and second copies.
+                with self.writing():
+                    copies.make(self.folder, copies.TAGS)
+                    marker.adopt(self.folder)
+            try:
+                least = self._least_counters()
+            except StorageError:  # A data file is lost. That need not stop recording, if the counters are there.
+                if not self.reserved("writer"):
+                    raise
+                least = {"writer": int(time.time()) - _WRITERS_EPOCH}
         return self.reserve("writer", 1, least)
 
     def reserve(self, counter: str, count: int, least: Mapping[str, int] | None = None) -> int:

@@ -11,13 +11,15 @@ from rollstore.storage.backends import secrets
 _RUST_LOCATION = re.compile(r",? (location: )?/\S+\.rs:\d+:\d+")
 _NO_ACCESS = re.compile(
     r"\((os error (?!2\)|22\))\d+)\)|\[Errno (?!2\]|22\])\d+\]|Permission denied|Too many open files|the disk is full"
-    r"|does not answer|the server answers (?!NoSuchKey|InvalidRange|404)|status code: (40[13]|429|5\d\d)"
+    r"|does not answer|the server answers (?!NoSuchKey|InvalidRange|404)|status code: (?!404|416)\d+"
+    r"|HTTP error|malloc of size|[Oo]ut of memory"
 )
 
 
 def is_damage(error: BaseException) -> bool:
-    """Whether a read failed for what the file holds, and not for want of permission, descriptors or a server."""
-    return not _NO_ACCESS.search(str(error))
+    """Whether a read failed for what the file holds, and not for want of permission, memory or a server."""
+    is_memory = isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError)
+    return not is_memory and not _NO_ACCESS.search(str(error))
 
 
 @contextmanager

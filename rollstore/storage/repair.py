@@ -1,24 +1,25 @@
 """Repairing a store without destroying anything, undoing that, and accepting another tool's edit."""
 
 import json
+import warnings
 from collections.abc import Iterable
 from dataclasses import asdict
 
 import numpy as np
 import pyarrow as pa
 
-from rollstore.schema.errors import InputError, StorageError
+from rollstore.schema.errors import InputError, StorageError, ranges
 from rollstore.schema.field import CHECKSUM
 from rollstore.storage import aside, structure, upkeep
-from rollstore.storage.checksums import with_checksums
+from rollstore.storage.checksums import holds, with_checksums
 from rollstore.storage.database import Database
 from rollstore.storage.failures import is_damage, reported
-from rollstore.storage.rows import Index, Rows, files_of
+from rollstore.storage.rows import Index, Rows, by_fragment, files_of
 from rollstore.storage.table import Table
 from rollstore.storage.verify import Damage, Findings, RowCheck, readable, verify
-from rollstore.storage.version import EPISODES, MEDIA
+from rollstore.storage.version import ANNOTATION, EPISODES, MEDIA
 
-_ACCEPT = "If that edit was meant, accept it: `rollstore verify --accept`, or verify(accept=True)"
+_ACCEPT = "To take the table as it is: `rollstore verify --accept`, or verify(accept=True)"
 _ROWS_AT_ONCE = 256
 
 
@@ -27,7 +28,10 @@ def repair(database: Database) -> list[Damage]:
     folder, home = database.folder, aside.new_folder()
     with reported(f"repair {folder.uri}"), folder.lock("upkeep"):  # The lock keeps rows where they were found.
         if replaced := [table.home for table in database.tables() if structure.is_replaced(table)]:
-            raise StorageError(f"nothing was repaired, since another tool has written {replaced[0]} anew. {_ACCEPT}")
+            raise StorageError(
+                f"nothing was repaired, since another tool has written {replaced[0]} anew, or it was copied at another "
+                f"time than the rest. {_ACCEPT}"
+            )
         if damage := [Damage([], problem) for problem in structure.problems(database)]:
             with folder.lock():
                 structure.restore(database, home)
@@ -50,7 +54,8 @@ def _refuse_edits(check: RowCheck) -> None:
         )
     if 1 < len(episodes.failing) == episodes.rows.dataset.count_rows() and not episodes.unmapped:
         raise StorageError(
-            f"nothing was removed: every episode fails its checksum, as after another tool's edit. {_ACCEPT}"
+            "nothing was removed: every episode fails its checksum. If no other tool has edited the table, that is "
+            f"damage, and only a backup mends it. {_ACCEPT}"
         )
 
 
@@ -159,18 +164,38 @@ def accept(database: Database) -> list[Damage]:
 
     Returns the damage that is left.
     """
+    accepted = []
     with reported(f"accept the edits of {database.folder.uri}"), database.folder.lock("upkeep"):
         with database.folder.lock():
-            for table in filter(structure.is_replaced, database.tables()):
-                structure.forget_copies(table)
+            for table in database.tables():
+                is_dropped = table.name.startswith(ANNOTATION) and not database.folder.files(table.home)
+                if is_dropped or structure.is_replaced(table):
+                    structure.forget_copies(table)
         for name, found in RowCheck(database, database.version()).found.items():
             if found.failing and name != MEDIA:
                 with database.folder.lock():
                     rows = database.table(name).latest()
                     index = rows.index_of(rows.fragments.keys() - found.lost.keys())
-                    parts = _tables(rows, index.take(np.isin(index.addresses, found.failing)))
-                    _append(database.table(name), ((at, _resealed(part)) for at, part in parts), replacing=True)
+                    index = _edited(rows, index.take(np.isin(index.addresses, found.failing)))
+                    parts = ((at, _resealed(part)) for at, part in _tables(rows, index))
+                    is_done = np.isin(index.addresses, _append(database.table(name), parts, replacing=True))
+                if is_done.any():
+                    accepted.append(f"ids {ranges(sorted(index.ids[is_done].tolist()))} in {rows.home}")
+    if accepted:
+        warnings.warn(f"these now pass as they read, whatever has changed them: {'; '.join(accepted)}", stacklevel=3)
     return verify(database)
+
+
+def _edited(rows: Rows, failing: Index) -> Index:
+    """Where a column was dropped, its file still has it, and tells the rows that are damaged as well."""
+    is_edited = np.ones(len(failing.ids), bool)
+    for number, members in by_fragment(failing.addresses).items():
+        if rows.dropped_columns(number):
+            reader = rows.file_reader(files_of(rows.fragments[number])[0])
+            schema, batches = reader.metadata().schema, reader.read_all(batch_size=_ROWS_AT_ONCE).to_batches()
+            is_intact = np.concatenate([holds(pa.table(batch.columns, schema=schema)) for batch in batches])
+            is_edited[members] = is_intact[failing.addresses[members] & 0xFFFFFFFF]
+    return failing.take(is_edited)
 
 
 def _resealed(rows: pa.Table) -> pa.Table:

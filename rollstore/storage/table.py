@@ -69,11 +69,13 @@ class Table:
 
     def acknowledged(self) -> int:
         """The newest version that a commit is known to have reached."""
-        if newest := self.folder.first(copies.place_of(self.versions)):
-            return version_of(newest) or 0
-        with suppress(ValueError, KeyError, TypeError):  # A table without copies has only Lance's own note.
-            return int(json.loads(self.folder.read(self.hint) or b"")["version"])
-        return 0
+        place, hinted = copies.place_of(self.versions), 0
+        first = self.folder.first(place)
+        copied = first and (version_of(first) or max(version_of(name) or 0 for name in self.folder.names(place)))
+        if not copied or self.folder.can_tear:  # Other programs make no copies, but in a folder Lance leaves a note.
+            with suppress(ValueError, KeyError, TypeError):
+                hinted = int(json.loads(self.folder.read(self.hint) or b"")["version"])
+        return max(copied or 0, hinted)
 
     def loss(self) -> str | None:
         """What is lost, if the table has gone back to before a commit that was acknowledged."""
@@ -106,15 +108,16 @@ class Table:
     def at(self, version: int) -> Rows:
         with reported(f"open version {version} of {self.uri}"):
             copies.check(self.folder, self.manifest(version))
-            if self._latest and not self.folder.can_tear:  # This reuses Lance's connections, but also its caches.
-                dataset = self._latest[1].dataset.checkout_version(version)
+            known = self._latest
+            if known and not self.folder.can_tear:  # This reuses Lance's connections, but also its caches.
+                dataset = known[1].dataset.checkout_version(version)
             else:
                 dataset = lance.dataset(self.uri, version=version, storage_options=self.folder.options)
             rows = Rows(self.folder, self.home, dataset, self._known)
             rows.check_schema()
             for name in self._unchecked(rows):
-                copies.check(self.folder, name)
-                self._sound_files.add(name)
+                if copies.check(self.folder, name):
+                    self._sound_files.add(name)
             return rows
 
     def _unchecked(self, rows: Rows) -> set[str]:
@@ -212,6 +215,11 @@ class Table:
             if was_overtaken and add:
                 self._drop_doubles()
 
+    def commit_recovered(self, add: Sequence[FragmentMetadata], delete: np.ndarray) -> None:
+        """For a repair, which alone may commit on top of a loss."""
+        dataset = self.latest().dataset
+        self._commit(dataset, self._operation(dataset, add, (), delete))
+
     def _head(self) -> Rows:
         """The version to commit on. A commit on top of a loss would hide it."""
         self.check_whole()
@@ -306,6 +314,13 @@ class Table:
             copies.make(self.folder, name)
             self._sound_files.add(name)
         copies.make(self.folder, self.manifest(rows.version))
+
+    def adopt(self, rows: Rows) -> None:
+        """Make the copies of a version that another program has committed."""
+        if not self.folder.stat(copies.place_of(self.manifest(rows.version))):
+            with self.folder.lock():
+                self.sync_latest()
+                self.copy_files(self.latest())
 
     def sync_latest(self) -> None:
         if self.folder.can_tear:

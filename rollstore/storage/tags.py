@@ -6,11 +6,11 @@ from collections.abc import Callable
 from rollstore.schema.errors import InputError, StorageError, suggest
 from rollstore.schema.values import as_text
 from rollstore.storage import copies
-from rollstore.storage.backends.base import HOME
+from rollstore.storage.copies import TAGS
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
+from rollstore.storage.table import Table
 
-TAGS = f"{HOME}/tags.json"
 Tags = dict[str, dict[str, int]]
 
 
@@ -38,13 +38,36 @@ def examine(database: Database) -> tuple[Tags, str | None]:
         lost = [name for name, pinned in acknowledged.items() if tags.get(name) != pinned]
         if lost and copies.read(folder, TAGS) != copy:  # A tag was removed meanwhile.
             return examine(database)
+        if lost and _is_deliberate(database, tags, acknowledged):
+            return tags, None
     return (tags | acknowledged, f"{TAGS} has lost the tag {lost[0]!r}") if lost else (tags, None)
 
 
-def restore(database: Database) -> None:
+def _is_deliberate(database: Database, tags: Tags, copied: Tags) -> bool:
+    """Whether Lance's own tags side with the file against its copy, as after a release that keeps no copies."""
+    try:
+        with reported(f"read the tags of {database.folder.uri}"):
+            present = {table.name: _present(table) for table in database.tables()}
+    except StorageError:
+        return False
+    by_file, by_copy = ({name: set(_wanted(each, name)) for name in present} for each in (tags, copied))
+    return present == by_file != by_copy
+
+
+def _present(table: Table) -> set[str]:
+    return {name for name in table.latest().dataset.tags.list() if name.startswith("rollstore_")}
+
+
+def _wanted(tags: Tags, table: str) -> dict[str, int]:
+    return {f"rollstore_{pinned[table]}": pinned[table] for pinned in tags.values() if table in pinned}
+
+
+def restore(database: Database, home: str) -> None:
     """Write the tags' file again, and Lance's own tags. Call with the commit lock held."""
     folder = database.folder
-    folder.write(TAGS, json.dumps(examine(database)[0]).encode())
+    folder.copy(TAGS, f"{home}/replaced/{TAGS}")
+    folder.write(TAGS, content := json.dumps(examine(database)[0]).encode())
+    copies.write(folder, TAGS, content)
     for table in database.tables():
         ours = (name for name in folder.names(f"{table.home}/_refs/tags") if name.startswith("rollstore_"))
         folder.each(folder.remove, [f"{table.home}/_refs/tags/{name}" for name in ours])
@@ -91,10 +114,7 @@ def _change(database: Database, edit: Callable[[Tags], Tags]) -> Tags:
     copies.write(database.folder, TAGS, json.dumps(tags).encode())
     for table in database.tables():
         theirs = table.latest().dataset.tags
-        wanted = {
-            f"rollstore_{pinned[table.name]}": pinned[table.name] for pinned in tags.values() if table.name in pinned
-        }
-        present = {name for name in theirs.list() if name.startswith("rollstore_")}
+        wanted, present = _wanted(tags, table.name), _present(table)
         for name in present - wanted.keys():
             theirs.delete(name)
         for name in wanted.keys() - present:

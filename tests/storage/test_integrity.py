@@ -264,6 +264,7 @@ def test_a_file_that_cannot_be_opened_is_no_damage(store):
     assert (len(store), store.verify()) == (5, [])
 
 
+@pytest.mark.filterwarnings("ignore:these now pass")
 def test_another_tools_edit_is_refused_by_repair_and_can_be_accepted(store):
     fill(store, [2, 3], task="pick", level=1)
     store.table().drop_columns(["task"])
