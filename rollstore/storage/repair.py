@@ -18,6 +18,7 @@ from rollstore.storage.rows import Index, Rows, by_fragment, files_of
 from rollstore.storage.table import Table
 from rollstore.storage.verify import Damage, Findings, RowCheck, readable, verify
 from rollstore.storage.version import ANNOTATION, EPISODES, MEDIA
+from rollstore.storage.widening import in_types
 
 _ACCEPT = "To take the table as it is: `rollstore verify --accept`, or verify(accept=True)"
 _ROWS_AT_ONCE = 256
@@ -149,8 +150,10 @@ def _append(table: Table, parts: Iterable[tuple[np.ndarray, pa.Table]], replacin
     staged, sources = [], [np.zeros(0, np.int64)]
     for addresses, part in parts:
         schema = table.latest().schema
-        if changed := [field.name for field in part.schema if field not in list(schema)]:
-            raise StorageError(f"cannot put rows back into {table.uri}: its column {changed[0]!r} has changed since")
+        if gone := [name for name in part.column_names if name not in schema.names]:
+            raise StorageError(f"cannot put rows back into {table.uri}: its column {gone[0]!r} has been dropped since")
+        if any(field not in list(schema) for field in part.schema):  # A column has been widened since.
+            part = in_types(part, pa.schema(map(schema.field, part.column_names)))
         staged += table.stage(part)
         sources.append(addresses)
     addresses = np.concatenate(sources)

@@ -14,11 +14,11 @@ import pyarrow as pa
 from lance.file import LanceFileReader
 from lance.fragment import FragmentMetadata
 
-from rollstore.schema.arrow import is_present, one_array, retyped
+from rollstore.schema.arrow import one_array, retyped
 from rollstore.schema.errors import InputError, RollstoreError, StorageError
 from rollstore.schema.field import CHECKSUM, TEXT, Spec
 from rollstore.schema.values import cast
-from rollstore.storage.checksums import checksums, holds
+from rollstore.storage.checksums import checksums, holds, remainders
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.storage.rows import BATCH_BYTES, FragmentKey, Rows, files_of
@@ -163,6 +163,11 @@ def _converted(part: pa.Table, schema: pa.Schema, place: str) -> pa.Table:
         part.validate(full=True)
     if len(failing := part["id"].filter(~holds(part))):
         raise StorageError(f"{place} is damaged, so run `rollstore verify`: episode {failing[0]} fails its checksum")
+    return in_types(part, schema)
+
+
+def in_types(part: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Whole rows in the types of `schema`. A row whose checksum fails goes on failing."""
     columns = []
     for field in schema:
         old, new = Spec.from_arrow(part.schema.field(field.name)), Spec.from_arrow(field)
@@ -170,9 +175,9 @@ def _converted(part: pa.Table, schema: pa.Schema, place: str) -> pa.Table:
             columns.append(retyped(one_array(part[field.name]), old, new) if old and new else part[field.name])
         except InputError as error:
             raise InputError(f"the values of {field.name!r} have no dtype in common: {error}") from None
-    has_checksum = is_present(one_array(part[CHECKSUM.name]))  # Rows that another tool wrote have none.
+    error_of_row, has_checksum = remainders(part, len(part))  # Rows that another tool wrote have no checksum.
     converted, at = pa.Table.from_arrays(columns, schema=schema), schema.get_field_index(CHECKSUM.name)
-    return converted.set_column(at, schema.field(at), pa.array(checksums(converted), mask=~has_checksum))
+    return converted.set_column(at, schema.field(at), pa.array(checksums(converted) + error_of_row, mask=~has_checksum))
 
 
 def rows_as_stored(rows: Sequence[Row], stored: Mapping[str, Spec]) -> list[Row]:

@@ -137,3 +137,12 @@ def test_a_lost_data_file_does_not_stop_recording(store):
     newest(store, "episodes").unlink()
     with rs.open(store.path).writer() as writer:
         assert writer.add({"action": [1]}) == 1
+
+
+def test_a_repair_can_be_undone_after_a_widening(store):
+    fill(store, [2, 3], score=1)
+    spoil(newest(store, "episodes"), np.array([11, 12]).tobytes())
+    store.verify(repair=True)
+    fill(store, [1], score=0.5)
+    assert [damage.episodes for damage in store.verify(undo=True)] == [[1]]
+    assert [episode["score"] for episode in store.select()] == [1.0, 1.0, 0.5]
