@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 import duckdb
 
 _ORDERING = {f"COMPARE_{way}{equal}" for way in ("LESSTHAN", "GREATERTHAN") for equal in ("", "OREQUALTO")}
 _ORDERING |= {"COMPARE_BETWEEN", "COMPARE_NOT_BETWEEN"}
+_NAN_TESTS = ("isnan", "isfinite")
 _RANKING = {"max", "arg_max", "argmax", "max_by", "greatest", "median", "quantile", "quantile_cont", "quantile_disc"}
 
 
@@ -20,12 +22,17 @@ def is_query(connection: duckdb.DuckDBPyConnection, text: str) -> bool:
     return any(_parses(connection, f"from ({body}\n)") for body in _bodies(text))
 
 
-def _bodies(text: str) -> list[str]:
-    """The statement without semicolons and EXPLAIN. A bracket after that opens either options or the query."""
+def _tokens(text: str) -> list[str]:
+    """Each with the space that follows it. Semicolons and comments are left out."""
     data = text.encode()  # Tokens are placed by bytes.
     starts = [start for start, _ in duckdb.tokenize(text)]
     pieces = (data[start:stop].decode() for start, stop in zip(starts, [*starts[1:], len(data)], strict=True))
-    tokens = [piece for piece in pieces if not piece.startswith((";", "--", "/*"))]
+    return [piece for piece in pieces if not piece.startswith((";", "--", "/*"))]
+
+
+def _bodies(text: str) -> list[str]:
+    """The statement without semicolons and EXPLAIN. A bracket after that opens either options or the query."""
+    tokens = _tokens(text)
     words = [token.strip().lower() for token in tokens]
     if words[:1] != ["explain"]:
         return ["".join(tokens)]
@@ -44,10 +51,13 @@ def _parses(connection: duckdb.DuckDBPyConnection, text: str) -> bool:
 
 def ranked_columns(connection: duckdb.DuckDBPyConnection, query: str) -> set[str]:
     """The names, in lower case, that a query sorts, ranks or compares by size without testing them for NaN."""
+    words = [token.strip().lower() for token in _tokens(query)]
+    if {"pivot", "pivot_wider"} & set(words):
+        return _ranked_in_pivot(words)
     (tree,) = connection.execute("select json_serialize_sql(?)", [query]).fetchall()[0]
     nodes, ranked, tested = list(_nodes(json.loads(tree))), set[str](), set[str]()
     for node in nodes:
-        if node.get("function_name") in ("isnan", "isfinite"):
+        if node.get("function_name") in _NAN_TESTS:
             tested |= _columns(node)
         elif str(node.get("type")) in _ORDERING or node.get("function_name") in _RANKING:
             ranked |= _columns(node)
@@ -56,6 +66,15 @@ def ranked_columns(connection: duckdb.DuckDBPyConnection, query: str) -> set[str
         if str(node.get("alias")).lower() in ranked:
             ranked |= _columns(node)
     return ranked - tested
+
+
+def _ranked_in_pivot(words: list[str]) -> set[str]:
+    """DuckDB gives no tree of a PIVOT whose columns depend on the data. If it ranks at all, all its names count."""
+    if not {"order", "between", "<", "<=", ">", ">=", *_RANKING} & set(words):
+        return set()
+    names = [word[1:-1].replace('""', '"') if word.startswith('"') else word for word in words]
+    tests = (names[place:] for place, word in enumerate(words) if word in _NAN_TESTS)
+    return set(names) - {name for test in tests for name in takewhile(lambda name: name != ")", test)}
 
 
 def _sorted_by_position(node: dict[str, Any]) -> set[str]:

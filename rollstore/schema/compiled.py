@@ -1,7 +1,9 @@
 """How every kernel is compiled: without the GIL, and cached on disk where that is possible."""
 
+import glob
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -18,13 +20,27 @@ class _OptionalCache(FunctionCache):
         try:
             return super().load_overload(sig, target_context)
         except Exception:  # Unpickling a torn file can raise nearly anything.
-            with suppress(OSError):
-                self.flush()  # An empty index lets the kernel be saved again.
             return None
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with suppress(Exception):
+            self._prepare_index()
             super().save_overload(sig, data)
+
+    def _prepare_index(self) -> None:
+        """numba numbers the files of a new index from 1 again, and lists each before it writes it.
+
+        A file left from the old index could thus be run as another signature's code.
+        """
+        try:
+            entries = self._cache_file._load_index()  # noqa: SLF001
+        except Exception:
+            entries = None
+        if not entries:
+            for path in Path(self.cache_path).glob(f"{glob.escape(self._impl.filename_base)}.*.nbc"):
+                path.unlink(missing_ok=True)
+        if entries is None:
+            self.flush()
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:

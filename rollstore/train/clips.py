@@ -12,7 +12,13 @@ from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.collate import LazyItem
 from rollstore.train.dataset import Dataset, Transform, core_of
 from rollstore.train.images import Resize
-from rollstore.train.sampler import check_sharded_once, check_state, place_in_job
+from rollstore.train.sampler import (
+    check_sharded_once,
+    check_state,
+    check_state_is_kept,
+    is_accelerate_starting_a_pass,
+    place_in_job,
+)
 from rollstore.train.windows import WindowReader
 
 _BLOCK = 1024  # clips drawn at a time
@@ -89,6 +95,7 @@ class ClipStream(torch.utils.data.IterableDataset):
         self._settings["world_size"] = self._world
         self._shared = _SharedStart()
         self._has_worked = False  # whether this copy has made a pass in a worker
+        self._loaded: int | None = None  # the epoch of a loaded state, until its pass begins
         self._begin_at(_Start(whole_number("seed", seed, 0)))
 
     def _begin_at(self, start: _Start, lane: _Lane | None = None) -> None:
@@ -101,9 +108,13 @@ class ClipStream(torch.utils.data.IterableDataset):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose another stream. Without it, every pass gives the same clips."""
-        check_sharded_once(self._world, "DataLoaderDispatcher")  # It calls this, and then reads rank 0's stream alone.
-        if whole_number("epoch", epoch, 0) != self._start.epoch:
-            self._begin_at(_Start(self._start.seed, int(epoch)))
+        check_sharded_once(self._world)  # Accelerate's dispatcher calls this, and then reads rank 0's stream alone.
+        epoch = whole_number("epoch", epoch, 0)
+        check_state_is_kept(self._loaded, epoch)
+        if epoch != self._start.epoch or is_accelerate_starting_a_pass():  # With workers, `__iter__` runs elsewhere.
+            self._loaded = None
+        if epoch != self._start.epoch:
+            self._begin_at(_Start(self._start.seed, epoch))
 
     def __iter__(self) -> Iterator[LazyItem]:
         if torch.utils.data.get_worker_info():
@@ -111,6 +122,7 @@ class ClipStream(torch.utils.data.IterableDataset):
                 self._start = self._last_shared = latest
             self._has_worked = True
         self._lane, self._resumed, self._drawn = self._resumed or self._first_lane(), None, 0
+        self._loaded = None
         return self._clips(self._start, self._lane)
 
     def _first_lane(self) -> _Lane:
@@ -166,6 +178,7 @@ class ClipStream(torch.utils.data.IterableDataset):
             self._begin_at(_Start(seed, epoch), _Lane(state["stream"], workers, clips))
         else:
             raise InputError(f"the state is that of one of {state['streams']} workers, and this loader has {workers}")
+        self._loaded = epoch
 
     def __repr__(self) -> str:
         return f"ClipStream(clips of {self._settings['clip_size']} from {(self._choices > 0).sum():,} episodes)"

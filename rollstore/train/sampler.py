@@ -26,13 +26,28 @@ def place_in_job(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return int(rank or 0), world_size
 
 
-def check_sharded_once(world_size: int, sharder: str) -> None:
-    """Refuse to be called by the class of Accelerate that shares batches out among ranks, since that would lose items.
+def _is_called_by(*prefixes: str) -> bool:
+    """Accelerate tells what it wraps nothing, so only the call stack shows it."""
+    return any(frame.f_code.co_qualname.startswith(prefixes) for frame, _ in traceback.walk_stack(None))
 
-    It tells what it wraps nothing, so only the call stack shows it.
-    """
-    callers = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
-    if world_size > 1 and any(caller.startswith(f"{sharder}.") for caller in callers):
+
+def is_accelerate_starting_a_pass() -> bool:
+    """Its loaders then call `set_epoch` with their own count of passes, which begins at 0."""
+    return _is_called_by("DataLoaderShard.__iter__", "DataLoaderDispatcher.__iter__")
+
+
+def check_state_is_kept(loaded_epoch: int | None, epoch: int) -> None:
+    """Ignoring Accelerate's epoch would save only this pass, since its count would still be wrong at the next."""
+    if loaded_epoch not in (None, epoch) and is_accelerate_starting_a_pass():
+        raise InputError(
+            f"the loader from accelerator.prepare is starting epoch {epoch}, which would discard the loaded state "
+            f'of epoch {loaded_epoch}. Call loader.set_epoch(state["epoch"]) on that loader first'
+        )
+
+
+def check_sharded_once(world_size: int) -> None:
+    """Refuse to be called by a class of Accelerate that shares batches out among ranks, since that would lose items."""
+    if world_size > 1 and _is_called_by("BatchSamplerShard.", "DataLoaderDispatcher."):
         raise InputError(
             "accelerator.prepare shares a loader's batches out among the ranks, and these are one rank's share "
             "already, so most items would never be seen. Give the sampler or stream world_size=1, "
@@ -63,6 +78,9 @@ class Sampler(torch.utils.data.Sampler):
         self._settings = {"sampler": type(self).__name__, "items": len(data), "world_size": self._world} | settings
         self._epoch = self._start = self._position = 0
         self._begun = False
+        self._loaded: int | None = None  # the epoch of a loaded state, until its pass begins
+        self._chosen: int | None = None  # the epoch that the program has set, until a batch is drawn
+        self._deferred: int | None = None  # the chosen one, once a loader has put its own state in its place
         self._planned: tuple[tuple[int, int], Plan] | None = None
         self._sent: list[bool] = []  # not empty once a batch has gone to a worker
         self._is_tracked = False  # whether the loader takes a state with every batch that it draws ahead
@@ -84,18 +102,29 @@ class Sampler(torch.utils.data.Sampler):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Without it, each pass is the epoch after the last."""
-        if whole_number("epoch", epoch, 0) != self._epoch or self._begun:
-            self._epoch, self._start, self._position, self._begun = int(epoch), 0, 0, False
+        epoch = whole_number("epoch", epoch, 0)
+        check_state_is_kept(self._loaded, epoch)
+        if not is_accelerate_starting_a_pass():
+            self._chosen = epoch
+        self._go_to(epoch)
+
+    def _go_to(self, epoch: int) -> None:
+        self._deferred = None
+        if epoch != self._epoch or self._begun:
+            self._epoch, self._start, self._position, self._begun, self._loaded = epoch, 0, 0, False, None
 
     def __iter__(self) -> Iterator[Draw]:
-        check_sharded_once(self._world, "BatchSamplerShard")
+        check_sharded_once(self._world)
         return _Pass(self)
 
     def _begin(self, is_resumed: bool) -> Iterator[Draw]:
-        if self._begun and not is_resumed:
-            self.set_epoch(self._epoch + 1)
-        self._begun, self._sent = True, []
+        if self._deferred is not None and not is_resumed:
+            self._go_to(self._deferred)
+        elif self._begun and not is_resumed:
+            self._go_to(self._epoch + 1)
+        self._begun, self._sent, self._loaded = True, [], None
         for draw in self._batches(self._start):
+            self._chosen = self._deferred = None
             draw.sent = self._sent
             self._position += 1
             yield draw
@@ -123,6 +152,7 @@ class Sampler(torch.utils.data.Sampler):
         check_state(state, self._data.snapshot.fingerprint, self._settings)
         self._seed, self._epoch, self._begun, self._sent = state["seed"], state["epoch"], False, []
         self._start = self._position = state["position"]
+        self._loaded, self._deferred = self._epoch, None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self):,} batches an epoch from {self._data!r})"
@@ -151,3 +181,5 @@ class _Pass(Iterator[Draw]):
 
     def load_state_dict(self, state: Mapping[str, bool]) -> None:
         self._is_resumed, self._sampler._begun = state["has_started"], state["epoch_has_begun"]  # noqa: SLF001
+        # The loader loads a state only when a pass starts, which is after the program has called `set_epoch` for it.
+        self._sampler._deferred = self._sampler._chosen  # noqa: SLF001

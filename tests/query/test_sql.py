@@ -150,11 +150,18 @@ def test_nan_is_flagged_where_it_counts_as_the_largest_number(store):
         "select total_reward as r from episodes order by r",
         "select id, total_reward from episodes order by 2",
         "select max(reward) from steps",
+        "pivot episodes on length using max(total_reward) group by id order by 2 desc",
+        'pivot episodes on length in (1) using sum("Total_Reward"/* all */) group by id order by 2 desc',
+        'with p as (pivot episodes on length using sum(total_reward) group by id) from p where p."1">0',
     ):
         with pytest.warns(UserWarning, match="reward is NaN in episode 1"):
             store.sql(query)
     assert store.select("total_reward > 0 and not isnan(total_reward)").ids.tolist() == [0]
     assert len(store.sql("select id, total_reward from episodes where length > 0 order by id")) == 3
+    assert len(store.sql("pivot episodes on length using sum(total_reward) group by id")) == 3
+    numbers = "(from episodes e where not isnan(e.total_reward))"
+    best = store.sql(f"pivot {numbers} on length using max(total_reward) group by id order by 2 desc")
+    assert best["id"].to_pylist() == [0, 2]
     (note,) = pages.table(store._database.version(), "total_reward > 0", "total_reward", True, 0)["notes"]
     assert "NaN in episode 1" in note
     assert "warning: total_reward is NaN" in cli("query", store.path, "--order-by", "total_reward desc").stderr

@@ -1,8 +1,10 @@
+import errno
 import shutil
 
 import numba
 import numpy as np
 import pytest
+from numba.core.caching import IndexDataCacheFile
 
 import rollstore as rs
 from rollstore.schema.compiled import kernel
@@ -69,3 +71,21 @@ def test_a_kernel_runs_whatever_has_become_of_its_cache(tmp_path, monkeypatch):
     shutil.rmtree(folder)
     folder.touch()  # Nothing can be written below a file, even by root.
     assert unused(2) == 4
+
+
+@pytest.mark.parametrize("damage", ["torn data", "torn index", "lost index"])
+def test_a_kernel_never_gets_the_code_of_another_signature(tmp_path, monkeypatch, damage):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert (kernel(doubled)(2), kernel(doubled)(1.25)) == (4, 2.5)
+    (path,) = tmp_path.rglob("*.2.nbc" if damage == "torn data" else "*.nbi")
+    path.write_bytes(b"")
+    if damage == "lost index":
+        path.unlink()
+    with monkeypatch.context() as full_disk:
+        full_disk.setattr(IndexDataCacheFile, "_save_data", fail)
+        assert kernel(doubled)(1.25) == 2.5
+    assert kernel(doubled)(1.25) == 2.5
+    assert (whole := kernel(doubled))(2) == 4 and bool(whole.stats.cache_hits) == (damage == "torn data")

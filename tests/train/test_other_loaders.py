@@ -6,6 +6,7 @@ import json
 
 import pytest
 import torch
+from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -57,6 +58,76 @@ def test_a_stateful_loader_resumes_a_sampler_within_and_between_epochs(store, ki
     assert unbroken[:8] != unbroken[8:]
     for state, done, left in (states[2], states[8], states[14]):
         assert train(state, left)[0] == unbroken[done:]
+
+
+@pytest.mark.parametrize("options", [with_workers(0), with_workers(1), with_workers(1, persistent_workers=True)])
+def test_set_epoch_chooses_what_follows_a_stateful_loaders_state(store, options):
+    data = rs.Episodes(fill(store, [2] * 6))
+
+    def train(state, epochs):
+        sampler, seen, states = SAMPLERS["shuffled"](data), [], []
+        loader = StatefulDataLoader(data, batch_sampler=sampler, **options)
+        loader.load_state_dict(state)
+        for place, epoch in enumerate(epochs):
+            if epoch is not None:
+                sampler.set_epoch(epoch)
+            for batch in loader:
+                seen.append(batch["key"].tolist())
+                states.append((saved(loader), len(seen), epochs[place:]))
+            states.append((saved(loader), len(seen), epochs[place + 1 :]))
+        return seen, states
+
+    unbroken, states = train({}, [10, 20, 20, None])
+    for state, done, left in (states[1], states[2], states[3], states[7]):
+        assert train(state, left)[0] == unbroken[done:]
+
+
+@pytest.mark.parametrize(("kind", "workers"), [("sampler", 0), ("stream", 0), ("stream", 1)])
+def test_accelerate_does_not_discard_a_loaded_state(store, kind, workers):
+    snapshot = fill(store, [9] * 12)
+    data = rs.Episodes(snapshot)
+
+    def make(state=None):
+        source = SAMPLERS["shuffled"](data) if kind == "sampler" else rs.ClipStream(snapshot, 2)
+        if state:
+            source.load_state_dict(state)
+        if kind == "sampler":
+            return source, DataLoader(data, batch_sampler=source)
+        return source, DataLoader(source, batch_size=3, **with_workers(workers))
+
+    def prepared(loader):
+        return prepare_data_loader(loader, torch.device("cpu"), put_on_device=True)
+
+    source, plain = make()
+    source.set_epoch(3)
+    rest = keys(plain, 6)[4:]
+    state = source.state_dict(4) if kind == "sampler" else source.state_dict(4, 3)
+    source.set_epoch(4)
+    following = keys(plain, 2)
+
+    loader = prepared(make(state)[1])
+    with pytest.raises(rs.InputError, match=r'epoch 3\. Call loader.set_epoch\(state\["epoch"\]\)'):
+        keys(loader, 1)
+    loader.set_epoch(state["epoch"])
+    assert keys(loader, 2) == rest
+    loader = prepared(make(state)[1])
+    loader.set_epoch(4)
+    assert keys(loader, 2) == following
+    source, plain = make(state)
+    source.set_epoch(4)
+    assert keys(plain, 2) == following
+
+
+def test_accelerates_dispatcher_refuses_a_sampler_that_shards(store):
+    data = rs.Episodes(fill(store, [2] * 8))
+
+    def dispatched(world_size):
+        loader = DataLoader(data, batch_sampler=rs.EpisodeAwareSampler(data, 2, rank=0, world_size=world_size))
+        return keys(prepare_data_loader(loader, torch.device("cpu"), put_on_device=True, dispatch_batches=True), 9)
+
+    assert len(dispatched(1)) == 4
+    with pytest.raises(rs.InputError, match="world_size=1"):
+        dispatched(2)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
