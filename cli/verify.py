@@ -28,8 +28,11 @@ def verify(
             noun = "episode" if len(each.episodes) == 1 else "episodes"
             print(printable(f"{noun} {ranges(each.episodes)}: {each.problem}" if each.episodes else each.problem))
     if damage and not repair:
-        raise rs.StorageError("the store is damaged; --repair restores what it can and sets the rest aside")
+        raise rs.StorageError(
+            "the store is damaged. If you can, finish its copy or put the files back from a backup. Otherwise "
+            "--repair restores what it can and sets the rest aside. After an edit with another tool, use --accept"
+        )
     if damage:
         say(f"the damaged files are kept in {opened.path}/_rollstore/damaged; {counted(len(opened), 'episode')} left")
     if any(each.problem.startswith("tag ") for each in damage):
-        raise rs.StorageError("a tag is still damaged, since a tag never changes")
+        raise rs.StorageError("a tag is still damaged, since no repair changes one")

@@ -56,7 +56,7 @@ def _records(selection: Selection, keys: list[str], request: Request) -> Records
     target = database_of(request.target).version()
     is_text = target.specs["group_id"].codec == TEXT
     stored = _by_key(target, "group_id")
-    taken = set(target.read(target.episodes.index, ["group_id"])["group_id"].unique().to_pylist())
+    taken = set(map(str, target.read(target.episodes.index, ["group_id"])["group_id"].drop_null().unique().to_pylist()))
     new_groups: dict[int | str, int | str] = {}
     for position, key in enumerate(keys):  # An interrupted merge must go on with the groups that it began.
         if key in stored and (group := _value(selection, "group_id", position)) is not None:
@@ -66,9 +66,15 @@ def _records(selection: Selection, keys: list[str], request: Request) -> Records
         selection.check(position)
         values = {name: _value(selection, name, position) for name in selection.columns if name not in ("id", "length")}
         group = values.get("group_id")
-        if isinstance(group, int) and group not in new_groups and (group in taken or is_text):
-            new_groups[group] = group_id(key)
-            request.progress.note("group got a new group_id, since its own was taken")
+        if group is not None and group not in new_groups:
+            is_numbered = isinstance(groups.as_given(selection.specs["group_id"], group), int)
+            is_taken = str(group) in taken
+            if is_numbered and (is_taken or is_text):
+                new_groups[group] = group_id(key)
+                request.progress.note("group got a new group_id, since its own was taken")
+            elif is_taken:
+                new_groups[group] = group
+                request.progress.note("group joined one of the same name")
         values |= {"source_key": key, "group_id": None if group is None else new_groups.get(group, group)}
         fields = {name: values.pop(name) for name in list(values) if _is_field(selection, name)}
         return [Episode(fields, values)]

@@ -1,12 +1,13 @@
 """Groups of episodes, such as the rollouts of one prompt: labelling and splitting them."""
 
 import hashlib
+import re
 
 import numpy as np
 
 from rollstore.read.columns import Column
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import TEXT
+from rollstore.schema.field import TEXT, Spec
 
 
 def attribute(column: Column) -> tuple[np.ndarray, np.ndarray]:
@@ -36,12 +37,22 @@ def _mix(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> np.uint64(31))
 
 
+def as_given(spec: Spec, group: int | str) -> int | str:
+    """A numbered group stays one after a named group has turned the column into text."""
+    is_number = spec.widened_from and isinstance(group, str) and re.fullmatch(r"0|-?[1-9][0-9]{0,18}", group)
+    return int(group) if is_number and abs(int(group)) < 2**63 else group
+
+
+def _key(group: int | str) -> int:
+    return ~group % 2**64 if isinstance(group, int) else int.from_bytes(hashlib.sha256(group.encode()).digest()[:8])
+
+
 def lots(ids: np.ndarray, groups: Column, seed: int) -> np.ndarray:
     """A number in [0, 1) for each episode that depends only on the seed and on its group, or else its id."""
     values, grouped = attribute(groups)
     keys = ids.astype(np.uint64)
     if groups.spec.codec == TEXT:
-        keys[grouped] = [int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) for text in values[grouped]]
+        keys[grouped] = [_key(as_given(groups.spec, text)) for text in values[grouped]]
     else:
         keys[grouped] = ~values[grouped].astype(np.uint64)
     return (_mix(_mix(keys) ^ _mix(np.array([seed % 2**64], np.uint64))) >> np.uint64(11)) / 2.0**53

@@ -18,8 +18,8 @@ RAW, TEXT = "raw", "text"
 IMAGE_CODECS = ("lossless", "jpeg", "video", "encoded")
 TIMESTAMP = "datetime64[us]"
 _KEY = b"rollstore"
-# A key of its own, since earlier releases refuse a description with anything that they do not know.
-_DECLARED_KEY = b"rollstore.declared"
+# Keys of their own, since earlier releases refuse a description with anything that they do not know.
+_DECLARED_KEY, _WIDENED_KEY = b"rollstore.declared", b"rollstore.widened"
 
 
 def numpy_dtype(dtype: Any) -> np.dtype:
@@ -83,6 +83,7 @@ class Spec:
 
     `shape` is that of one entry. It is empty for scalars, text, and pictures of varying size.
     `is_declared` says that a user chose the dtype, so the column is never widened.
+    `widened_from` is the dtype that a stored column had before, if any.
     """
 
     name: str
@@ -92,6 +93,7 @@ class Spec:
     shape: tuple[int, ...] = ()
     names: tuple[str, ...] | None = None
     is_declared: bool = dataclasses.field(default=False, compare=False)
+    widened_from: str = dataclasses.field(default="", compare=False)
 
     @cached_property
     def numpy(self) -> np.dtype:
@@ -146,10 +148,12 @@ class Spec:
         return is_known and (kind == pa.large_binary() or kind == self.to_arrow().type)
 
     def to_arrow(self) -> pa.Field:
-        described = {key: value for key, value in asdict(self).items() if key not in ("name", "is_declared") and value}
+        apart = ("name", "is_declared", "widened_from")
+        described = {key: value for key, value in asdict(self).items() if key not in apart and value}
         kind = self.entry_type if self.is_scalar else pa.large_list(self.entry_type)
         declared = {_DECLARED_KEY: "dtype"} if self.is_declared else {}
-        return pa.field(self.name, kind, metadata={_KEY: json.dumps(described)} | declared)
+        widened = {_WIDENED_KEY: self.widened_from} if self.widened_from else {}
+        return pa.field(self.name, kind, metadata={_KEY: json.dumps(described)} | declared | widened)
 
     @staticmethod
     def from_arrow(field: pa.Field) -> "Spec | None":
@@ -157,7 +161,8 @@ class Spec:
         if is_described(field):
             described = json.loads(field.metadata[_KEY])
             lists = {key: tuple(value) for key, value in described.items() if isinstance(value, list)}
-            return Spec(field.name, **described | lists, is_declared=_DECLARED_KEY in field.metadata)
+            is_declared, before = _DECLARED_KEY in field.metadata, field.metadata.get(_WIDENED_KEY, b"").decode()
+            return Spec(field.name, **described | lists, is_declared=is_declared, widened_from=before)
         if pa.types.is_string(field.type) or pa.types.is_large_string(field.type):
             return Spec(field.name, EPISODE, TEXT)
         if pa.types.is_integer(field.type) or pa.types.is_floating(field.type) or pa.types.is_boolean(field.type):

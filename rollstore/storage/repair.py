@@ -11,12 +11,12 @@ import pyarrow as pa
 from rollstore.schema.errors import InputError, StorageError, ranges
 from rollstore.schema.field import CHECKSUM
 from rollstore.storage import aside, structure, upkeep
-from rollstore.storage.checksums import holds, with_checksums
+from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import Database
 from rollstore.storage.failures import is_damage, reported
 from rollstore.storage.rows import Index, Rows, by_fragment, files_of
 from rollstore.storage.table import Table
-from rollstore.storage.verify import Damage, Findings, RowCheck, readable, verify
+from rollstore.storage.verify import Damage, Findings, RowCheck, intact_in_file, readable, verify
 from rollstore.storage.version import ANNOTATION, EPISODES, MEDIA
 from rollstore.storage.widening import in_types
 
@@ -113,6 +113,8 @@ def undo(database: Database) -> list[Damage]:
             if removal.rows or removal.fragments:
                 rows = Table(folder, f"{home}/{name}").at(removal.version)
                 left += _put_back(database.table(name), rows, removal)
+            if left and name == MEDIA:
+                break  # Episodes would come back without their frames.
         if not left:
             folder.remove(f"{home}/undo.json")
     advice = "cannot be read, so rows are not back; put a sound copy in its place, and undo again"
@@ -124,6 +126,7 @@ def _put_back(table: Table, rows: Rows, removal: aside.Removal) -> list[str]:
     addresses, left = np.array(removal.rows, np.int64), []
     for number in sorted({*(addresses >> 32).tolist(), *removal.fragments}):
         file = f"{rows.home}/{files_of(rows.fragments[number])[0]}"
+        _take_restored(table, rows, number)
         try:
             index = rows.read_index([number])
         except StorageError as error:
@@ -137,6 +140,16 @@ def _put_back(table: Table, rows: Rows, removal: aside.Removal) -> list[str]:
             if len(_append(table, _tables(rows, index))) < len(index.ids):
                 left.append(file)
     return left
+
+
+def _take_restored(table: Table, kept: Rows, number: int) -> None:
+    """A file that was missing or cut short may be whole again in its own place, as when a copy is resumed."""
+    for file in kept.fragments[number].files:
+        own, aside_name = (f"{home}/data/{file.path}" for home in (table.home, kept.home))
+        sizes = [entry and entry.size for entry in map(table.folder.stat, (own, aside_name))]
+        if sizes[0] and sizes[0] == file.file_size_bytes != sizes[1]:
+            table.folder.remove(aside_name)
+            table.folder.copy(own, aside_name)
 
 
 def _tables(rows: Rows, index: Index) -> Iterable[tuple[np.ndarray, pa.Table]]:
@@ -190,14 +203,11 @@ def accept(database: Database) -> list[Damage]:
 
 
 def _edited(rows: Rows, failing: Index) -> Index:
-    """Where a column was dropped, its file still has it, and tells the rows that are damaged as well."""
+    """Those of some rows whose checksums fail that are not known to be damaged."""
     is_edited = np.ones(len(failing.ids), bool)
     for number, members in by_fragment(failing.addresses).items():
         if rows.dropped_columns(number):
-            reader = rows.file_reader(files_of(rows.fragments[number])[0])
-            schema, batches = reader.metadata().schema, reader.read_all(batch_size=_ROWS_AT_ONCE).to_batches()
-            is_intact = np.concatenate([holds(pa.table(batch.columns, schema=schema)) for batch in batches])
-            is_edited[members] = is_intact[failing.addresses[members] & 0xFFFFFFFF]
+            is_edited[members] = intact_in_file(rows, number, failing.addresses[members])
     return failing.take(is_edited)
 
 

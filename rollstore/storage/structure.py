@@ -19,7 +19,11 @@ from rollstore.storage.version import ANNOTATION
 
 def problems(database: Database) -> list[str]:
     found = [problem for table in database.tables() for problem in _table_problems(table)]
-    problem = tags.examine(database)[1]
+    tagged, problem = tags.examine(database)
+    for tag, pinned in tagged.items():
+        lost = [copies.problem(database.folder, database.table(name).manifest(at)) for name, at in pinned.items()]
+        if any(lost) and tags.examine(database)[0].get(tag) == pinned:  # It was not removed meanwhile.
+            found += filter(None, lost)
     try:
         aside.repairs(database.folder)
     except StorageError as error:

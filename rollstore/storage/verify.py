@@ -1,6 +1,7 @@
 """Checking every row against its checksum, its length and the chunks it refers to."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -92,7 +93,7 @@ class RowCheck:
     def tags(self) -> list[Damage]:
         """Check the rows that only tags still have. No repair changes a tag."""
         for tag, pinned in tags.read(self._database).items():
-            label = f"tag {tag!r}, which only removing it mends: "
+            label = f"tag {tag!r}, which only a backup of the file mends, or removing the tag: "
             try:
                 version = self._database.version(pinned)
             except StorageError as error:
@@ -163,7 +164,7 @@ class RowCheck:
                 found.bad += failing.addresses.tolist()
                 found.failing += failing.addresses.tolist()
                 problem = f"a checksum fails in {file}"
-                if dropped := rows.dropped_columns(number):
+                if (dropped := rows.dropped_columns(number)) and intact_in_file(rows, number, failing.addresses).any():
                     found.dropped.update(dropped)
                     problem += f", since another tool has dropped or renamed the column {dropped[0]!r}"
                 self._note(label + problem, failing.ids.tolist() if is_by_episode else [])
@@ -192,6 +193,17 @@ class RowCheck:
         edges = starts_of(np.maximum(clips, 0))
         wrong = np.diff(starts_of((first < 0) | (first + count > available))[edges]) > 0
         return np.where(clips < 0, -1, np.diff(starts_of(count)[edges])), wrong
+
+
+def intact_in_file(rows: Rows, number: int, addresses: np.ndarray) -> np.ndarray:
+    """Whether some rows of a fragment pass their checksums in its file, which still has any dropped columns."""
+    with suppress(StorageError), reported(f"read {rows.uri}"):
+        reader = rows.file_reader(files_of(rows.fragments[number])[0])
+        schema, batches = reader.metadata().schema, reader.read_all(batch_size=256).to_batches()
+        return np.concatenate([holds(pa.table(each.columns, schema=schema)) for each in batches])[
+            addresses & 0xFFFFFFFF
+        ]
+    return np.zeros(len(addresses), bool)
 
 
 def _attempt(read: Callable[[], object]) -> bool:

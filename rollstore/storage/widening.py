@@ -24,8 +24,6 @@ from rollstore.storage.failures import reported
 from rollstore.storage.rows import BATCH_BYTES, FragmentKey, Rows, files_of
 from rollstore.storage.table import Table
 
-# It marks a column that was widened. Only a table that has one can be offered files of an older type.
-_WIDENED_KEY = b"rollstore.widened"
 Row = Mapping[str, tuple[Spec, Any]]
 
 
@@ -97,8 +95,10 @@ class _Rewrite:
         rows = self._table.latest() if self._table.exists() else None
         if rows is None or rows.specs.get(name, self._new).dtype == self._new.dtype:
             return
-        field = dataclasses.replace(rows.specs[name], codec=self._new.codec, dtype=self._new.dtype).to_arrow()
-        field = field.with_metadata(field.metadata | {_WIDENED_KEY: rows.specs[name].dtype})
+        old = rows.specs[name]
+        field = dataclasses.replace(
+            old, codec=self._new.codec, dtype=self._new.dtype, widened_from=old.dtype
+        ).to_arrow()
         schema = rows.schema.set(rows.schema.get_field_index(name), field)
         if list(schema)[: len(self._schema)] != list(self._schema):  # Only added columns leave the files valid.
             self._replacements = {}
@@ -199,7 +199,7 @@ def rows_as_stored(rows: Sequence[Row], stored: Mapping[str, Spec]) -> list[Row]
 def files_as_stored(table: Table, staged: Sequence[FragmentMetadata]) -> list[FragmentMetadata]:
     """Staged files, of which those from before a widening are written again. Call with the commit lock held."""
     rows = table.latest()
-    if not any(_WIDENED_KEY in (field.metadata or ()) for field in rows.schema):
+    if not any(spec.widened_from for spec in rows.specs.values()):
         return list(staged)
     result: list[FragmentMetadata] = []
     for fragment in staged:

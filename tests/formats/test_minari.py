@@ -188,3 +188,10 @@ def test_the_samples_that_minari_wrote(store, name):
             assert episode[root.replace("ions", "ed")] == values[-1]
         else:
             assert_same(episode["/".join([root[:-1], *rest])], values, key)
+
+
+def test_an_export_says_that_it_loses_a_total_reward_and_claims_no_space_that_values_leave(store, tmp_path):
+    with store.writer(facts={"action_space": {"type": "Discrete", "dtype": "int64", "start": 0, "n": 2}}) as writer:
+        writer.add({"observation": np.zeros((2, 1)), "action": [0.25], "reward": [0.0]}, total_reward=1.0)
+    assert "loses its total_reward" in str(rs.export(store.select(), tmp_path / "scored-v0", "minari").notes)
+    assert isinstance(minari.MinariDataset(tmp_path / "scored-v0/data").action_space, gym.spaces.Box)

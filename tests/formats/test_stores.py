@@ -94,3 +94,20 @@ def test_an_export_copies_the_version_of_its_snapshot(store, tmp_path):
     copied = rs.open(tmp_path / "out")
     assert [(each["task"], "later" in each) for each in copied.select()] == [("before", False), ("recorded", False)]
     assert copied.table().to_arrow()["task"].to_pylist() == ["recorded", "recorded"]
+
+
+@pytest.mark.filterwarnings("ignore:.*group_id")
+def test_numbered_groups_keep_their_side_and_stay_apart_once_a_named_one_has_come(store, tmp_path):
+    other = rs.open(tmp_path / "other", create=True)
+    with other.writer() as writer:
+        for group in range(-3, 17):
+            writer.add({"action": [0]}, group_id=group)
+    before = other.select().split(0.5)[0].ids.tolist()
+    fill(other, [1], group_id="named")
+    assert other.select("id < 20").split(0.5)[0].ids.tolist() == before
+
+    fill(store, [1], group_id=0)
+    fill(store, [1], group_id="named")
+    assert "joined one of the same name" in str(rs.ingest(store, other.path).notes)
+    sizes = store.sql("select group_id from episodes group by 1 having count(*) > 1")
+    assert sizes.column(0).to_pylist() == ["named"]

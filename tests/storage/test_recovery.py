@@ -11,7 +11,7 @@ import pytest
 import rollstore as rs
 from rollstore.storage.rows import Rows
 from rollstore.storage.table import Table
-from tests.storage.test_integrity import as_released, newest_manifest
+from tests.storage.test_integrity import as_released, film, levels, newest_manifest
 from tests.storage.test_verify import newest, spoil
 from tests.support import fill
 
@@ -105,6 +105,7 @@ def test_accepting_a_dropped_column_accepts_no_damage_beside_it(store):
     store.table().drop_columns(["task"])
     with pytest.warns(UserWarning, match="ids 0 in episodes.lance"):
         assert [damage.episodes for damage in store.verify(accept=True)] == [[1]]
+    assert store.verify(repair=True) and (store.select().ids.tolist(), store.verify()) == ([0], [])
 
 
 def test_an_annotation_that_was_dropped_by_hand_can_be_accepted(store):
@@ -146,3 +147,24 @@ def test_a_repair_can_be_undone_after_a_widening(store):
     fill(store, [1], score=0.5)
     assert [damage.episodes for damage in store.verify(undo=True)] == [[1]]
     assert [episode["score"] for episode in store.select()] == [1.0, 1.0, 0.5]
+
+
+def test_an_undo_waits_for_lost_frames_and_finds_them_in_their_own_place(store):
+    film(store, 1)
+    film(store, 2)
+    content = (path := newest(store, "media")).read_bytes()
+    path.unlink()
+    (store := rs.open(store.path)).verify(repair=True)
+    assert store.verify(undo=True) and levels(store) == [1]
+    path.write_bytes(content)
+    assert (store.verify(undo=True), levels(store)) == ([], [1, 2])
+
+
+def test_a_lost_manifest_that_only_a_tag_needs_is_restored(store):
+    fill(store, [2])
+    store.tag("first")
+    path = newest_manifest(store)
+    fill(store, [3])
+    path.unlink()
+    assert store.verify(repair=True) and not store.verify()
+    assert len(rs.open(store.path, version="first")) == 1

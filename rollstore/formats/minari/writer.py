@@ -11,7 +11,7 @@ from rollstore.formats.interface import Export
 from rollstore.formats.minari.identity import dataset_id, env_spec
 from rollstore.read.columns import Column
 from rollstore.schema.errors import InputError, require
-from rollstore.schema.field import TEXT, Spec
+from rollstore.schema.field import TEXT, Spec, is_float
 from rollstore.schema.values import widened
 
 _OWN = ("id", "length", "terminated", "truncated", "total_reward", "created_at", "source_key")
@@ -25,9 +25,14 @@ def _space(export: Export, root: str) -> dict[str, Any]:
     facts = export.selection.facts
     if (space := facts.get(f"{root}_space")) and not any(f"{root}_space" in each for each in facts.get("variants", ())):
         leaves = leaf_spaces(root, space).items()
-        if all(name in specs and list(specs[name].shape) == leaf.get("shape", []) for name, leaf in leaves):
+        if all(name in specs and _fits(specs[name], leaf) for name, leaf in leaves):
             return dict(space)
     return _made_space(export, root, specs)
+
+
+def _fits(spec: Spec, leaf: Mapping[str, Any]) -> bool:
+    has_fractions = spec.codec != TEXT and is_float(spec.numpy)
+    return list(spec.shape) == leaf.get("shape", []) and not (has_fractions and leaf["type"] == "Discrete")
 
 
 def _made_space(export: Export, name: str, specs: Mapping[str, Spec]) -> dict[str, Any]:
@@ -98,6 +103,9 @@ def write(export: Export) -> None:
                     _write_field(h5py, group, path, selection.columns[name], position, count)
             if not rewarded[position]:
                 group["rewards"] = np.zeros(length)
+            if (total := selection.value("total_reward", position)) is not None:
+                is_lost = not np.isclose(total, np.sum(group["rewards"], dtype=float), equal_nan=True)
+                export.progress.note("episode loses its total_reward, which is not the sum of its rewards", is_lost)
             for path, flags in ends.items():
                 group[path] = (np.arange(length) == length - 1) & flags[position]
             group.attrs.update({"id": position, "total_steps": length})
