@@ -159,9 +159,9 @@ def test_staged_files_that_were_cleaned_up_are_written_again(store, monkeypatch)
 
     stage = Table.stage
 
-    def robbed(table, data):
+    def robbed(table, *arguments):
         monkeypatch.undo()
-        fragments = stage(table, data)
+        fragments = stage(table, *arguments)
         os.unlink(f"{table.uri}/data/{fragments[0].files[0].path}")
         return fragments
 

@@ -58,7 +58,7 @@ def test_only_the_frames_asked_for_are_decoded_and_each_once(store, monkeypatch)
     with store.writer() as writer:
         writer.add({"observation": {"left": frames, "right": frames[::-1], "top": frames}, "action": np.zeros(100)})
     decoded, decode = [], lossless.decode
-    monkeypatch.setattr(lossless, "decode", lambda chunk, at, out: (decoded.extend(at), decode(chunk, at, out)))
+    monkeypatch.setattr(lossless, "decode", lambda chunk, at, *rest: (decoded.extend(at), decode(chunk, at, *rest)))
     rs.Windows(store.select(), {"action": range(100), "observation/left": [0], "observation/right": [0]}).batch([7])
     assert decoded == [7, 7]
     decoded.clear()
