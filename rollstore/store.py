@@ -20,7 +20,7 @@ from rollstore.storage import repair as repairing
 from rollstore.storage import tags, upkeep
 from rollstore.storage.backends.bucket import backend_at
 from rollstore.storage.database import Database
-from rollstore.storage.marker import FORMAT_VERSION
+from rollstore.storage.marker import format_of
 from rollstore.storage.rows import Index
 from rollstore.storage.verify import Damage, verify
 from rollstore.storage.version import Version
@@ -151,7 +151,8 @@ class Store:
         """Counts and sizes, and each column's type."""
         found = describe(load(self._database.version()))
         fields = found.pop("fields")
-        return {"format_version": FORMAT_VERSION, **found, "bytes": self._database.size(), "fields": fields}
+        size, format_version = self._database.size(), format_of(self._database.folder)
+        return {"format_version": format_version, **found, "bytes": size, "fields": fields}
 
     def table(self) -> Any:
         """The `episodes` table, as LanceDB opens it."""

@@ -66,7 +66,7 @@ class EnvEpisode(EpisodeBuilder):
                 if all(at in found for at in places):
                     if name not in catalog.declared:
                         catalog.declare(name, Field(axis=axis))
-                    self.set({name: [found[at] for at in places]}, {})
+                    self.set({name: [found[at] for at in places]}, {}, takes_none=False)
             except InputError:
                 pass  # it goes to `metadata`
             if left := {at: value for at, value in found.items() if name not in self.whole or at not in places}:

@@ -78,7 +78,8 @@ def _build(sink: Sink, episode: Episode, progress: Progress) -> EpisodeBuilder:
     if groups and groups.codec == TEXT and isinstance(attributes.get("group_id"), int):
         attributes["group_id"] = str(attributes["group_id"])
     builder = EpisodeBuilder(sink)
-    builder.set({name: _entries(sink, name, value, progress) for name, value in episode.fields.items()}, attributes)
+    fields = {name: _entries(sink, name, value, progress) for name, value in episode.fields.items()}
+    builder.set(fields, attributes, takes_none=False)  # In a file, null among the values is taken for a fault.
     replaced = {each.replaces for each in episode.candidates if _try_column(sink, builder, each, progress)}
     leftovers = {name: value for name, value in episode.extras.items() if name not in replaced}
     builder.set({}, {"metadata": episode.metadata(leftovers)})
@@ -98,7 +99,7 @@ def _try_column(sink: Sink, builder: EpisodeBuilder, candidate: Candidate, progr
     try:
         if axis != EPISODE:
             sink.catalog.suggest(name, axis)
-            builder.set({name: _entries(sink, name, value, progress)}, {})
+            builder.set({name: _entries(sink, name, value, progress)}, {}, takes_none=False)
             builder.columns()  # This raises if the field's length does not fit its axis.
         elif isinstance(value, bool | int | float | str | np.generic) and sink.catalog.axis(name, axis) == axis:
             builder.set({}, {name: value})

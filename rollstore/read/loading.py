@@ -9,8 +9,9 @@ from rollstore.read.counts import check_counts, checked_clips
 from rollstore.read.fetching import mapped_column, pages_of
 from rollstore.read.frames import FrameColumn
 from rollstore.read.selection import Selection
+from rollstore.read.sparse import SparseColumn
 from rollstore.schema.arrow import is_present, list_counts, list_values, scalar_values
-from rollstore.schema.field import ID, TEXT, Spec
+from rollstore.schema.field import EPISODE, ID, TEXT, Spec
 from rollstore.schema.layout import COUNT, PAGE, starts_of
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
@@ -34,6 +35,12 @@ def load(version: Version, index: Index | None = None, only: Collection[str] | N
 
 
 def _column(version: Version, index: Index, spec: Spec) -> Column:
+    values = _values(version, index, spec)
+    spans = None if spec.axis == EPISODE else version.spans(index, spec.name)
+    return SparseColumn(spec, values, mapped_column(spec.spans, spans)) if spans else values
+
+
+def _values(version: Version, index: Index, spec: Spec) -> Column:
     if spec.is_image:
         return _frames(version, index, spec)
     if spec.is_scalar and spec.codec != TEXT:

@@ -15,6 +15,7 @@ from rollstore.read.columns import Column, ScalarColumn
 from rollstore.read.fetching import mapped_column
 from rollstore.read.frames import FrameColumn
 from rollstore.read.maps import Pages
+from rollstore.read.sparse import SparseColumn
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, StorageError, suggest
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, TIMESTAMP, Spec
@@ -145,6 +146,11 @@ def plain(spec: Spec, entries: np.ndarray) -> Any:
 
 def absent_column(spec: Spec, episodes: int) -> Column:
     """A column that none of the episodes has."""
+    values = _absent_values(spec, episodes)
+    return SparseColumn(spec, values, _absent_values(spec.spans, episodes)) if spec.ragged else values
+
+
+def _absent_values(spec: Spec, episodes: int) -> Column:
     layout = Layout.absent(episodes)
     if not spec.is_image:
         return mapped_column(spec, layout)

@@ -19,7 +19,9 @@ IMAGE_CODECS = ("lossless", "jpeg", "video", "encoded")
 TIMESTAMP = "datetime64[us]"
 _KEY = b"rollstore"
 # Keys of their own, since earlier releases refuse a description with anything that they do not know.
-_DECLARED_KEY, _WIDENED_KEY = b"rollstore.declared", b"rollstore.widened"
+_DECLARED_KEY, _WIDENED_KEY, _CLOCK_KEY = b"rollstore.declared", b"rollstore.widened", b"rollstore.clock"
+PRIVATE = "/"  # begins the names of the store's own columns and annotations, as no user's name can
+SPANS = f"{PRIVATE}spans/"
 
 
 def numpy_dtype(dtype: Any) -> np.dtype:
@@ -49,6 +51,8 @@ class Field:
     dtype: the stored dtype, for good. Values that it cannot hold are refused, and only Python floats are rounded.
     quality: 1 to 100, for "jpeg" and "video".
     names: a name for each dimension of a vector.
+    ragged: the first dimension of an entry varies, as that of a point cloud does.
+    clock: the field is the time of its axis, in seconds that never decrease.
     """
 
     axis: str | None = None
@@ -56,6 +60,8 @@ class Field:
     dtype: Any = None
     quality: int | None = None
     names: Sequence[str] | None = None
+    ragged: bool = False
+    clock: bool = False
 
     def __post_init__(self) -> None:
         if self.axis is not None and not (isinstance(self.axis, str) and self.axis):
@@ -75,6 +81,20 @@ class Field:
             if not is_storable(dtype):
                 raise InputError(f"dtype {dtype} cannot be stored: use a bool, integer or float type")
             object.__setattr__(self, "dtype", dtype.name)
+        self._check_kind()
+
+    def _check_kind(self) -> None:
+        for key in ("ragged", "clock"):
+            if not isinstance(getattr(self, key), bool | np.bool_):
+                raise InputError(f"{key} is True or False, got {getattr(self, key)!r}")
+        if (self.ragged or self.clock) and self.axis == EPISODE:
+            raise InputError("one value an episode is neither ragged nor a clock; give the field an axis of its own")
+        if self.ragged and self.codec not in (None, RAW, "lossless"):
+            raise InputError(f"a ragged field is stored as 'raw' or 'lossless', not as {self.codec!r}")
+        if self.clock and (self.ragged or self.codec not in (None, RAW)):
+            raise InputError("a clock has one number an entry, so it is not ragged and has no codec")
+        if self.clock and self.dtype not in (None, "float32", "float64"):
+            raise InputError(f"a clock counts seconds, as float64 or float32, got dtype {self.dtype}")
 
 
 @dataclass(frozen=True)
@@ -82,6 +102,7 @@ class Spec:
     """A column. An attribute is a column on the episode axis.
 
     `shape` is that of one entry. It is empty for scalars, text, and pictures of varying size.
+    The shape of a `ragged` entry lacks the first dimension, which the field's `spans` give.
     `is_declared` says that a user chose the dtype, so the column is never widened.
     `widened_from` is the dtype that a stored column had before, if any.
     """
@@ -92,6 +113,9 @@ class Spec:
     dtype: str = ""
     shape: tuple[int, ...] = ()
     names: tuple[str, ...] | None = None
+    ragged: bool = False
+    is_spans: bool = False
+    is_clock: bool = dataclasses.field(default=False, compare=False)
     is_declared: bool = dataclasses.field(default=False, compare=False)
     widened_from: str = dataclasses.field(default="", compare=False)
 
@@ -109,6 +133,22 @@ class Spec:
         return self.codec in IMAGE_CODECS
 
     @property
+    def has_rows(self) -> bool:
+        """Whether the column holds the rows of ragged entries, and not whole entries."""
+        return self.ragged and not self.is_image
+
+    @cached_property
+    def spans(self) -> "Spec":
+        """The column that says where each entry lies in this one, if some are ragged or missing."""
+        return Spec(SPANS + self.name, self.axis, RAW, "int64", (2,), is_spans=True)
+
+    @property
+    def format_version(self) -> int:
+        """The first format that can hold the column."""
+        has_plain_frames = self.codec != "lossless" or (self.dtype == "uint8" and len(self.shape) > 1)
+        return 1 if has_plain_frames and not (self.ragged or self.is_spans) else 2
+
+    @property
     def is_timed(self) -> bool:
         """Whether a step number picks an entry."""
         return self.axis in (STEP, OBSERVATION)
@@ -120,14 +160,16 @@ class Spec:
 
     @property
     def label(self) -> str:
-        return f"{'attribute' if self.axis == EPISODE else 'field'} {self.name!r}"
+        return f"{'attribute' if self.axis == EPISODE else 'field'} {self.name.removeprefix(SPANS)!r}"
 
     def describe(self) -> str:
         kind = "text" if self.codec == TEXT else f"{self.dtype} {self.shape}"
+        kind = f"ragged rows of {kind}" if self.ragged else kind
         return f"{kind}{f' as {self.codec}' if self.is_image else ''} on the {self.axis} axis"
 
     def same_type(self, other: "Spec") -> bool:
-        return (self.axis, self.codec, self.dtype, self.shape) == (other.axis, other.codec, other.dtype, other.shape)
+        own = self.axis, self.codec, self.dtype, self.shape, self.ragged
+        return own == (other.axis, other.codec, other.dtype, other.shape, other.ragged)
 
     @property
     def entry_type(self) -> pa.DataType:
@@ -148,12 +190,13 @@ class Spec:
         return is_known and (kind == pa.large_binary() or kind == self.to_arrow().type)
 
     def to_arrow(self) -> pa.Field:
-        apart = ("name", "is_declared", "widened_from")
+        apart = ("name", "is_clock", "is_declared", "widened_from")
         described = {key: value for key, value in asdict(self).items() if key not in apart and value}
         kind = self.entry_type if self.is_scalar else pa.large_list(self.entry_type)
         declared = {_DECLARED_KEY: "dtype"} if self.is_declared else {}
         widened = {_WIDENED_KEY: self.widened_from} if self.widened_from else {}
-        return pa.field(self.name, kind, metadata={_KEY: json.dumps(described)} | declared | widened)
+        clock = {_CLOCK_KEY: "seconds"} if self.is_clock else {}
+        return pa.field(self.name, kind, metadata={_KEY: json.dumps(described)} | declared | widened | clock)
 
     @staticmethod
     def from_arrow(field: pa.Field) -> "Spec | None":
@@ -162,7 +205,8 @@ class Spec:
             described = json.loads(field.metadata[_KEY])
             lists = {key: tuple(value) for key, value in described.items() if isinstance(value, list)}
             is_declared, before = _DECLARED_KEY in field.metadata, field.metadata.get(_WIDENED_KEY, b"").decode()
-            return Spec(field.name, **described | lists, is_declared=is_declared, widened_from=before)
+            apart = {"is_clock": _CLOCK_KEY in field.metadata, "is_declared": is_declared, "widened_from": before}
+            return Spec(field.name, **described | lists | apart)
         if pa.types.is_string(field.type) or pa.types.is_large_string(field.type):
             return Spec(field.name, EPISODE, TEXT)
         if pa.types.is_integer(field.type) or pa.types.is_floating(field.type) or pa.types.is_boolean(field.type):
@@ -177,6 +221,8 @@ def is_described(field: pa.Field) -> bool:
 
 ID = Spec("id", EPISODE, RAW, "int64")
 CHECKSUM = Spec("checksum", EPISODE, RAW, "uint32")
+# Only an episode that was recovered after a crash has it. A column that a user made under this name is not declared.
+INTERRUPTED = Spec("interrupted", EPISODE, RAW, "bool", is_declared=True)
 
 # What every episode has. `group_id` is a number until a store is given one that is text.
 BUILTIN = {

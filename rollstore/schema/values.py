@@ -61,7 +61,7 @@ def _unwrapped(value: Any) -> Any:
             return value.float().numpy().astype(numpy_dtype("bfloat16"))
         return value.numpy()
     if isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.is_masked(value):
-        raise InputError("masked entries cannot be stored; fill them, as by .filled(np.nan), or give the mask a field")
+        raise InputError("only a whole entry can be masked; fill it, as by .filled(np.nan), or give the mask a field")
     return value
 
 

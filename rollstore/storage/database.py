@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, StorageError
-from rollstore.schema.field import BUILTIN, CHECKSUM, EPISODE, ID, Spec
+from rollstore.schema.field import BUILTIN, CHECKSUM, EPISODE, ID, SPANS, Spec
 from rollstore.schema.values import to_json
 from rollstore.storage import copies, leases, marker
 from rollstore.storage.backends.base import HOME, Backend
@@ -109,7 +109,8 @@ class Database:
                 return existing
             self.episodes.create(EPISODES_SCHEMA)
             self.media.create(MEDIA_SCHEMA)
-            folder.write(MARKER, content := marker.new())
+            needed = max(spec.format_version for spec in self.specs().values())  # The marker alone may be lost.
+            folder.write(MARKER, content := marker.new(needed))
             folder.sync([".."])
         return content
 
@@ -271,7 +272,7 @@ class Database:
         known = self.specs()
         for spec in specs:
             if spec.name not in known:
-                names.check_new(spec.name, [*known, *BUILTIN])
+                names.check_new(spec.name.removeprefix(SPANS), [*known, *BUILTIN])
                 known[spec.name] = spec
             elif not spec.same_type(known[spec.name]):
                 raise InputError(f"{spec.label} is stored as {known[spec.name].describe()}, not {spec.describe()}")
@@ -281,6 +282,7 @@ class Database:
         with self.writing():
             self.check_new(specs)
             if new := [spec for spec in specs if spec.name not in self.episodes.latest().specs]:
+                marker.require(self.folder, max(spec.format_version for spec in new))
                 self.episodes.add_columns(new)
 
     def add_facts(self, facts: Mapping[str, Any]) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 from rollstore.schema.errors import StorageError
 from rollstore.storage.backends.base import Backend
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that is read. A store has the oldest that holds its columns.
 MARKER = "rollstore.json"
 
 
-def new() -> bytes:
-    return json.dumps({"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex}).encode()
+def new(format_version: int) -> bytes:
+    return json.dumps({"format_version": format_version, "id": uuid.uuid4().hex}).encode()
 
 
 def parse(folder: Backend, content: bytes) -> dict[str, Any]:
@@ -39,6 +39,22 @@ def confirm(folder: Backend, expected: str | None) -> str:
     if expected not in (None, found) and not (expected == "" and marker.get("adopted")):
         raise StorageError(f"the store at {folder.uri} was replaced by another after it was opened; open it again")
     return found
+
+
+def format_of(folder: Backend) -> int:
+    return int(parse(folder, folder.read(MARKER) or b"")["format_version"])
+
+
+def require(folder: Backend, format_version: int) -> None:
+    """Shut out the releases that cannot read this format. Call before anything is written in it."""
+
+    def raised(content: bytes | None) -> bytes | None:
+        marker = parse(folder, content or b"")
+        is_enough = int(marker["format_version"]) >= format_version
+        return None if is_enough else json.dumps(marker | {"format_version": format_version}).encode()
+
+    if format_version > 1:
+        folder.change(MARKER, raised)
 
 
 def adopt(folder: Backend) -> None:

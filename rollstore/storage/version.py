@@ -11,15 +11,14 @@ import pyarrow as pa
 
 from rollstore.schema.arrow import list_counts, list_values, one_array, retyped
 from rollstore.schema.errors import InputError, whole_number
-from rollstore.schema.field import BUILTIN, Spec
-from rollstore.schema.layout import Layout
+from rollstore.schema.field import BUILTIN, PRIVATE, Spec
+from rollstore.schema.layout import COUNT, Layout
 from rollstore.storage.checks import EpisodeChecks
 from rollstore.storage.decoded import cached_column
 from rollstore.storage.origin import Origin
 from rollstore.storage.rows import Index, Rows, by_fragment
 
 EPISODES, MEDIA, ANNOTATION = "episodes", "media", "annotation_"
-PRIVATE = "/"  # begins the names of the store's own annotations, as no user's name can
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,8 @@ class Version:
     @cached_property
     def specs(self) -> dict[str, Spec]:
         """Every field, attribute and annotation."""
-        return BUILTIN | self.episodes.specs | {name: rows.specs[name] for name, rows in self.annotations.items()}
+        recorded = {name: spec for name, spec in self.episodes.specs.items() if not spec.is_spans}
+        return BUILTIN | recorded | {name: rows.specs[name] for name, rows in self.annotations.items()}
 
     def recorded(self) -> "Version":
         """The same version without its annotations."""
@@ -109,6 +109,17 @@ class Version:
             rows, addresses = overlay
             return layout.overlay(rows.layout(name, addresses))
         return layout
+
+    def spans(self, index: Index, name: str) -> Layout | None:
+        """Where a field's spans lie in files, if any of these episodes has ragged or missing entries in it."""
+        spans, overlay = self.specs[name].spans.name, self._overlay(index, name)
+        layout = None
+        if spans in self.episodes.specs:
+            addresses = np.where(overlay[1] < 0, index.addresses, -1) if overlay else index.addresses
+            layout = self.episodes.layout(spans, addresses)
+        if overlay and spans in overlay[0].specs:
+            layout = (layout or Layout.absent(len(index.ids))).overlay(overlay[0].layout(spans, overlay[1]))
+        return layout if layout and (layout.rows[:, COUNT] >= 0).any() else None
 
     def _recorded_layout(self, index: Index, name: str) -> Layout:
         """Between the two commits that widen a column and its annotation, the recorded values are converted."""

@@ -9,11 +9,12 @@ import numpy as np
 
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP, Spec
+from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, SPANS, STEP, Spec
 from rollstore.schema.values import to_json
 from rollstore.write.catalog import Values, default_axis
 from rollstore.write.pipeline import Clips
 from rollstore.write.sink import Sink
+from rollstore.write.sparse import to_columns
 from rollstore.write.tracks import Track, new_track
 
 
@@ -44,8 +45,11 @@ class EpisodeBuilder:
         """How many entries a track has."""
         return self.steps + (name in self._ahead)
 
-    def set(self, fields: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
-        """Add whole fields and attributes. None stands for absent, and so does an empty list as an attribute."""
+    def set(self, fields: Mapping[str, Any], attributes: Mapping[str, Any], takes_none: bool = True) -> None:
+        """Add whole fields and attributes. None stands for absent, and so does an empty list as an attribute.
+
+        takes_none: whether None in a field's list is a missing entry, or else an error.
+        """
         attributes = dict(attributes)
         if (metadata := attributes.get("metadata")) is not None:
             try:
@@ -57,7 +61,7 @@ class EpisodeBuilder:
             _check_field_name(name)
             if name in attributes:
                 raise InputError(f"the name {name!r} clashes: it is given as a field and as an attribute")
-        converted, empty = {}, {}
+        converted, empty = dict[str, Values](), {}
         for name, value in (fields | attributes).items():
             if name in names.RESERVED:
                 names.check_new(name, ())
@@ -68,26 +72,29 @@ class EpisodeBuilder:
                 if axis == EPISODE:
                     continue
                 empty[name] = axis
-            if value is not None and (values := self._whole(name, value, name in attributes)):
-                converted[name] = values
+            if value is not None:
+                converted |= self._whole(name, value, name in attributes, takes_none)
         if "policy_version" in converted and "policy_version" in self.whole:
             versions = (converted["policy_version"], self.whole["policy_version"])
             converted["policy_version"] = min(versions, key=lambda values: values.entries[0])
         self.whole, self.empty = self.whole | converted, self.empty | empty
 
-    def _whole(self, name: str, value: Any, is_attribute: bool) -> Values | None:
+    def _whole(self, name: str, value: Any, is_attribute: bool, takes_none: bool) -> dict[str, Values]:
         axis = self._catalog.axis(name, EPISODE if is_attribute else default_axis(name))
         try:
             if name == "created_at":
-                return Values(BUILTIN[name], [_timestamp(value)])
+                return {name: Values(BUILTIN[name], [_timestamp(value)])}
             is_one = axis == EPISODE and type(value) is not Clips
-            values = self._catalog.convert(name, [value] if is_one else value, axis)
+            columns = to_columns(self._catalog, name, [value] if is_one else value, axis, takes_none)
         except InputError as error:
             place = "" if self.id is None else f" in episode {self.id}"
             raise InputError(f"{Spec(name, axis).label}: {error}{place}") from None
+        values = columns.get(name)
         if values and isinstance(values.entries, np.ndarray) and (is_attribute or not values.spec.is_image):
-            return Values(values.spec, values.entries.copy())  # a field's frames are copied as they are shipped
-        return values
+            columns[name] = Values(
+                values.spec, values.entries.copy()
+            )  # A field's frames are copied as they are shipped.
+        return columns
 
     def step(self, values: dict[str, Any]) -> None:
         """One more entry for every track. `values` is flat."""
@@ -224,8 +231,8 @@ def _length(columns: dict[str, Values], steps: int | None) -> int:
     axes: dict[str, tuple[str, int]] = {}
     # The action or the reward says how long the episode is, so that an error blames the other field.
     for name in (*(name for name in ("action", "reward") if name in columns), *columns):
-        spec, entries = columns[name]
-        if spec.axis != EPISODE:
+        spec, entries = columns.get(SPANS + name, columns[name])
+        if spec.axis != EPISODE and not name.startswith(SPANS):
             other, count = axes.setdefault(spec.axis, (name, len(entries)))
             if len(entries) != count:
                 raise _misfit(name, len(entries), f"{other!r}, also on the {spec.axis} axis, has {count}")

@@ -80,6 +80,8 @@ class Catalog:
             for key in ("axis", "codec", "dtype"):
                 if getattr(field, key) not in (None, getattr(spec, key)):
                     raise InputError(f"{spec.label} is stored as {spec.describe()}; its {key} cannot change")
+            if field.ragged and not spec.ragged:
+                raise InputError(f"{spec.label} is stored as {spec.describe()}; it cannot become ragged")
         self.declared[name] = field
 
     def suggest(self, name: str, axis: str, labels: Sequence[str] | None = None) -> None:
@@ -89,7 +91,7 @@ class Catalog:
     def expect(self, spec: Spec) -> None:
         """Another store's column, which is not to be inferred again from its values."""
         self.suggest(spec.name, spec.axis, spec.names)
-        if not spec.is_image:
+        if not spec.is_image or spec.format_version > 1:
             self._expected[spec.name] = spec
 
     def field(self, name: str) -> Field:
@@ -110,6 +112,10 @@ class Catalog:
             return self.known[name].axis
         return self.field(name).axis or self._suggested.get(name, (default,))[0]
 
+    def is_ragged(self, name: str) -> bool:
+        spec = self.known.get(name) or self._expected.get(name)
+        return spec.ragged if spec else self.field(name).ragged
+
     def is_strict(self, spec: Spec) -> bool:
         """Whether a column's dtype is settled for good."""
         return spec.is_declared or spec.is_image or spec.name in BUILTIN or self.field(spec.name).dtype is not None
@@ -119,7 +125,7 @@ class Catalog:
 
         If they need a wider column, they come with its spec, and `register` widens it.
         """
-        _check_sequence(entries, axis)
+        check_sequence(entries, axis)
         spec = spec or self.known.get(name)
         if spec is None:
             self.refresh()  # another writer may have added it
@@ -127,6 +133,15 @@ class Catalog:
         if spec and spec.names and sorted(_column_names(entries) or ()) == sorted(spec.names):
             entries = entries[list(spec.names)]
         return None if spec is None else self._conform(spec, as_sequence(entries))
+
+    def convert_rows(self, name: str, entry: Any, axis: str, spec: Spec | None = None) -> Values | None:
+        """Check the rows of one ragged entry."""
+        spec = spec or self.infer(name, entry, axis)
+        if spec is None:
+            return None
+        if spec.shape and len(entry) and (shape := as_array(entry)[0].shape)[1:] != spec.shape:
+            raise InputError(f"expected shape {('n', *spec.shape)}, got {shape}".replace("'", ""))
+        return self._conform(spec, as_sequence(entry))
 
     def _conform(self, spec: Spec, entries: Any, may_round: bool = True) -> Values:
         if spec.name == _GROUP:
@@ -154,7 +169,7 @@ class Catalog:
         return Values(_TEXT_GROUP, list(map(str, groups)))
 
     def infer(self, name: str, entries: Any, axis: str) -> Spec | None:
-        _check_sequence(entries, axis)
+        check_sequence(entries, axis)
         if name == _GROUP and axis == EPISODE:
             return _TEXT_GROUP if any(isinstance(entry, str) for entry in entries) else BUILTIN[name]
         names.check_new(name, [*self.known, *BUILTIN])
@@ -167,10 +182,11 @@ class Catalog:
         if isinstance(entries, Clips):
             return Spec(name, axis, entries.codec, "uint8", entries.shape)
         first = entries[0] if len(entries) else None
-        if field.codec == "encoded" or (field.codec is None and encoded.looks_like_picture(first)):
+        may_be_picture = field.codec is None and not field.ragged
+        if field.codec == "encoded" or (may_be_picture and encoded.looks_like_picture(first)):
             return Spec(name, axis, "encoded", "uint8")
         if isinstance(first, str):
-            return Spec(name, axis, TEXT)
+            return Spec(name, axis, TEXT, ragged=field.ragged)
         if isinstance(first, Mapping) or (isinstance(first, list) and first and isinstance(first[0], Mapping)):
             raise InputError("dicts have no column; give them as text, by json.dumps, or in metadata=")
         array, plain = as_array(entries)
@@ -179,13 +195,13 @@ class Catalog:
         dtype, shape = array.dtype, array.shape[1:]
         if field.dtype is not None:
             dtype = numpy_dtype(field.dtype)
-        elif plain and name == "reward":  # the first rewards are often the integer 0
+        elif field.clock or (plain and name == "reward"):  # The first values are often the integer 0.
             dtype = np.dtype(np.float64)
         elif (preferred := self.fitting.preferred.get(name)) is not None:
             is_frame = pixels.is_frame(dtype, shape) or pixels.is_frame(preferred, shape)
             dtype = dtype if is_frame else preferred  # Only the values say whether a field is an image.
         codec = field.codec or RAW
-        if field.codec is None and pixels.is_frame(dtype, shape):
+        if may_be_picture and pixels.is_frame(dtype, shape):
             codec = self.pictures.codec(name, shape, self.image_codec)
         if 0 in shape:
             raise InputError(f"entries of shape {shape} hold nothing")
@@ -197,7 +213,10 @@ class Catalog:
             codecs.codec(codec)  # a missing extra is reported now
         if labels is not None and len(labels) != (shape[-1] if shape else 1):
             raise InputError(f"{len(labels)} names were declared for entries of shape {shape}")
-        return Spec(name, axis, codec, dtype.name, shape, labels, is_declared=field.dtype is not None)
+        if field.clock and shape:
+            raise InputError(f"a clock has one number an entry, got shape {shape}")
+        spec = Spec(name, axis, codec, dtype.name, shape, labels, field.ragged, is_declared=field.dtype is not None)
+        return dataclasses.replace(spec, is_clock=field.clock)
 
     def register(self, *episodes: dict[str, Values]) -> None:
         """Give new names their columns, and widen those that are too narrow. Values are cast to their columns."""
@@ -255,7 +274,7 @@ class Catalog:
         return is_done
 
 
-def _check_sequence(value: Any, axis: str) -> None:
+def check_sequence(value: Any, axis: str) -> None:
     try:
         is_sequence = (isinstance(value, Sequence | Clips) or len(value.shape) > 0) and len(value) >= 0
     except (AttributeError, TypeError):

@@ -11,13 +11,13 @@ from rollstore.read.selection import Selection
 from rollstore.schema import names
 from rollstore.schema.arrow import list_counts, list_values
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import EPISODE, RAW, STEP, Spec
+from rollstore.schema.field import EPISODE, PRIVATE, RAW, STEP, Spec
 from rollstore.storage import annotations
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.storage.origin import Origin
 from rollstore.storage.rows import Index
-from rollstore.storage.version import PRIVATE, Version
+from rollstore.storage.version import Version
 from rollstore.write.annotations import checked_name
 
 
