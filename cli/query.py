@@ -1,6 +1,6 @@
 """`rollstore query`"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,7 +14,7 @@ _ALWAYS = ("id", "length", "total_reward", "terminated", "truncated", "start", "
 def query(
     store: StorePath,
     sql: Annotated[
-        str | None, typer.Argument(metavar="[SQL]", help="A SELECT over the views episodes and steps.")
+        str | None, typer.Argument(metavar="[SQL]", help="A SELECT over episodes, steps and entries('axis').")
     ] = None,
     where: Where = None,
     order_by: Annotated[
@@ -34,13 +34,17 @@ def query(
     order = f"{order_by}\n, id" if order_by else "id"
     table = opened.sql(f"select {columns} from episodes where ({where or 'true'}\n) order by {order} limit ?", [limit])
     if format == Format.table:
-        table = table.select(
-            [name for name in table.column_names if name in _ALWAYS or table[name].null_count < len(table)]
-        )
+        table = table.select([name for name in table.column_names if name in _ALWAYS or _tells(name, table[name])])
     if len(table) or format != Format.table or where is None:
         print_arrow(table, format)
     if where is not None and limit != 0 and not len(table):
         raise rs.InputError(f"no episode matches {where}")
+
+
+def _tells(name: str, values: Any) -> bool:
+    """Whether a column is worth its room in a table."""
+    is_all_false = name == "interrupted" and all(value is False for value in values.to_pylist())
+    return bool(values.null_count < len(values)) and not is_all_false
 
 
 def quoted(name: str) -> str:

@@ -86,7 +86,7 @@ class Store:
         return Writer(Sink(self._database.writable(), fields, facts, flush_seconds))
 
     def sql(self, query: str, parameters: Sequence[Any] | None = None) -> pa.Table:
-        """Run one SELECT over the views `episodes` and `steps`. Each `?` takes one of `parameters`."""
+        """Run one SELECT over `episodes`, `steps` and `entries('axis')`. Each `?` takes one of `parameters`."""
         from rollstore.query.sql import run_sql
 
         return run_sql(self._database.version(), query, parameters)

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection
+from rollstore.read.sparse import SparseColumn
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, RAW, TEXT, is_float
 from rollstore.schema.layout import find
@@ -28,6 +29,7 @@ def _spaced(text: str) -> str:
 
 def _text(selection: Selection, names: list[str], position: int) -> str:
     columns = [selection.columns[name] for name in names if name in selection.columns]
+    columns = [each.values if isinstance(each, SparseColumn) else each for each in columns]  # the texts that exist
     texts = dict.fromkeys(text for each in columns for text in each.run(position, 0, max(each.counts[position], 0)))
     return "\n".join(_JSON.sub(" ", text) if text.startswith('[{"') else text for text in texts)
 

@@ -12,8 +12,10 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
+from rollstore.query.entries import axis_views, steps_view
+from rollstore.query.scan import Scan, mentions
 from rollstore.query.statements import is_query, ranked_columns
-from rollstore.query.views import EpisodesView, Scan, StepsView
+from rollstore.query.views import EpisodesView, View
 from rollstore.schema.errors import QueryError, ranges, suggest
 from rollstore.schema.layout import find
 from rollstore.storage.rows import Index
@@ -24,6 +26,7 @@ _SETTINGS: dict[str, Any] = {
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
 }
+_AXIS_VIEW = "_rollstore_axis_{}"
 
 
 def run_sql(
@@ -39,7 +42,9 @@ def run_sql(
     if isinstance(parameters, str) or not isinstance(parameters, Iterable | None):
         raise QueryError(f"parameters are a list with a value for each ?, got {type(parameters).__name__}")
     scan = Scan(version, query)
-    views = {"episodes": EpisodesView(scan), "steps": StepsView(scan)}
+    axes = axis_views(scan) if mentions(query.lower(), "entries") else {}
+    views: dict[str, View] = {"episodes": EpisodesView(scan), "steps": steps_view(scan)}
+    views |= {_AXIS_VIEW.format(number): view for number, view in enumerate(axes.values())}
     with tempfile.TemporaryDirectory(prefix="rollstore-") as spill, duckdb.connect(config=_SETTINGS) as connection:
         timer = threading.Timer(seconds or 0, connection.interrupt)
         try:
@@ -47,11 +52,12 @@ def run_sql(
                 raise QueryError("expected one SELECT, PIVOT or EXPLAIN of one: SQL only reads the store")
             for name, view in views.items():
                 connection.register(name, view)
-            spill_literal = spill.replace("'", "''")
+            if axes:
+                connection.execute(_entries_macro(list(axes)))
             if seconds:  # a query that must be brief must be small too
                 connection.execute("set memory_limit = '1GB'; set max_temp_directory_size = '1GB'")
             connection.execute(
-                f"set temp_directory = '{spill_literal}'; set enable_progress_bar = false; set TimeZone = 'UTC';"
+                f"set temp_directory = {_literal(spill)}; set enable_progress_bar = false; set TimeZone = 'UTC';"
                 "set enable_external_access = false; set lock_configuration = true"
             )
             if seconds:
@@ -64,7 +70,7 @@ def run_sql(
             for view in views.values():
                 if view.failure:
                     raise view.failure from None
-            raise QueryError(_explained(str(error).strip(), views["episodes"].schema.names)) from None
+            raise QueryError(_explained(str(error).strip(), views["episodes"].schema.names, bool(axes))) from None
         finally:
             timer.cancel()
     for name, ids in scan.with_nan.items():
@@ -77,6 +83,19 @@ def run_sql(
     return result
 
 
+def _literal(text: str) -> str:
+    """SQL for a text. A quoted one cannot hold the character 0."""
+    return "'" + text.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+
+
+def _entries_macro(axes: list[str]) -> str:
+    """`entries(axis)` stands for that axis's view. DuckDB chooses it before it plans, so filters still reach it."""
+    cases = " ".join(f"when {_literal(axis)} then '{_AXIS_VIEW.format(number)}'" for number, axis in enumerate(axes))
+    known = _literal(f"; there are: {', '.join(map(repr, axes))}")
+    unknown = f"error(concat('there is no axis ', coalesce(chr(39) || axis::text || chr(39), 'NULL'), {known}))"
+    return f"create temp macro entries(axis) as table from query_table(case axis::text {cases} else {unknown} end)"
+
+
 def _plain(value: Any) -> Any:
     """DuckDB takes neither numpy's numbers nor tensors."""
     if isinstance(value, list | tuple):
@@ -84,13 +103,14 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _explained(message: str, columns: list[str]) -> str:
+def _explained(message: str, columns: list[str], has_entries: bool) -> str:
     """DuckDB offers several columns in place of one that it does not know. One that is near is more use."""
     unknown = re.match(r'Binder Error: Referenced column "(.+?)" (was )?not found', message)
-    advice = suggest(unknown[1], {*columns, "episode_id", "step"} - {unknown[1]}) if unknown else ""
+    known = {*columns, "episode_id", "entry" if has_entries else "step"}
+    advice = suggest(unknown[1], known - {unknown[1]}) if unknown else ""
     if unknown and unknown[1] not in columns and "did you mean" in advice:
         return f"there is no column {unknown[1]!r}{advice}"
-    return message
+    return message.removeprefix("Invalid Input Error: ") if "there is no axis" in message else message
 
 
 def _check_form(where: str) -> None:

@@ -34,6 +34,15 @@ def load(version: Version, index: Index | None = None, only: Collection[str] | N
     return Selection(columns, version.specs, frozenset(version.annotations), version.facts, version.origin, checks)
 
 
+def axis_counts(version: Version, index: Index, axis: str) -> np.ndarray:
+    """How many entries each episode has on an axis, and -1 where it has no field there."""
+    counts = np.full(len(index.ids), -1)
+    for spec in version.specs.values():
+        if spec.axis == axis:
+            counts = np.maximum(counts, _column(version, index, spec).counts)
+    return counts
+
+
 def _column(version: Version, index: Index, spec: Spec) -> Column:
     values = _values(version, index, spec)
     spans = None if spec.axis == EPISODE else version.spans(index, spec.name)

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from rollstore.schema.arrow import list_counts, list_values
+from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
 from rollstore.schema.layout import starts_of
 
@@ -31,6 +34,30 @@ def lengths_in(spec: Spec, sizes: np.ndarray) -> np.ndarray:
 
 def spans_of(spec: Spec, sizes: np.ndarray) -> np.ndarray:
     return np.stack([starts_of(lengths_in(spec, sizes))[:-1], sizes], 1)
+
+
+def misplaced(spec: Spec, spans: np.ndarray, entries: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For each episode, whether its `entries` spans fail to lie end to end over its `counts` values. -1 is none."""
+    firsts, sizes = spans.T
+    owned = np.maximum(entries, 0)
+    starts, edges = starts_of(lengths_in(spec, sizes)), starts_of(owned)
+    is_odd = (sizes != MISSING) & (sizes < 0 if spec.ragged else sizes != 1)
+    is_odd |= (firsts < 0) | (firsts != starts[:-1] - np.repeat(starts[edges[:-1]], owned))
+    is_wrong = (np.diff(starts_of(is_odd)[edges]) > 0) | (np.diff(starts[edges]) != counts)
+    return np.where(entries < 0, spec.ragged & (counts > 0), is_wrong)
+
+
+def entry_sizes(spec: Spec, counts: np.ndarray, spans: pa.Array | None) -> tuple[np.ndarray, np.ndarray]:
+    """The size of every entry of episodes that have `counts` values, end to end, and each one's number of entries."""
+    spans = pa.nulls(len(counts), spec.spans.to_arrow().type) if spans is None else spans
+    listed, places = list_counts(spans), list_values(spec.spans, spans)
+    if misplaced(spec, places, listed, counts).any():
+        raise StorageError(f"{spec.label} has entries that do not fit its values; run `rollstore verify`")
+    entries = np.where(listed < 0, counts, listed)
+    has_span = np.repeat(listed >= 0, np.maximum(entries, 0))
+    sizes = np.ones(len(has_span), np.int64)
+    sizes[has_span] = places[:, SIZE]
+    return sizes, entries
 
 
 def is_missing(entry: Any) -> bool:

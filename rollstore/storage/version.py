@@ -3,15 +3,16 @@
 import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rollstore.schema.arrow import list_counts, list_values, one_array, retyped
 from rollstore.schema.errors import InputError, whole_number
-from rollstore.schema.field import BUILTIN, PRIVATE, Spec
+from rollstore.schema.field import BUILTIN, PRIVATE, SPANS, Spec
 from rollstore.schema.layout import COUNT, Layout
 from rollstore.storage.checks import EpisodeChecks
 from rollstore.storage.decoded import cached_column
@@ -110,16 +111,32 @@ class Version:
             return layout.overlay(rows.layout(name, addresses))
         return layout
 
+    def has_spans(self, name: str) -> bool:
+        """Whether a field or annotation has ever had ragged or missing entries."""
+        tables = (self.episodes, self.annotations.get(name, self.episodes))
+        return any(SPANS + name in rows.specs for rows in tables)
+
+    def _span_sources(self, index: Index, name: str) -> list[tuple[Rows, np.ndarray]]:
+        """The tables that have spans of a field, and in each the addresses of the episodes whose values it holds."""
+        if not self.has_spans(name):
+            return []
+        overlay = self._overlay(index, name)
+        recorded = np.where(overlay[1] < 0, index.addresses, -1) if overlay else index.addresses
+        sources = [(self.episodes, recorded), *([overlay] if overlay else [])]
+        return [(rows, addresses) for rows, addresses in sources if SPANS + name in rows.specs]
+
     def spans(self, index: Index, name: str) -> Layout | None:
         """Where a field's spans lie in files, if any of these episodes has ragged or missing entries in it."""
-        spans, overlay = self.specs[name].spans.name, self._overlay(index, name)
-        layout = None
-        if spans in self.episodes.specs:
-            addresses = np.where(overlay[1] < 0, index.addresses, -1) if overlay else index.addresses
-            layout = self.episodes.layout(spans, addresses)
-        if overlay and spans in overlay[0].specs:
-            layout = (layout or Layout.absent(len(index.ids))).overlay(overlay[0].layout(spans, overlay[1]))
+        layouts = [rows.layout(SPANS + name, addresses) for rows, addresses in self._span_sources(index, name)]
+        layout = reduce(Layout.overlay, layouts) if layouts else None
         return layout if layout and (layout.rows[:, COUNT] >= 0).any() else None
+
+    def read_spans(self, index: Index, name: str) -> pa.Array | None:
+        """As `spans`, for the values that `read` gives."""
+        sources = self._span_sources(index, name)
+        arrays = [one_array(rows.take(addresses, [SPANS + name]).column(0)) for rows, addresses in sources]
+        spans = pc.coalesce(*arrays) if arrays else None
+        return spans if spans is not None and spans.null_count < len(spans) else None
 
     def _recorded_layout(self, index: Index, name: str) -> Layout:
         """Between the two commits that widen a column and its annotation, the recorded values are converted."""

@@ -11,7 +11,7 @@ from rollstore.query.views import episode_rows
 from rollstore.read import groups
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection
-from rollstore.schema.field import EPISODE, RAW, TEXT
+from rollstore.schema.field import EPISODE, INTERRUPTED, RAW, TEXT
 from rollstore.storage.version import Version
 
 PAGE_ROWS, SQL_SECONDS = 50, 5
@@ -36,6 +36,8 @@ def table(version: Version, where: str, order: str, descending: bool, page: int)
         for name in rows.column_names
         if name not in _HIDDEN and (name == order or rows[name].null_count < len(rows))
     ]
+    if order != INTERRUPTED.name and INTERRUPTED.name in names and set(rows[INTERRUPTED.name].to_pylist()) == {False}:
+        names.remove(INTERRUPTED.name)
     late = ("terminated", "truncated", "source", "created_at", "group_id", "messages")
     names.sort(key=lambda name: (name not in ("id", MARK), name in late))
     curve, drawn = _curve(version, chosen, "total_reward"), "return"

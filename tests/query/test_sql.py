@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rollstore as rs
-from rollstore.query import views
+from rollstore.query import entries, scan
 from rollstore.read.frames import FrameColumn
 from rollstore.storage.rows import Rows
 from rollstore.viewer import pages
@@ -12,7 +12,7 @@ from tests.support import cli, fill, picture, ramp_frames, random_store
 @pytest.mark.parametrize("seed", range(3))
 def test_the_steps_view_equals_a_loop_over_the_episodes(store, read_path, seed, monkeypatch):
     if seed == 2:  # The longer episodes are then read in parts.
-        monkeypatch.setattr(views, "_BATCH_BYTES", 1000)
+        monkeypatch.setattr(scan, "_BATCH_BYTES", 1000)
     given = random_store(store, seed)
     names = ["observation/state", "action", "reward", "extra", "late", "note"]
 
@@ -168,10 +168,10 @@ def test_nan_is_flagged_where_it_counts_as_the_largest_number(store):
 
 
 def test_a_long_episode_is_read_in_parts_and_a_limit_stops_the_reading(store, monkeypatch):
-    monkeypatch.setattr(views, "_BATCH_BYTES", 1 << 16)
+    monkeypatch.setattr(scan, "_BATCH_BYTES", 1 << 16)
     fill(store, [200_000])
-    sizes, rows = [], views.StepsView._rows
-    monkeypatch.setattr(views.StepsView, "_rows", lambda *given: sizes.append(given[2].sum()) or rows(*given))
+    sizes, rows = [], entries.EntriesView._rows
+    monkeypatch.setattr(entries.EntriesView, "_rows", lambda *given: sizes.append(given[2].sum()) or rows(*given))
     assert store.sql("select * from steps limit 3")["action"].to_pylist() == [0, 1, 2]
     assert sum(sizes) < 20_000
     assert store.sql("select count(*) from steps where action = step")[0][0].as_py() == 200_000

@@ -1,0 +1,109 @@
+"""Reading a store for one query, a few MB at a time."""
+
+import re
+from collections import defaultdict
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollstore.read.loading import load
+from rollstore.read.selection import Selection
+from rollstore.schema.field import CHECKSUM, EPISODE, RAW, TEXT, Spec
+from rollstore.schema.layout import COUNT, spans, starts_of
+from rollstore.storage.rows import Index
+from rollstore.storage.version import Version
+
+_BATCH_BYTES = 16 << 20
+_PICTURE_BYTES, _PICTURES = 128 << 10, 4  # what a picture file is taken to weigh, and how many lie on another axis
+_ATTRIBUTE_BYTES = 2048
+
+
+def mentions(text: str, name: str) -> bool:
+    return re.search(rf"(?<![^\W\d])(?<!/){re.escape(name)}(?!\w)", text) is not None
+
+
+class Scan:
+    """What the views of one query share. Episodes are named by their position in id order."""
+
+    def __init__(self, version: Version, query: str = "") -> None:
+        self.version = version
+        self.specs = version.specs
+        self.annotations = version.annotations
+        hidden = {CHECKSUM.name, *(name for name, spec in version.episodes.specs.items() if spec.is_spans)}
+        self.recorded = {field.name: field for field in version.episodes.schema if field.name not in hidden}
+        # Picture files are read only for a query that names their column, so that `select *` stays quick.
+        pictures = (name for name, spec in self.specs.items() if spec.codec == "encoded")
+        self.as_files = {name for name in pictures if mentions(query.lower(), name.lower().replace('"', '""'))}
+        self.with_nan: defaultdict[str, set[int]] = defaultdict(set)  # by column, the ids of episodes seen to have one
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self.version.episodes.index.ids
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return self.version.lengths(self.version.episodes.index)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return starts_of(self.lengths)
+
+    def index(self, episodes: np.ndarray) -> Index:
+        return self.version.episodes.index.take(episodes)
+
+    def spans(self, episodes: np.ndarray, name: str) -> pa.Array | None:
+        return self.version.read_spans(self.index(episodes), name)
+
+    def read(self, episodes: np.ndarray, names: list[str]) -> dict[str, pa.Array]:
+        index = self.index(episodes)
+        if self.version.is_checked:
+            self.version.check_now(index, names)
+        return self.version.read(index, names)
+
+    def mapped(self, episodes: np.ndarray, names: list[str]) -> Selection:
+        """For reading a part of a row, or its frames."""
+        selection = load(self.version, self.index(episodes), names)
+        selection.check()
+        return selection
+
+    def note_nan(self, table: pa.Table, ids: pa.ChunkedArray) -> None:
+        for name, values in zip(table.column_names, table.columns, strict=True):
+            if pa.types.is_floating(values.type) and pc.any(is_nan := pc.is_nan(values)).as_py():
+                self.with_nan[name].update(pc.unique(ids.filter(is_nan)).to_pylist())
+
+    def is_light(self, name: str) -> bool:
+        """Whether a column is one number an episode."""
+        spec = self.specs.get(name)
+        return spec.is_scalar and spec.codec != TEXT if spec else name not in self.recorded
+
+    def value_bytes(self, episodes: np.ndarray, spec: Spec) -> int:
+        """About what an entry takes, or a row of a ragged one."""
+        if spec.codec != TEXT:
+            return spec.itemsize if spec.codec == RAW else _PICTURE_BYTES * (spec.name in self.as_files)
+        pages = self.version.layout(self.index(episodes), spec.name).pages
+        return 8 + sum(page.size for page in pages) // max(sum(page.entries for page in pages), 1)
+
+    def sizes(self, episodes: np.ndarray, names: list[str]) -> np.ndarray:
+        """About how many bytes these columns take in each episode."""
+        sizes = np.full(len(episodes), 64)
+        for spec in (self.specs[name] for name in names if name in self.specs and not self.is_light(name)):
+            if spec.is_timed and not spec.has_rows:
+                sizes += self.lengths[episodes] * self.value_bytes(episodes, spec)
+            elif spec.axis == EPISODE or spec.is_image:
+                sizes += _PICTURES * _PICTURE_BYTES if spec.name in self.as_files else _ATTRIBUTE_BYTES
+            else:
+                counts = self.version.layout(self.index(episodes), spec.name).rows[:, COUNT]
+                sizes += np.maximum(counts, 0).astype(np.int64) * self.value_bytes(episodes, spec)
+        return sizes
+
+
+def batches(sizes: np.ndarray) -> list[slice]:
+    """Consecutive items that take a few MB together. Only the last one of a batch can take more."""
+    return spans(sizes, _BATCH_BYTES)
+
+
+def per_batch(size: int) -> int:
+    """How many items of a size a batch has room for."""
+    return _BATCH_BYTES // size
