@@ -245,3 +245,13 @@ class Server:
         self.process.terminate()
         self.process.wait()
         assert "Traceback" not in self.log.read_text(), self.log.read_text()
+
+
+def depth_frames(count, height=24, width=32):
+    """uint16 millimetres: a slanted wall with a sensor's noise, a box that moves, and a corner with no reading."""
+    rows, columns = np.mgrid[:height, :width]
+    frames = 1500 + 7 * rows + 3 * columns + np.random.default_rng(0).integers(4, size=(count, height, width))
+    for at, frame in enumerate(frames):
+        frame[height // 3 : height // 2, at % width :][:, : width // 4] -= 700
+    frames[:, : height // 4, : width // 4] = 0
+    return frames.astype(np.uint16)

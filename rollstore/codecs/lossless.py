@@ -1,5 +1,6 @@
-"""Exact frames: zstd over what differs from the chunk's first frame.
+"""Exact frames. Those that are not uint8 pictures go to `planes`.
 
+For a picture, zstd takes what differs from the chunk's first frame.
 A frame is cut into words. One that mostly equals the first frame is stored as a bit per word that says
 whether it changed, then the changed words. Any other frame is stored whole; its size tells the two apart.
 Against XOR with the first frame this is smaller and leaves zstd a few kB to expand, not a whole frame.
@@ -8,21 +9,40 @@ Against XOR with the first frame this is smaller and leaves zstd a few kB to exp
 import itertools
 import math
 import sys
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
 import zstandard
 
-from rollstore.codecs import container
+from rollstore.codecs import container, planes, zstd
 
-_threads = threading.local()
+CHUNK_BYTES, CHUNK_FRAMES = 4 << 20, 32
 
 
 def chunk_frames(frame_bytes: int) -> int:
     # Longer chunks drift from their first frame. Tiny frames get more, or the chunks' rows would outweigh them.
-    return max(1, min(32 if frame_bytes > 2048 else 256, (4 << 20) // frame_bytes))
+    return max(1, min(CHUNK_FRAMES if frame_bytes > 2048 else 256, CHUNK_BYTES // frame_bytes))
+
+
+def is_full(count: int, size: int) -> bool:
+    """Whether this many ragged entries, of this many bytes in all, make a chunk."""
+    return count >= CHUNK_FRAMES or size >= CHUNK_BYTES
+
+
+def ragged_chunks(entries: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
+    chunk: list[np.ndarray] = []
+    for entry in entries:
+        chunk.append(entry)
+        if is_full(len(chunk), sum(each.nbytes for each in chunk)):
+            yield chunk
+            chunk = []
+    if chunk:
+        yield chunk
+
+
+def _is_picture(frame: np.ndarray) -> bool:
+    return frame.dtype == np.uint8 and frame.ndim > 1
 
 
 @cache
@@ -30,11 +50,13 @@ def _word(frame_bytes: int) -> np.dtype:
     return np.dtype(f"u{math.gcd(frame_bytes, 8)}")
 
 
-def encode(frames: np.ndarray, quality: int | None = None) -> bytes:
-    """frames: uint8 `[n, ...]`.
+def encode(frames: np.ndarray | list[np.ndarray], quality: int | None = None) -> bytes:
+    """frames: `[n, ...]` of any dtype, or for a ragged field a list with a contiguous array for each entry.
 
     Every call here covers the whole chunk: after each one this thread must win the GIL back from the environment.
     """
+    if isinstance(frames, list) or not _is_picture(frames[0]):
+        return planes.encode(frames)
     words = frames.reshape(len(frames), -1).view(_word(frames[0].nbytes))
     changed = words != words[0]
     masks = np.packbits(changed, axis=1)
@@ -46,12 +68,7 @@ def encode(frames: np.ndarray, quality: int | None = None) -> bytes:
         sparse = index and masks[index].nbytes + values[start:stop].nbytes < 0.75 * words[0].nbytes
         parts.append(masks[index].tobytes() + values[start:stop].tobytes() if sparse else words[index].tobytes())
     # Where there is little to compress, more effort is cheap, and its longer matches also expand faster.
-    compressor = zstandard.ZstdCompressor(level=5 if values.nbytes * 8 < words.nbytes else 3)
-    if "multi_compress_to_buffer" not in zstandard.backend_features:
-        packed = [compressor.compress(part) for part in parts]
-    else:
-        buffers = compressor.multi_compress_to_buffer(list(parts))
-        packed = [buffers[index].tobytes() for index in range(len(parts))]
+    packed = zstd.compress_each(parts, level=5 if values.nbytes * 8 < words.nbytes else 3)
     if len(packed[0]) * 16 < len(parts[0]):
         # Every read expands the first frame. For a drawn one, this more than halves that.
         packed[0] = zstandard.ZstdCompressor(level=10).compress(parts[0])
@@ -59,6 +76,10 @@ def encode(frames: np.ndarray, quality: int | None = None) -> bytes:
 
 
 def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray], shape: tuple[int, ...] = ()) -> None:
+    if not _is_picture(out[0]):
+        for frame, target in zip(frames, out, strict=True):
+            planes.decode(container.part(chunk, frame), target)
+        return
     size = out[0].nbytes
     word = _word(size)
     mask_bytes = (size // word.itemsize + 7) // 8
@@ -66,13 +87,13 @@ def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray], 
     apply = _compiled() if "numba" in sys.modules else _apply_changes  # not worth the second that it takes to load
     for frame, target in zip(frames, out, strict=True):
         words = target.reshape(-1).view(word)
-        data = _expand(container.part(chunk, frame), size)
+        data = zstd.expand(container.part(chunk, frame), size)
         if len(data) == size:
             words[:] = whole = np.frombuffer(data, word)
             first = first if frame else whole
             continue
         if first is None:
-            first = np.frombuffer(_expand(container.part(chunk, 0), size), word)
+            first = np.frombuffer(zstd.expand(container.part(chunk, 0), size), word)
             if first.nbytes != size:
                 raise ValueError("a chunk's first frame is not whole")
         words[:] = first
@@ -93,13 +114,3 @@ def _compiled() -> Callable[..., bool]:
     from rollstore.codecs.changes import apply_changes
 
     return apply_changes
-
-
-def _expand(part: memoryview, limit: int) -> bytes:
-    if not 0 <= zstandard.frame_content_size(part) <= limit:
-        raise ValueError("a frame is larger than its field's shape")
-    try:
-        decompressor = _threads.decompressor
-    except AttributeError:
-        decompressor = _threads.decompressor = zstandard.ZstdDecompressor()
-    return decompressor.decompress(part)

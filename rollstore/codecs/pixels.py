@@ -1,14 +1,28 @@
 """The layout of frames: which dimension is the channel, and resizing."""
 
 import warnings
+from functools import cache
 
 import numpy as np
 from PIL import Image
+
+from rollstore.schema.field import Spec
 
 
 def is_frame(dtype: np.dtype, shape: tuple[int, ...]) -> bool:
     """Whether entries like these are images by default."""
     return dtype == np.uint8 and (len(shape) > 2 or (len(shape) == 2 and min(shape) >= 8))
+
+
+def has_pixels(spec: Spec) -> bool:
+    """Whether a field's entries have a height and a width, as depth and masks do and point clouds do not."""
+    if not spec.is_image or spec.format_version == 1:
+        return spec.is_image
+    if spec.ragged or len(spec.shape) < 2 or (spec.names and len(spec.shape) == 2):
+        return False
+    height, width = spec.shape[-3:-1] if spec.names or channels_last(spec.shape) else spec.shape[-2:]
+    # A lidar's range image can be very wide. What is very tall, or has only a few long rows, is a list of points.
+    return min(height, width) > 4 and height <= 8 * width and (height >= 16 or width <= 8 * height)
 
 
 def channels_last(shape: tuple[int, ...]) -> bool:
@@ -54,11 +68,25 @@ def resized_shape(shape: tuple[int, ...], size: tuple[int, int] | None, is_last:
 
 
 def resize(frame: np.ndarray, size: tuple[int, int], is_last: bool) -> np.ndarray:
-    """Bilinear with anti-aliasing, to `(height, width)`, in the frame's own layout."""
+    """To `(height, width)`, in the frame's own layout. uint8 is bilinear with anti-aliasing.
+
+    Any other dtype takes the nearest pixel, since the mean of two depths or labels is neither.
+    """
+    if frame.dtype != np.uint8:
+        axis = frame.ndim - (3 if is_last else 2)
+        rows, columns = _nearest(frame.shape[axis], size[0]), _nearest(frame.shape[axis + 1], size[1])
+        return frame.take(rows, axis).take(columns, axis + 1)
     if frame.ndim == 2 or (is_last and frame.shape[2:] == (3,)):
         return np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR))
     axis = -1 if frame.ndim == 3 and is_last else 0
     return np.stack([resize(part, size, is_last) for part in np.moveaxis(frame, axis, 0)], axis)
+
+
+@cache
+def _nearest(old: int, new: int) -> np.ndarray:
+    """For each new pixel, the old one under its centre. Pillow is asked, so that ties fall as they do there."""
+    line = Image.fromarray(np.arange(old, dtype=np.int32)[None])
+    return np.asarray(line.resize((new, 1), Image.Resampling.NEAREST))[0].astype(np.intp)
 
 
 def is_picture(shape: tuple[int, ...]) -> bool:

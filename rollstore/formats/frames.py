@@ -23,6 +23,8 @@ class Encoded(NamedTuple):
     codec: str
     shape: tuple[int, ...]
     parts: Callable[[], Iterable[Part]]
+    dtype: str = "uint8"
+    ragged: bool = False
 
 
 def from_files(files: Sequence[bytes]) -> Encoded:
@@ -71,11 +73,16 @@ def to_clips(sink: Sink, name: str, frames: Encoded, progress: Progress) -> Clip
     """The frames as they are, unless the store or the user has chosen another codec for the field."""
     catalog, pipeline = sink.catalog, sink.pipeline
     known, field = catalog.known.get(name), catalog.field(name)
-    codec = known.codec if known else field.codec or (frames.shape and catalog.image_codec) or frames.codec
+    is_picture = frames.dtype == "uint8" and len(frames.shape) > 1 and not frames.ragged
+    codec = known.codec if known else field.codec or (is_picture and catalog.image_codec) or frames.codec
     if codec == frames.codec:
         clips = [Clip(pipeline.file(chunk, total), first, count) for chunk, total, first, count in frames.parts()]
-        return Clips(codec, frames.shape, clips)
+        return Clips(codec, frames.shape, clips, frames.dtype, frames.ragged)
     is_lossy = codec in ("jpeg", "video")
+    if frames.codec == "lossless" and not is_picture:
+        raise InputError(
+            f"field {name!r}: {frames.dtype} of shape {frames.shape} stays lossless, and cannot go to {codec}"
+        )
     if not frames.shape or not (codec == "lossless" or (is_lossy and pixels.is_picture(frames.shape))):
         raise InputError(f"field {name!r}: frames of shape {frames.shape} cannot go from {frames.codec} to {codec}")
     progress.note(f"episode had {name!r} converted from {frames.codec} to {codec}")

@@ -115,7 +115,8 @@ def _value(selection: Selection, name: str, position: int) -> Any:
     if column is None or (count := int(column.counts[position])) < 0:
         return None
     if isinstance(column, FrameColumn):
-        return Encoded(column.spec.codec, column.spec.shape, partial(column.parts, position))
+        spec = column.spec
+        return Encoded(spec.codec, spec.shape, partial(column.parts, position), spec.dtype, spec.ragged)
     entries = column.run(position, 0, count)
     column.check()
     if name in BUILTIN or entries.dtype == object:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rollstore import codecs, posix
-from rollstore.codecs import container, encoded, pixels
+from rollstore.codecs import container, encoded, pixels, planes
 from rollstore.read import memory
 from rollstore.read.columns import Column, ImageOptions
 from rollstore.read.maps import Pages
@@ -20,7 +20,7 @@ from rollstore.schema.errors import InputError, RollstoreError, StorageError
 from rollstore.schema.field import Spec
 
 # Below this much decoded output for a chunk, handing it to a thread costs more than it saves.
-_THREAD_BYTES = {"lossless": 1 << 20, "jpeg": 32 << 10, "video": 0, "encoded": 16 << 10}
+_THREAD_BYTES = {"lossless": 1 << 20, "planes": 128 << 10, "jpeg": 32 << 10, "video": 0, "encoded": 16 << 10}
 
 
 @cache
@@ -43,6 +43,8 @@ class FrameColumn(Column):
     bases, lengths: for each episode, its first frame's number, and how many it has (-1: none).
     starts: for each clip, its first frame's number.
     clips: int32 `[n, 3]`: the chunk's page (-1: missing) and offset, and the clip's first frame in the chunk.
+
+    The frames of a ragged field, like pictures of varying size, come as an array of objects.
     """
 
     spec: Spec
@@ -61,7 +63,7 @@ class FrameColumn(Column):
         return replace(self, bases=self.bases[episodes], lengths=self.lengths[episodes])
 
     def viewed(self, images: ImageOptions) -> "FrameColumn":
-        return replace(self, images=images)
+        return replace(self, images=images) if pixels.has_pixels(self.spec) else self
 
     def locate(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """`[N, 3]`: the page and offset of each frame's chunk, and its number in the chunk."""
@@ -100,7 +102,7 @@ class FrameColumn(Column):
                     if codec == "jpeg":
                         pictures: Iterable[Any] = [container.part(memoryview(chunk), frame) for frame in numbers]
                     else:
-                        pictures = np.empty((len(numbers), *self.spec.shape), np.uint8)
+                        pictures = np.empty((len(numbers), *self.spec.shape), self.spec.numpy)
                         codecs.codec(codec).decode(memoryview(chunk), numbers, pictures, self.spec.shape)
                 yield from map(encoded.to_bytes, pictures)
 
@@ -123,7 +125,8 @@ class FrameColumn(Column):
             for chunk, frames in part:
                 _decode(self.spec, chunk, frames, out, images)
 
-        heavy = out.dtype == object or len(slots) * out[:1].nbytes >= len(tasks) * _THREAD_BYTES[self.spec.codec]
+        least = _THREAD_BYTES["planes" if self.spec.format_version > 1 else self.spec.codec]
+        heavy = (out.dtype == object and not self.spec.ragged) or len(slots) * out[:1].nbytes >= len(tasks) * least
         with _decoding(self.spec):
             _in_parallel(decode, tasks, _cores() if heavy or images.size else 1)
         return _arranged(self.spec, out, images)
@@ -142,10 +145,13 @@ def _decoding(spec: Spec) -> Iterator[None]:
 
 def frames_in_memory(spec: Spec, frames: Sequence[Any], images: ImageOptions) -> np.ndarray:
     """As `FrameColumn.at`, for frames that are not stored yet: arrays, or picture files for the codec "encoded"."""
+    images = images if pixels.has_pixels(spec) else ImageOptions()
     out = _empty_frames(spec, np.arange(len(frames)), images)
     for slot, frame in enumerate(frames):
         if spec.codec == "encoded":
             _decode(spec, memoryview(frame), {0: [slot]}, out, images)
+        elif spec.ragged:
+            out[slot] = frame.copy()
         else:
             out[slot] = pixels.resize(frame, images.size, has_channels_last(spec, images)) if images.size else frame
     return _arranged(spec, out, images)
@@ -174,10 +180,10 @@ def _shape(spec: Spec, images: ImageOptions) -> tuple[int, ...]:
 
 def _empty_frames(spec: Spec, entries: np.ndarray, images: ImageOptions) -> np.ndarray:
     """Room for a frame for each entry, with the blank ones filled in."""
-    if not (shape := _shape(spec, images)):
+    if spec.ragged or not (shape := _shape(spec, images)):
         return np.full(len(entries), None, object)
     shape = (len(entries), *pixels.resized_shape(shape, images.size, has_channels_last(spec, images)))
-    out = memory.empty_bytes(math.prod(shape)).reshape(shape)
+    out = memory.empty_bytes(math.prod(shape) * spec.numpy.itemsize).view(spec.numpy).reshape(shape)
     out[np.flatnonzero(entries < 0)] = 0
     return out
 
@@ -185,10 +191,13 @@ def _empty_frames(spec: Spec, entries: np.ndarray, images: ImageOptions) -> np.n
 def _decode(spec: Spec, chunk: memoryview, slots: dict[int, list[int]], out: np.ndarray, images: ImageOptions) -> None:
     """slots: for each frame of the chunk, the places in `out` that want it."""
     frames = sorted(slots)
-    if out.dtype == object:
+    if spec.ragged:
+        for frame in frames:
+            out[slots[frame][0]] = planes.decode_ragged(container.part(chunk, frame), spec.numpy, spec.shape)
+    elif out.dtype == object:
         out[slots[0][0]] = encoded.decode_any(chunk)
     elif spec.codec == "lossless" and images.size:  # the others resize as they decode
-        full = np.empty((len(frames), *spec.shape), np.uint8)
+        full = np.empty((len(frames), *spec.shape), spec.numpy)
         codecs.codec(spec.codec).decode(chunk, frames, full)
         for frame, picture in zip(frames, full, strict=True):
             out[slots[frame][0]] = pixels.resize(picture, images.size, has_channels_last(spec, images))

@@ -48,6 +48,7 @@ class Field:
 
     axis: "step", "observation", "episode" (one value an episode) or a name of your own.
     codec: "lossless", "jpeg", "video" or "encoded" for images; "raw" keeps uint8 grids as plain arrays.
+        "lossless" takes any dtype, so it also suits depth, masks and point clouds.
     dtype: the stored dtype, for good. Values that it cannot hold are refused, and only Python floats are rounded.
     quality: 1 to 100, for "jpeg" and "video".
     names: a name for each dimension of a vector.

@@ -1,13 +1,14 @@
 """`resize=` and `channels_first=`, as they apply to each image field."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rollstore.codecs import pixels
 from rollstore.read.columns import ImageOptions
 from rollstore.read.frames import has_channels_last, is_layout_guessed
 from rollstore.schema.errors import InputError, whole_number
-from rollstore.schema.field import Spec
+from rollstore.schema.field import RAW, Spec
 
 Size = Sequence[int]
 Resize = Size | Mapping[str, Size] | None
@@ -20,10 +21,20 @@ def image_options(
     """For each image among `read`. meant_by: the fields that a key of `resize` stands for."""
     sizes: dict[str, Any] = {} if isinstance(resize, Mapping) else dict.fromkeys(read, resize)
     for name, size in resize.items() if isinstance(resize, Mapping) else ():
-        if not any(spec.is_image for spec in meant_by(name).values()):
-            raise InputError(f"cannot resize {name!r}: it is not an image field")
+        if not any(map(pixels.has_pixels, meant_by(name).values())):
+            raise InputError(f"cannot resize {name!r}: {_why_not(meant_by(name).get(name))}")
         sizes |= dict.fromkeys(meant_by(name), size)
-    return {name: _options(spec, sizes.get(name), bool(channels_first)) for name, spec in read.items() if spec.is_image}
+    images = {name: spec for name, spec in read.items() if pixels.has_pixels(spec)}
+    return {name: _options(spec, sizes.get(name), bool(channels_first)) for name, spec in images.items()}
+
+
+def _why_not(spec: Spec | None) -> str:
+    problem = "it is not an image field"
+    if spec and spec.is_image:
+        return f"{problem}, since {spec.describe()} has no height and width"
+    if spec and spec.codec == RAW and len(spec.shape) > 1 and pixels.has_pixels(replace(spec, codec="lossless")):
+        return f"{problem}; to have it resized, record it with fields={{{spec.name!r}: Field(codec='lossless')}}"
+    return problem
 
 
 def _options(spec: Spec, given: Any, channels_first: bool) -> ImageOptions:

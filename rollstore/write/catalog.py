@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from rollstore import codecs
-from rollstore.codecs import encoded, pixels
+from rollstore.codecs import encoded, pixels, planes
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, RAW, STEP, TEXT, Field, Spec, numpy_dtype
@@ -28,7 +28,7 @@ _TEXT_GROUP = Spec(_GROUP, EPISODE, TEXT)
 
 
 class Values(NamedTuple):
-    """One episode's entries in one column: an array `[n, *shape]`, a list of text or of picture files, or clips."""
+    """One episode's entries in one column: an array `[n, *shape]`, clips, or a list of text, files or arrays."""
 
     spec: Spec
     entries: Any
@@ -141,13 +141,23 @@ class Catalog:
             return None
         if spec.shape and len(entry) and (shape := as_array(entry)[0].shape)[1:] != spec.shape:
             raise InputError(f"expected shape {('n', *spec.shape)}, got {shape}".replace("'", ""))
-        return self._conform(spec, as_sequence(entry))
+        if not spec.is_image:
+            return self._conform(spec, as_sequence(entry))
+        values = self._numbers(spec, as_sequence(entry))
+        if values.entries.nbytes > planes.MAX_RAGGED_BYTES:
+            raise InputError(f"a ragged entry as 'lossless' takes at most {planes.MAX_RAGGED_BYTES >> 20} MB")
+        return values
 
     def _conform(self, spec: Spec, entries: Any, may_round: bool = True) -> Values:
         if spec.name == _GROUP:
             return self._groups(spec, entries)
         if isinstance(entries, Clips) or spec.codec in (TEXT, "encoded"):
             return Values(spec, _checked(spec, entries))
+        if spec.ragged and spec.is_image:  # a list with an array for each entry
+            return Values(spec, [self._numbers(spec, entry).entries.copy() for entry in entries])
+        return self._numbers(spec, entries, may_round)
+
+    def _numbers(self, spec: Spec, entries: Any, may_round: bool = True) -> Values:
         array, is_plain = as_array(entries)
         if not len(array):
             return Values(spec, np.empty((0, *spec.shape), spec.numpy))
@@ -180,7 +190,7 @@ class Catalog:
         labels = _column_names(entries) if given is None else tuple(map(as_text, given))
         entries = as_sequence(entries)
         if isinstance(entries, Clips):
-            return Spec(name, axis, entries.codec, "uint8", entries.shape)
+            return Spec(name, axis, entries.codec, entries.dtype, entries.shape, ragged=entries.ragged)
         first = entries[0] if len(entries) else None
         may_be_picture = field.codec is None and not field.ragged
         if field.codec == "encoded" or (may_be_picture and encoded.looks_like_picture(first)):
@@ -205,7 +215,9 @@ class Catalog:
             codec = self.pictures.codec(name, shape, self.image_codec)
         if 0 in shape:
             raise InputError(f"entries of shape {shape} hold nothing")
-        if codec != RAW and (dtype != np.uint8 or len(shape) < 2):
+        if codec == "lossless" and not shape and not field.ragged:
+            raise InputError("codec 'lossless' takes entries of at least one dimension, got single numbers")
+        if codec in ("jpeg", "video") and (dtype != np.uint8 or len(shape) < 2):
             raise InputError(f"codec {codec!r} takes uint8 frames, got {dtype.name} of shape {shape}")
         if codec in ("jpeg", "video") and not pixels.is_picture(shape):
             raise InputError(f"codec {codec!r} takes grey or RGB frames, got shape {shape}")
@@ -302,8 +314,8 @@ def _group_number(value: Any) -> int:
 def _checked(spec: Spec, entries: Any) -> Any:
     """Text, picture files or clips."""
     if isinstance(entries, Clips):
-        if (entries.codec, entries.shape) != (spec.codec, spec.shape):
-            raise InputError(f"expected {spec.describe()}, got {entries.shape} as {entries.codec}")
+        if not spec.same_type(Spec("", spec.axis, entries.codec, entries.dtype, entries.shape, ragged=entries.ragged)):
+            raise InputError(f"expected {spec.describe()}, got {entries.dtype} {entries.shape} as {entries.codec}")
         return entries
     if spec.codec == TEXT:
         return [as_text(entry) for entry in entries]

@@ -45,6 +45,8 @@ class Clips:
     codec: str
     shape: tuple[int, ...]
     parts: list[Clip] = field(default_factory=list)
+    dtype: str = "uint8"
+    ragged: bool = False
 
     def __len__(self) -> int:
         return sum(clip.frames for clip in self.parts)
@@ -55,7 +57,7 @@ Row = dict[str, tuple[Spec, Any]]
 
 class _Frames(NamedTuple):
     chunk: Chunk
-    content: np.ndarray | bytes
+    content: np.ndarray | list[np.ndarray] | bytes
     spec: Spec | None
     quality: int | None
 
@@ -115,10 +117,10 @@ class Pipeline:
         with self._state:
             self._reports.append(report)
 
-    def frames(self, spec: Spec, frames: np.ndarray, quality: int | None) -> Clip:
+    def frames(self, spec: Spec, frames: np.ndarray | list[np.ndarray], quality: int | None) -> Clip:
         """Take over `frames` and encode them as one chunk."""
         chunk = Chunk(len(frames))
-        self._give(_Frames(chunk, frames, spec, quality), frames.nbytes)
+        self._give(_Frames(chunk, frames, spec, quality), _weight(frames))
         return Clip(chunk, 0, len(frames))
 
     def file(self, content: bytes, frames: int = 1) -> Chunk:
@@ -233,7 +235,8 @@ class Pipeline:
         if not isinstance(content, bytes):
             assert job.spec
             raw, content = content, codecs.codec(job.spec.codec).encode(content, job.quality)
-            self._advise(job.spec, raw, len(content))
+            if isinstance(raw, np.ndarray) and job.spec.format_version == 1:
+                self._advise(job.spec, raw, len(content))
         digest = hashlib.sha256(content).digest()
         with self._state:
             if digest not in self._digests:

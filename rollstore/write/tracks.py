@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rollstore import codecs
+from rollstore.codecs import lossless
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import TEXT, Spec
 from rollstore.schema.values import cast
@@ -139,19 +140,26 @@ class FrameTrack(Track):
         rest = count - len(self._clips) * self._size
         if rest < 0:
             raise InputError("frames that are already encoded cannot be taken back")
-        return Clips(self.spec.codec, self.spec.shape, self._clips + self._shipped(rest))
+        return Clips(self.spec.codec, self.spec.shape, self._clips + self._shipped(rest), self.spec.dtype)
 
 
 def ship(pipeline: Pipeline, spec: Spec, entries: Any, quality: int | None, copy: bool = True) -> Clips:
-    """Hand an image field's entries to the pipeline."""
+    """Hand an image field's entries to the pipeline.
+
+    A ragged field's are a list with an array for each entry that is present, as `Catalog.convert_rows` gives them.
+    They must be the writer's own copies. A track that gathers them ships them when `lossless.is_full` says so.
+    """
     if isinstance(entries, Clips):
         return entries
     if spec.codec == "encoded":
         return Clips(spec.codec, spec.shape, [Clip(pipeline.file(file), 0, 1) for file in entries])
+    if spec.ragged:
+        clips = [pipeline.frames(spec, chunk, quality) for chunk in lossless.ragged_chunks(entries)]
+        return Clips(spec.codec, spec.shape, clips, spec.dtype, ragged=True)
     size = codecs.codec(spec.codec).chunk_frames(spec.itemsize)
     chunks = (entries[start : start + size] for start in range(0, len(entries), size))
     clips = [pipeline.frames(spec, chunk.copy() if copy else chunk, quality) for chunk in chunks]
-    return Clips(spec.codec, spec.shape, clips)
+    return Clips(spec.codec, spec.shape, clips, spec.dtype)
 
 
 def new_track(spec: Spec, catalog: Catalog, pipeline: Pipeline | None) -> Track:
