@@ -14,7 +14,7 @@ def export(
     out: Annotated[str, typer.Argument(metavar="OUT", help="A new file or folder.")],
     to: Annotated[str, typer.Option(metavar="FORMAT", help="lerobot, minari, atropos, parquet or rollstore.")],
     where: Where = None,
-    fps: Annotated[float | None, typer.Option(help="For lerobot, in place of the store's frame rate.")] = None,
+    fps: Annotated[float | None, typer.Option(help="For lerobot, in place of the episodes' frame rate.")] = None,
 ) -> None:
     """Write episodes in another format. What that cannot hold is listed."""
     with progress_bar("nothing was written") as progress:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import io
+import json
 import os
 import shutil
 import subprocess
@@ -21,6 +22,7 @@ from lance.fragment import write_fragments
 from PIL import Image
 
 import rollstore as rs
+from rollstore.store import database_of
 from tests.services import ROOT, free_ports
 
 DTYPES = [
@@ -47,6 +49,14 @@ def fill(store, lengths, final=True, **attributes):
             counting = 10 * episode + np.arange(length + final)
             writer.add({"observation": counting, "action": counting[:length], "reward": np.ones(length)}, **attributes)
     return store.select()
+
+
+def add_variant_as_released(store, fps):
+    """An episode of another frame rate, which only the store's facts mention."""
+    with store.writer() as writer:
+        writer.add({"action": np.arange(9)})
+    facts = store.facts | {"variants": [{"fps": fps}]}
+    database_of(store).episodes.set_metadata({"rollstore.facts": json.dumps(facts)})
 
 
 def random_values(rng, count, dtype, shape):

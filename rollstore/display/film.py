@@ -49,7 +49,7 @@ def write(episode: Selection, out: Path) -> None:
     cameras = [each for each in episode.columns.values() if each.spec.is_image and each.counts[0] > 0]
     if not cameras:
         raise InputError(f"episode {episode.ids[0]} has no images")
-    count, fps = max(int(each.counts[0]) for each in cameras), float(episode.facts.get("fps") or 10)
+    count, fps = max(int(each.counts[0]) for each in cameras), episode.playing_rate()
     height = max(*(picture(each, 0, 0).height for each in cameras), 96)
     scratch = out.with_name(f".{os.getpid()}.{out.name}")
     with reported(f"write {out}"):

@@ -26,7 +26,7 @@ def run_import(readers: Sequence[Reader], request: Request, sink: Sink) -> None:
     with closing(sink):
         for at, read in enumerate(readers):
             sources.append(source := read(request))
-            sink.facts |= source.facts
+            sink.facts = source.facts
             for spec in source.specs:
                 sink.catalog.expect(spec)
             with closing(source.records):

@@ -20,6 +20,7 @@ from rollstore.storage.database import Database
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
 from rollstore.store import Store, database_of, open
+from rollstore.write.facts import DEFAULT_RATES
 from rollstore.write.sink import Sink
 
 
@@ -48,7 +49,8 @@ def _read_version(version: Version, request: Request) -> Source:
     keys = _keys(selection)
     specs = [column.spec for name, column in selection.columns.items() if name not in BUILTIN]
     finish = partial(_copy_annotations, version, index, keys, request.target)
-    return Source(_records(selection, keys, request), version.facts, specs, finish)
+    facts = version.facts | {DEFAULT_RATES: version.default_rates} if version.facts else {}
+    return Source(_records(selection, keys, request), facts, specs, finish)
 
 
 def _records(selection: Selection, keys: list[str], request: Request) -> Records:

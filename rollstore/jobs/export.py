@@ -27,7 +27,7 @@ def export(
     """Write a new file or folder, whole or not at all. The summary's notes list what the format cannot hold.
 
     to: "lerobot", "minari", "atropos", "parquet" or "rollstore".
-    fps: for "lerobot", in place of the store's frame rate.
+    fps: for "lerobot", in place of the episodes' frame rate.
     """
     writers = {each.name: each.write for each in FORMATS if each.write}
     one_of("to", to, tuple(writers))

@@ -31,7 +31,8 @@ def load(version: Version, index: Index | None = None, only: Collection[str] | N
                 columns[name] = column
     check_counts(columns, index.ids)
     checks = version.checks(index, only) if version.is_checked else None
-    return Selection(columns, version.specs, frozenset(version.annotations), version.facts, version.origin, checks)
+    annotated, rates = frozenset(version.annotations), version.default_rates
+    return Selection(columns, version.specs, annotated, version.facts, version.origin, checks, rates)
 
 
 def axis_counts(version: Version, index: Index, axis: str) -> np.ndarray:

@@ -20,6 +20,7 @@ from rollstore.schema import names
 from rollstore.schema.errors import InputError, StorageError, suggest
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, TIMESTAMP, Spec
 from rollstore.schema.layout import COUNT, Layout
+from rollstore.schema.rates import FPS, holds_rates, unknown_rate
 from rollstore.storage.checks import EpisodeChecks
 from rollstore.storage.origin import Origin
 
@@ -34,6 +35,7 @@ class Selection:
     facts: dict[str, Any]
     origin: Origin
     checks: EpisodeChecks | None = None  # if each episode is to be checked before it is first read
+    default_rates: tuple[float, ...] = ()  # the frame rates that an episode which does not say may have
 
     @property
     def ids(self) -> np.ndarray:
@@ -118,17 +120,30 @@ class Selection:
             digest.update(np.ascontiguousarray(self.scalars(name)).view(np.uint8).data)
         return digest.hexdigest()[:16]
 
+    @cached_property
+    def rates(self) -> np.ndarray:
+        """Each episode's frame rate, and NaN where that is not known."""
+        rates = np.full(len(self), self.default_rates[0] if len(self.default_rates) == 1 else np.nan, np.float64)
+        if FPS.name in self.columns and holds_rates(self.specs[FPS.name]):
+            own = self.scalars(FPS.name).astype(np.float64)
+            np.copyto(rates, own, where=(own > 0) & (own < np.inf))
+        return rates
+
     def frame_rate(self, otherwise: str) -> float:
-        """The store's one frame rate. Episodes do not say which they have, so several are an error."""
-        found = sorted(_frame_rates(self.facts) - {0})
-        if len(found) != 1:
-            has = f"several: {found}" if found else "none (a writer takes it as facts={'fps': ...})"
-            raise InputError(f"this needs one frame rate, and the store has {has}; {otherwise}")
+        """The one frame rate that these episodes have."""
+        if len(unknown := self.ids[np.isnan(self.rates)]):
+            raise unknown_rate(unknown[0], self.default_rates, otherwise)
+        found = [int(rate) if rate.is_integer() else rate for rate in np.unique(self.rates).tolist()]
+        if len(found) > 1:
+            raise InputError(
+                f"this needs one frame rate, and the episodes have several: {found}; "
+                f'select those of one, as by "fps = {found[0]}", or {otherwise}'
+            )
         return found[0]
 
-
-def _frame_rates(facts: Mapping[str, Any]) -> set[float]:
-    return {facts.get("fps") or 0}.union(*map(_frame_rates, facts.get("variants", ())))
+    def playing_rate(self) -> float:
+        """Frames a second at which to show the first episode, whether or not its rate is known."""
+        return float(np.nan_to_num(self.rates[0]) or self.facts.get("fps") or 10)
 
 
 def plain(spec: Spec, entries: np.ndarray) -> Any:

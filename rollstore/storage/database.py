@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from rollstore.schema import names
+from rollstore.schema.clocks import check_one_each
 from rollstore.schema.errors import InputError, StorageError
 from rollstore.schema.field import BUILTIN, CHECKSUM, EPISODE, ID, SPANS, Spec
-from rollstore.schema.values import to_json
 from rollstore.storage import copies, leases, marker
 from rollstore.storage.backends.base import HOME, Backend
 from rollstore.storage.failures import reported
@@ -276,6 +276,7 @@ class Database:
                 known[spec.name] = spec
             elif not spec.same_type(known[spec.name]):
                 raise InputError(f"{spec.label} is stored as {known[spec.name].describe()}, not {spec.describe()}")
+        check_one_each(known.values())
 
     def register(self, specs: list[Spec]) -> None:
         """Give each spec a column in the episodes table, all or none."""
@@ -284,18 +285,6 @@ class Database:
             if new := [spec for spec in specs if spec.name not in self.episodes.latest().specs]:
                 marker.require(self.folder, max(spec.format_version for spec in new))
                 self.episodes.add_columns(new)
-
-    def add_facts(self, facts: Mapping[str, Any]) -> None:
-        """The first value of a fact stays. Facts that disagree with it are listed under "variants"."""
-        given = json.loads(to_json(facts))
-        with self.writing():
-            known = self.episodes.latest().facts
-            merged = given | known
-            differing = {key: value for key, value in given.items() if merged[key] != value}
-            if differing and differing not in known.get("variants", []):
-                merged["variants"] = [*known.get("variants", []), differing]
-            if merged != known:
-                self.episodes.set_metadata({"rollstore.facts": to_json(merged)})
 
     def lancedb_table(self) -> "lancedb.table.Table":
         import lancedb

@@ -17,6 +17,7 @@ from rollstore.schema.arrow import one_array
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import CHECKSUM, Spec, is_described
 from rollstore.schema.layout import PAGE, Layout, find, spans
+from rollstore.schema.rates import FACTS_KEY, STATED_KEY
 from rollstore.storage import cache, copies
 from rollstore.storage.backends.base import Backend
 from rollstore.storage.checks import RowChecks
@@ -100,7 +101,11 @@ class Rows:
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        return dict(json.loads(self.dataset.metadata.get("rollstore.facts", "{}")))
+        return dict(json.loads(self.dataset.metadata.get(FACTS_KEY, "{}")))
+
+    @property
+    def stated_rates(self) -> list[float]:
+        return list(json.loads(self.dataset.metadata.get(STATED_KEY, "[]")))
 
     @cached_property
     def fragments(self) -> dict[int, FragmentMetadata]:
@@ -149,7 +154,7 @@ class Rows:
             described = [(field, self.specs.get(field.name)) for field in self.schema if is_described(field)]
             wrong = [field.name for field, spec in described if spec and not spec.fits(field.type)]
             problem = f"{wrong[0]!r} does not fit its description" if wrong else None
-            self.facts  # noqa: B018
+            self.facts, self.stated_rates  # noqa: B018
         except (ValueError, TypeError, KeyError, pa.ArrowException) as error:
             problem = f"a description cannot be read ({error})"
         if problem:

@@ -292,6 +292,17 @@ class Table:
             dataset.add_columns(pa.schema([spec.to_arrow() for spec in specs]))
             self._published(dataset)
 
+    def describe_columns(self, specs: Sequence[Spec]) -> None:
+        """Change the descriptions of columns whose types stay."""
+        described = {spec.name: spec.to_arrow().metadata for spec in specs}
+        texts = {
+            name: {key.decode(): value.decode() for key, value in each.items()} for name, each in described.items()
+        }
+        with reported(f"write to {self.uri}"), self.folder.lock():
+            dataset = self.at(self._head().version).dataset
+            dataset.update_field_metadata({f"`{name.replace('`', '``')}`": each for name, each in texts.items()})
+            self._published(dataset)
+
     def set_metadata(self, values: Mapping[str, str]) -> None:
         with reported(f"write to {self.uri}"), self.folder.lock():
             dataset = self.at(self._head().version).dataset

@@ -14,6 +14,7 @@ from rollstore.schema.arrow import list_counts, list_values, one_array, retyped
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import BUILTIN, PRIVATE, SPANS, Spec
 from rollstore.schema.layout import COUNT, Layout
+from rollstore.schema.rates import default_rates
 from rollstore.storage.checks import EpisodeChecks
 from rollstore.storage.decoded import cached_column
 from rollstore.storage.origin import Origin
@@ -40,6 +41,10 @@ class Version:
     @property
     def facts(self) -> dict[str, Any]:
         return self.episodes.facts
+
+    @property
+    def default_rates(self) -> tuple[float, ...]:
+        return default_rates(self.facts, self.episodes.stated_rates)
 
     @cached_property
     def annotations(self) -> dict[str, Rows]:

@@ -12,6 +12,7 @@ from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, RAW, STEP, TEXT, Spec
 from rollstore.schema.layout import ramps, starts_of
+from rollstore.schema.rates import is_automatic
 from rollstore.schema.values import as_array, cast
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.dataset import Dataset, Transform
@@ -53,7 +54,8 @@ class EpisodeReader(Reader):
 
     def choose(self, fields: Iterable[str] | None) -> dict[str, str]:
         if fields is None:
-            return {name: name for name in self.episodes.columns if name not in _UNASKED}
+            specs = ((name, column.spec) for name, column in self.episodes.columns.items())
+            return {name: name for name, spec in specs if name not in _UNASKED and not is_automatic(spec)}
         return super().choose(fields)
 
     def step_tasks(self) -> Column | None:

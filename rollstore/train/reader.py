@@ -14,6 +14,7 @@ from rollstore.read.selection import Selection
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, TEXT, Spec
+from rollstore.schema.rates import is_automatic
 from rollstore.train.fields import FLAGS, BatchField, EpisodeSet, FlagColumn, Gathered, readable
 from rollstore.train.images import Resize, hidden_layout, image_options
 from rollstore.train.items import Items, make_keys
@@ -58,7 +59,7 @@ class Reader:
         """The `sources`. Unasked, the columns that go by steps, and the user's own attributes."""
         if fields is not None:
             return names.renamed(fields, readable(self.episodes))
-        specs = (column.spec for column in self.episodes.columns.values())
+        specs = (column.spec for column in self.episodes.columns.values() if not is_automatic(column.spec))
         chosen = (spec.name for spec in specs if spec.is_timed or (spec.axis == EPISODE and spec.name not in BUILTIN))
         return {name: name for name in chosen}
 

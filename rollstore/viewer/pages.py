@@ -106,7 +106,7 @@ def episode(version: Version, one: Selection) -> dict[str, Any]:
     return {
         "about": about,
         "length": length,
-        "fps": one.facts.get("fps") or 10,
+        "fps": one.playing_rate(),
         "cameras": _images(one, 0, True),
         "steps": steps,
         "plots": plots,

@@ -18,6 +18,7 @@ from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, RAW, STEP, TEXT, Field, Spec, numpy_dtype
 from rollstore.schema.values import as_array, as_sequence, as_text, cast
 from rollstore.storage.database import Database
+from rollstore.write import clocks
 from rollstore.write.fitting import Fitting
 from rollstore.write.pictures import Pictures
 from rollstore.write.pipeline import Clips
@@ -63,6 +64,8 @@ class Catalog:
         self.refresh()
         for name, field in declarations(fields).items():
             self.declare(names.clean(name), field)
+        if clocks.adopt(database, self.known, self.declared):
+            self.refresh()
 
     def refresh(self) -> None:
         self.known = self._database.specs()
@@ -163,9 +166,13 @@ class Catalog:
             return Values(spec, np.empty((0, *spec.shape), spec.numpy))
         if array.shape[1:] != spec.shape:
             raise InputError(f"expected shape {spec.shape}, got {array.shape[1:]}")
+        if spec.is_clock and self.is_strict(spec):
+            clocks.check_rounding(spec, array)
         if array.dtype == spec.numpy or self.is_strict(spec):
             return Values(spec, cast(array, is_plain, spec.numpy))
-        return Values(*self.fitting.fit(spec, array, is_plain, spec.name in self.known, may_round))
+        return Values(
+            *self.fitting.fit(spec, array, is_plain, spec.name in self.known, may_round and not spec.is_clock)
+        )
 
     def _groups(self, spec: Spec, entries: Any) -> Values:
         """Integers, until a group is named by text. From then on all are text."""
@@ -192,6 +199,8 @@ class Catalog:
         if isinstance(entries, Clips):
             return Spec(name, axis, entries.codec, entries.dtype, entries.shape, ragged=entries.ragged)
         first = entries[0] if len(entries) else None
+        if field.clock:
+            clocks.check_new(name, self.declared, first)
         may_be_picture = field.codec is None and not field.ragged
         if field.codec == "encoded" or (may_be_picture and encoded.looks_like_picture(first)):
             return Spec(name, axis, "encoded", "uint8")

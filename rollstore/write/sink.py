@@ -18,6 +18,7 @@ from rollstore.schema.values import to_json
 from rollstore.storage.appender import Appender
 from rollstore.storage.database import Database
 from rollstore.write.catalog import Catalog, Values
+from rollstore.write.facts import Facts
 from rollstore.write.pipeline import Pipeline, Row
 from rollstore.write.tracks import ship
 
@@ -59,7 +60,7 @@ class Sink:
             raise InputError(f"facts must be a dict, got {type(facts).__name__}")
         self._database = database = database.writable().bound()
         self.catalog = Catalog(database, fields, image_codec, self._commit_waiting)
-        self.facts = dict(facts or {})
+        self.facts, self._facts = dict(facts or {}), Facts(database, self.catalog)
         to_json(self.facts)
         self.pipeline = Pipeline(appender or Appender(database), flush_seconds)
         self.closed = False
@@ -144,9 +145,7 @@ class Sink:
             known = {episode: self._existing(episode.source_key) for episode in episodes}
             fresh = {episode: episode.columns() for episode in episodes if known[episode] is None}
             self.catalog.register(*(columns for _, columns in fresh.values()))
-            if fresh and self.facts:
-                self._database.add_facts(self.facts)
-                self.facts = {}
+            self._facts.apply(self.facts, [columns for _, columns in fresh.values()])
             ids = {episode: found for episode, found in known.items() if found is not None}
             ids |= {episode: self.next_id() if episode.id is None else episode.id for episode in fresh}
             if fresh:

@@ -57,7 +57,8 @@ class ArrayTrack(Track):
         self.spec, self._dtype, self._shape = spec, spec.numpy, spec.shape
         catalog = self._catalog
         must_warn = spec.dtype == "float32" and not catalog.is_strict(spec) and spec.name not in catalog.fitting.rounded
-        self._plain, self._bound = _UNCHECKED.get("" if spec.shape or must_warn else spec.dtype, (None, 0))
+        must_check = must_warn or (spec.is_clock and spec.dtype == "float32")
+        self._plain, self._bound = _UNCHECKED.get("" if spec.shape or must_check else spec.dtype, (None, 0))
 
     def put(self, at: int, value: Any) -> None:
         kind = type(value)

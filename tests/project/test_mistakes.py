@@ -76,7 +76,7 @@ def test_several_frame_rates_are_not_exported_as_one(store, tmp_path):
         with store.writer(facts={"fps": fps}) as writer:
             writer.add({"action": [1.0]})
     with pytest.raises(rs.InputError, match=r"several: \[10, 30\].*--fps"):
-        rs.export(store.select("id = 1"), tmp_path / "out", "lerobot")
+        rs.export(store.select(), tmp_path / "out", "lerobot")
 
 
 def test_a_vector_recorder_works_in_with(store):

@@ -5,7 +5,7 @@ from PIL import Image
 
 import rollstore as rs
 from rollstore.codecs import lossless
-from tests.support import fill, picture
+from tests.support import add_variant_as_released, fill, picture
 
 
 def everything(data):
@@ -72,8 +72,7 @@ def test_offsets_in_seconds_use_the_stores_frame_rate(store):
     assert rs.Windows(store.select(), [-0.1, 0, 1 / 30], unit="seconds")[4]["action"].tolist() == [1, 4, 5]
     with pytest.raises(rs.InputError, match="not a whole number of steps at 30 fps"):
         rs.Windows(store.select(), [0.05], unit="seconds")
-    with store.writer(facts={"fps": 10}) as writer:
-        writer.add({"action": np.arange(9)})
+    add_variant_as_released(store, 10)
     with pytest.raises(rs.InputError, match=r"several: \[10, 30\]"):
         rs.Windows(store.select(), [0], unit="seconds")
 

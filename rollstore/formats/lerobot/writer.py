@@ -19,6 +19,7 @@ from rollstore.read.frames import FrameColumn
 from rollstore.schema.errors import InputError, number
 from rollstore.schema.field import TEXT, Spec
 from rollstore.schema.names import lerobot_name
+from rollstore.schema.rates import is_automatic
 from rollstore.schema.values import widened
 
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
@@ -76,10 +77,11 @@ def write(export: Export) -> None:
         raise InputError(f"episode {empty[0]} has no steps, which a LeRobot episode needs")
     specs, features = _step_features(export)
     cameras = _cameras(export, specs, features)
-    scalars = [name for name, spec in export.specs.items() if spec.is_scalar]
+    scalars = [name for name, spec in export.specs.items() if spec.is_scalar and not is_automatic(spec)]
     attributes = [name for name in scalars if name not in _NOT_ATTRIBUTES and not name.startswith(_OWN_COLUMNS)]
     written, task_names = [spec.name for spec in specs.values()], _task_names(export)
-    export.leave_out([*written, *attributes, *task_names, "timestamp", "episode_index"])
+    rate_names = [name for name, spec in export.specs.items() if is_automatic(spec)]
+    export.leave_out([*written, *attributes, *task_names, "timestamp", "episode_index", *rate_names])
     has_final = np.any([selection.columns[name].counts > selection.lengths for name in written], 0)
     export.progress.note("episode has a final observation, which this format cannot hold", has_final.sum())
     ends = {key: flags for key, flags in _ends(export).items() if key not in features}

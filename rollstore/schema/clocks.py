@@ -1,0 +1,32 @@
+"""Which columns tell the time of an axis."""
+
+from collections.abc import Iterable, Mapping
+
+from rollstore.schema.errors import InputError
+from rollstore.schema.field import EPISODE, OBSERVATION, RAW, STEP, Spec
+
+
+def holds_seconds(spec: Spec) -> bool:
+    is_plain = spec.codec == RAW and spec.axis != EPISODE and not spec.ragged
+    return is_plain and spec.dtype in ("float32", "float64") and spec.shape in ((), (1,))
+
+
+def check_one_each(specs: Iterable[Spec]) -> None:
+    clocks: dict[str, str] = {}
+    for spec in specs:
+        if spec.is_clock and (other := clocks.setdefault(spec.axis, spec.name)) != spec.name:
+            raise InputError(
+                f"the {spec.axis} axis has the clock {other!r}, so {spec.name!r} cannot be one too; "
+                "leave out clock=True, or give it and its fields another axis"
+            )
+
+
+def clocks_of(axis: str, specs: Mapping[str, Spec]) -> list[str]:
+    """An episode goes by the first of these that it has. Steps and observations stand in for each other."""
+    declared = {spec.axis: name for name, spec in specs.items() if spec.is_clock and holds_seconds(spec)}
+    found = [declared.get(axis)]
+    if axis in (STEP, OBSERVATION):
+        stamp = specs.get("timestamp")
+        usual = stamp.name if stamp and stamp.is_timed and holds_seconds(stamp) else None
+        found += [declared.get(STEP), usual, declared.get(OBSERVATION)]
+    return list(dict.fromkeys(filter(None, found)))
