@@ -6,7 +6,7 @@ import typer
 
 import rollstore as rs
 from rollstore_cli.options import Format, FormatOption, StorePath
-from rollstore_cli.output import counted, print_rows, printable, size
+from rollstore_cli.output import axis_of, counted, print_rows, printable, shape_of, size
 
 _BINS, _BAR, _DIMENSIONS = 10, 40, 64
 
@@ -28,7 +28,8 @@ def info(
         _print_dicts([found | {"facts": opened.facts} | more], format)
     else:
         counts = f"{counted(found['episodes'], 'episode')}, {counted(found['steps'], 'step')}"
-        print(printable(f"{store}: {counts}, {size(found['bytes'])}"))
+        interrupted = f", {found['interrupted']:,} interrupted" if found["interrupted"] else ""
+        print(printable(f"{store}: {counts}, {size(found['bytes'])}{interrupted}"))
         _print_fields(found["fields"])
         episodes = opened.sql("select total_reward, length from episodes")
         for name in episodes.column_names:
@@ -53,21 +54,29 @@ def _print_fields(fields: list[dict[str, Any]]) -> None:
     rows = [
         {
             "field": field["name"],
-            "axis": field["axis"] + (" (annotation)" if field["annotation"] else ""),
+            "axis": _axis(field),
             "dtype": field["dtype"],
-            "shape": "x".join(map(str, field["shape"])),
+            "shape": shape_of(field),
             "codec": field["codec"] or "",
             "episodes": field["episodes"],
+            **({"missing": field["missing"]} if any(each["missing"] for each in fields) else {}),
             "size": size(field["bytes"]),
-            "compression": f"{field['compression']:g}x, {size(field['bytes'] / field['entries'])} a frame"
-            if field["compression"]
-            else "",
+            "compression": _compression(field) if field["compression"] else "",
         }
         for field in fields
     ]
     if rows:
         print()
         _print_dicts(rows, Format.table)
+
+
+def _compression(field: dict[str, Any]) -> str:
+    return f"{field['compression']:g}x, {size(field['bytes'] / (field['entries'] - field['missing']))} a frame"
+
+
+def _axis(field: dict[str, Any]) -> str:
+    kinds = [kind for kind in ("clock", "annotation") if field[kind]]
+    return axis_of(field) + (f" ({', '.join(kinds)})" if kinds else "")
 
 
 def _print_histogram(name: str, values: Any) -> None:

@@ -51,6 +51,19 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def shape_of(field: dict[str, Any]) -> str:
+    """field: as `Store.info` describes it."""
+    return (
+        "x".join(map(str, field["shape"]))
+        if not field["ragged"]
+        else f"ragged {'x'.join(map(str, ['n', *field['shape']]))}"
+    )
+
+
+def axis_of(field: dict[str, Any]) -> str:
+    return str(field["axis"]) + (f" at {field['rate']:g} Hz" if field["rate"] else "")
+
+
 def strict(value: Any) -> Any:
     """A value that strict JSON can hold. NaN and infinity become the strings that JavaScript and Python read back."""
     if isinstance(value, float):

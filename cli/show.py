@@ -9,9 +9,10 @@ import typer
 
 import rollstore as rs
 from rollstore_cli.options import Format, StorePath
-from rollstore_cli.output import cell, print_rows, printable, strict
+from rollstore_cli.output import axis_of, cell, print_rows, printable, shape_of, strict
 
 _ENDS = 8  # steps shown at each end
+_LARGEST = 16 << 20  # bytes of a field that is read
 _TEXTS = ("messages", "prompt", "input", "completion", "output")  # those that make a transcript
 
 
@@ -29,14 +30,14 @@ def show(
         print(printable(f"wrote {out}"))
         return
     turns = opened.transcript(id)
-    fields = {each["name"]: each for each in opened.select("id = ?", [id]).info()["fields"] if each["episodes"]}
-    values = opened.episode(id, fields=[name for name, field in fields.items() if not field["codec"]])
+    described = opened.select("id = ?", [id]).info()
+    fields = {each["name"]: each for each in described["fields"] if each["episodes"]}
+    values = opened.episode(id, fields=[name for name, field in fields.items() if _is_read(field)])
     timed = [name for name in fields if name in values and fields[name]["axis"] in ("step", "observation")]
     hidden = [*timed, "source_key", *(_TEXTS if turns else ())]
     about = {name: _short(value) for name, value in values.items() if name not in hidden and value is not None}
-    for name, field in fields.items():
-        if field["codec"]:
-            about[name] = f"{field['entries']} x {'x'.join(map(str, field['shape'])) or 'picture'}, {field['codec']}"
+    about |= {"interrupted": "true"} if described["interrupted"] else {}
+    about |= {name: _summary(field) for name, field in fields.items() if name not in values}
     for name, text in about.items():
         print(f"{printable(name):{max(map(len, about))}}  {text}")
     for role, text in turns:
@@ -52,11 +53,33 @@ def show(
             print(f"({length - len(steps):,} steps in between are left out; the SQL view `steps` has them all)")
 
 
+def _is_read(field: dict[str, Any]) -> bool:
+    """Frames, large arrays and streams on a clock of their own are only described."""
+    is_large = field["bytes"] > _LARGEST and field["dtype"] != "text"  # The size of text is that of shared pages.
+    is_stream = field["rate"] and field["axis"] not in ("step", "observation")
+    return not (field["codec"] or is_large or is_stream)
+
+
+def _summary(field: dict[str, Any]) -> str:
+    kind = shape_of(field) or ("picture" if field["codec"] == "encoded" else "")
+    parts = [f"{field['entries']} x {kind}" if kind else str(field["entries"]), field["codec"] or field["dtype"]]
+    if field["rate"]:
+        parts.append(f"{'the clock of' if field['clock'] else 'on'} {axis_of(field)}")
+    if field["missing"]:
+        parts.append(f"{field['missing']:,} missing")
+    return printable(", ".join(parts))
+
+
 def _entry(value: Any) -> Any:
-    return value if isinstance(value, str) else value.tolist()
+    """As plain values, of which `cell` needs only the first few. A missing entry is None."""
+    if hasattr(value, "mask") and value.mask.all():
+        return None
+    if isinstance(value, list) or getattr(value, "shape", None):
+        return [_entry(part) for part in value[:21]]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _short(value: Any) -> str:
     if isinstance(value, dict):
         value = json.dumps(strict({key: part for key, part in value.items() if key != "_atropos"}), ensure_ascii=False)
-    return cell(value.tolist() if hasattr(value, "tolist") else value)
+    return cell(_entry(value))

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.analysis.stats import Stats
+from rollstore.analysis.stats import Stats, is_interrupted
 from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
+from rollstore.read.sparse import existing
 from rollstore.schema.errors import ranges
 from rollstore.schema.field import BUILTIN, TEXT
 
@@ -17,9 +18,11 @@ _FIGURES = ("mean", "std", "min", "max")
 def examine(selection: Selection) -> tuple[list[dict[str, Any]], list[str]]:
     """A row for each dimension of each numeric field, and warnings."""
     rows, warnings = [], []
-    for name, column in selection.columns.items():
-        spec = column.spec
-        if name in BUILTIN or spec.codec == TEXT or not (column.counts > 0).any():
+    clocked = {column.spec.axis for column in selection.columns.values() if column.spec.is_clock}
+    for column in map(existing, selection.columns.values()):
+        spec, name = column.spec, column.spec.name
+        is_frames = spec.is_image and len(spec.shape) > 1 and not spec.ragged
+        if name in BUILTIN or is_interrupted(spec) or spec.codec == TEXT or not (column.counts > 0).any():
             continue
         found = Stats(selection, name)
         figures = {key: np.ravel(getattr(found, key)) for key in (*_FIGURES, "nan_count")}
@@ -36,10 +39,14 @@ def examine(selection: Selection) -> tuple[list[dict[str, Any]], list[str]]:
         for sign, where in signs.items():
             dimensions = np.flatnonzero(where).tolist()
             listed = ", ".join(labels[at] for at in dimensions) if spec.names else ranges(dimensions)
-            place = f" in {'channel' if spec.is_image else 'dimension'} {listed}" if width > 1 else ""
+            place = (
+                f" in {'channel' if is_frames or spec.codec == 'encoded' else 'dimension'} {listed}"
+                if width > 1
+                else ""
+            )
             if dimensions:
                 warnings.append(f"{name} {sign}{place}")
-        if spec.is_image and spec.shape and spec.is_timed:
+        if is_frames and (spec.is_timed or spec.axis in clocked):
             runs = np.array([_longest_freeze(column, position) for position in range(len(selection))])
             if (frozen := (runs >= FROZEN_FRAMES) | ((runs == column.counts) & (runs > 2))).any():
                 episodes = ranges(selection.ids[frozen].tolist())
@@ -50,7 +57,7 @@ def examine(selection: Selection) -> tuple[list[dict[str, Any]], list[str]]:
 def _same(frame: np.ndarray, other: np.ndarray, codec: str) -> bool:
     if codec == "video":  # its key frames make even a still picture flicker a little
         return bool(np.abs(frame.astype(np.int16) - other).mean() < 0.25)
-    return np.array_equal(frame, other)
+    return frame.tobytes() == other.tobytes()  # NaN, which depth often has, equals nothing
 
 
 def _longest_freeze(column: Column, position: int) -> int:

@@ -5,25 +5,34 @@ from typing import Any
 import numpy as np
 
 from rollstore.analysis.health import examine
+from rollstore.analysis.stats import blocks, is_interrupted
 from rollstore.read.columns import Column, MappedColumn
 from rollstore.read.frames import FrameColumn
 from rollstore.read.selection import Selection
+from rollstore.read.sparse import SparseColumn, existing
 from rollstore.schema.field import BUILTIN, RAW, TEXT
+from rollstore.schema.sparse import MISSING, SIZE
+
+_TIMED_EPISODES = 16  # A rate is measured on this many, since a bucket takes two requests for each.
 
 
 def describe(selection: Selection, stats: bool = False) -> dict[str, Any]:
-    fields = [_field(selection, name) for name in selection.specs if name not in BUILTIN]
+    own = [name for name, spec in selection.specs.items() if is_interrupted(spec)]
+    clocks = (column for column in selection.columns.values() if column.spec.is_clock)
+    rates = {clock.spec.axis: _rate(existing(clock)) for clock in clocks}
+    fields = [_field(selection, name, rates) for name in selection.specs if name not in (*BUILTIN, *own)]
     found = {"episodes": len(selection), "steps": int(selection.lengths.sum()), "fields": fields}
+    found["interrupted"] = sum(int(selection.scalars(name).sum()) for name in own)
     if stats:
         found["stats"], found["warnings"] = examine(selection)
     return found
 
 
-def _field(selection: Selection, name: str) -> dict[str, Any]:
+def _field(selection: Selection, name: str, rates: dict[str, float | None]) -> dict[str, Any]:
     spec, column = selection.specs[name], selection.column(name)
-    entries = int(np.maximum(column.counts, 0).sum())
-    taken = _stored_bytes(column, entries)
-    is_compressed = taken and spec.is_image and spec.shape
+    entries, taken = _total(column), _stored_bytes(column)
+    missing, rows = _missing_and_rows(column)
+    is_compressed = taken and spec.is_image and (spec.shape or spec.codec != "encoded")
     return {
         "name": name,
         "axis": spec.axis,
@@ -35,14 +44,47 @@ def _field(selection: Selection, name: str) -> dict[str, Any]:
         "episodes": int((column.counts >= 0).sum()),
         "entries": entries,
         "bytes": taken,
-        "compression": round(entries * spec.itemsize / taken, 1) if is_compressed else None,
+        "compression": round(rows * spec.itemsize / taken, 1) if is_compressed else None,
+        "missing": missing,
+        "ragged": spec.ragged,
+        "clock": spec.is_clock,
+        "rate": rates.get(spec.axis),
     }
 
 
-def _stored_bytes(column: Column, entries: int) -> int:
+def _total(column: Column) -> int:
+    return int(np.maximum(column.counts, 0).sum())
+
+
+def _missing_and_rows(column: Column) -> tuple[int, int]:
+    """How many entries are missing, and how many values of the column's shape the others hold."""
+    if not (column.spec.ragged and isinstance(column, SparseColumn)):
+        return _total(column) - _total(existing(column)), _total(existing(column))
+    missing = rows = 0
+    for spans in blocks(column.spans):
+        missing += int((spans[:, SIZE] == MISSING).sum())
+        rows += int(np.maximum(spans[:, SIZE], 0).sum())
+    return missing, rows
+
+
+def _rate(clock: Column) -> float | None:
+    """Entries a second, over some episodes from all parts of the selection."""
+    timed = np.flatnonzero(clock.counts > 1)
+    periods, seconds = 0, 0.0
+    for position in timed[:: len(timed) // _TIMED_EPISODES + 1].tolist():
+        last = int(clock.counts[position]) - 1
+        seconds += float(clock.run(position, last, last + 1)[0]) - float(clock.run(position, 0, 1)[0])
+        periods += last
+    clock.check()
+    return float(f"{periods / seconds:.4g}") if seconds > 0 else None
+
+
+def _stored_bytes(column: Column) -> int:
+    if isinstance(column, SparseColumn):
+        return _stored_bytes(column.values) + _stored_bytes(column.spans)
     if isinstance(column, FrameColumn):
         chunks = np.unique(column.clips[:, :2], axis=0).tolist()
         return sum(size for _, _, size in column.pages.extents(place for place in chunks if place[0] >= 0))
     if isinstance(column, MappedColumn) and column.spec.codec == TEXT:
         return sum(page.size for page in column.pages.pages)
-    return entries * column.spec.itemsize
+    return _total(column) * column.spec.itemsize

@@ -8,22 +8,29 @@ import numpy as np
 
 from rollstore.codecs import pixels
 from rollstore.read.arrays import ArrayColumn
-from rollstore.read.columns import Column, ImageOptions
+from rollstore.read.columns import Column, ImageOptions, ScalarColumn
 from rollstore.read.frames import has_channels_last, is_layout_guessed
 from rollstore.read.selection import Selection
+from rollstore.read.sparse import existing
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import TEXT, TIMESTAMP
+from rollstore.schema.field import INTERRUPTED, TEXT, TIMESTAMP, Spec
 from rollstore.schema.layout import spans, starts_of
 
 BLOCK_VALUES = 1 << 21
 _BINS = 1 << 20  # counters that a radix select holds at a time
 _SIGN = np.uint64(1 << 63)
+_COORDINATES = 16  # A tall matrix that is no wider is taken for points, and any other for a depth frame or a mask.
+
+
+def is_interrupted(spec: Spec) -> bool:
+    """Whether a column is the store's own mark of recovered episodes, which all others lack."""
+    return spec == INTERRUPTED and spec.is_declared
 
 
 def blocks(column: Column) -> Iterator[np.ndarray]:
     """All entries in order, a few million values at a time."""
     counts = np.maximum(column.counts, 0).astype(np.int64)
-    varying = column.spec.is_image and not column.spec.shape
+    varying = column.spec.is_image and (column.spec.ragged or not column.spec.shape)
     limit = 1 if varying else max(BLOCK_VALUES // int(np.prod(column.spec.shape)), 1)
     for span in spans(counts, limit):
         episodes, last = np.arange(span.start, span.stop - 1), span.stop - 1  # only the last one can be long
@@ -45,35 +52,40 @@ def _strips(column: ArrayColumn, dimensions: slice) -> Iterator[np.ndarray]:
 
 
 class Stats:
-    """Made by `Snapshot.stats`. Each figure is float64, in the shape of one entry; for images, one a channel.
+    """Made by `Snapshot.stats`. Each figure is float64, in the shape of one entry; for frames, one a channel.
 
+    Missing entries do not count. The figures of a ragged field are over all of its rows, in the shape of one.
     count: how many values each figure covers. nan_count: how many more were NaN.
     `std` is that of the population.
     """
 
     def __init__(self, selection: Selection, name: str) -> None:
-        column = selection.column(name)
+        column = existing(selection.column(name))
         selection.check()
         spec = column.spec
+        if is_interrupted(spec):
+            column = ScalarColumn(spec, selection.scalars(spec.name), np.ones(len(selection), bool))
         if spec.codec == TEXT or spec.dtype == TIMESTAMP:
             raise InputError(f"{spec.label} holds no numbers, so it has no statistics")
         if not (column.counts > 0).any():
             raise InputError(f"no selected episode has a value of {spec.label}")
         self._column, self._lease = column, selection.origin.lease
-        self._levels = _histogram(column) if spec.is_image else None
-        self._shape = spec.shape if self._levels is None else (len(self._levels),)
+        if _is_by_channel(spec) and is_layout_guessed(spec, ImageOptions()):
+            pixels.warn_of_guess(spec.label, spec.shape, "Field(names=) declares that they are last")
+        self._shape, levels = _figure_shape(spec), _levels(spec)
+        self._counted = None if levels is None else (_histogram(column, levels), levels)
         with np.errstate(all="ignore"):
-            figures = self._moments() if self._levels is None else _from_histogram(self._levels)
+            figures = self._moments() if self._counted is None else _from_histogram(*self._counted)
         self.count, self.nan_count, self.mean, self.std, self.min, self.max = (
             figure.reshape(self._shape)[()] for figure in figures
         )
 
     def _values(self, dimensions: slice | None = None) -> Iterator[np.ndarray]:
         """float64 `[n, dimensions]`, of all dimensions or of a range of them."""
-        if dimensions and dimensions.stop - dimensions.start < math.prod(self._shape):
-            assert isinstance(self._column, ArrayColumn)
+        is_part = dimensions and dimensions.stop - dimensions.start < math.prod(self._shape)
+        if dimensions and is_part and isinstance(self._column, ArrayColumn):
             return (strip.astype(np.float64) for strip in _strips(self._column, dimensions))
-        return (block.reshape(len(block), -1).astype(np.float64) for block in blocks(self._column))
+        return (table[:, dimensions or slice(None)].astype(np.float64) for table in _tables(self._column))
 
     def _moments(self) -> tuple[np.ndarray, ...]:
         width = int(np.prod(self._shape))
@@ -107,10 +119,15 @@ class Stats:
 
     def _ranked(self, ranks: np.ndarray) -> np.ndarray:
         """`[R, dimensions]`: the value that sorting would put at each rank."""
-        if self._levels is not None:
-            return (self._levels.cumsum(1) <= ranks[..., None]).sum(-1).astype(np.float64)
+        if self._counted is not None:
+            counts, levels = self._counted
+            return levels[
+                np.stack([each.cumsum().searchsorted(ranks[:, at], "right") for at, each in enumerate(counts)], 1)
+            ]
         # Wide entries are taken some dimensions at a time, by the method that needs fewer passes over them.
         width, rows = ranks.shape[1], int(np.ravel(self.count + self.nan_count)[0])
+        if not rows:  # Every entry of a ragged field is empty.
+            return np.full(ranks.shape, np.nan)
         sortable, countable = BLOCK_VALUES // rows, max(_BINS // (len(ranks) << 8), 1)
         is_sorted = 8 * sortable >= min(countable, 8 * width)
         step, select = (sortable, self._by_sorting) if is_sorted else (countable, self._by_radix)
@@ -153,20 +170,54 @@ def _sortable(values: np.ndarray) -> np.ndarray:
     return np.where(bits & _SIGN, ~bits, bits | _SIGN)
 
 
-def _histogram(column: Column) -> np.ndarray:
-    """`[channels, 256]`. Pictures of varying size count as RGB."""
+def _is_by_channel(spec: Spec) -> bool:
+    """Frames have a figure for each channel. Other encoded entries have one for each number, as raw ones do."""
+    return spec.is_image and not spec.ragged and (len(spec.shape) > 1 or spec.codec == "encoded")
+
+
+def _channel_axis(spec: Spec) -> int | None:
+    """Of one frame. Pictures of varying size count as RGB, and a narrow matrix of other numbers as points."""
+    if not spec.shape:
+        return 0
+    if len(spec.shape) == 2 and spec.dtype != "uint8":
+        return 1 if spec.names or spec.shape[1] <= min(spec.shape[0] // 4, _COORDINATES) else None
+    return pixels.channel_axis(spec.shape, has_channels_last(spec, ImageOptions()))
+
+
+def _figure_shape(spec: Spec) -> tuple[int, ...]:
+    if not _is_by_channel(spec):
+        return spec.shape
+    axis = _channel_axis(spec)
+    return (1 if axis is None else (spec.shape or (3,))[axis],)
+
+
+def _tables(column: Column) -> Iterator[np.ndarray]:
+    """All values, as `[n, dimensions]` with a column for each figure."""
     spec = column.spec
-    if is_layout_guessed(spec, ImageOptions()):
-        pixels.warn_of_guess(spec.label, spec.shape, "Field(names=) declares that they are last")
-    total: Any = 0
+    width, axis = math.prod(_figure_shape(spec)), _channel_axis(spec) if _is_by_channel(spec) else None
     for block in blocks(column):
         if block.dtype == object:
-            block = np.concatenate([_as_rgb(picture) for picture in block])
-            axis: int | None = 0
-        else:
-            axis = pixels.channel_axis(spec.shape, has_channels_last(spec, ImageOptions()))
-        channels = [block] if axis is None else np.moveaxis(block, axis + 1, 0)
-        total = total + np.array([np.bincount(channel.reshape(-1), minlength=256) for channel in channels])
+            block = np.concatenate([entry if spec.ragged else _as_rgb(entry) for entry in block])
+        if block.size:
+            yield (block if axis is None else np.moveaxis(block, axis + 1, -1)).reshape(-1, width)
+
+
+def _levels(spec: Spec) -> np.ndarray | None:
+    """Every value that a frame can hold, if they are few enough to be counted one by one."""
+    if not _is_by_channel(spec) or spec.numpy.kind not in "iu":
+        return None
+    bounds = np.iinfo(spec.numpy)
+    if bounds.bits > 8 and _figure_shape(spec)[0] << bounds.bits > _BINS:
+        return None
+    return np.arange(bounds.min, bounds.max + 1.0)
+
+
+def _histogram(column: Column, levels: np.ndarray) -> np.ndarray:
+    """`[channels, levels]`"""
+    total: Any = 0
+    for table in _tables(column):
+        channels = (table.astype(np.int32) - int(levels[0]) if levels[0] else table).T
+        total = total + np.array([np.bincount(channel, minlength=len(levels)) for channel in channels])
     return np.asarray(total)
 
 
@@ -174,8 +225,8 @@ def _as_rgb(picture: np.ndarray) -> np.ndarray:
     return (picture[..., :3] if picture.ndim == 3 else np.repeat(picture[..., None], 3, -1)).reshape(-1, 3)
 
 
-def _from_histogram(counts: np.ndarray) -> tuple[np.ndarray, ...]:
-    levels, count = np.arange(256.0), counts.sum(1)
+def _from_histogram(counts: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, ...]:
+    count = counts.sum(1)
     mean = counts @ levels / count
     std = np.sqrt((counts * (levels - mean[:, None]) ** 2).sum(1) / count)
-    return count, count * 0, mean, std, levels[(counts > 0).argmax(1)], 255 - levels[(counts[:, ::-1] > 0).argmax(1)]
+    return count, count * 0, mean, std, levels[(counts > 0).argmax(1)], levels[::-1][(counts[:, ::-1] > 0).argmax(1)]

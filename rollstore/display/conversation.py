@@ -22,7 +22,9 @@ def turns(episode: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def turns_of(selection: Selection, position: int) -> list[tuple[str, str]]:
-    return turns({name: selection.value(name, position) for name in TEXTS})
+    # A field of steps may have one of these names too, and be long.
+    names = [name for name in TEXTS if name in selection.specs and selection.specs[name].is_scalar]
+    return turns({name: selection.value(name, position) for name in names})
 
 
 def _turns(text: str, role: str) -> list[tuple[str, str]]:

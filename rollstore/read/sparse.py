@@ -100,3 +100,8 @@ def _split(rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         entry = rows[starts[at] : starts[at + 1]]
         entries[at] = entry.tolist() if rows.dtype == object else entry
     return entries
+
+
+def existing(column: Column) -> Column:
+    """The values that exist, end to end: the entries that are not missing, or the rows of ragged ones."""
+    return column.values if isinstance(column, SparseColumn) else column
