@@ -80,3 +80,66 @@ def padded(episodes, chosen, name, width, value=0, side="right"):
 def without_full_masks(values):
     """A mask that is true throughout says nothing, so a dataset may leave it out."""
     return {name: value for name, value in values.items() if not (name.endswith("_mask") and value.all())}
+
+
+class Sparse:
+    """The same for ragged and missing entries. An item's entry is a pair of a value or None, and whether it is real."""
+
+    def __init__(self, episodes, ragged):
+        self.episodes, self.ragged = episodes, ragged
+
+    def entry(self, episode, name, step):
+        entries = episode.get(name, [None])
+        value = entries[min(max(step, 0), len(entries) - 1)]
+        return value, value is not None and 0 <= step < len(entries)
+
+    def transitions(self, names, n_step, gamma, frame_stack):
+        items = []
+        for episode in self.episodes:
+            length = episode["length"]
+            last = length if len(episode["observation/points"]) > length or episode["terminated"] else length - 1
+            for step in range(last):
+                ahead = min(n_step, last - step)
+                item = {name: self.entry(episode, name, step) for name in names}
+                for name in (name for name in names if name.startswith("observation")):
+                    for key, at in ((name, step), (f"next_{name}", step + ahead)):
+                        frames = [self.entry(episode, name, max(at - back, 0)) for back in reversed(range(frame_stack))]
+                        item[key] = frames if frame_stack > 1 else frames[0]
+                rewards, item["reward"] = episode["reward"][step : step + ahead], (None, False)
+                if all(reward is not None for reward in rewards):
+                    item["reward"] = np.float32(sum(gamma**k * float(each) for k, each in enumerate(rewards))), True
+                items.append(item)
+        return items
+
+    def windows(self, offsets):
+        return [
+            {name: [self.entry(episode, name, step + offset) for offset in each] for name, each in offsets.items()}
+            for episode in self.episodes
+            for step in range(episode["length"])
+        ]
+
+    def arrays(self, name, pairs, fill=0):
+        """The values and the mask of a list of pairs, or of a list of lists of them."""
+        shape = (len(pairs), len(pairs[0])) if isinstance(pairs[0], list) else (len(pairs),)
+        flat = [pair for row in pairs for pair in row] if len(shape) > 1 else pairs
+        example = next(value for value in self.episodes[0][name] if name not in self.ragged or len(value))
+        mask = np.array([is_real for _, is_real in flat]).reshape(shape)
+        if isinstance(example, str | list):
+            return [[value for value, _ in row] if len(shape) > 1 else row[0] for row in pairs], mask
+        if name not in self.ragged:
+            values = [np.full_like(example, fill) if value is None else value for value, _ in flat]
+            return np.stack(values).reshape(*shape, *example.shape), mask
+        longest = max(0 if value is None else len(value) for value, _ in flat)
+        values = np.full((*shape, longest, *example.shape[1:]), fill, example.dtype)
+        mask = np.zeros((*shape, longest), bool)
+        for place, (value, is_real) in zip(np.ndindex(shape), flat, strict=True):
+            if value is not None:
+                values[place][: len(value)], mask[place][: len(value)] = value, is_real
+        return values, mask
+
+    def batch(self, items, indices):
+        batch = {}
+        for key in items[0]:
+            pairs = [items[index][key] for index in indices]
+            batch[key], batch[f"{key}_mask"] = self.arrays(key.removeprefix("next_"), pairs)
+        return batch

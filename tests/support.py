@@ -96,6 +96,46 @@ def random_store(store, seed, count=14):
     return given
 
 
+SPARSE_FIELDS = {
+    "observation/points": rs.Field(ragged=True),
+    "boxes": rs.Field(ragged=True),
+    "words": rs.Field(ragged=True),
+    "scan": rs.Field(axis="scan", ragged=True),
+}
+
+
+def sparse_store(store, seed, count=12, fields=SPARSE_FIELDS):
+    """As `random_store`, with ragged and missing entries. Each field is a list, with None for a missing one."""
+    rng = np.random.default_rng(seed)
+    shapes = [(), (3,), (2, 2)]
+    names = ("observation/points", "observation/state", "boxes", "scan", "action")
+    schema = {name: (DTYPES[rng.integers(len(DTYPES))], shapes[rng.integers(len(shapes))]) for name in names}
+    schema |= {"observation/wrist": (np.dtype("uint8"), (5, 7, 3)), "reward": (np.dtype("float32"), ())}
+
+    def entry(name):
+        size = int(rng.integers(6)) if name in fields else 1
+        values = random_values(rng, size, *schema[name]) if name in schema else [f"é{rng.integers(9)}"] * size
+        return values if name in fields else values[0]
+
+    given = []
+    with store.writer(fields=fields) as writer:
+        for number in range(count):
+            length, final = int(rng.choice([1, 2, 3, 9, 20]) if number else 9), rng.random() < 0.7
+            episode = {}
+            for name in [*schema, "note", "words"]:
+                entries = int(rng.integers(1, 5)) if name == "scan" else length + (final and "observation" in name)
+                dropped = rng.choice([0, 0, 0.3, 1]) if number and name != "action" else 0
+                episode[name] = [None if rng.random() < dropped else entry(name) for _ in range(entries)]
+            if number % 4 == 3:
+                del episode["boxes"], episode["observation/state"]
+            terminated = bool(rng.random() < 0.5)
+            id = writer.add(episode, terminated=terminated)
+            given.append({"id": id, "length": length, "terminated": terminated, **episode})
+            if not number or rng.random() < 0.3:
+                writer.flush()
+    return given
+
+
 def rewrite(store, version):
     """Write the tables again with plain Lance: in a format that cannot be mapped, or in 2.0 with tiny pages."""
     for path in Path(store.path).glob("*.lance"):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollstore.read import memory
 from rollstore.read.columns import HERE, MappedColumn
 from rollstore.read.maps import Piece
 from rollstore.schema.errors import StorageError
@@ -53,6 +54,14 @@ class ArrayColumn(MappedColumn):
         if not _kernels().gather_rows(self.rows, self.table, episodes, places, _entry(spec, fill), out):
             raise self.damaged()
         return np.ndarray((total, *spec.shape), spec.numpy, out)
+
+    def runs(self, episodes: np.ndarray, firsts: np.ndarray, counts: np.ndarray, width: int, fill: Any) -> np.ndarray:
+        """`[N, width, ...]`: `counts` consecutive entries of each episode from `firsts` on, and then `fill`."""
+        spec = self.spec
+        out = memory.empty_bytes(len(episodes) * width * spec.itemsize)
+        if not _kernels().gather_runs(self.rows, self.table, episodes, firsts, counts, width, _entry(spec, fill), out):
+            raise self.damaged()
+        return np.ndarray((len(episodes), width, *spec.shape), spec.numpy, out)
 
     def run(self, episode: int, start: int, stop: int) -> np.ndarray:
         out = np.concatenate([np.empty(0, np.uint8), *self.pages.slices(self.pieces(episode, start, stop))])

@@ -29,6 +29,7 @@ class Column:
 
     spec: Spec
     pages = Pages([])  # the files that it reads
+    is_fixed = True  # as opposed to one whose episodes come, grow and go
 
     @property
     def counts(self) -> np.ndarray:
@@ -59,11 +60,7 @@ class Column:
 
     def spread(self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0) -> np.ndarray:
         """`[total, ...]`: each episode's entries from its place on, and `fill` between them."""
-        counts = np.maximum(self.counts[episodes], 0)
-        ramp = ramps(counts)
-        slots = np.repeat(places, counts) + ramp
-        owners, entries = np.zeros(total, np.int64), np.full(total, -1)
-        owners[slots], entries[slots] = np.repeat(episodes, counts), ramp
+        owners, entries = laid_out(episodes, self.counts[episodes], places, total)
         values = self.at(owners, entries)
         if fill and values.dtype != object:
             values[entries < 0] = fill
@@ -72,6 +69,16 @@ class Column:
     def run(self, episode: int, start: int, stop: int) -> np.ndarray:
         """Consecutive entries of one episode. It needs no compiled kernel."""
         return self.at(np.full(stop - start, episode), np.arange(start, stop))
+
+
+def laid_out(episodes: np.ndarray, counts: np.ndarray, places: np.ndarray, total: int) -> tuple[np.ndarray, np.ndarray]:
+    """The episode and the entry in each of `total` slots, if episodes begin at `places`. Between them is entry -1."""
+    counts = np.maximum(counts, 0)
+    ramp = ramps(counts)
+    slots = np.repeat(places, counts) + ramp
+    owners, entries = np.full(total, episodes[0] if len(episodes) else 0, np.int64), np.full(total, -1)
+    owners[slots], entries[slots] = np.repeat(episodes, counts), ramp
+    return owners, entries
 
 
 class ScalarColumn(Column):

@@ -210,6 +210,35 @@ def _fill(target: int, count: int, entry: np.ndarray) -> None:
 
 
 @kernel
+def gather_runs(
+    rows: np.ndarray,
+    pages: np.ndarray,
+    episodes: np.ndarray,
+    firsts: np.ndarray,
+    counts: np.ndarray,
+    width: int,
+    fill: np.ndarray,
+    out: np.ndarray,
+) -> bool:
+    """Row i of `out` gets `counts[i]` entries of an episode from `firsts[i]` on, and is filled up to `width`.
+
+    fill: uint8, one entry. out: uint8, flat.
+    """
+    itemsize, table, batch = len(fill), np.int64(pages.ctypes.data), len(episodes)
+    if len(firsts) != batch or len(counts) != batch or len(out) != batch * width * itemsize or not itemsize:
+        return False
+    for i in range(batch):
+        episode, first, count = episodes[i], firsts[i], counts[i]
+        if not (0 <= episode < len(rows) and 0 <= count <= width and 0 <= first <= max(rows[episode, 2], 0) - count):
+            return False
+        target = np.int64(out.ctypes.data) + i * width * itemsize
+        if not _copy_run(table, len(pages), rows[episode, 0], rows[episode, 1] + first, count, itemsize, target):
+            return False
+        _fill(target + count * itemsize, width - count, fill)
+    return True
+
+
+@kernel
 def gather_rows(
     rows: np.ndarray, pages: np.ndarray, episodes: np.ndarray, places: np.ndarray, fill: np.ndarray, out: np.ndarray
 ) -> bool:

@@ -66,8 +66,9 @@ class Selection:
             self.checks.check(slice(None) if positions is None else np.atleast_1d(positions))
 
     def lacks(self, name: str) -> bool:
-        """Whether some episode has no value in a column."""
-        return bool((self.column(name).counts < 0).any())
+        """Whether some episode has no value in a column, or may have missing entries."""
+        column = self.column(name)
+        return isinstance(column, SparseColumn) or bool((column.counts < 0).any())
 
     @cached_property
     def terminated(self) -> np.ndarray:

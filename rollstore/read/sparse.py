@@ -1,11 +1,12 @@
 """A field with ragged or missing entries: the column of the values that exist, read through its spans."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from rollstore.read.columns import Column, ImageOptions
+from rollstore.read.columns import Column, ImageOptions, laid_out
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
 from rollstore.schema.layout import ramps, starts_of
@@ -22,10 +23,19 @@ class SparseColumn(Column):
 
     @property
     def counts(self) -> np.ndarray:
-        return np.where(self.spans.counts < 0, self.values.counts, self.spans.counts)
+        return self._fixed_counts if self.spans.is_fixed else self.counts_of(slice(None))
 
-    def take(self, episodes: np.ndarray) -> "SparseColumn":
-        return SparseColumn(self.spec, self.values.take(episodes), self.spans.take(episodes))
+    @cached_property
+    def _fixed_counts(self) -> np.ndarray:
+        return self.counts_of(slice(None))
+
+    def counts_of(self, episodes: np.ndarray | slice) -> np.ndarray:
+        spanned = self.spans.counts[episodes]
+        return np.where(spanned < 0, self.values.counts[episodes], spanned)
+
+    def take(self, episodes: np.ndarray) -> Column:
+        values, spans = self.values.take(episodes), self.spans.take(episodes)
+        return SparseColumn(self.spec, values, spans) if self.spec.ragged or (spans.counts >= 0).any() else values
 
     def viewed(self, images: ImageOptions) -> "SparseColumn":
         return replace(self, values=self.values.viewed(images))
@@ -52,8 +62,11 @@ class SparseColumn(Column):
         firsts, sizes = spans.T
         room = np.maximum(counts, 0) - lengths_in(self.spec, sizes)
         if ((firsts < 0) | (firsts > room) | (sizes < MISSING)).any():
-            raise StorageError(f"{self.spec.label} has entries that lie outside it; run `rollstore verify`")
+            raise self.misplaced()
         return spans
+
+    def misplaced(self) -> StorageError:
+        return StorageError(f"{self.spec.label} has entries that lie outside it; run `rollstore verify`")
 
     def at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         return self.gather(episodes, self.spans_at(episodes, entries))
@@ -67,11 +80,28 @@ class SparseColumn(Column):
 
     def window(self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         wanted = steps[:, None] + offsets
-        entries = np.minimum(np.maximum(wanted, 0), np.maximum(self.counts[episodes], 0)[:, None] - 1)
+        entries = np.minimum(np.maximum(wanted, 0), np.maximum(self.counts_of(episodes), 0)[:, None] - 1)
         owners = np.repeat(episodes, len(offsets))
         spans = self.spans_at(owners, entries.reshape(-1))
         values, exists = self.gather(owners, spans), spans[:, SIZE].reshape(wanted.shape) != MISSING
         return values.reshape(*wanted.shape, *values.shape[1:]), exists & (entries == wanted)
+
+    def spread(self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0) -> np.ndarray:
+        return self.spread_masked(episodes, places, total, fill)[0]
+
+    def spread_masked(
+        self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `spread`, with `fill` for missing entries too, and a mask of the entries that exist."""
+        owners, entries = laid_out(episodes, self.counts_of(episodes), places, total)
+        spans = self.spans_at(owners, entries)
+        values, exists = self.gather(owners, spans), spans[:, SIZE] != MISSING
+        self.fill_in(values, exists, fill)
+        return values, exists
+
+    def fill_in(self, values: np.ndarray, exists: np.ndarray, fill: Any) -> None:
+        if fill and values.dtype != object:
+            values[~exists] = fill
 
     def run(self, episode: int, start: int, stop: int) -> np.ndarray:
         """Where an entry of numbers is missing, the result is a masked array."""

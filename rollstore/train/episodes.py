@@ -8,15 +8,15 @@ import numpy as np
 
 from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
+from rollstore.read.sparse import SparseColumn
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, RAW, STEP, TEXT, Spec
 from rollstore.schema.layout import ramps, starts_of
-from rollstore.schema.rates import is_automatic
 from rollstore.schema.values import as_array, cast
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.dataset import Dataset, Transform
-from rollstore.train.fields import BatchField, Gathered
+from rollstore.train.fields import BatchField, Gathered, is_unasked
 from rollstore.train.images import Resize
 from rollstore.train.items import Items
 from rollstore.train.padding import Pad, packing_keys
@@ -54,8 +54,8 @@ class EpisodeReader(Reader):
 
     def choose(self, fields: Iterable[str] | None) -> dict[str, str]:
         if fields is None:
-            specs = ((name, column.spec) for name, column in self.episodes.columns.items())
-            return {name: name for name, spec in specs if name not in _UNASKED and not is_automatic(spec)}
+            specs = (column.spec for column in self.episodes.columns.values())
+            return {spec.name: spec.name for spec in specs if spec.name not in _UNASKED and not is_unasked(spec)}
         return super().choose(fields)
 
     def step_tasks(self) -> Column | None:
@@ -114,22 +114,33 @@ class EpisodeReader(Reader):
 
     def _gather_packed(self, out: Gathered, field: BatchField, episodes: np.ndarray, lengths: np.ndarray) -> None:
         (name, column, masked, _), starts = field, starts_of(lengths)
-        out[name] = column.spread(episodes, starts[:-1], int(starts[-1]), self._pads[name].value)
-        if masked or name in self._has_gaps:
+        out[name], exists = self._spread(field, episodes, starts[:-1], int(starts[-1]))
+        if exists is not None:
+            out[field.mask] = exists
+        elif masked or name in self._has_gaps:
             out[field.mask] = ramps(lengths) < np.repeat(column.counts[episodes], lengths)
 
     def _gather_padded(
         self, out: Gathered, field: BatchField, episodes: np.ndarray, places: np.ndarray, mask: np.ndarray
     ) -> None:
-        (name, column, _, _), (batch, width) = field, mask.shape
-        flat = column.spread(episodes, places, batch * width, self._pads[name].value)
+        name, (batch, width) = field.name, mask.shape
+        flat, exists = self._spread(field, episodes, places, batch * width)
         if flat.dtype == object:  # lists need no padding
             out[name] = np.empty(batch, object)
             for row, (values, real) in enumerate(zip(flat.reshape(batch, width), mask, strict=True)):
                 out[name][row] = values[real].tolist()
         else:
             out[name] = flat.reshape(batch, width, *flat.shape[1:])
-        out[field.mask] = mask
+        out[field.mask] = mask if exists is None else exists.reshape(batch, width)
+
+    def _spread(
+        self, field: BatchField, episodes: np.ndarray, places: np.ndarray, total: int
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The entries and, if the episodes' lengths do not tell it, which of them exist."""
+        column, fill = field.column, self._pads[field.name].value
+        if isinstance(column, SparseColumn):
+            return column.spread_masked(episodes, places, total, fill)
+        return column.spread(episodes, places, total, fill), None
 
 
 def _placement(counts: np.ndarray, lengths: np.ndarray, side: str) -> tuple[np.ndarray, np.ndarray]:

@@ -7,10 +7,13 @@ import numpy as np
 
 from rollstore.read.arrays import ArrayColumn, Window
 from rollstore.read.columns import HERE, Column
-from rollstore.schema.field import EPISODE, RAW, STEP, Spec
+from rollstore.read.sparse import SparseColumn
+from rollstore.schema.field import EPISODE, INTERRUPTED, RAW, STEP, Spec
+from rollstore.schema.rates import is_automatic
 
 Gathered = dict[str, np.ndarray]
 FLAGS = {name: Spec(name, STEP, RAW, "bool") for name in ("is_first", "is_last", "is_terminal")}
+FLAGS[INTERRUPTED.name] = INTERRUPTED  # for a store that has never recovered an episode, and so has no such column
 
 
 class EpisodeSet(Protocol):
@@ -41,6 +44,16 @@ def readable(episodes: EpisodeSet) -> dict[str, Spec]:
     return FLAGS | dict(episodes.specs)
 
 
+def is_interrupted(spec: Spec) -> bool:
+    """Whether it is the store's own attribute, which is false wherever it is absent."""
+    return spec == INTERRUPTED and spec.is_declared
+
+
+def is_unasked(spec: Spec) -> bool:
+    """Whether the store added the attribute by itself, so that a batch has it only if `fields=` names it."""
+    return is_interrupted(spec) or is_automatic(spec)
+
+
 class FlagColumn(Column):
     """One of `FLAGS`. An episode that is still running has no last step yet."""
 
@@ -52,6 +65,8 @@ class FlagColumn(Column):
         return self._episodes.lengths
 
     def at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        if is_interrupted(self.spec):
+            return np.zeros(len(entries), bool)
         if self.spec.name == "is_first":
             return entries == 0
         is_last = (entries >= 0) & (entries == self.counts[episodes] - 1) & ~self._episodes.is_open[episodes]
@@ -61,7 +76,7 @@ class FlagColumn(Column):
 class BatchField(NamedTuple):
     name: str  # in the batch
     column: Column
-    masked: bool  # some episode lacks it
+    masked: bool  # some episode lacks it, or it is sparse
     mask: str  # the name of its mask, if it gets one
 
     @property
@@ -72,6 +87,11 @@ class BatchField(NamedTuple):
     def is_array(self) -> bool:
         """Whether a `WindowGather` can read it."""
         return isinstance(self.column, ArrayColumn) and self.column.spec.is_timed
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it has ragged or missing entries."""
+        return isinstance(self.column, SparseColumn)
 
     def window(self, offsets: np.ndarray | None, masked: bool, is_later: bool = False) -> Window:
         """Without offsets, the entry at the step itself."""

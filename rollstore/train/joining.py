@@ -52,7 +52,7 @@ def join(batches: Sequence[Mapping[str, Any]], sizes: Sequence[int]) -> dict[str
     values, padding = zip(*map(_values_and_masks, batches), strict=True)
     keys = dict.fromkeys(key for each in values for key in each)
     joined: dict[str, Any] = {}
-    cuts = dict(joining.cuts)
+    cuts, ragged = dict(joining.cuts), frozenset[str]().union(*(joining_of(batch).ragged for batch in batches))
     for key in keys:
         parts = [each.get(key) for each in values]
         if key in joining.cuts.values():
@@ -63,21 +63,23 @@ def join(batches: Sequence[Mapping[str, Any]], sizes: Sequence[int]) -> dict[str
         rows = [int(batch[cut][-1]) if cut in batch else 0 for batch in batches] if cut else sizes
         masks = [each.get(key) for each in padding]
         pad = joining.pads.get(key, Pad())
+        if cut and key in ragged:  # Its second dimension is not that of the steps.
+            pad = Pad(pad.value)
         tensors = [part for part in parts if isinstance(part, torch.Tensor)]
-        ragged = len({part.shape[1:2] for part in tensors}) > 1
-        joined[key] = _concatenate(key, parts, rows, pad)
-        known = next((mask for mask in masks if mask is not None), None)
-        if known is not None or ragged or any(part is None for part in parts):
-            rank = known.ndim if known is not None else 1 + ragged
+        is_uneven = len({part.shape[1:2] for part in tensors}) > 1
+        known = max((mask for mask in masks if mask is not None), key=lambda mask: mask.ndim, default=None)
+        rank = known.ndim if known is not None else 1 + is_uneven
+        joined[key] = _concatenate(key, parts, rows, pad, rank)
+        if known is not None or is_uneven or any(part is None for part in parts):
             masks = [
-                _all_real(part, rank, known) if mask is None and part is not None else mask
+                None if part is None else _mask_of(part, mask, rank, known)
                 for part, mask in zip(parts, masks, strict=True)
             ]
             if (name := mask_name(key, keys)) in keys:
                 raise InputError(f"{name!r} clashes with the mask of {key!r}; give it another name with fields={{...}}")
-            joined[name] = _concatenate(name, masks, rows, Pad(0, pad.side))
+            joined[name] = _concatenate(name, masks, rows, Pad(0, pad.side), rank)
             cuts |= {name: cut} if cut else {}
-    joining = replace(joining, entries=frozenset(keys) - set(cuts.values()), cuts=cuts)
+    joining = replace(joining, entries=frozenset(keys) - set(cuts.values()), cuts=cuts, ragged=ragged)
     tasks = [task for batch, size in zip(batches, sizes, strict=True) for task in tasks_of(batch) or [None] * size]
     return joined if joining.is_evident and not any(tasks) else Batch.of(joined, joining, tasks if any(tasks) else None)
 
@@ -89,29 +91,34 @@ def _values_and_masks(batch: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
     return values, {name: batch[mask] for name, mask in masks.items()}
 
 
-def _all_real(part: Any, rank: int, like: Any) -> torch.Tensor:
+def _mask_of(part: Any, mask: torch.Tensor | None, rank: int, like: Any) -> torch.Tensor:
+    """A part's mask with `rank` dimensions. Without one, all of the part is real."""
+    if mask is not None and mask.ndim == rank:
+        return mask
     shape = part.shape[:rank] if isinstance(part, torch.Tensor) else (len(part), *(like.shape[1:] if rank > 1 else ()))
-    return torch.ones(shape, dtype=torch.bool)
+    real = torch.ones(shape, dtype=torch.bool)
+    return real if mask is None else real & mask.reshape(*mask.shape, *[1] * (real.ndim - mask.ndim))
 
 
-def _concatenate(key: str, parts: Sequence[Any], rows: Sequence[int], pad: Pad) -> Any:
+def _concatenate(key: str, parts: Sequence[Any], rows: Sequence[int], pad: Pad, rank: int) -> Any:
+    """The second dimension may differ, and so may any other among the first `rank`, which a mask covers."""
     present = [part for part in parts if part is not None]
     if not all(isinstance(part, torch.Tensor) for part in present):
         return [value for at, part in enumerate(parts) for value in ([None] * rows[at] if part is None else part)]
     if all(part.is_floating_point() for part in present):
         dtype = functools.reduce(torch.promote_types, (part.dtype for part in present))
         present = [part.to(dtype) for part in present]
-    first = present[0]
-    if len({(part.ndim, part.shape[2:], part.dtype) for part in present}) > 1:
+    first, rank = present[0], max(rank, 2)
+    if len({(part.ndim, part.shape[rank:], part.dtype) for part in present}) > 1:
         kinds = sorted({f"{part.dtype} {tuple(part.shape[1:])}" for part in present})
         raise InputError(f"cannot put {key!r} in one batch: it comes as {' and as '.join(kinds)}")
-    width = max(part.shape[1:2] for part in present)
-    if len(present) == len(parts) and all(part.shape[1:2] == width for part in present):
+    shape = tuple(map(max, zip(*(part.shape[1:] for part in present), strict=True)))
+    if len(present) == len(parts) and all(part.shape[1:] == shape for part in present):
         return torch.cat(present)
-    out = first.new_full((sum(rows), *width, *first.shape[2:]), pad.value)
+    out = first.new_full((sum(rows), *shape), pad.value)
     for part, target in zip(parts, out.split(list(rows)), strict=True):
-        if part is not None and part.ndim > 1:
-            target = target.narrow(1, 0 if pad.side == "right" else width[0] - part.shape[1], part.shape[1])
         if part is not None:
+            for dim, size in enumerate(part.shape[1:], 1):
+                target = target.narrow(dim, shape[0] - size if dim == 1 and pad.side == "left" else 0, size)
             target.copy_(part)
     return out

@@ -46,12 +46,14 @@ class Joining:
     pads: for the entries of varying length.
     cuts: in a packed batch, for each entry that is concatenated, the entry with its cumulative lengths.
     channels_last: for the images whose shape in the batch would mislead.
+    ragged: the entries whose mask also covers a dimension that varies from one step to the next.
     """
 
     entries: frozenset[str] = frozenset()
     pads: Mapping[str, Pad] = field(default_factory=dict)
     cuts: Mapping[str, str] = field(default_factory=dict)
     channels_last: Mapping[str, bool] = field(default_factory=dict)
+    ragged: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         if self.cuts:
@@ -61,7 +63,7 @@ class Joining:
                 _known_cuts[boundaries, name].add(cut)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Joining, (self.entries, self.pads, self.cuts, self.channels_last)
+        return Joining, (self.entries, self.pads, self.cuts, self.channels_last, self.ragged)
 
     def is_packed(self, key: str) -> bool:
         return key in self.cuts or key in self.cuts.values()
@@ -70,7 +72,7 @@ class Joining:
     def is_evident(self) -> bool:
         """Whether a batch's names and shapes tell all that there is to know."""
         has_stored_mask = any(f"{name}_mask" in self.entries for name in self.entries)
-        return not (self.cuts or self.channels_last or has_stored_mask)
+        return not (self.cuts or self.channels_last or self.ragged or has_stored_mask)
 
 
 def known_cuts(boundaries: Iterable[str], name: str) -> set[str | None]:

@@ -56,7 +56,7 @@ def as_update(keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:
 def stored_priorities(column: Column, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """What an annotation or recorded column holds at these places, and NaN where it has nothing."""
     spec = column.spec
-    if spec.codec != RAW or spec.shape or not (spec.is_scalar or spec.is_timed):
+    if spec.codec != RAW or spec.shape or spec.ragged or not (spec.is_scalar or spec.is_timed):
         raise InputError(f"priorities are one number an episode or a step, but {spec.name!r} is {spec.describe()}")
     values, mask = column.window(episodes, steps, HERE)
     return np.where(mask[:, 0], np.abs(values[:, 0].astype(np.float64)), np.nan)

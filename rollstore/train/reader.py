@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,14 +12,24 @@ import torch
 from rollstore.read import faults
 from rollstore.read.columns import HERE, Column, ImageOptions
 from rollstore.read.selection import Selection
+from rollstore.read.sparse import SparseColumn
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, TEXT, Spec
-from rollstore.schema.rates import is_automatic
-from rollstore.train.fields import FLAGS, BatchField, EpisodeSet, FlagColumn, Gathered, readable
+from rollstore.train.fields import (
+    FLAGS,
+    BatchField,
+    EpisodeSet,
+    FlagColumn,
+    Gathered,
+    is_interrupted,
+    is_unasked,
+    readable,
+)
 from rollstore.train.images import Resize, hidden_layout, image_options
 from rollstore.train.items import Items, make_keys
-from rollstore.train.padding import Batch, Joining, mask_name
+from rollstore.train.padding import Batch, Joining, Pad, mask_name
+from rollstore.train.ragged import RaggedPlaces
 
 
 class Reader:
@@ -29,6 +40,7 @@ class Reader:
     fields: list[BatchField]
     joining: Joining
     _tasks: Column | None
+    _ragged: list[BatchField]
     _is_plain: bool
 
     def over(self, episodes: EpisodeSet, fields: Iterable[str] | None, resize: Resize, channels_first: bool) -> Self:
@@ -46,12 +58,17 @@ class Reader:
             is_flag = stored not in episodes.specs
             column = FlagColumn(FLAGS[stored], episodes) if is_flag else episodes.column(stored)
             column = column.viewed(images.get(name, ImageOptions()))
-            self.fields.append(BatchField(name, column, not is_flag and episodes.lacks(stored), mask_name(name, read)))
+            if isinstance(column, SparseColumn) and column.spec.ragged and column.spec.codec != TEXT:
+                column = RaggedPlaces(column.spec, column.values, column.spans)
+            is_masked = not (is_flag or is_interrupted(column.spec)) and episodes.lacks(stored)
+            self.fields.append(BatchField(name, column, is_masked, mask_name(name, read)))
         layouts = {name: hidden_layout(read[name], options) for name, options in images.items()}
         hidden = {name: is_last for name, is_last in layouts.items() if is_last is not None}
         self.joining = Joining(frozenset(read), channels_last=hidden)
         self.check_keys(["key"])
         self.plan()
+        self._ragged = [field for field in self.outputs() if isinstance(field.column, RaggedPlaces)]
+        self.joining = replace(self.joining, ragged=frozenset(field.name for field in self._ragged))
         self._tasks = self.step_tasks()
         self._is_plain = self.joining.is_evident and self._tasks is None
 
@@ -59,7 +76,7 @@ class Reader:
         """The `sources`. Unasked, the columns that go by steps, and the user's own attributes."""
         if fields is not None:
             return names.renamed(fields, readable(self.episodes))
-        specs = (column.spec for column in self.episodes.columns.values() if not is_automatic(column.spec))
+        specs = (column.spec for column in self.episodes.columns.values() if not is_unasked(column.spec))
         chosen = (spec.name for spec in specs if spec.is_timed or (spec.axis == EPISODE and spec.name not in BUILTIN))
         return {name: name for name in chosen}
 
@@ -82,6 +99,10 @@ class Reader:
         """Check `fields`, and work out whatever is the same for every batch."""
         raise NotImplementedError
 
+    def outputs(self) -> list[BatchField]:
+        """The entries of a batch that hold the store's values."""
+        return self.fields
+
     def items(self, selection: Selection) -> Items:
         raise NotImplementedError
 
@@ -92,6 +113,9 @@ class Reader:
     def batch(self, episodes: np.ndarray, steps: np.ndarray, weights: np.ndarray | None = None) -> dict[str, Any]:
         self.episodes.check(episodes)
         batch: dict[str, Any] = self.gather(episodes, steps)
+        for name, column, _, mask in self._ragged:
+            assert isinstance(column, RaggedPlaces)
+            batch[name], batch[mask] = column.padded(batch[name], batch[mask], self.joining.pads.get(name, Pad()).value)
         if faults.happened:
             for field in self.fields:
                 field.column.check()

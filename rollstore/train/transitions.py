@@ -9,7 +9,7 @@ from rollstore.read.arrays import WindowGather
 from rollstore.read.selection import Selection
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number, suggest, whole_number
-from rollstore.schema.field import OBSERVATION, STEP, is_float
+from rollstore.schema.field import OBSERVATION, STEP, TEXT, is_float
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.dataset import Dataset, Transform
 from rollstore.train.fields import BatchField, Gathered
@@ -73,6 +73,8 @@ class TransitionReader(Reader):
         self.joining = replace(self.joining, entries=frozenset(entries), channels_last=layouts)
         self._others = [field for field in self.fields if not field.is_array]
         self._summed = [field for field in self.fields if len(self._ahead) > 1 and _is_reward(field)]
+        for spec in (field.column.spec for field in self._summed if field.column.spec.ragged):
+            raise InputError(f"n_step cannot sum {spec.label}, which is ragged; leave it out of fields=")
         stack, windows = self._stack if len(self._stack) > 1 else None, []
         for field in self.fields:
             if field.is_array and field.axis == OBSERVATION:
@@ -83,6 +85,9 @@ class TransitionReader(Reader):
                 windows.append(field.window(self._ahead if field in self._summed else None, field.masked))
         self._stacked_masks = [each.mask for each in windows if each.mask and each.offsets is stack]
         self._arrays = WindowGather(windows)
+
+    def outputs(self) -> list[BatchField]:
+        return [*self.fields, *self._next.values()]
 
     def items(self, selection: Selection) -> Items:
         if not selection.transitions.any():
@@ -97,15 +102,22 @@ class TransitionReader(Reader):
         self._arrays.gather(out, episodes, steps, later)
         for name in self._stacked_masks:
             out[name] = out[name][:, -1]
-        for name, _, masked, mask in self._summed:
-            out[name] = self._discounted(out[name], steps, later)
-            if masked:
-                out[mask] = out[mask][:, 0]
         for field in self._others:
             if field.axis == OBSERVATION:
                 self._gather_pair(out, field, episodes, steps, later)
+            elif field in self._summed:
+                out[field.name], mask = field.column.window(episodes, steps, self._ahead)
+                if field.masked:
+                    out[field.mask] = mask
             else:
                 field.gather_one(out, episodes, steps)
+        for field in self._summed:
+            out[field.name] = self._discounted(out[field.name], steps, later)
+            if field.is_sparse:  # A sum that lacks a term is missing too.
+                out[field.mask] = (out[field.mask] | (steps[:, None] + self._ahead >= later[:, None])).all(1)
+                out[field.name][~out[field.mask]] = 0
+            elif field.masked:
+                out[field.mask] = out[field.mask][:, 0]
         out["terminated"], out["discount"] = terminated, discount
         return out
 
@@ -114,13 +126,20 @@ class TransitionReader(Reader):
     ) -> None:
         """Both observations at once, so that a frame which both need is decoded once."""
         following, batch = self._next[field.name], len(episodes)
-        values, mask = field.column.window(np.tile(episodes, 2), np.concatenate([steps, later]), self._stack)
+        both = np.concatenate([steps, later])
+        values, mask = field.column.window(np.tile(episodes, 2), both, self._stack)
+        mask = self._stack_mask(mask, both) if field.is_sparse and len(self._stack) > 1 else mask[:, -1]
         values = values[:, 0] if len(self._stack) == 1 else values
         out[field.name], out[following.name] = values[:batch], values[batch:]
         if field.masked:
-            out[field.mask] = mask[:batch, -1]
+            out[field.mask] = mask[:batch]
         if following.masked:
-            out[following.mask] = mask[batch:, -1]
+            out[following.mask] = mask[batch:]
+
+    def _stack_mask(self, mask: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """For each stacked frame. The repeats of an episode's first frame are as real as it is."""
+        first = np.maximum(len(self._stack) - 1 - steps, 0)
+        return np.take_along_axis(mask, np.maximum(np.arange(len(self._stack)), first[:, None]), 1)
 
     def _discounted(self, rewards: np.ndarray, steps: np.ndarray, later: np.ndarray) -> np.ndarray:
         """rewards: `[B, n, ...]`, of which those before `later` count."""
@@ -132,7 +151,9 @@ class TransitionReader(Reader):
 
 def _is_reward(field: BatchField) -> bool:
     """By its name in the batch or in the store."""
-    return _has_reward([field.name, field.column.spec.name]) and field.axis == STEP and field.is_array
+    spec = field.column.spec
+    is_picture = spec.is_image and spec.format_version == 1
+    return _has_reward([field.name, spec.name]) and spec.axis == STEP and spec.codec != TEXT and not is_picture
 
 
 def _has_reward(names: Iterable[str]) -> bool:

@@ -6,7 +6,7 @@ import pytest
 import rollstore as rs
 from tests import reference
 from tests.reference import without_full_masks
-from tests.support import assert_holds, assert_same, random_store
+from tests.support import SPARSE_FIELDS, assert_holds, assert_same, random_store, sparse_store
 
 TIMED = ["observation/state", "observation/camera", "action", "reward", "extra", "late", "note"]
 
@@ -75,3 +75,58 @@ def test_episodes(case):
     assert batch["level_mask"].tolist() == ["level" in episode for episode in chosen]
     assert_same(rs.collate([data[index] for index in indices]), batch)
     assert_same(rs.collate([packed[index] for index in indices]), flat)
+
+
+SPARSE = ["observation/points", "observation/state", "observation/wrist", "boxes", "action", "reward", "note", "words"]
+
+
+@pytest.fixture(params=range(3))
+def sparse_case(request, store, read_path):
+    episodes = [episode for episode in sparse_store(store, request.param) if episode["id"] % 5 != 4]
+    snapshot = read_path(store).select("id % 5 != 4")
+    return snapshot, reference.Sparse(episodes, SPARSE_FIELDS), np.random.default_rng(request.param)
+
+
+def compare_sparse(data, slow, items, rng):
+    assert len(data) == len(items)
+    for indices in (rng.permutation(len(items)).tolist(), *rng.integers(len(items), size=(3, 2)).tolist()):
+        got = {
+            name: each for name, each in data.batch(indices).items() if name not in ("key", "terminated", "discount")
+        }
+        assert_same(without_full_masks(got), without_full_masks(slow.batch(items, indices)))
+        assert_same(rs.collate([data[index] for index in indices[:6]]), data.batch(indices[:6]))
+
+
+def test_sparse_transitions_and_windows(sparse_case):
+    snapshot, slow, rng = sparse_case
+    for n_step, frame_stack in ((1, 1), (3, 1), (2, 3)):
+        data = rs.Transitions(snapshot, n_step, 0.5, frame_stack, fields=SPARSE)
+        compare_sparse(data, slow, slow.transitions(SPARSE, n_step, 0.5, frame_stack), rng)
+    offsets = {name: rng.integers(-3, 4, rng.integers(1, 5)).tolist() for name in SPARSE}
+    compare_sparse(rs.Windows(snapshot, offsets), slow, slow.windows(offsets), rng)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_sparse_episodes(sparse_case, side):
+    snapshot, slow, rng = sparse_case
+    pads = {name: rs.Pad(int(rng.integers(2)), side) for name in [*SPARSE, "scan"]}
+    data, packed = rs.Episodes(snapshot, pads), rs.Episodes(snapshot, pads, packed=True)
+    indices = rng.integers(len(slow.episodes), size=7)
+    batch, flat, chosen = data.batch(indices), packed.batch(indices), [slow.episodes[index] for index in indices]
+    for name, pad in pads.items():
+        like = "observation/points" if name.startswith("observation") else name if name == "scan" else "action"
+        rows = [[slow.entry(episode, name, step) for step in range(len(episode[like]))] for episode in chosen]
+        gaps = [[(None, False)] * (max(map(len, rows)) - len(row)) for row in rows]
+        padded = [gap + row if side == "left" else row + gap for row, gap in zip(rows, gaps, strict=True)]
+        values, mask = slow.arrays(name, padded, pad.value)
+        values = [episode[name] for episode in chosen] if name in ("note", "words") else values
+        assert_same([batch[name], batch[f"{name}_mask"]], [values, mask], name)
+        values, mask = slow.arrays(name, [pair for row in rows for pair in row], pad.value)
+        assert_same([flat[name], flat.get(f"{name}_mask", np.ones_like(mask))], [values, mask], name)
+    assert_same(rs.collate([data[index] for index in indices]), batch)
+    assert_same(rs.collate([packed[index] for index in indices]), flat)
+    for whole, dataset in ((batch, data), (flat, packed)):
+        (first, second), alone = next(iter(rs.MiniBatchIterator([whole], 4, 2))), dataset.batch(indices[4:])
+        for name in ("observation/points", "boxes", "scan", "reward"):
+            assert_same(second[name][second[f"{name}_mask"]], alone[name][alone[f"{name}_mask"]], name)
+        assert len(first["key"]) == 4
