@@ -141,7 +141,7 @@ class Store:
         """Give episodes a value each, or one for each step, all or none. Returns how many episodes were named.
 
         values: a dict by episode id, in which None removes a value; or a SELECT that returns id and value, or
-        episode_id, step and value.
+        episode_id, step and value. In a list, None is a missing entry.
         axis: "episode" for one vector an episode, such as an embedding, or the name of another axis.
         """
         database = self._database.writable()

@@ -1,6 +1,6 @@
 """Checks of how many entries a column claims, made once as it is loaded. Readers size their batches by these."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _MOST = 2**31 - 1
 _UNKNOWN = 256  # frames allowed to a chunk that is missing, so that only the episodes that need it fail
 
 
-def check_counts(columns: Mapping[str, Column], ids: np.ndarray) -> None:
+def check_counts(columns: Mapping[str, Column], ids: np.ndarray, annotated: Collection[str]) -> None:
     """Each episode has as many entries in each column as the axis gives it."""
     lengths = columns["length"]
     assert isinstance(lengths, ScalarColumn)
@@ -30,6 +30,19 @@ def check_counts(columns: Mapping[str, Column], ids: np.ndarray) -> None:
             if (wrong := ((extra < 0) | (extra > most)) & (column.counts >= 0) & lengths.present).any():
                 problem = f"{spec.label} does not fit the length of episode {ids[wrong][0]}"
                 raise StorageError(f"{problem}; run `rollstore verify`")
+    # Annotations may differ on an axis where nothing was recorded.
+    _check_named_axes([column for name, column in columns.items() if name not in annotated], ids)
+
+
+def _check_named_axes(columns: list[Column], ids: np.ndarray) -> None:
+    axes: dict[str, np.ndarray] = {}
+    for column in (column for column in columns if not column.spec.is_timed and column.spec.axis != EPISODE):
+        spec, counts = column.spec, column.counts
+        others = axes.setdefault(spec.axis, counts)
+        if (wrong := (counts != others) & (counts >= 0) & (others >= 0)).any():
+            problem = f"{spec.label} does not fit the {spec.axis} axis of episode {ids[wrong][0]}"
+            raise StorageError(f"{problem}; run `rollstore verify`")
+        axes[spec.axis] = np.maximum(others, counts)
 
 
 def checked_clips(spec: Spec, clips: np.ndarray, media: Rows) -> np.ndarray:

@@ -29,7 +29,7 @@ def load(version: Version, index: Index | None = None, only: Collection[str] | N
             column = _column(version, index, version.specs[name])
             if (column.counts >= 0).any():
                 columns[name] = column
-    check_counts(columns, index.ids)
+    check_counts(columns, index.ids, version.annotations)
     checks = version.checks(index, only) if version.is_checked else None
     annotated, rates = frozenset(version.annotations), version.default_rates
     return Selection(columns, version.specs, annotated, version.facts, version.origin, checks, rates)

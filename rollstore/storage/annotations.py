@@ -1,4 +1,4 @@
-"""An annotation's table: `id`, the value and `checksum`, one row for each annotated episode."""
+"""An annotation's table: a row for each annotated episode, with `id`, the value, `checksum` and perhaps spans."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from rollstore.schema.arrow import build_column
 from rollstore.schema.errors import StorageError
-from rollstore.schema.field import ID, Spec
-from rollstore.storage import upkeep
+from rollstore.schema.field import CHECKSUM, ID, Spec
+from rollstore.schema.sparse import Sparse
+from rollstore.storage import marker, upkeep
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import Database
 from rollstore.storage.origin import Origin
@@ -45,10 +46,18 @@ def put(database: Database, spec: Spec, ids: np.ndarray, values: Sequence[Any], 
     replace: these are all of the values, and the type may change.
     """
     kept = [at for at in np.argsort(ids).tolist() if values[at] is not None]
-    columns = [pa.array(ids[kept]), build_column(spec, [values[at] for at in kept])]
-    data = with_checksums(pa.Table.from_arrays(columns, schema=pa.schema([ID.to_arrow(), spec.to_arrow()])))
+    rows = [values[at] for at in kept]
+    columns = {ID: pa.array(ids[kept])}
+    columns[spec] = build_column(spec, [row.values if isinstance(row, Sparse) else row for row in rows])
+    if any(isinstance(row, Sparse) for row in rows):
+        columns[spec.spans] = build_column(spec.spans, [row.spans if isinstance(row, Sparse) else None for row in rows])
+    data = with_checksums(pa.table(list(columns.values()), schema=pa.schema([each.to_arrow() for each in columns])))
+    data = data.select([ID.name, spec.name, CHECKSUM.name, *data.column_names[2:-1]])  # Spans may be added later.
+    marker.require(database.folder, max(each.format_version for each in columns))
     table = database.annotation(spec.name)
     table.create(data.schema)
+    if not replace and spec.spans in columns and spec.spans.name not in table.latest().specs:
+        table.add_columns([spec.spans])
     if replace:
         table.replace(data)
     else:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollstore.schema.errors import StorageError
-from rollstore.schema.layout import Layout, Page
+from rollstore.schema.layout import COUNT, Layout, Page
 
 _READ_BYTES = 4 << 20
 
@@ -34,17 +34,23 @@ class RowChecks(NamedTuple):
 
 
 def _crc(name: str, layout: Layout, width: int, is_list: bool, row: int) -> int:
-    number, start, count = layout.rows[row].tolist()
-    if count < 0:
+    if layout.rows[row, COUNT] < 0:
         return 0
-    crc, stop = zlib.crc32(name.encode()), start + count
+    crc = zlib.crc32(name.encode())
+    for content in pieces(layout, width, is_list, row):
+        crc = zlib.crc32(content, crc)
+    return crc
+
+
+def pieces(layout: Layout, width: int, is_list: bool, row: int) -> Iterator[bytes]:
+    """A row's bytes, a few MB at a time."""
+    number, start, count = layout.rows[row].tolist()
+    stop = start + count
     while start < stop:
         page = layout.pages[number]
         if start < page.entries:
-            for content in _contents(page, start, min(stop, page.entries), width, is_list):
-                crc = zlib.crc32(content, crc)
+            yield from _contents(page, start, min(stop, page.entries), width, is_list)
         number, start, stop = number + 1, max(start - page.entries, 0), stop - page.entries
-    return crc
 
 
 def _contents(page: Page, start: int, stop: int, width: int, is_list: bool) -> Iterator[bytes]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from lance.fragment import FragmentMetadata
 
 from rollstore.schema.errors import StorageError
-from rollstore.storage import aside, copies, tags
+from rollstore.storage import aside, copies, marker, tags
 from rollstore.storage.checksums import holds
 from rollstore.storage.database import Database
 from rollstore.storage.failures import is_damage, reported
@@ -28,7 +28,23 @@ def problems(database: Database) -> list[str]:
         aside.repairs(database.folder)
     except StorageError as error:
         found.append(str(error))
-    return list(dict.fromkeys([*found, *filter(None, [problem])]))
+    return list(dict.fromkeys([*found, *filter(None, [problem, _marker_problem(database)])]))
+
+
+def _needed_format(database: Database) -> int:
+    try:
+        return max(spec.format_version for spec in database.specs().values())
+    except StorageError as error:  # A table that does not open is a problem of its own.
+        if not is_damage(error):
+            raise
+        return 1
+
+
+def _marker_problem(database: Database) -> str | None:
+    needed = _needed_format(database)  # This is read first, since the marker is raised before a column is added.
+    if needed == 1 or (found := marker.format_of(database.folder)) >= needed:
+        return None
+    return f"{marker.MARKER} says format {found}, and some columns need format {needed}"
 
 
 def _table_problems(table: Table) -> Iterator[str]:
@@ -111,6 +127,7 @@ def restore(database: Database, home: str) -> None:
             table.forget()
         _rebuild(table, home)
     tags.restore(database, home)
+    marker.require(database.folder, _needed_format(database))
 
 
 def _has_its_files(table: Table, version: int) -> bool:

@@ -1,19 +1,18 @@
-"""Checking every row against its checksum, its length and the chunks it refers to."""
+"""Checking every row against its checksum, its other columns and the chunks it refers to."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from rollstore.schema.arrow import list_counts, list_values, one_array
 from rollstore.schema.errors import StorageError
-from rollstore.schema.field import OBSERVATION, RAW, STEP, Spec
-from rollstore.schema.layout import COUNT, find, spans, starts_of
+from rollstore.schema.field import RAW
+from rollstore.schema.layout import COUNT, spans
 from rollstore.storage import structure, tags
+from rollstore.storage.agreement import Agreement, Part, Problems
 from rollstore.storage.checksums import holds
 from rollstore.storage.database import Database
 from rollstore.storage.failures import is_damage, reported
@@ -44,13 +43,6 @@ class Findings:
     seen: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, np.int64)])
 
 
-class _Part(NamedTuple):
-    """Some rows of one fragment."""
-
-    rows: Index
-    table: pa.Table
-
-
 def verify(database: Database) -> list[Damage]:
     with reported(f"verify {database.folder.uri}"):
         damage = [Damage([], problem) for problem in structure.problems(database)]
@@ -71,10 +63,10 @@ class RowCheck:
         self.found = {name: Findings(rows) for name, rows in version.tables.items()}
         self._problems: dict[str, set[int]] = {}
         self._read: dict[str, np.ndarray] = {}  # by data file: the physical rows that have been checked
-        self._chunk_ids, self._chunk_frames = self._check_media(self.found[MEDIA])
+        agreement = Agreement(version, *self._check_media(self.found[MEDIA]))
         episodes = self.found[EPISODES]
         for part in self._sound(episodes, ""):
-            self._check_episodes(episodes, part)
+            self._note_rows(episodes, part, agreement.of_episodes(part))
         if episodes.lost:
             # The lost file held the ids too, so the best that can be named is every id that is absent.
             ids = np.concatenate(episodes.seen)
@@ -86,7 +78,9 @@ class RowCheck:
         for name, findings in self.found.items():
             if name not in (EPISODES, MEDIA):
                 label = f"annotation {findings.rows.schema.names[1]!r}: "
-                self._check_rows(findings, label)
+                for part in self._sound(findings, label):
+                    self._note_rows(findings, part, agreement.of_annotation(findings.rows, part), label)
+                self._note_lost(findings, label)
                 self._check_doubles(findings, label)
         self.damage = self._damage()
 
@@ -103,16 +97,17 @@ class RowCheck:
                     self._note(label + str(error).rpartition("`: ")[2], [])
                 continue
             for name, rows in version.tables.items():
-                self._check_rows(Findings(rows), label, is_by_episode=name != MEDIA)
+                found = Findings(rows)
+                for _ in self._sound(found, label, is_by_episode=name != MEDIA):
+                    pass
+                self._note_lost(found, label)
         return self._damage()
 
     def _damage(self) -> list[Damage]:
         problems, self._problems = self._problems, {}
         return [Damage(sorted(ids), problem) for problem, ids in problems.items()]
 
-    def _check_rows(self, found: Findings, label: str, is_by_episode: bool = True) -> None:
-        for _ in self._sound(found, label, is_by_episode):
-            pass
+    def _note_lost(self, found: Findings, label: str) -> None:
         for problem in found.lost.values():
             self._note(label + problem, [])
 
@@ -129,12 +124,11 @@ class RowCheck:
     def _check_media(self, media: Findings) -> np.ndarray:
         """int64 `[2, n]`: the sound chunks' ids in order, and how many frames each has."""
         parts = [(part.rows.ids, part.table["frames"].to_numpy()) for part in self._sound(media, "", False)]
-        for problem in media.lost.values():
-            self._note(problem, [])
+        self._note_lost(media, "")
         chunks = np.hstack([np.zeros((2, 0), np.int64), *parts])
         return chunks[:, np.argsort(chunks[0])]
 
-    def _sound(self, found: Findings, label: str, is_by_episode: bool = True) -> Iterator[_Part]:
+    def _sound(self, found: Findings, label: str, is_by_episode: bool = True) -> Iterator[Part]:
         """Every row whose checksum holds, of those that have not been read yet. label: how to begin a problem."""
         rows = found.rows
         for number, fragment in rows.fragments.items():
@@ -169,30 +163,11 @@ class RowCheck:
                     problem += f", since another tool has dropped or renamed the column {dropped[0]!r}"
                 self._note(label + problem, failing.ids.tolist() if is_by_episode else [])
 
-    def _check_episodes(self, found: Findings, part: _Part) -> None:
-        lengths = part.table["length"].to_numpy()
-        for spec in found.rows.specs.values():
-            if spec.is_scalar or spec.name not in part.table.column_names:
-                continue
-            array, problems = one_array(part.table[spec.name]), {}
-            counts = list_counts(array)
-            if spec.is_image:
-                counts, problems["refers to frames that are damaged or missing"] = self._frames(spec, array, counts)
-            if spec.axis in (STEP, OBSERVATION):
-                fits = (counts == lengths) | (counts == lengths + (spec.axis == OBSERVATION)) | (counts < 0)
-                problems["does not fit the episode's length"] = ~fits
-            for problem, wrong in problems.items():
-                if wrong.any():
-                    found.bad += part.rows.addresses[wrong].tolist()
-                    self._note(f"{spec.label} {problem}", part.rows.ids[wrong].tolist())
-
-    def _frames(self, spec: Spec, array: pa.Array, clips: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each episode's number of frames, and whether any of them is not in a sound chunk."""
-        chunk, first, count = list_values(spec, array).T
-        available = np.append(self._chunk_frames, -1)[find(self._chunk_ids, chunk)]
-        edges = starts_of(np.maximum(clips, 0))
-        wrong = np.diff(starts_of((first < 0) | (first + count > available))[edges]) > 0
-        return np.where(clips < 0, -1, np.diff(starts_of(count)[edges])), wrong
+    def _note_rows(self, found: Findings, part: Part, problems: Problems, label: str = "") -> None:
+        for problem, wrong in problems:
+            if wrong.any():
+                found.bad += part.rows.addresses[wrong].tolist()
+                self._note(label + problem, part.rows.ids[wrong].tolist())
 
 
 def intact_in_file(rows: Rows, number: int, addresses: np.ndarray) -> np.ndarray:
@@ -217,7 +192,7 @@ def _attempt(read: Callable[[], object]) -> bool:
     return True
 
 
-def _intact_rows(rows: Rows, number: int, index: Index, is_mapped: bool) -> Iterator[_Part]:
+def _intact_rows(rows: Rows, number: int, index: Index, is_mapped: bool) -> Iterator[Part]:
     """The rows of a fragment whose checksums hold. One too large to hold is read in pieces, without its arrays."""
     sizes = np.full(len(index.ids), rows.size(number) // rows.fragments[number].physical_rows + 1)
     if is_mapped and len(index.ids) and rows.size(number) > LARGE_ROW_BYTES:
@@ -228,15 +203,15 @@ def _intact_rows(rows: Rows, number: int, index: Index, is_mapped: bool) -> Iter
         for at in np.flatnonzero(in_arrays > LARGE_ROW_BYTES).tolist():
             one, others = index.take(slice(at, at + 1)), [name for name in rows.schema.names if name not in arrays]
             if rows.row_checks(one.addresses).holds(0):
-                yield _Part(one, rows.take(one.addresses, others))
+                yield Part(one, rows.take(one.addresses, others))
         index, sizes = index.take(in_arrays <= LARGE_ROW_BYTES), sizes[in_arrays <= LARGE_ROW_BYTES]
     for span in spans(sizes, BATCH_BYTES):
         for part in readable(rows, index.take(span)):
             good = holds(part.table)
-            yield part if good.all() else _Part(part.rows.take(good), part.table.filter(good))
+            yield part if good.all() else Part(part.rows.take(good), part.table.filter(good))
 
 
-def readable(rows: Rows, index: Index) -> Iterator[_Part]:
+def readable(rows: Rows, index: Index) -> Iterator[Part]:
     """Whole rows, whatever their checksums. Where Lance cannot read them all together, each half is tried."""
     try:
         table = rows.take(index.addresses, rows.schema.names)
@@ -248,4 +223,4 @@ def readable(rows: Rows, index: Index) -> Iterator[_Part]:
             yield from readable(rows, index.take(slice(len(index.ids) // 2)))
             yield from readable(rows, index.take(slice(len(index.ids) // 2, None)))
         return
-    yield _Part(index, table)
+    yield Part(index, table)

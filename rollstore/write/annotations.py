@@ -1,23 +1,26 @@
 """Checking annotations against the episodes that they describe."""
 
 from collections.abc import Mapping
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from rollstore.read.loading import load
+from rollstore.read.loading import axis_counts
 from rollstore.schema import names
-from rollstore.schema.arrow import one_array
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP, TEXT, Field, Spec
-from rollstore.schema.values import cast, widened
+from rollstore.schema.sparse import MISSING, Sparse, is_missing, spans_of
+from rollstore.schema.values import as_sequence, cast
 from rollstore.storage import annotations, widening
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
-from rollstore.write.catalog import Catalog, default_axis
+from rollstore.write.catalog import Catalog, check_sequence, default_axis
+from rollstore.write.selected import checked_ids, from_rows
+from rollstore.write.sparse import ragged_size
 
 _FIXED = ("created_at", "source_key", "metadata")
 
@@ -51,10 +54,10 @@ def _put(
     if is_unused:  # every value was removed, which frees the name for another type
         del catalog.known[name]
     if isinstance(values, pa.Table):
-        values = _from_rows(values, version, name)
+        values = from_rows(values, version, name, axis)
     if not isinstance(values, Mapping):
         raise InputError(f"expected a dict from episode id to value, or a SELECT, got {type(values).__name__}")
-    index, given = _checked_ids(list(values), version), list(values.values())
+    index, given = checked_ids(list(values), version), list(values.values())
     present = np.flatnonzero([value is not None for value in given])
     if not len(present):
         if old and given:
@@ -70,21 +73,6 @@ def _put(
         given[at] = row
     annotations.put(database, spec, index.ids, given, replace=is_unused)
     return len(given)
-
-
-def _checked_ids(keys: Any, version: Version) -> Index:
-    if isinstance(keys, list) and any(isinstance(key, tuple) for key in keys):
-        raise InputError("episode ids must be integers, got a tuple; give a list of values for an episode's steps")
-    ids = np.asarray(keys if len(keys) else np.zeros(0, int))
-    if ids.ndim != 1 or ids.dtype.kind not in "iu":
-        raise InputError(f"episode ids must be integers, got {ids.dtype.name} such as {keys[0]!r}")
-    index = version.find(ids.astype(np.int64))
-    if len(index.ids) < len(ids):
-        raise InputError(f"there is no episode {ids[~np.isin(ids, index.ids)][0]} in {version.origin.folder.uri}")
-    unique, counts = np.unique(ids, return_counts=True)
-    if len(unique) < len(ids):
-        raise InputError(f"episode {unique[counts > 1][0]} is given more than once")
-    return index
 
 
 def _is_one(value: Any) -> bool:
@@ -109,16 +97,13 @@ def _converted(
             if not _is_one(given[at]) and len(given[at]) == length:
                 counts[at] = length
     given = [[value] * max(count, 0) if _is_one(value) else value for value, count in zip(given, counts, strict=True)]
-    if spec is None:  # from all values, so that [1, 0] and [0.5] make a float annotation
-        first = next((value for value in given if len(value)), given[0])
-        are_lists = all(type(value) is list for value in given)
-        sample = [entry for value in given for entry in value] if are_lists else first
-        spec = _typed(catalog, name, sample, axis, None)[0]
+    parts = [_existing(value) for value in given]
+    spec = spec or _inferred(catalog, name, axis, [entries for entries, _ in parts])
     rows = []
-    for episode, value, count in zip(index.ids.tolist(), given, counts, strict=True):
+    for episode, value, (entries, exists), count in zip(index.ids.tolist(), given, parts, counts, strict=True):
         try:
-            spec, entries = _typed(catalog, name, value, axis, spec)
-            rows.append(entries)
+            spec, row = _row(catalog, spec, entries, exists)
+            rows.append(row)
             if count >= 0 and len(value) != count:
                 raise InputError(
                     f"expected {count} entries on the {axis} axis, got {len(value)} "
@@ -126,7 +111,81 @@ def _converted(
                 )
         except InputError as error:
             raise InputError(f"{error} in episode {episode}") from None
-    return spec, rows if spec.codec == TEXT else [cast(entries, False, spec.numpy) for entries in rows]
+    return spec, [_in_dtype(spec, row) for row in rows]
+
+
+def _existing(value: Any) -> tuple[Any, np.ndarray | None]:
+    """The entries that exist and, if some are missing, which they are."""
+    entries = as_sequence(value)
+    if isinstance(entries, np.ndarray) and entries.dtype != object:
+        if not np.ma.is_masked(entries):
+            return value, None
+        exists = ~np.asarray(np.ma.getmaskarray(entries).reshape(len(entries), -1).all(1))
+        return entries[exists], exists
+    if not isinstance(entries, list | tuple | np.ndarray):
+        return value, None
+    exists = np.array([not is_missing(entry) for entry in entries], bool)
+    return (value, None) if exists.all() else (list(compress(entries, exists)), exists)
+
+
+def _inferred(catalog: Catalog, name: str, axis: str, given: list[Any]) -> Spec:
+    """From all values, so that [1, 0] and [0.5] make a float annotation."""
+    first = next((value for value in given if len(value)), given[0])
+    are_lists = all(type(value) is list for value in given)
+    sample = [entry for value in given for entry in value] if are_lists else first
+    try:
+        return _typed(catalog, name, sample, axis, None)[0]
+    except InputError as error:
+        if isinstance(sample, list) and len({len(entry) for entry in sample if not _is_one(entry)}) > 1:
+            raise InputError(f"{error}; an annotation is ragged only if it overlays a ragged field") from None
+        raise
+
+
+def _row(catalog: Catalog, spec: Spec, entries: Any, exists: np.ndarray | None) -> tuple[Spec, Any]:
+    """One episode's value as it is stored, and the column that holds it."""
+    if spec.ragged:
+        check_sequence(entries, spec.axis)
+        exists = np.ones(len(entries), bool) if exists is None else exists
+        spec, values, sizes = _ragged(catalog, spec, entries, np.flatnonzero(exists).tolist())
+    else:
+        (spec, values), sizes = _typed(catalog, spec.name, entries, spec.axis, spec), [1]
+    if spec.is_clock:
+        _check_clock(values)
+    if exists is None:
+        return spec, values
+    all_sizes = np.full(len(exists), MISSING)
+    all_sizes[exists] = sizes
+    return spec, Sparse(values, spans_of(spec, all_sizes))
+
+
+def _ragged(catalog: Catalog, spec: Spec, entries: Any, places: list[int]) -> tuple[Spec, Any, list[int]]:
+    """The column that holds some ragged entries, their rows end to end, and how many each has."""
+    spec, nothing = _typed(catalog, spec.name, [], spec.axis, spec)
+    parts, sizes = [nothing], []
+    for at, entry in zip(places, entries, strict=True):
+        try:
+            sizes.append(ragged_size(entry))
+            converted = catalog.convert_rows(spec.name, entry, spec.axis, spec)
+        except InputError as error:
+            raise InputError(f"{error} at entry {at}") from None
+        assert converted
+        spec = converted.spec
+        parts.append(converted.entries)
+    is_text = spec.codec == TEXT
+    return spec, list(chain(*parts)) if is_text else np.concatenate([_in_dtype(spec, part) for part in parts]), sizes
+
+
+def _check_clock(times: np.ndarray) -> None:
+    if len(odd := times[~np.isfinite(times)]):
+        raise InputError(f"it is a clock, so every time is a finite number, got {odd[0]}")
+    if len(back := np.flatnonzero(np.diff(times) < 0)):
+        raise InputError(f"it is a clock, and would run backwards from {times[back[0]]} to {times[back[0] + 1]}")
+
+
+def _in_dtype(spec: Spec, row: Any) -> Any:
+    if isinstance(row, Sparse):
+        return Sparse(_in_dtype(spec, row.values), row.spans)
+    return row if spec.codec == TEXT else cast(row, False, spec.numpy)
 
 
 def _typed(catalog: Catalog, name: str, entries: Any, axis: str, spec: Spec | None) -> tuple[Spec, Any]:
@@ -144,61 +203,7 @@ def _typed(catalog: Catalog, name: str, entries: Any, axis: str, spec: Spec | No
 
 def _counts(version: Version, axis: str, index: Index) -> list[int]:
     """The length of an axis in each episode, and -1 where nothing recorded fixes it."""
-    counts = np.full(len(index.ids), -1)
-    if axis != STEP:
-        on_axis = [name for name, spec in version.episodes.specs.items() if spec.axis == axis]
-        recorded = load(version.recorded(), index, on_axis)
-        for name in on_axis:
-            counts = np.maximum(counts, recorded.column(name).counts)
+    counts = np.full(len(index.ids), -1) if axis == STEP else axis_counts(version.recorded(), index, axis)
     if axis in (STEP, OBSERVATION):
         counts = np.where(counts < 0, version.lengths(index), counts)
     return list(counts.tolist())
-
-
-def _from_rows(table: pa.Table, version: Version, name: str) -> dict[int, Any]:
-    """Rows of id and value, or of episode id, step and value."""
-    if table.num_columns not in (2, 3) or any(column.null_count for column in table.columns[:-1]):
-        raise InputError(
-            "expected the columns id and value, or episode_id, step and value, with NULL only in the value; "
-            f"got {', '.join(table.column_names)}"
-        )
-    values, ids = one_array(table.columns[-1]), table.column(0).to_numpy()
-    if pa.types.is_decimal(values.type):  # what SQL makes of 0.5, and of a sum of integers
-        values = values.cast(pa.string()).cast(pa.float64() if values.type.scale else pa.int64())
-    if table.num_columns == 2:
-        return dict(zip(_checked_ids(ids, version).ids.tolist(), values.to_pylist(), strict=True))
-    ids, owners = np.unique(ids, return_inverse=True)
-    index, steps = _checked_ids(ids, version), table.column(1).to_numpy()
-    before = load(version, index, [name])
-    if steps.dtype.kind not in "iu" or ((steps < 0) | (steps >= before.lengths[owners])).any():
-        raise InputError("the second column must hold step numbers within each episode")
-    order = np.lexsort((steps, owners))
-    if ((np.diff(owners[order]) == 0) & (np.diff(steps[order]) == 0)).any():
-        raise InputError("a step is given more than once")
-    is_text = pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
-    given = (values.fill_null("") if is_text else values).to_numpy(zero_copy_only=False)
-    is_timed = name in before.columns and before.specs[name].is_timed
-    if is_timed:  # Steps that are not named keep their values, which get a new checksum.
-        version.check_column(index.take(np.bincount(owners) < before.column(name).counts), name)
-    result = {}
-    for position, rows in enumerate(np.split(order, np.flatnonzero(np.diff(owners[order])) + 1) if len(ids) else ()):
-        old = before.value(name, position) if is_timed else None
-        result[int(ids[position])] = _with_steps(old, int(before.lengths[position]), steps[rows], given[rows])
-    return result
-
-
-def _with_steps(old: Any, length: int, steps: np.ndarray, given: np.ndarray) -> Any:
-    """An episode's entries, with new values at some steps. A step without a value is NaN, or empty text."""
-    if len(steps) == (length if old is None else len(old)):
-        return list(given) if given.dtype == object else given
-    if given.dtype.kind in "iuf" and (old is None or (isinstance(old, np.ndarray) and old.ndim == 1)):
-        entries = np.full(length, np.nan, given.dtype if given.dtype.kind == "f" else np.float64)
-        entries = entries if old is None else cast(old, False, np.result_type(widened(old), given)).copy()
-        entries[steps] = cast(given, False, entries.dtype)
-        return entries
-    if old is None and not isinstance(given[0], str):
-        raise InputError('some steps have no value, which only numbers and text can express (as NaN and "")')
-    listed = [""] * length if old is None else list(old)
-    for step, value in zip(steps.tolist(), given, strict=True):
-        listed[step] = value
-    return listed

@@ -12,6 +12,7 @@ from rollstore.schema import names
 from rollstore.schema.arrow import list_counts, list_values
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, PRIVATE, RAW, STEP, Spec
+from rollstore.schema.sparse import MISSING, entry_sizes
 from rollstore.storage import annotations
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
@@ -95,5 +96,6 @@ def _current(version: Version, index: Index, name: str, counts: np.ndarray) -> n
         array = version.read(index, [name])[name]
         if spec.is_scalar:
             return np.repeat(array.cast("float64").to_numpy(zero_copy_only=False), counts)
-        flat[np.repeat(list_counts(array) >= 0, counts)] = list_values(spec, array)
+        sizes, entries = entry_sizes(spec, list_counts(array), version.read_spans(index, name))
+        flat[np.flatnonzero(np.repeat(entries >= 0, counts))[sizes != MISSING]] = list_values(spec, array)
     return flat
