@@ -24,7 +24,7 @@ import zlib
 from collections import Counter
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 
 import lance
@@ -36,6 +36,7 @@ from rollstore.codecs import container, encoded
 from rollstore.read import maps
 from rollstore.read.arrays import ArrayColumn
 from rollstore.read.fetching import mapped_column
+from rollstore.read.sparse import SparseColumn
 from rollstore.storage.footer import read_columns
 from tests.support import picture, ramp_frames, rewrite
 
@@ -177,9 +178,9 @@ def odd_offsets(rng, data):
 
 
 def odd_references(rng, data):
-    """Ids, lengths and clips. The first two are a table's first columns, and only a clip is 24 bytes wide."""
+    """Ids, lengths, clips and spans. The first two are a table's first columns, and the others 24 and 16 bytes wide."""
     columns = columns_of(data)
-    clips = [page for column in columns for page in column if page.encoding.width == 24]
+    clips = [page for column in columns for page in column if page.encoding.width in (16, 24)]
     position, size = rng.choice([*columns[0], *columns[1], *clips, *clips]).buffers[0]
     return spliced(data, position, odd_words(rng, data[position : position + size], "<u8"))
 
@@ -271,11 +272,17 @@ def mixed_store(path, has_tiny_pages):
     """Every kind of column."""
     store = rs.open(path, create=True)
     fields = {"prompt": rs.Field(axis="prompt"), "views": rs.Field(axis="view", codec="lossless")}
+    fields |= {"points": rs.Field(ragged=True), "time": rs.Field(clock=True), "depth": rs.Field(codec="lossless")}
     with store.writer(fields=fields) as writer:
         for length in (3, 1, 7, 4):
             steps = {"observation": sparse_frames(length + 1), "action": np.ones((length, 5), np.float32)}
             steps |= {"note": ["é" * step for step in range(length)], "prompt": np.arange(length - 1)}
             steps |= {"reward": np.ones(length), "views": sparse_frames(2)} if length > 1 else {}
+            steps |= {
+                "time": np.arange(length) / 10,
+                "points": [np.ones((step % 3, 2), np.float32) for step in range(length)],
+            }
+            steps["depth"] = [None if step == 1 else np.full(SHAPE[:2], 900, np.uint16) for step in range(length)]
             writer.add(steps, task=f"task {length}", terminated=True)
     if has_tiny_pages:
         rewrite(store, "2.0")
@@ -333,6 +340,8 @@ def check_episode(episode, specs):
             assert len(value) - episode["length"] in ((0, 1) if spec.axis == "observation" else (0,)), name
         if isinstance(value, np.ndarray):
             assert (value.shape[1:], value.dtype) == (spec.shape, spec.numpy), name
+        for entry in value if spec.ragged else ():
+            assert entry is None or (entry.shape[1:], entry.dtype) == (spec.shape, spec.numpy), name
 
 
 def read_episode(snapshot):
@@ -353,8 +362,8 @@ def read_batch(data, specs, size=None, channels_first=False):
     for name, values in batch.items():
         spec = specs.get(name.removeprefix("next_"))
         if spec and spec.shape:
-            shape = (*size, 3) if spec.is_image and size else spec.shape
-            shape = (3, *shape[:2]) if spec.is_image and channels_first else shape
+            shape = (*size, *spec.shape[2:]) if spec.is_image and size else spec.shape
+            shape = (*shape[2:], *shape[:2]) if spec.is_image and channels_first else shape
             assert values.shape[-len(shape) :] == shape, name
     return batch
 
@@ -372,7 +381,8 @@ def batch_reads(snapshot):
 
 def check_addresses(columns):
     """What the kernels are given lies inside the maps, and they copy what plain slicing gives."""
-    for column in columns:
+    parts = ([each.values, each.spans] if isinstance(each, SparseColumn) else [each] for each in columns)
+    for column in chain(*parts):
         if isinstance(column, ArrayColumn):
             for (address, entries), page in zip(column.table.tolist(), column.pages.pages, strict=True):
                 mapped = column.pages.files[page.path].bytes

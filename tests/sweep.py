@@ -30,12 +30,17 @@ def episode(rng):
         "action": rng.random((length, 2), np.float32),
         "reward": rng.random(length),
         "said": [f"word {rng.integers(99)}" for _ in range(length)],
+        "depth": [None, *rng.integers(9000, size=(length - 1, 4, 4), dtype=np.uint16)],
+        "points": [*(rng.random((rng.integers(1, 4), 3), np.float32) for _ in range(length - 1)), None],
+        "imu": {"time": np.sort(rng.random(3)), "accel": [rng.random(), None, rng.random()]},
     }
 
 
 def steps(store):
     """Gives a store every kind of table and state, and pauses after each change."""
     rng, fields = np.random.default_rng(0), {"camera": rs.Field(codec="video"), "photos": rs.Field(axis="photo")}
+    fields |= {"depth": rs.Field(codec="lossless"), "points": rs.Field(ragged=True)}
+    fields |= {"imu": rs.Field(axis="imu"), "imu/time": rs.Field(axis="imu", clock=True)}
     for turn in range(4):
         with store.writer(fields=fields, facts={"fps": 10, f"turn{turn}": turn}) as writer:
             ids = [writer.add(episode(rng), task=f"task {turn}") for _ in range(3)]
@@ -93,6 +98,8 @@ def harm(file, kind, older, rng):
 def plain(value):
     if isinstance(value, dict):
         return {name: plain(each) for name, each in value.items()}
+    if isinstance(value, list):  # The text of a ragged entry would round its numbers.
+        return list(map(plain, value))
     return repr(value.tolist() if hasattr(value, "tolist") else value)
 
 
@@ -111,10 +118,12 @@ def server_run(store):
     return exchange.run
 
 
+QUERY = """select reward, said, points, "imu/accel" from steps s left join entries('imu') i
+    on s.episode_id = i.episode_id and step = entry order by 1"""
 READS = {
     "episodes": lambda path, check: episodes(rs.open(path, check=check)),
     "transitions": lambda path, check: transitions(rs.open(path, check=check)),
-    "sql": lambda path, check: rs.open(path, check=check).sql("select reward, said from steps order by 1").to_pylist(),
+    "sql": lambda path, check: rs.open(path, check=check).sql(QUERY).to_pylist(),
     "facts": lambda path, check: rs.open(path, check=check).facts,
     "tags": lambda path, check: rs.open(path, check=check).tags,
     "tagged": lambda path, check: episodes(rs.open(path, version="tag1", check=check)),

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from rollstore.schema.arrow import list_counts, list_values, one_array
+from rollstore.schema.errors import StorageError
 from rollstore.schema.field import EPISODE, OBSERVATION, STEP, Spec
 from rollstore.schema.layout import COUNT, find, starts_of
 from rollstore.schema.sparse import SIZE, lengths_in, misplaced
@@ -54,6 +56,16 @@ class Agreement:
             counts = self._recorded(STEP if spec.is_timed else spec.axis, part.rows.ids)
             yield f"{spec.label} does not fit the {spec.axis} axis", _misfits(spec, entries, counts)
 
+    def of_clocks(self, rows: Rows, part: Part) -> Problems:
+        """Times that run backwards are as they were recorded, perhaps before their field was made a clock."""
+        for spec in (spec for spec in _lists(rows) if spec.is_clock):
+            wrong = _runs_backwards(rows, part, spec, _counts(rows, part, spec.name))
+            if wrong.any() and (overlay := self._version.annotations.get(spec.name, rows)) is not rows:
+                with suppress(StorageError):  # An annotation that cannot be read is named by itself.
+                    wrong &= overlay.lookup(part.rows.ids) < 0
+            advice = "no repair changes that, so annotate it with the right times or delete the episode"
+            yield f"{spec.label} is a clock, and runs backwards; {advice}", wrong
+
     def _recorded(self, axis: str, ids: np.ndarray) -> np.ndarray:
         """The length of an axis in some episodes, and -1 where it is not known."""
         if len(parts := self._axes[axis]) != 1 or (np.diff(parts[0][0]) < 0).any():
@@ -67,8 +79,6 @@ class Agreement:
         if spec.is_image:
             counts, wrong = self._frames(spec, one_array(part.table[spec.name]), counts)
             yield f"{spec.label} refers to frames that are damaged or missing", wrong
-        if spec.is_clock:
-            yield f"{spec.label} is a clock, and runs backwards", _runs_backwards(rows, part, spec, counts)
         if spec.spans.name not in rows.specs and not spec.ragged:
             return counts
         entries = _counts(rows, part, spec.spans.name)

@@ -41,7 +41,7 @@ def repair(database: Database) -> list[Damage]:
         if damage := damage + check.damage:
             with folder.lock():
                 folder.write(f"{home}/report.json", json.dumps([asdict(each) for each in damage]).encode())
-        if check.damage:
+        if any(_touched(found) or found.lost for found in check.found.values()):
             _set_aside(database, check, home)
         return damage + check.tags()
 

@@ -15,8 +15,8 @@ from lance.file import LanceFileReader
 
 from rollstore.schema.arrow import one_array
 from rollstore.schema.errors import StorageError
-from rollstore.schema.field import CHECKSUM, Spec, is_described
-from rollstore.schema.layout import PAGE, Layout, find, spans
+from rollstore.schema.field import CHECKSUM, RAW, Spec, is_described
+from rollstore.schema.layout import COUNT, PAGE, Layout, find, spans
 from rollstore.schema.rates import FACTS_KEY, STATED_KEY
 from rollstore.storage import cache, copies
 from rollstore.storage.backends.base import Backend
@@ -27,6 +27,8 @@ from rollstore.storage.failures import reported
 from rollstore.storage.pages import entry_bytes, map_column
 
 BATCH_BYTES = 16 << 20
+LARGE_ROW_BYTES = 32 << 20  # Such a row is checked in pieces, since Lance reads it only whole.
+_SCANNED_ROW_BYTES = 1 << 20
 Groups = dict[int, np.ndarray | slice]
 FragmentKey = tuple[int | str, ...]
 _warned: set[tuple[str, str]] = set()
@@ -249,7 +251,10 @@ class Rows:
         return pa.Table.from_arrays(arrays, schema=schema)
 
     def _take_stored(self, addresses: np.ndarray, groups: Groups, columns: list[str]) -> pa.Table:
-        if len(addresses) > 0.8 * sum(self.fragments[number].physical_rows for number in groups):
+        total = sum(self.fragments[number].physical_rows for number in groups)
+        # A scan also reads the rows that are not wanted, of which one may be a long episode.
+        are_small = len(addresses) >= total or sum(map(self.size, groups)) < total * _SCANNED_ROW_BYTES
+        if len(addresses) > 0.8 * total and are_small:
             table = self._scan(groups, columns)
             scanned = table["_rowaddr"].to_numpy().view(np.int64)
             return table if np.array_equal(scanned, addresses) else table.take(np.searchsorted(scanned, addresses))
@@ -297,10 +302,32 @@ class Rows:
                 table.validate(full=True)
                 failing = table["id"].filter(~holds(table))
             if len(failing):
-                raise copies.damaged(self.folder, f"in {self.home}, the row with id {failing[0]} fails its checksum")
+                raise self._failing(failing[0].as_py())
             yield table
 
+    def _failing(self, id: int) -> StorageError:
+        return copies.damaged(self.folder, f"in {self.home}, the row with id {id} fails its checksum")
+
+    @property
+    def arrays(self) -> dict[str, Spec]:
+        """The columns that hold lists of numbers."""
+        return {name: spec for name, spec in self.specs.items() if spec.codec == RAW and not spec.is_scalar}
+
+    def array_bytes(self, addresses: np.ndarray) -> np.ndarray:
+        sizes = np.zeros(len(addresses), np.int64)
+        for name, spec in self.arrays.items():
+            sizes += np.maximum(self.layout(name, addresses).rows[:, COUNT], 0).astype(np.int64) * spec.itemsize
+        return sizes
+
     def check(self, addresses: np.ndarray) -> None:
+        if any(self.size(number) > LARGE_ROW_BYTES for number in by_fragment(addresses)):
+            is_large = self.array_bytes(addresses) > LARGE_ROW_BYTES
+            for one in addresses[is_large, None]:
+                with reported(f"read {self.uri}"):
+                    is_intact = self.row_checks(one).holds(0)
+                if not is_intact:
+                    raise self._failing(self.take(one, ["id"])["id"][0].as_py())
+            addresses = addresses[~is_large]
         for _ in self.checked_batches(addresses):
             pass
 

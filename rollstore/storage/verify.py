@@ -9,17 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from rollstore.schema.errors import StorageError
-from rollstore.schema.field import RAW
-from rollstore.schema.layout import COUNT, spans
+from rollstore.schema.layout import spans
 from rollstore.storage import structure, tags
 from rollstore.storage.agreement import Agreement, Part, Problems
 from rollstore.storage.checksums import holds
 from rollstore.storage.database import Database
 from rollstore.storage.failures import is_damage, reported
-from rollstore.storage.rows import BATCH_BYTES, Index, Rows, files_of
+from rollstore.storage.rows import BATCH_BYTES, LARGE_ROW_BYTES, Index, Rows, files_of
 from rollstore.storage.version import EPISODES, MEDIA, Version
-
-LARGE_ROW_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,7 @@ class RowCheck:
         self.found = {name: Findings(rows) for name, rows in version.tables.items()}
         self._problems: dict[str, set[int]] = {}
         self._read: dict[str, np.ndarray] = {}  # by data file: the physical rows that have been checked
-        agreement = Agreement(version, *self._check_media(self.found[MEDIA]))
+        self._agreement = agreement = Agreement(version, *self._check_media(self.found[MEDIA]))
         episodes = self.found[EPISODES]
         for part in self._sound(episodes, ""):
             self._note_rows(episodes, part, agreement.of_episodes(part))
@@ -168,6 +165,9 @@ class RowCheck:
             if wrong.any():
                 found.bad += part.rows.addresses[wrong].tolist()
                 self._note(label + problem, part.rows.ids[wrong].tolist())
+        for problem, wrong in self._agreement.of_clocks(found.rows, part):
+            if wrong.any():
+                self._note(label + problem, part.rows.ids[wrong].tolist())
 
 
 def intact_in_file(rows: Rows, number: int, addresses: np.ndarray) -> np.ndarray:
@@ -196,9 +196,7 @@ def _intact_rows(rows: Rows, number: int, index: Index, is_mapped: bool) -> Iter
     """The rows of a fragment whose checksums hold. One too large to hold is read in pieces, without its arrays."""
     sizes = np.full(len(index.ids), rows.size(number) // rows.fragments[number].physical_rows + 1)
     if is_mapped and len(index.ids) and rows.size(number) > LARGE_ROW_BYTES:
-        arrays = {name: spec for name, spec in rows.specs.items() if spec.codec == RAW and not spec.is_scalar}
-        counts = {name: np.maximum(rows.layout(name, index.addresses).rows[:, COUNT], 0) for name in arrays}
-        in_arrays = sum((counts[name].astype(np.int64) * spec.itemsize for name, spec in arrays.items()), sizes * 0)
+        arrays, in_arrays = rows.arrays, rows.array_bytes(index.addresses)
         sizes = in_arrays + max(sizes[0] - int(in_arrays.mean()), 1)
         for at in np.flatnonzero(in_arrays > LARGE_ROW_BYTES).tolist():
             one, others = index.take(slice(at, at + 1)), [name for name in rows.schema.names if name not in arrays]

@@ -20,7 +20,6 @@ from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
 from rollstore.write.catalog import Catalog, check_sequence, default_axis
 from rollstore.write.selected import checked_ids, from_rows
-from rollstore.write.sparse import ragged_size
 
 _FIXED = ("created_at", "source_key", "metadata")
 
@@ -150,6 +149,8 @@ def _row(catalog: Catalog, spec: Spec, entries: Any, exists: np.ndarray | None) 
     else:
         (spec, values), sizes = _typed(catalog, spec.name, entries, spec.axis, spec), [1]
     if spec.is_clock:
+        if exists is not None:
+            raise InputError("a clock needs a time for every entry, got a missing one")
         _check_clock(values)
     if exists is None:
         return spec, values
@@ -164,7 +165,9 @@ def _ragged(catalog: Catalog, spec: Spec, entries: Any, places: list[int]) -> tu
     parts, sizes = [nothing], []
     for at, entry in zip(places, entries, strict=True):
         try:
-            sizes.append(ragged_size(entry))
+            if _is_one(entry):
+                raise InputError(f"a ragged entry is an array or a list, got one {type(entry).__name__}")
+            sizes.append(len(entry))
             converted = catalog.convert_rows(spec.name, entry, spec.axis, spec)
         except InputError as error:
             raise InputError(f"{error} at entry {at}") from None
@@ -177,9 +180,9 @@ def _ragged(catalog: Catalog, spec: Spec, entries: Any, places: list[int]) -> tu
 
 def _check_clock(times: np.ndarray) -> None:
     if len(odd := times[~np.isfinite(times)]):
-        raise InputError(f"it is a clock, so every time is a finite number, got {odd[0]}")
+        raise InputError(f"a clock needs a time for every entry, got {odd[0]}")
     if len(back := np.flatnonzero(np.diff(times) < 0)):
-        raise InputError(f"it is a clock, and would run backwards from {times[back[0]]} to {times[back[0] + 1]}")
+        raise InputError(f"the clock runs backwards, from {times[back[0]]} to {times[back[0] + 1]}")
 
 
 def _in_dtype(spec: Spec, row: Any) -> Any:

@@ -11,6 +11,7 @@ import pytest
 import rollstore as rs
 from rollstore.storage import checks, verify
 from rollstore.storage.checksums import with_checksums
+from rollstore.storage.rows import Rows
 
 FIELDS = {
     "points": rs.Field(ragged=True),
@@ -50,9 +51,9 @@ def miswrite(store, table, name, value):
     """Give episode 1 a value with a checksum that holds, as a faulty writer would."""
     dataset = lance.dataset(f"{store.path}/{table}.lance")
     (row,) = dataset.to_table(filter="id = 1").to_pylist()
-    rows = pa.Table.from_pylist([row | {name: value}], dataset.schema).drop_columns("checksum")
+    changed = pa.Table.from_pylist([row | {name: value}], dataset.schema).drop_columns("checksum")
     dataset.delete("id = 1")
-    dataset.insert(with_checksums(rows).select(dataset.schema.names))
+    dataset.insert(with_checksums(changed).select(dataset.schema.names))
 
 
 def test_a_sound_store_is_clean_beside_an_open_episodes_journal(uneven, any_size):
@@ -72,7 +73,6 @@ def test_a_sound_store_is_clean_beside_an_open_episodes_journal(uneven, any_size
         ("episodes", "/spans/force", [[0, 1], [1, 0], [1, 1]], "'force' has spans that do not fit"),
         ("episodes", "/spans/camera", [[0, 1], [1, 1], [2, 1]], "'camera' has spans that do not fit"),
         ("episodes", "imu/heat", [1, 2, 3], "another field on the imu axis differ in length"),
-        ("episodes", "imu/time", [0, 1, 0.5, 2], "'imu/time' is a clock, and runs backwards"),
         ("annotation_mark", "/spans/mark", [[0, 1], [1, 1], [2, 1]], "'mark' does not fit the imu axis"),
         ("annotation_mark", "mark", [1], "'mark' has spans that do not fit"),
     ],
@@ -83,6 +83,50 @@ def test_columns_that_disagree_are_named_set_aside_and_put_back(uneven, any_size
     assert {id for each in damage for id in each.episodes} == {1} and problem in damage[0].problem
     assert (uneven.verify(), len(uneven)) == ([], 2 if table == "episodes" else 3)
     assert uneven.verify(undo=True) == damage
+
+
+@pytest.mark.parametrize("times", [[0, 1, 0.5, 2], [1, 0, 2, 3]])
+def test_a_clock_that_runs_backwards_is_named_until_it_is_annotated(uneven, any_size, times):
+    miswrite(uneven, "episodes", "imu/time", times)
+    (damage,) = uneven.verify(repair=True)
+    assert damage.episodes == [1] and "'imu/time' is a clock, and runs backwards" in damage.problem
+    assert (len(uneven), uneven.verify()) == (3, [damage])
+    uneven.annotate("imu/time", {1: sorted(times)})
+    assert uneven.verify() == []
+
+
+def test_no_check_takes_a_long_episode_whole(store, monkeypatch):
+    with store.writer(fields=FIELDS) as writer:
+        for count in (1, 1, 1, 9000, 1, 1):
+            writer.add({"points": [np.arange(2 * count).reshape(-1, 2), None]})
+    for name in ("rows.LARGE_ROW_BYTES", "verify.LARGE_ROW_BYTES", "rows._SCANNED_ROW_BYTES"):
+        monkeypatch.setattr(f"rollstore.storage.{name}", 10_000)
+    monkeypatch.setattr("rollstore.query.scan._BATCH_BYTES", 10_000)
+    read, take, scan = [], Rows.take, Rows._scan
+    monkeypatch.setattr(Rows, "take", lambda *given: read.append(take(*given)) or read[-1])
+    monkeypatch.setattr(Rows, "_scan", lambda *given: read.append(scan(*given)) or read[-1])
+    query = "select sum(len(points)) from steps"
+    assert (store.verify(), rs.open(store.path, check=True).sql(query)[0][0].as_py()) == ([], 9005)
+    assert max(table.nbytes for table in read) < 10_000
+    (file,) = Path(store.path).glob("episodes.lance/data/*")
+    file.write_bytes(file.read_bytes().replace(np.array([5000, 5001]).tobytes(), bytes(16)))
+    with pytest.raises(rs.StorageError, match="id 3 fails its checksum"):
+        rs.open(store.path, check=True).sql(query + " where episode_id = 0")
+
+
+def test_depth_and_compressed_point_clouds_are_verified_and_queried(store):
+    depth = np.random.default_rng(0).integers(9000, size=(2, 8, 8), dtype=np.uint16)
+    fields = {"depth": rs.Field(codec="lossless"), "cloud": rs.Field(codec="lossless", ragged=True)}
+    with store.writer(fields=fields) as writer:
+        writer.add({"depth": [depth[0], None, depth[1]], "cloud": [np.ones((5, 3)), np.ones((0, 3)), None]})
+    (row,) = store.sql("select depth, cloud from episodes").to_pylist()
+    runs = [[(clip["chunk"] is None, clip["frames"]) for clip in clips] for clips in row.values()]
+    assert runs == [[(False, 1), (True, 1), (False, 1)], [(False, 2), (True, 1)]]
+    assert (store.sql("from steps").column_names, store.verify()) == (["episode_id", "step"], [])
+    (file,) = Path(store.path).glob("media.lance/data/*")
+    chunk = lance.dataset(file.parents[1]).to_table()["data"][0].as_py()
+    file.write_bytes(file.read_bytes().replace(chunk, chunk[:-1] + bytes([chunk[-1] ^ 1])))
+    assert [(each.episodes, "refers to frames" in each.problem) for each in store.verify()][-1] == ([0], True)
 
 
 def test_reads_refuse_columns_that_disagree(uneven):

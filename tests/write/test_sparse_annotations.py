@@ -112,12 +112,13 @@ def test_the_final_observation_has_an_entry_number(store):
         ("x", {0: [np.ones(1), np.ones(2), None]}, None, "ragged only if it overlays a ragged field"),
         ("x", {0: np.ma.array(np.ones((3, 2)), mask=[[0, 1]] * 3)}, None, "only a whole entry can be masked"),
         ("x", {0: [None] * 3}, None, "no type"),
-        ("points", {1: [None, np.ones((2, 3)), None]}, None, r"expected shape \(n, 2\), .* at entry 1 in episode 1"),
+        ("points", {1: [None, np.ones((2, 3)), None]}, None, r"expected shape \(n, 2\), .* entry 1 .*in episode 1"),
         ("points", {0: 1.0}, None, "a ragged entry is an array"),
         ("points", {0: [None]}, None, "expected 3 entries"),
-        ("imu/time", {1: [0, 2, 1, 3]}, None, "backwards from 2.0 to 1.0 in episode 1"),
-        ("imu/time", "select 0, 0, 0.2", None, "backwards from 0.2 to 0.1 in episode 0"),
-        ("imu/time", "select 0, 0, null::double", None, "finite"),
+        ("imu/time", {1: [0, 2, 1, 3]}, None, "backwards, from 2.0 to 1.0 .*in episode 1"),
+        ("imu/time", "select 0, 0, 0.2", None, "backwards, from 0.2 to 0.1 .*in episode 0"),
+        ("imu/time", "select 0, 0, null::double", None, "a time for every entry, got nan"),
+        ("imu/time", {0: [0, None, 1, 2]}, None, "a time for every entry, got a missing one"),
     ],
 )
 def test_bad_entries_change_nothing(uneven, name, values, axis, message):
