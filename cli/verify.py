@@ -36,3 +36,5 @@ def verify(
         say(f"the damaged files are kept in {opened.path}/_rollstore/damaged; {counted(len(opened), 'episode')} left")
     if any(each.problem.startswith("tag ") for each in damage):
         raise rs.StorageError("a tag is still damaged, since no repair changes one")
+    if any("is a clock, and runs backwards" in each.problem for each in damage):
+        raise rs.StorageError("a clock still runs backwards, since no repair changes recorded times")

@@ -12,6 +12,7 @@ import rollstore as rs
 from rollstore.storage import checks, verify
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.rows import Rows
+from tests.support import cli
 
 FIELDS = {
     "points": rs.Field(ragged=True),
@@ -91,6 +92,8 @@ def test_a_clock_that_runs_backwards_is_named_until_it_is_annotated(uneven, any_
     (damage,) = uneven.verify(repair=True)
     assert damage.episodes == [1] and "'imu/time' is a clock, and runs backwards" in damage.problem
     assert (len(uneven), uneven.verify()) == (3, [damage])
+    if times[0]:
+        assert "still runs backwards" in cli("verify", uneven.path, "--repair", code=1).stderr
     uneven.annotate("imu/time", {1: sorted(times)})
     assert uneven.verify() == []
 
