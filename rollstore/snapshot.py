@@ -80,6 +80,7 @@ class Snapshot:
         """A Ray Data dataset with a row for each episode: its `id`, and the given fields and attributes, or all.
 
         `metadata` is JSON text, `created_at` is UTC without a zone, and bfloat16 becomes float32.
+        Ragged numbers are padded. They, and numbers with missing entries, come with `<field>_mask`, as in a batch.
         Unless `ray.init` has been called, this starts Ray on this machine.
         """
         selection = selection_of(self)

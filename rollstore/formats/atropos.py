@@ -225,6 +225,8 @@ def write(export: Export) -> None:
     lacking = selection.ids[selection.columns["tokens"].counts < 0] if "tokens" in export.specs else selection.ids
     if len(lacking):
         raise InputError(f"an Atropos rollout needs the field 'tokens', which episode {lacking[0]} lacks")
+    if reason := next(filter(None, map(export.unevenness, COLUMNS)), None):
+        raise InputError(f"{reason}, which Atropos cannot hold; choose other episodes with --where")
     export.leave_out([*COLUMNS, "group_id", "env_id"])
     labels = groups.labels(selection.column("group_id")) if "group_id" in export.specs else np.arange(len(selection))
     order = np.argsort(labels, kind="stable")

@@ -12,6 +12,7 @@ from rollstore.formats.interface import WHOLE, Candidate, Episode, Record, Reque
 from rollstore.formats.progress import ALREADY_THERE, BAD_RECORD, Progress
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, TEXT
+from rollstore.schema.sparse import Sparse
 from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.catalog import default_axis
 from rollstore.write.sink import Sink
@@ -87,6 +88,8 @@ def _build(sink: Sink, episode: Episode, progress: Progress) -> EpisodeBuilder:
 
 
 def _entries(sink: Sink, name: str, value: Any, progress: Progress) -> Any:
+    if isinstance(value, Sparse):
+        return Sparse(_entries(sink, name, value.values, progress), value.spans)
     return to_clips(sink, name, value, progress) if isinstance(value, Encoded) else value
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from rollstore.formats.progress import Progress
 from rollstore.read.selection import Selection
+from rollstore.read.sparse import SparseColumn
 from rollstore.schema.errors import InputError, ranges
 from rollstore.schema.field import EPISODE, Spec
 from rollstore.store import Store
@@ -113,6 +114,16 @@ class Export:
     def specs(self) -> dict[str, Spec]:
         """The columns that some selected episode has."""
         return {name: column.spec for name, column in self.selection.columns.items()}
+
+    def unevenness(self, name: str) -> str | None:
+        """Why a field is not one array in every episode, if it is not: as a sentence that names the first such."""
+        column = self.selection.columns.get(name)
+        if not isinstance(column, SparseColumn):
+            return None
+        if column.spec.ragged:
+            return f"{column.spec.label} is ragged"
+        gapped = self.selection.ids[column.counts > column.values.counts.clip(0)]
+        return f"{column.spec.label} has missing entries in episode {gapped[0]}" if len(gapped) else None
 
     def positions(self, order: Iterable[int] | None = None) -> Iterator[int]:
         """The episodes to write. Each is counted when the next is asked for."""

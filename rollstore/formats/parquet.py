@@ -1,6 +1,7 @@
 """One Parquet file with a row for each step. Attributes repeat in each row, and frames are picture files."""
 
-from typing import Any
+from collections.abc import Iterator
+from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
@@ -9,26 +10,70 @@ import pyarrow.parquet as pq
 from rollstore.codecs import pixels
 from rollstore.formats.arrow import nested
 from rollstore.formats.interface import Export
+from rollstore.read.columns import Column
+from rollstore.read.frames import FrameColumn
+from rollstore.read.sparse import SparseColumn, existing
 from rollstore.schema.field import EPISODE, OBSERVATION, TEXT, Spec
+from rollstore.schema.layout import starts_of
+from rollstore.schema.sparse import FIRST, MISSING, SIZE
 
 _GROUP_BYTES = 32 << 20
 
 
 def _is_files(spec: Spec) -> bool:
-    return spec.is_image and (not spec.shape or pixels.is_picture(spec.shape) or spec.codec == "encoded")
+    is_picture = spec.dtype == "uint8" and not spec.ragged and pixels.is_picture(spec.shape)
+    return spec.codec == "encoded" or (spec.is_image and is_picture)
 
 
-def _entries(export: Export, spec: Spec, position: int) -> pa.Array:
-    """An episode's entries. None if it has no such column."""
-    column = export.selection.columns[spec.name]
-    count = max(int(column.counts[position]), 0)
-    if _is_files(spec):
-        return pa.array(export.selection.value(spec.name, position, as_files=True) or [], pa.large_binary())
-    values: Any = column.run(position, 0, count)
-    column.check()
+def _to_arrow(spec: Spec, values: np.ndarray) -> pa.Array:
     if spec.codec == TEXT:
         return pa.array(values.tolist(), pa.large_string())
     return pa.array(values, spec.entry_type) if values.dtype.kind == "M" else nested(values, fixed=False)
+
+
+class _Entries:
+    """One episode's entries of a column, read in order. A missing one is NULL, and a ragged one a list of its rows."""
+
+    def __init__(self, column: Column, position: int) -> None:
+        self.spec, self.count = column.spec, int(column.counts[position])
+        self._column, self._position, self._done = column, position, 0
+        values = existing(column)
+        self._files = values.files(position) if isinstance(values, FrameColumn) and _is_files(self.spec) else None
+
+    def decoded_bytes(self) -> int:
+        """Of all of them. Text and pictures of varying size are not counted."""
+        column, spec = self._column, self.spec
+        if spec.ragged and isinstance(column, SparseColumn) and spec.codec != TEXT:
+            return int(column.spans_between(self._position, 0, max(self.count, 0))[:, SIZE].clip(0).sum()) * spec.itemsize
+        return 0 if spec.codec == TEXT else max(self.count, 0) * spec.itemsize
+
+    def until(self, stop: int) -> pa.Array:
+        """Those that follow the ones already read, up to `stop` or the end."""
+        column, start = self._column, self._done
+        self._done = stop = min(stop, max(self.count, 0))
+        if not isinstance(column, SparseColumn):
+            return self._values(start, stop)
+        spans = column.spans_between(self._position, start, stop)
+        is_missing = spans[:, SIZE] == MISSING
+        if self.spec.ragged:
+            starts = starts_of(spans[:, SIZE].clip(0))
+            return pa.LargeListArray.from_arrays(starts, self._rows(start, stop), mask=pa.array(is_missing))
+        first, places = int(spans[0, FIRST]) if len(spans) else 0, starts_of(~is_missing)
+        return self._values(first, first + int(places[-1])).take(pa.array(places[:-1], mask=is_missing))
+
+    def _values(self, start: int, stop: int) -> pa.Array:
+        if self._files is not None:
+            return pa.array(list(islice(self._files, stop - start)), pa.large_binary())
+        values = existing(self._column).run(self._position, start, stop)
+        self._column.check()
+        return _to_arrow(self.spec, values)
+
+    def _rows(self, start: int, stop: int) -> pa.Array:
+        spec, entries = self.spec, [each for each in self._column.run(self._position, start, stop) if each is not None]
+        self._column.check()
+        if spec.codec == TEXT:
+            return pa.array(list(chain(*entries)), pa.large_string())
+        return _to_arrow(spec, np.concatenate([np.empty((0, *spec.shape), spec.numpy), *entries]))
 
 
 def _final_name(export: Export, name: str) -> str:
@@ -41,36 +86,50 @@ def _final_name(export: Export, name: str) -> str:
     return column
 
 
+def _tables(export: Export, position: int, finals: dict[str, str]) -> Iterator[pa.Table]:
+    """An episode's rows, a part at a time if it is long. finals: the column of each final observation."""
+    selection = export.selection
+    length = int(selection.lengths[position])
+    fields = [_Entries(column, position) for name, column in selection.columns.items() if name != "id"]
+    attributes = {each.spec.name: each.until(1) for each in fields if each.spec.axis == EPISODE}
+    size, rows = sum(each.decoded_bytes() for each in fields if each.spec.is_timed), max(length, 1)
+    most = max(rows * _GROUP_BYTES // max(size, 1), 1)
+    for start in range(0, rows, most):
+        steps = np.arange(start, stop := min(start + most, rows))
+        columns = {"episode_id": pa.array(np.full_like(steps, selection.ids[position]))}
+        columns["step"] = pa.array(steps, mask=steps >= length)
+        for field in fields:
+            name = field.spec.name
+            if field.spec.is_timed:
+                entries = field.until(stop + (stop == rows))
+                picks, absent = steps - start, steps >= min(field.count, length)
+            elif name in attributes:
+                entries, picks, absent = attributes[name], np.zeros_like(steps), np.full(len(steps), field.count < 1)
+            else:  # A field on another axis, such as a prompt, goes whole into the episode's first row.
+                whole = field.until(max(field.count, 0))
+                entries = pa.LargeListArray.from_arrays([0, len(whole)], whole)
+                picks, absent = steps, (steps > 0) | (field.count < 0)
+            columns[name] = entries.take(pa.array(picks, mask=absent))
+            if name in finals:
+                is_last = (steps == rows - 1) & (field.count > length)
+                columns[finals[name]] = entries.take(pa.array(np.full_like(steps, length - start), mask=~is_last))
+        yield pa.table(columns)
+
+
 def write(export: Export) -> None:
     selection = export.selection
-    specs = [spec for name, spec in export.specs.items() if name != "id"]
-    observations = [spec.name for spec in specs if spec.axis == OBSERVATION]
+    observations = [name for name, spec in export.specs.items() if spec.axis == OBSERVATION]
     ended = [name for name in observations if (selection.columns[name].counts > selection.lengths).any()]
     finals = {name: _final_name(export, name) for name in ended}
     export.progress.note("episode has no steps, so it is one row whose step is NULL", (selection.lengths == 0).sum())
-    writer, pending = None, []
-    for position in export.positions():
-        length = int(selection.lengths[position])
-        steps = np.arange(max(length, 1))
-        columns = {"episode_id": pa.array(np.full_like(steps, selection.ids[position]))}
-        columns["step"] = pa.array(steps, mask=steps >= length)
-        for spec in specs:
-            entries = _entries(export, spec, position)
-            if spec.is_timed:
-                rows, absent = steps, steps >= min(len(entries), length)
-            elif spec.axis == EPISODE:
-                rows, absent = np.zeros_like(steps), np.full(len(steps), not len(entries))
-            else:  # A field on another axis, such as a prompt, goes whole into the episode's first row.
-                entries = pa.LargeListArray.from_arrays([0, len(entries)], entries)
-                rows, absent = steps, (steps > 0) | (selection.columns[spec.name].counts[position] < 0)
-            columns[spec.name] = entries.take(pa.array(rows, mask=absent))
-            if spec.name in finals:
-                is_last = (steps == steps[-1]) & (len(entries) > length)
-                columns[finals[spec.name]] = entries.take(pa.array(np.full_like(steps, length), mask=~is_last))
-        pending.append(pa.table(columns))
-        writer = writer or pq.ParquetWriter(export.out, pending[0].schema, compression="zstd")
-        if position == len(selection) - 1 or len(pending) >= 1024 or (len(pending) * pending[-1].nbytes > _GROUP_BYTES):
+    writer, pending, size = None, [], 0
+    for table in chain.from_iterable(_tables(export, position, finals) for position in export.positions()):
+        writer = writer or pq.ParquetWriter(export.out, table.schema, compression="zstd")
+        pending.append(table)
+        if (size := size + table.nbytes) > _GROUP_BYTES or len(pending) >= 1024:
             writer.write_table(pa.concat_tables(pending))
-            pending = []
+            pending, size = [], 0
     assert writer
+    if pending:
+        writer.write_table(pa.concat_tables(pending))
     writer.close()

@@ -9,12 +9,15 @@ from rollstore.formats.driver import run_import
 from rollstore.formats.frames import Encoded, group_id
 from rollstore.formats.interface import WHOLE, Episode, Export, Record, Records, Request, Source
 from rollstore.read import groups
+from rollstore.read.columns import Column
 from rollstore.read.frames import FrameColumn
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection, plain
+from rollstore.read.sparse import SparseColumn
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, TEXT
 from rollstore.schema.layout import spans
+from rollstore.schema.sparse import Sparse
 from rollstore.storage import annotations
 from rollstore.storage.database import Database
 from rollstore.storage.rows import Index
@@ -58,6 +61,9 @@ def _records(selection: Selection, keys: list[str], request: Request) -> Records
     target = database_of(request.target).version()
     is_text = target.specs["group_id"].codec == TEXT
     stored = _by_key(target, "group_id")
+    # The values alone would not tell: the rows of ragged entries look like plain entries.
+    shared = [name for name in selection.columns if name in target.specs]
+    clashes = [name for name in shared if selection.specs[name].ragged != target.specs[name].ragged]
     taken = set(map(str, target.read(target.episodes.index, ["group_id"])["group_id"].drop_null().unique().to_pylist()))
     new_groups: dict[int | str, int | str] = {}
     for position, key in enumerate(keys):  # An interrupted merge must go on with the groups that it began.
@@ -67,6 +73,8 @@ def _records(selection: Selection, keys: list[str], request: Request) -> Records
     def episode(position: int, key: str) -> list[Episode]:
         selection.check(position)
         values = {name: _value(selection, name, position) for name in selection.columns if name not in ("id", "length")}
+        if clash := next((name for name in clashes if values[name] is not None), None):
+            raise InputError(f"{clash!r} is stored as {target.specs[clash].describe()}, not {selection.specs[clash].describe()}")
         group = values.get("group_id")
         if group is not None and group not in new_groups:
             is_numbered = isinstance(groups.as_given(selection.specs["group_id"], group), int)
@@ -114,14 +122,20 @@ def _keys(selection: Selection) -> list[str]:
 
 def _value(selection: Selection, name: str, position: int) -> Any:
     column = selection.columns.get(name)
-    if column is None or (count := int(column.counts[position])) < 0:
-        return None
+    return None if column is None or column.counts[position] < 0 else _as_stored(column, position)
+
+
+def _as_stored(column: Column, position: int) -> Any:
+    count = max(int(column.counts[position]), 0)
+    if isinstance(column, SparseColumn):
+        values = _as_stored(column.values, position)
+        return values if column.spans.counts[position] < 0 else Sparse(values, column.spans_between(position, 0, count))
     if isinstance(column, FrameColumn):
         spec = column.spec
         return Encoded(spec.codec, spec.shape, partial(column.parts, position), spec.dtype, spec.ragged)
     entries = column.run(position, 0, count)
     column.check()
-    if name in BUILTIN or entries.dtype == object:
+    if column.spec.name in BUILTIN or entries.dtype == object:
         return plain(column.spec, entries)
     return entries[0] if column.spec.axis == EPISODE else entries
 
@@ -134,6 +148,9 @@ def _copy_annotations(version: Version, index: Index, keys: list[str], target: S
         theirs = annotations.stored(database_of(target), name)
         wanted = (ids >= 0) & (rows.lookup(index.ids) >= 0) & (theirs.lookup(ids) < 0 if theirs else True)
         selection = load(version, index.take(wanted), [name])
+        if version.specs[name].ragged and wanted.any():  # Only a ragged field makes the annotation over it ragged.
+            database_of(target).register([version.specs[name]])
+        read = selection.value if isinstance(selection.column(name), SparseColumn) else partial(_value, selection)
         for span in spans(selection.lengths + 64, 1 << 20):
-            values = {new: _value(selection, name, at) for at, new in enumerate(ids[wanted][span].tolist(), span.start)}
+            values = {new: read(name, at) for at, new in enumerate(ids[wanted][span].tolist(), span.start)}
             target.annotate(name, values, axis=rows.specs[name].axis)

@@ -15,6 +15,7 @@ from rollstore.schema.field import TEXT, Spec, is_float
 from rollstore.schema.values import widened
 
 _OWN = ("id", "length", "terminated", "truncated", "total_reward", "created_at", "source_key")
+_CANNOT = "which Minari cannot hold; choose other episodes with --where, or use --to parquet"
 
 
 def _space(export: Export, root: str) -> dict[str, Any]:
@@ -22,6 +23,9 @@ def _space(export: Export, root: str) -> dict[str, Any]:
     specs = {name: spec for name, spec in export.specs.items() if name.partition("/")[0] == root and spec.is_timed}
     if not specs:
         raise InputError(f"a Minari dataset needs the field {root!r}, which no selected episode has")
+    reason = export.unevenness(next(iter(specs)))
+    if not (specs := {name: spec for name, spec in specs.items() if not export.unevenness(name)}):
+        raise InputError(f"{reason}, {_CANNOT}")
     facts = export.selection.facts
     if (space := facts.get(f"{root}_space")) and not any(f"{root}_space" in each for each in facts.get("variants", ())):
         leaves = leaf_spaces(root, space).items()
@@ -48,7 +52,7 @@ def _made_space(export: Export, name: str, specs: Mapping[str, Spec]) -> dict[st
             for text in export.selection.value(name, position) or ():
                 letters, longest = letters.union(text), max(longest, len(text))
         return {"type": "Text", "max_length": longest, "min_length": 0, "charset": "".join(sorted(letters))}
-    if spec.is_image and not spec.shape:
+    if spec.codec == "encoded" and not spec.shape:
         raise InputError(f"{spec.label} holds pictures of varying size, which no Gymnasium space describes")
     dtype = widened(np.zeros(0, spec.numpy)).dtype
     if dtype.kind in "iu":
@@ -73,6 +77,8 @@ def _paths(name: str, path: str, space: Mapping[str, Any]) -> dict[str, str]:
 def write(export: Export) -> None:
     h5py, selection, specs = require("h5py", "minari"), export.selection, export.specs
     identifier = dataset_id(export)
+    if reason := export.unevenness("reward"):
+        raise InputError(f"{reason}, {_CANNOT}")
     spaces = {root: _space(export, root) for root in ("observation", "action")}
     paths = {field: path for root, space in spaces.items() for field, path in _paths(root, f"{root}s", space).items()}
     for name in paths:
@@ -83,7 +89,9 @@ def write(export: Export) -> None:
     rewarded = selection.columns["reward"].counts >= 0 if "reward" in specs else np.zeros(len(selection), bool)
     export.progress.note("episode has no rewards, so zeros were written", (~rewarded).sum())
     for name, spec in specs.items():
-        if name not in paths and spec.is_timed and (spec.shape or not spec.is_image):
+        if reason := export.unevenness(name):
+            export.progress.note(f"field was left out of every episode, since {reason}")
+        elif name not in paths and spec.is_timed and (spec.shape or spec.codec != "encoded"):
             path = "rewards" if name == "reward" else f"infos/{name.removeprefix('info/')}"
             # HDF5 cannot have two things at one path, or one inside an array.
             if not any(f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/") for other in paths.values()):
@@ -148,9 +156,10 @@ def _write_metadata(export: Export, identifier: str, spaces: Mapping[str, Any]) 
 def _write_field(h5py: Any, group: Any, path: str, column: Column, position: int, count: int) -> None:
     spec = column.spec
     if spec.is_image and count:
-        target = group.create_dataset(path, (count, *spec.shape), np.uint8, chunks=(1, *spec.shape), compression=1)
+        dtype = widened(np.zeros(0, spec.numpy)).dtype
+        target = group.create_dataset(path, (count, *spec.shape), dtype, chunks=(1, *spec.shape), compression=1)
         for start in range(0, count, 64):
-            target[start : start + 64] = column.run(position, start, min(start + 64, count))
+            target[start : start + 64] = widened(column.run(position, start, min(start + 64, count)))
     else:
         values = widened(column.run(position, 0, count))
         group.create_dataset(path, data=values, dtype=h5py.string_dtype() if spec.codec == TEXT else None)
