@@ -95,7 +95,8 @@ def annotate(store):
 
 
 def assert_copied(copy, snapshot):
-    for got, expected in zip(copy, snapshot, strict=True):
+    in_order = sorted(copy, key=lambda episode: episode["created_at"])  # Workers take episodes in any order.
+    for got, expected in zip(in_order, snapshot, strict=True):
         assert_alike(got | {"id": 0, "source_key": None}, expected | {"id": 0, "source_key": None})
     keys = ("name", "axis", "dtype", "shape", "codec", "entries", "missing", "ragged", "clock", "rate")
     ours, theirs = (

@@ -10,6 +10,7 @@ from rollstore.read.columns import Column, MappedColumn
 from rollstore.read.frames import FrameColumn
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn, existing
+from rollstore.schema.clocks import clocks_of
 from rollstore.schema.field import BUILTIN, RAW, TEXT
 from rollstore.schema.sparse import MISSING, SIZE
 
@@ -18,8 +19,7 @@ _TIMED_EPISODES = 16  # A rate is measured on this many, since a bucket takes tw
 
 def describe(selection: Selection, stats: bool = False) -> dict[str, Any]:
     own = [name for name, spec in selection.specs.items() if is_interrupted(spec)]
-    clocks = (column for column in selection.columns.values() if column.spec.is_clock)
-    rates = {clock.spec.axis: _rate(existing(clock)) for clock in clocks}
+    rates = {axis: _rate(selection, axis) for axis in {spec.axis for spec in selection.specs.values()}}
     fields = [_field(selection, name, rates) for name in selection.specs if name not in (*BUILTIN, *own)]
     found = {"episodes": len(selection), "steps": int(selection.lengths.sum()), "fields": fields}
     found["interrupted"] = sum(int(selection.scalars(name).sum()) for name in own)
@@ -67,13 +67,17 @@ def _missing_and_rows(column: Column) -> tuple[int, int]:
     return missing, rows
 
 
-def _rate(clock: Column) -> float | None:
-    """Entries a second, over some episodes from all parts of the selection."""
+def _rate(selection: Selection, axis: str) -> float | None:
+    """Entries a second by the axis's clock, over some episodes from all parts of the selection."""
+    name = next((name for name in clocks_of(axis, selection.specs) if name in selection.columns), None)
+    if name is None:
+        return None
+    clock = existing(selection.column(name))
     timed = np.flatnonzero(clock.counts > 1)
     periods, seconds = 0, 0.0
     for position in timed[:: len(timed) // _TIMED_EPISODES + 1].tolist():
         last = int(clock.counts[position]) - 1
-        seconds += float(clock.run(position, last, last + 1)[0]) - float(clock.run(position, 0, 1)[0])
+        seconds += clock.run(position, last, last + 1).item() - clock.run(position, 0, 1).item()
         periods += last
     clock.check()
     return float(f"{periods / seconds:.4g}") if seconds > 0 else None

@@ -44,7 +44,9 @@ class _Entries:
         """Of all of them. Text and pictures of varying size are not counted."""
         column, spec = self._column, self.spec
         if spec.ragged and isinstance(column, SparseColumn) and spec.codec != TEXT:
-            return int(column.spans_between(self._position, 0, max(self.count, 0))[:, SIZE].clip(0).sum()) * spec.itemsize
+            return (
+                int(column.spans_between(self._position, 0, max(self.count, 0))[:, SIZE].clip(0).sum()) * spec.itemsize
+            )
         return 0 if spec.codec == TEXT else max(self.count, 0) * spec.itemsize
 
     def until(self, stop: int) -> pa.Array:

@@ -74,7 +74,9 @@ def _records(selection: Selection, keys: list[str], request: Request) -> Records
         selection.check(position)
         values = {name: _value(selection, name, position) for name in selection.columns if name not in ("id", "length")}
         if clash := next((name for name in clashes if values[name] is not None), None):
-            raise InputError(f"{clash!r} is stored as {target.specs[clash].describe()}, not {selection.specs[clash].describe()}")
+            raise InputError(
+                f"{clash!r} is stored as {target.specs[clash].describe()}, not {selection.specs[clash].describe()}"
+            )
         group = values.get("group_id")
         if group is not None and group not in new_groups:
             is_numbered = isinstance(groups.as_given(selection.specs["group_id"], group), int)

@@ -16,7 +16,7 @@ from rollstore.read.loading import load
 from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError, RollstoreError
 from rollstore.store import Store, database_of
-from rollstore.viewer import pages
+from rollstore.viewer import pages, timeline
 
 _HEADERS = {
     # Plotly writes style rules of its own. Scripts come only from these routes.
@@ -89,8 +89,10 @@ def _app(store: Store) -> FastAPI:
     @app.get("/api/frame")
     def frame(id: int, field: str, entry: int) -> Response:
         column = playing(id).column(field)
-        if not column.spec.is_image or not 0 <= entry < column.counts[0]:
+        if not timeline.is_camera(column.spec) or not 0 <= entry < column.counts[0]:
             raise InputError(f"episode {id} has no frame {entry} of {field!r}")
+        if timeline.is_missing(column, entry):
+            return Response(None, 204, _HEADERS)
         kind, file = "jpeg" if column.spec.codec in ("jpeg", "video") else "png", io.BytesIO()
         film.picture(column, 0, entry).save(file, kind, quality=90, compress_level=1)
         return Response(file.getvalue(), 200, _HEADERS, f"image/{kind}")

@@ -1,6 +1,7 @@
 """What the viewer shows, as plain data."""
 
 import contextlib
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,15 @@ from rollstore.query.views import episode_rows
 from rollstore.read import groups
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection
-from rollstore.schema.field import EPISODE, INTERRUPTED, RAW, TEXT
+from rollstore.schema.field import EPISODE, INTERRUPTED
 from rollstore.storage.version import Version
+from rollstore.viewer import timeline
 
 PAGE_ROWS, SQL_SECONDS = 50, 5
 MARK = "good"
 _HIDDEN = ("start", "stop", "source_key", "metadata", "server_run")
-_POINTS, _PLOTTED_STEPS, _PLOTTED_LINES, _GROUP = 400, 2000, 32, 32
+_POINTS, _GROUP = 400, 32
 _CURVES = {"mean": "avg", "low": "min", "high": "max"}
-_NOT_PLOTTED = ("tokens", "masks", "input_ids", "timestamp")
 
 
 def table(version: Version, where: str, order: str, descending: bool, page: int) -> dict[str, Any]:
@@ -75,11 +76,13 @@ def _cell(name: str, value: Any) -> Any:
     return value[:200] if isinstance(value, str) else value
 
 
-def _images(episode: Selection, position: int, timed: bool) -> list[dict[str, Any]]:
+def _pictures(episode: Selection, position: int, streams: Collection[str]) -> list[dict[str, Any]]:
+    """Those that do not play along with the steps, as the cameras on the axes `streams` do."""
     return [
         {"name": name, "count": int(column.counts[position])}
         for name, column in episode.columns.items()
-        if column.spec.is_image and column.spec.is_timed == timed and column.counts[position] > 0
+        if timeline.is_camera(column.spec) and column.counts[position] > 0
+        if not column.spec.is_timed and column.spec.axis not in streams
     ]
 
 
@@ -90,38 +93,22 @@ def episode(version: Version, one: Selection) -> dict[str, Any]:
         for name, column in columns.items()
         if column.spec.is_scalar and name not in (*_HIDDEN, *conversation.TEXTS)
     }
-    steps = np.unique(np.linspace(0, length - 1, min(length, _PLOTTED_STEPS)).astype(np.int64))
-    plots, texts = [], {}
-    for name, column in columns.items():
-        spec = column.spec
-        if spec.is_timed and spec.codec == TEXT:
-            texts[name] = [text[:2000] for text in one.value(name, 0)]
-        elif spec.is_timed and spec.codec == RAW and name not in _NOT_PLOTTED and length:
-            values = one.value(name, 0)[:length].reshape(length, -1)[:, :_PLOTTED_LINES].astype(np.float64)
-            labels = spec.names or [f"{name}[{at}]" if spec.shape else name for at in range(values.shape[1])]
-            plots.append({"name": name, "labels": labels[:_PLOTTED_LINES], "lines": _peaks(values, steps).T})
-    first = ("action", "reward", "priority")
-    plots.sort(key=lambda plot: [*(str(plot["name"]).startswith(name) for name in first), True].index(True))
+    one.check()
+    streams = timeline.streams(one)
     is_language = any(name in columns and columns[name].spec.axis == EPISODE for name in conversation.TEXTS)
+    is_rollout = is_language or "tokens" in columns or _pictures(one, 0, streams)
     return {
         "about": about,
         "length": length,
         "fps": one.playing_rate(),
-        "cameras": _images(one, 0, True),
-        "steps": steps,
-        "plots": plots,
-        "texts": texts,
-        "rollouts": _rollouts(version, one) if is_language or "tokens" in columns or _images(one, 0, False) else [],
+        "cameras": timeline.cameras(one),
+        "plots": timeline.plots(one),
+        "texts": timeline.texts(one),
+        "rollouts": _rollouts(version, one, streams) if is_rollout else [],
     }
 
 
-def _peaks(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """Of each stretch of a long episode, the value farthest from 0, so that a rare reward still shows."""
-    low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
-    return np.where(-low > high, low, high)
-
-
-def _rollouts(version: Version, one: Selection) -> list[dict[str, Any]]:
+def _rollouts(version: Version, one: Selection, streams: Collection[str]) -> list[dict[str, Any]]:
     """The episode's group, or the part of a large one that is around it."""
     index = version.episodes.index
     members = np.flatnonzero(index.ids == one.ids[0])
@@ -136,7 +123,7 @@ def _rollouts(version: Version, one: Selection) -> list[dict[str, Any]]:
         {name: shown.value(name, at) for name in ("id", "length", "total_reward", MARK)}
         | {
             "turns": conversation.turns_of(shown, at),
-            "pictures": _images(shown, at, False),
+            "pictures": _pictures(shown, at, streams),
         }
         for at in range(len(shown))
     ]

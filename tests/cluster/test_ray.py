@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import rollstore as rs
-from tests import services
+from tests import services, streams
 from tests.support import DTYPES, ROOT, assert_same, cli, environment, picture, random_store, run_script
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -141,6 +141,22 @@ def test_to_ray_gives_every_episode(address, s3_server):
         }
         assert_same({name: value for name, value in row.items() if value is not None}, expected)
     assert snapshot.to_ray(["observation"]).columns() == ["id", "observation/state", "observation/camera"]
+
+
+def test_ragged_and_missing_entries_are_merged_and_handed_to_ray(address, store, tmp_path):
+    snapshot = streams.annotate(streams.write(store)).select()
+    rs.ingest(tmp_path / "ray", store, ray=True)
+    copy = rs.open(tmp_path / "ray").select()
+    streams.assert_copied(copy, snapshot)
+    rows = sorted(snapshot.to_ray().take_all(), key=lambda row: row["id"])
+    assert rows[2]["cloud"] is None and rows[2]["cloud_mask"] is None and "action_mask" not in rows[0]
+    for row, episode in ((rows[at], snapshot[at]) for at in (0, 1, 3)):
+        assert_same([row["said"], row["words"]], [episode["said"], episode["words"]])
+        for name in ("force", "observation/depth", "imu/accel"):
+            assert_same(row[name][row[f"{name}_mask"]], streams.existing(episode[name]))
+        for name in ("cloud", "observation/points"):
+            for padded, mask, entry in zip(row[name], row[f"{name}_mask"], episode[name], strict=True):
+                assert_same(padded[mask], padded[:0] if entry is None else entry)
 
 
 def test_the_relabelling_example(address, store):

@@ -1,4 +1,4 @@
-"""A reader of format 1 that follows docs/format.md, and imports nothing of rollstore."""
+"""A reader of formats 1 and 2 that follows docs/format.md, and imports nothing of rollstore."""
 
 import hashlib
 import io
@@ -83,6 +83,13 @@ def value(scalar, described, chunks):
     return entries[0] if described["axis"] == "episode" else entries
 
 
+def spread(values, spans, described):
+    """A field's entries from the values that exist, with None for the missing ones."""
+    if described.get("ragged") and described["codec"] != "lossless":
+        return [None if size < 0 else values[first : first + size] for first, size in spans]
+    return [None if size < 0 else values[first] for first, size in spans]
+
+
 def rows(dataset, chunks):
     table = dataset.to_table()
     for at in range(len(table)):
@@ -90,10 +97,20 @@ def rows(dataset, chunks):
         checksum = present.pop(table.schema.field("checksum")).as_py()
         crcs = (zlib.crc32(field.name.encode() + stored_bytes(scalar)) for field, scalar in present.items())
         assert sum(crcs) % 2**32 == checksum
-        yield {
-            field.name: value(scalar, json.loads(field.metadata[b"rollstore"]), chunks)
-            for field, scalar in present.items()
-        }
+        described = {field.name: json.loads(field.metadata[b"rollstore"]) for field in present}
+        row = {field.name: value(scalar, described[field.name], chunks) for field, scalar in present.items()}
+        for spans in [name for name in row if described[name].get("is_spans")]:
+            name = spans.removeprefix("/spans/")
+            row[name] = spread(row[name], row.pop(spans), described[name])
+        yield row
+
+
+def clocks(path):
+    """The name of each axis's clock."""
+    marked = (
+        field for field in lance.dataset(Path(path) / "episodes.lance").schema if b"rollstore.clock" in field.metadata
+    )
+    return {json.loads(field.metadata[b"rollstore"])["axis"]: field.name for field in marked}
 
 
 def table_name(annotation):
@@ -104,7 +121,7 @@ def table_name(annotation):
 def read(path, tag=None):
     """The episodes by id, and the facts."""
     path = Path(path)
-    assert json.loads((path / "rollstore.json").read_text())["format_version"] == 1
+    assert json.loads((path / "rollstore.json").read_text())["format_version"] in (1, 2)
     versions = dict.fromkeys(table.stem for table in path.glob("*.lance"))
     if tag:
         versions = json.loads((path / "_rollstore/tags.json").read_text())[tag]

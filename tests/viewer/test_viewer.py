@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import rollstore as rs
+from tests import streams
 from tests.support import Server, fill, picture, ramp_frames
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
@@ -75,6 +76,29 @@ def test_filter_open_play_and_mark(store, viewer, page):
     with store.writer() as writer:
         writer.add({"reward": [9999]})
     expect(page.locator("#count")).to_have_text("11 of 61 episodes")
+
+
+def test_missing_entries_are_gaps_and_streams_follow_their_clocks(store, viewer, page):
+    fields = streams.FIELDS | {"side": rs.Field(axis="side"), "side/time": rs.Field(axis="side", clock=True)}
+    with store.writer(fields) as writer:
+        writer.add(streams.EPISODES[0] | {"side": {"time": [0.05, 0.25], "frame": ramp_frames(2)}})
+    shown = viewer.client.get("/api/episode?id=0").json()
+    plots = {plot["name"]: plot for plot in shown["plots"]}
+    assert plots["force"]["lines"] == [[1, None, 75, 112, None]] and not shown["rollouts"]
+    assert plots["cloud (rows)"]["lines"] == [[1, None, 3, 0, None]] and "imu/time" not in plots
+    np.testing.assert_allclose(plots["imu/accel"]["steps"], np.arange(17) / 4)
+    assert shown["cameras"][-1] == {"name": "side/frame", "count": 5, "entries": [-1, 0, 0, 1, 1]}
+    assert shown["texts"]["words"] == ["é", None, "é\n\nb", [], None]
+
+    page.goto(viewer.url)
+    depth = page.locator("figure", has_text="observation/depth")
+    levels = "c => new Set(c.getContext('2d').getImageData(0, 0, c.width, c.height).data).size"
+    expect(page.locator("figcaption").last).to_have_text("side/frame (missing)")
+    assert depth.locator("canvas").evaluate(levels) > 100
+    page.keyboard.press("ArrowRight")
+    expect(depth).to_have_text("observation/depth (missing)")
+    expect(page.locator("figcaption").last).to_have_text("side/frame")
+    assert depth.locator("canvas").evaluate(levels) == 1 and page.locator("#error").is_hidden()
 
 
 def test_a_group_is_shown_side_by_side_and_its_text_is_never_markup(store, viewer, page):

@@ -40,7 +40,7 @@ export async function open(wanted) {
 function drawPlots() {
   document.querySelectorAll(".chart").forEach(Plotly.purge);
   $("#plots").replaceChildren();
-  for (const { name, labels, lines } of episode.plots) {
+  for (const { name, labels, steps, lines } of episode.plots) {
     const chart = element("div", { className: "chart", style: "height: 100%" });
     const holder = element("div", { className: "plot" }, chart, element("div", { className: "cursor" }));
     const onclick = ({ clientX }) => {
@@ -51,7 +51,11 @@ function drawPlots() {
     holder.addEventListener("pointerdown", onclick, true);
     $("#plots").append(holder);
     const line = { width: 1.1, shape: lines.length === 1 ? "hv" : "linear" };
-    const traces = lines.map((y, at) => ({ x: episode.steps, y: y.map(Number), name: literal(labels[at]), mode: "lines", line }));
+    const traces = lines.map((values, at) => {
+      const y = values.map((value) => (value === null ? null : Number(value))); // A missing entry leaves a gap.
+      const mode = y.includes(null) ? "lines+markers" : "lines"; // A value between two gaps has no line.
+      return { x: steps, y, name: literal(labels[at]), mode, line, marker: { size: 2 } };
+    });
     plot(chart, name, traces, { range: [0, Math.max(episode.last, 1)] });
   }
 }
@@ -108,8 +112,11 @@ async function seek(wanted) {
   if (isDrawing) return;
   const [shown, at] = [episode, step];
   isDrawing = true;
-  const fetched = shown.cameras.map(async ({ name, count }) => {
-    const reply = await fetch(frameUrl(shown.id, name, Math.min(at, count - 1)));
+  const fetched = shown.cameras.map(async ({ name, count, entries }) => {
+    const entry = entries ? entries[Math.min(at, count - 1)] : Math.min(at, count - 1);
+    if (entry < 0) return null;
+    const reply = await fetch(frameUrl(shown.id, name, entry));
+    if (reply.status === 204) return null; // The frame is missing.
     if (!reply.ok) throw new Error((await reply.json()).error);
     return createImageBitmap(await reply.blob());
   });
@@ -120,6 +127,8 @@ async function seek(wanted) {
 
 function draw(frames, at) {
   document.querySelectorAll("#cameras canvas").forEach((canvas, camera) => {
+    canvas.nextSibling.textContent = episode.cameras[camera].name + (frames[camera] ? "" : " (missing)");
+    if (!frames[camera]) return canvas.getContext("2d").clearRect(0, 0, canvas.width, canvas.height);
     const { width, height } = frames[camera];
     Object.assign(canvas, { width, height, className: width < 320 ? "small" : "" });
     canvas.getContext("2d").drawImage(frames[camera], 0, 0);
@@ -128,7 +137,7 @@ function draw(frames, at) {
   document.querySelectorAll(".cursor").forEach((cursor) => (cursor.style.left = left));
   $("#step").value = at;
   $("#position").textContent = `${at} / ${episode.last}`;
-  const single = episode.plots.filter(({ lines }) => lines.length === 1 && episode.steps.length === episode.length);
+  const single = episode.plots.filter(({ lines, hasEachStep }) => lines.length === 1 && hasEachStep);
   const values = [...single.map(({ name, lines }) => [name, lines[0]]), ...Object.entries(episode.texts)];
   $("#texts").replaceChildren(...pairs(values.map(([name, entries]) => [name, entries[at]])));
 }

@@ -1,0 +1,33 @@
+"""What the committed store in format 2 holds: `python -m tests.format.contents_2 FOLDER` writes it.
+
+Once a release has written format 2, the committed store must never be written again.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import rollstore as rs
+from tests import streams
+
+STORE = Path(__file__).with_name("store-2")
+INTERRUPTED = streams.episode(2, 1)  # episode 4, at 20 frames a second where the others have 10
+
+
+def write(path):
+    store = rs.open(path, create=True)
+    with store.writer(streams.FIELDS, facts={"fps": 10}) as writer:
+        for fields in streams.EPISODES:
+            writer.add(fields)
+    store.tag("before")
+    # Declared so, the column is the one that recovery makes.
+    with store.writer({"interrupted": rs.Field(axis="episode", dtype="bool")}, facts={"fps": 20}) as writer:
+        writer.add(INTERRUPTED, interrupted=True)
+    streams.annotate(store)
+
+
+if __name__ == "__main__":
+    write(sys.argv[1])
+    for folder in Path(sys.argv[1], "_rollstore").iterdir():  # Locks, leases and second copies are no part of the data.
+        if folder.suffix != ".json":
+            shutil.rmtree(folder) if folder.is_dir() else folder.unlink()
