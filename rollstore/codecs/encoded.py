@@ -17,6 +17,7 @@ from rollstore.codecs import pixels
 from rollstore.schema.errors import InputError
 
 FORMATS = ("PNG", "JPEG", "WEBP")
+DEEP_DTYPES = ("uint16", "float16", "bfloat16", "float32")
 MAX_PIXELS = 64_000_000
 _JPEG_PIXELS_A_BYTE = 4096  # eight times what a bit for each block gives
 
@@ -49,6 +50,16 @@ def to_bytes(value: Any) -> bytes:
     return bytes(value)
 
 
+def deep_file(frame: np.ndarray) -> bytes:
+    """An exact file of one channel in one of `DEEP_DTYPES`: a 16-bit PNG, or a TIFF of float32."""
+    file, picture = io.BytesIO(), pixels.to_picture(frame)
+    if picture.dtype == np.uint16:
+        Image.fromarray(np.ascontiguousarray(picture)).save(file, "PNG", compress_level=3)
+    else:
+        Image.fromarray(np.ascontiguousarray(picture, np.float32)).save(file, "TIFF", compression="tiff_adobe_deflate")
+    return file.getvalue()
+
+
 def check(data: bytes) -> tuple[int, ...]:
     """The shape that a picture decodes to. A damaged one is refused now, and not in the middle of training."""
     try:
@@ -73,7 +84,7 @@ def _open(data: bytes | memoryview) -> Image.Image:
         # The decoder would make up the rest in grey.
         raise InputError(f"the picture claims to be {image.width}x{image.height}, and has only {len(data):,} bytes")
     if image.mode.startswith(("I", "F")):
-        raise InputError("the picture has more than 8 bits a channel; store it as a uint16 array")
+        raise InputError("the picture has more than 8 bits a channel; store it as a uint16 array, with Field(codec='lossless')")
     return image
 
 

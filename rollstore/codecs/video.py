@@ -94,6 +94,20 @@ def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray], 
         kept.popitem(last=False)
 
 
+def levels(chunk: memoryview, first: int, count: int) -> Iterator[np.ndarray]:
+    """uint16 `[H, W]`: the first channel of consecutive frames of more than 8 bits, with no conversion of range."""
+    header, table, file = unpack(chunk)
+    wanted = first
+    for picture in _pictures(_decoder(header, ())[0], file, table, set(range(first, first + count))):
+        if picture.pts == wanted < first + count and not picture.is_corrupt:
+            plane = picture.planes[0]
+            rows = np.frombuffer(plane, ">u2" if picture.format.is_big_endian else "<u2").reshape(plane.height, -1)
+            yield rows[:, : plane.width].astype(np.uint16)
+            wanted += 1
+    if wanted != first + count:
+        raise ValueError(f"frame {wanted} of a video is missing or damaged")
+
+
 def _pictures(decoder: Any, file: memoryview, table: np.ndarray, frames: set[int]) -> Iterator[Any]:
     for row in table:
         position, size, frame, _ = row.tolist()

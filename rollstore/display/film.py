@@ -15,19 +15,36 @@ from rollstore.schema.errors import InputError, require
 from rollstore.storage.failures import reported
 
 SHEET_FRAMES, GIF_FRAMES, GIF_HEIGHT = 24, 500, 240
+_DARKEST, _BLANK_SIZE = 48, (96, 96)
 
 
 def viewable(frame: np.ndarray) -> Image.Image:
     """Any frame as one picture. Of a stack, the newest is shown."""
     while not pixels.is_picture(frame.shape):
         frame = frame[..., -1] if frame.ndim == 3 and pixels.channels_last(frame.shape) else frame[-1]
-    return Image.fromarray(np.ascontiguousarray(pixels.to_picture(frame)))
+    frame = pixels.to_picture(frame)
+    return Image.fromarray(np.ascontiguousarray(frame if frame.dtype == np.uint8 else _stretched(frame)))
+
+
+def _stretched(frame: np.ndarray) -> np.ndarray:
+    """Depth or labels as uint8, brighter where larger. Black is kept for what has no reading: 0, NaN and infinity."""
+    with np.errstate(all="ignore"):
+        values = frame.astype(np.float64)
+        is_read, shown = np.isfinite(values) & (values != 0), np.zeros(frame.shape, np.uint8)
+        if is_read.any():
+            low, high = np.quantile(values[is_read], [0.01, 0.99], method="nearest")  # Outliers would flatten the rest.
+            shares = np.nan_to_num((values[is_read] - low) / (high - low), nan=1)
+            shown[is_read] = _DARKEST + (255 - _DARKEST) * shares.clip(0, 1)
+    return shown
 
 
 def picture(column: Column, position: int, entry: int) -> Image.Image:
+    """A missing frame is black."""
     frame = column.run(position, entry, entry + 1)[0]
     column.check()
-    return viewable(frame) if column.spec.shape else Image.fromarray(frame)
+    if frame is None:
+        return Image.new("RGB", _BLANK_SIZE)
+    return viewable(np.asarray(frame)) if column.spec.shape else Image.fromarray(frame)
 
 
 def _strips(cameras: list[Column], entries: np.ndarray, height: int) -> Iterator[Image.Image]:
@@ -46,7 +63,7 @@ def write(episode: Selection, out: Path) -> None:
     kind = out.suffix.lower()
     if kind not in (".png", ".gif", ".mp4"):
         raise InputError(f"--out takes a name that ends in .png, .gif or .mp4, got {out.name!r}")
-    cameras = [each for each in episode.columns.values() if each.spec.is_image and each.counts[0] > 0]
+    cameras = [each for each in episode.columns.values() if pixels.has_pixels(each.spec) and each.counts[0] > 0]
     if not cameras:
         raise InputError(f"episode {episode.ids[0]} has no images")
     count, fps = max(int(each.counts[0]) for each in cameras), episode.playing_rate()

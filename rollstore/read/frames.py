@@ -90,7 +90,7 @@ class FrameColumn(Column):
             number += count
 
     def files(self, episode: int) -> Iterator[bytes]:
-        """An episode's frames as picture files: as they came where they are kept so, or else as PNG."""
+        """An episode's frames as picture files: as they came where they are kept so, or else as PNG (TIFF for floats)."""
         codec = self.spec.codec
         for chunk, _, first, count in self.parts(episode):
             if codec == "encoded":
@@ -104,7 +104,7 @@ class FrameColumn(Column):
                     else:
                         pictures = np.empty((len(numbers), *self.spec.shape), self.spec.numpy)
                         codecs.codec(codec).decode(memoryview(chunk), numbers, pictures, self.spec.shape)
-                yield from map(encoded.to_bytes, pictures)
+                yield from map(encoded.to_bytes if self.spec.dtype == "uint8" else encoded.deep_file, pictures)
 
     def chunks(self, places: Collection[tuple[int, int]]) -> list[memoryview]:
         if any(page < 0 for page, _ in places):

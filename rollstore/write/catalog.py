@@ -236,6 +236,8 @@ class Catalog:
             raise InputError(f"{len(labels)} names were declared for entries of shape {shape}")
         if field.clock and shape:
             raise InputError(f"a clock has one number an entry, got shape {shape}")
+        if codec == RAW and field.codec is None and axis != EPISODE and len(array):
+            self.pictures.hint(name, array if field.ragged else array[0])
         spec = Spec(name, axis, codec, dtype.name, shape, labels, field.ragged, is_declared=field.dtype is not None)
         return dataclasses.replace(spec, is_clock=field.clock)
 

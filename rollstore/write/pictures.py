@@ -1,10 +1,15 @@
-"""Telling pictures, which a lossy codec may have, from uint8 grids of symbols, which it would spoil."""
+"""Telling pictures, which a lossy codec may have, from uint8 grids of symbols, which it would spoil,
+and from other large entries, which `lossless` would shrink.
+"""
 
 import warnings
 
-from rollstore.codecs import pixels
+import numpy as np
+
+from rollstore.codecs import pixels, planes
 
 SMALLEST_PICTURE = 32
+_LARGE_BYTES, _SAMPLE_BYTES = 32 << 10, 128 << 10
 
 
 class Pictures:
@@ -14,6 +19,24 @@ class Pictures:
         self.rendered: str | None = None  # The field that holds what `render()` returns.
         self.symbols: set[str] = set()  # The fields whose space rules out a picture.
         self._guessed: set[str] = set()
+        self._tried: set[str] = set()
+
+    def hint(self, name: str, entry: np.ndarray) -> None:
+        """Warn, once, if a new raw field is large and `lossless` would halve it. Only part of one entry is tried."""
+        if entry.nbytes < _LARGE_BYTES or name in self._tried:
+            return
+        self._tried.add(name)
+        unit = entry.shape[-1] if entry.ndim > 1 and entry.shape[-1] * entry.itemsize < _SAMPLE_BYTES else 1
+        rows, count = entry.reshape(-1, unit), _SAMPLE_BYTES // (unit * entry.itemsize)
+        sample = rows[max(len(rows) - count, 0) // 2 :][:count]
+        if (sample == sample[0]).all():  # A blank first entry says nothing of those to come.
+            return
+        if (ratio := sample.nbytes / len(planes.encode([sample]))) >= 2:
+            warnings.warn(
+                f"field {name!r} takes {entry.nbytes:,} bytes an entry, and would be about {ratio:.0f} times smaller, "
+                f"still exact, in a store where it is declared: fields={{{name!r}: Field(codec='lossless')}}",
+                stacklevel=2,
+            )
 
     def codec(self, name: str, shape: tuple[int, ...], wanted: str | None) -> str:
         """The codec of a new field of frames. wanted: the one that was chosen for pictures."""

@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from rollstore.formats.arrow import entries
 from rollstore.formats.files import blaming, inside, reading
-from rollstore.formats.frames import digest, from_files
+from rollstore.formats.frames import Encoded, digest, from_files
 from rollstore.formats.interface import Candidate, Episode, Record, Records, Request, Source
+from rollstore.formats.lerobot import depth
 from rollstore.formats.lerobot.metadata import Metadata, dimension_names
 from rollstore.formats.lerobot.videos import Videos
 from rollstore.formats.progress import FILES_MISSING
@@ -76,10 +77,18 @@ def _name(feature: str, features: Any) -> str:
     return names.clean(f"lerobot.{feature}" if is_taken else feature)
 
 
-def _values(meta: Metadata, column: pa.ChunkedArray, feature: dict[str, Any]) -> Any:
-    if pa.types.is_struct(column.type) and feature.get("dtype", "image") == "image":
-        pictures = column.to_pylist()
-        return from_files([each.get("bytes") or inside(meta.root, each["path"]).read_bytes() for each in pictures])
+def _pictures(meta: Metadata, feature: str, column: pa.ChunkedArray, notes: list[str]) -> tuple[Encoded, Encoded]:
+    """The frames to store, and the files that the episode's key is made of."""
+    files = [each.get("bytes") or inside(meta.root, each["path"]).read_bytes() for each in column.to_pylist()]
+    if deep := depth.from_pictures(feature, files):
+        return deep, Encoded("encoded", deep.shape, lambda: ((file, 1, 0, 1) for file in files))
+    if files[0].startswith(b"\x89PNG") and files[0][24:25] == b"\x10":
+        notes.append(f"episode's colour pictures {feature!r} have 16 bits a channel, and are read with 8")
+    frames = from_files(files)
+    return frames, frames
+
+
+def _values(column: pa.ChunkedArray, feature: dict[str, Any]) -> Any:
     values = entries(column)
     if isinstance(values, np.ndarray) and (shape := feature.get("shape")):
         if values[0].size != np.prod(shape):
@@ -147,13 +156,15 @@ def _episode(meta: Metadata, videos: Videos, episode: int) -> list[Episode]:
         if feature in _COUNTERS:
             continue
         name, described = _name(feature, meta.features), meta.features.get(feature, {})
+        is_struct = feature in table.column_names and pa.types.is_struct(table[feature].type)
         with blaming(f"field {feature!r}"), reading("its values"):
             if feature in meta.cameras:
-                frames, keyed[name], remarks = videos.footage(episode, feature, _times(meta, table))
-                fields |= {name: frames} if frames else {}
+                fields[name], keyed[name], remarks = videos.footage(episode, feature, _times(meta, table))
                 notes += remarks
+            elif is_struct and described.get("dtype", "image") == "image":
+                fields[name], keyed[name] = _pictures(meta, feature, table[feature], notes)
             elif feature in table.column_names:
-                fields[name] = keyed[name] = _values(meta, table[feature], described)
+                fields[name] = keyed[name] = _values(table[feature], described)
                 if isinstance(fields[name], np.ndarray):
                     labels[name] = dimension_names(described)
             elif feature in meta.sounds:

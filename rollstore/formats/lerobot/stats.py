@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,6 @@ from rollstore.analysis.stats import Stats
 from rollstore.codecs import pixels
 from rollstore.formats.arrow import nested
 from rollstore.formats.interface import Export
-from rollstore.read.frames import FrameColumn
 from rollstore.schema.field import Spec
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
@@ -21,14 +20,18 @@ _FRAMES_IN_ALL, _FRAMES_AN_EPISODE = 200, 8  # the least that are sampled
 
 
 class Statistics:
-    """As in LeRobot, figures are by an entry's last dimension. Those of frames are from a sample, in 0..1."""
+    """As in LeRobot, figures are by an entry's last dimension.
+
+    Those of frames are from a sample: in 0..1, or for depth as stored.
+    """
 
     def __init__(self, export: Export, specs: dict[str, Spec], features: dict[str, Any]) -> None:
         self._export, self._specs = export, specs
         self._selection, self._lengths = export.selection, export.selection.lengths.astype(np.int64)
         self._steps = int(self._lengths.sum())
         self._cameras = {key: each["shape"][2] for key, each in features.items() if each["dtype"] in ("image", "video")}
-        self._histograms = {key: np.zeros((channels, 256)) for key, channels in self._cameras.items()}
+        colours = {key: channels for key, channels in self._cameras.items() if specs[key].dtype == "uint8"}
+        self._histograms = {key: np.zeros((channels, 256)) for key, channels in colours.items()}
         self._episodes: dict[str, list[np.ndarray]] = {key: [] for key in self._cameras}
 
     def add_values(self, key: str, values: np.ndarray) -> None:
@@ -48,10 +51,16 @@ class Statistics:
         length = int(self._lengths[position])
         count = max(_FRAMES_AN_EPISODE, _FRAMES_IN_ALL * length // self._steps)
         steps = np.unique(np.linspace(0, length - 1, count).astype(np.int64)).tolist()
-        for key, total in self._histograms.items():
-            column, histogram = cast(FrameColumn, self._selection.columns[self._specs[key].name]), np.zeros_like(total)
-            for step in steps:
-                picture = np.atleast_3d(pixels.to_picture(column.run(position, step, step + 1)[0]))[::4, ::4]
+        for key in self._cameras:
+            column = self._selection.columns[self._specs[key].name]
+            frames = (column.run(position, step, step + 1)[0] for step in steps)
+            pictures = (np.atleast_3d(pixels.to_picture(frame))[::4, ::4] for frame in frames)
+            if key not in self._histograms:
+                depths = np.concatenate([picture.ravel() for picture in pictures]).astype(np.float64)
+                self.add_values(key, np.where(np.isfinite(depths), depths, np.nan))
+                continue
+            total, histogram = self._histograms[key], np.zeros_like(self._histograms[key])
+            for picture in pictures:
                 histogram += [np.bincount(each.ravel(), minlength=256) for each in np.moveaxis(picture, 2, 0)]
             total += histogram * length / len(steps)
             self._episodes[key].append(_of_histogram(histogram))
@@ -77,7 +86,7 @@ class Statistics:
         }
 
     def _overall(self, key: str) -> np.ndarray:
-        if key in self._cameras:
+        if key in self._histograms:
             return _of_histogram(self._histograms[key])
         if key in self._specs and len(self._specs[key].shape) < 2:
             found = Stats(self._selection, self._specs[key].name)

@@ -12,6 +12,7 @@ import numpy as np
 from rollstore import codecs
 from rollstore.formats.files import blaming, reading
 from rollstore.formats.frames import Encoded, Part
+from rollstore.formats.lerobot import depth
 from rollstore.formats.lerobot.metadata import Metadata, is_depth
 from rollstore.read.frames import FrameColumn
 from rollstore.schema.errors import InputError
@@ -39,9 +40,9 @@ def describe_stream(file: IO[bytes]) -> Stream:
 
 
 class Footage(NamedTuple):
-    """frames: None if a store cannot hold them. in_order: the frames from the episode's start, for its key."""
+    """in_order: the frames from the episode's start, for its key."""
 
-    frames: Encoded | None
+    frames: Encoded
     in_order: Encoded
     notes: list[str]
 
@@ -84,16 +85,16 @@ class Videos:
             return Encoded("video", (listing.header["height"], listing.header["width"], 3), parts)
 
         in_order = encoded(np.searchsorted(shown, first) + np.arange(count))
+        frames = encoded(found)
         if stream.bits > 8 and (stream.is_grey or is_depth(meta.features[camera])):
-            reason = f"since frames of 8 bits cannot hold its {stream.bits}"
-            return Footage(None, in_order, [f"episode's depth video {camera!r} was left out, {reason}"])
-        if stream.bits > 8:
+            frames = depth.from_video(camera, frames, stream.bits, meta.features[camera], notes)
+        elif stream.bits > 8:
             notes.append(f"episode's video {camera!r} has {stream.bits} bits a channel, and is read with 8")
         elif is_depth(meta.features[camera]):
             notes.append(f"episode's video {camera!r} is marked as depth, but has 8 bits and is read as RGB")
         if stream.has_audio:
             notes.append(f"episode's audio track in {camera!r} was left out")
-        return Footage(encoded(found), in_order, notes)
+        return Footage(frames, in_order, notes)
 
 
 def _offsets(times: np.ndarray, start: int) -> np.ndarray | None:

@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 from rollstore.codecs import pixels
 from rollstore.formats.arrow import nested
 from rollstore.formats.interface import Export
-from rollstore.formats.lerobot import language
+from rollstore.formats.lerobot import depth, language
+from rollstore.formats.lerobot.gaps import without_gaps
 from rollstore.formats.lerobot.metadata import dimension_names
 from rollstore.formats.lerobot.stats import Statistics
 from rollstore.formats.lerobot.videos import copy_video, survey
@@ -51,7 +52,7 @@ def _feature(key: str, spec: Spec) -> dict[str, Any] | None:
         return _scalar("string")
     if (spec.is_image and not spec.shape) or len(spec.shape) > _MAX_DIMENSIONS:
         return None
-    if spec.is_image and pixels.is_picture(spec.shape):
+    if spec.is_image and spec.dtype == "uint8" and pixels.is_picture(spec.shape):
         picture = pixels.to_picture(np.empty(spec.shape, np.uint8)).shape
         kind, channels = ("video", 3) if spec.codec == "video" else ("image", 3 if picture[2:] else 1)
         return {"dtype": kind, "shape": [*picture[:2], channels], "names": ["height", "width", "channels"]}
@@ -70,6 +71,7 @@ def _place(prefix: str, file: int) -> dict[str, int]:
 
 
 def write(export: Export) -> None:
+    export = without_gaps(export)
     selection = export.selection
     fps = selection.frame_rate("give it with --fps") if export.fps is None else export.fps
     fps = int(fps) if number("fps", fps, 1e-3).is_integer() else fps
@@ -103,7 +105,7 @@ def write(export: Export) -> None:
                 continue
             values = selection.value(spec.name, position, as_files=features[key]["dtype"] == "image")[:length]
             columns[key] = _column(key, values, features[key], began)
-            if spec.codec != TEXT and not spec.is_image:
+            if isinstance(values, np.ndarray) and (not spec.is_image or spec.format_version > 1):
                 statistics.add_values(key, values)
         steps = np.arange(length)
         made = {key: (steps == length - 1) & flags[position] for key, flags in ends.items()}
@@ -126,15 +128,16 @@ def _step_features(export: Export) -> tuple[dict[str, Spec], dict[str, Any]]:
     """The fields that LeRobot can hold and how it describes them, both by its names for them."""
     specs, features = {}, {}
     for name, spec in export.specs.items():
-        key = lerobot_name(name, spec.is_image)
+        key = lerobot_name(name, pixels.has_pixels(spec))
         feature = _feature(key, spec)
         is_free = key not in specs and key not in (*_COUNTERS, "timestamp", "task", "step_task")
         if spec.is_timed and feature and is_free and not export.selection.lacks(name):
-            specs[key], features[key] = spec, feature
             # LeRobot merges only datasets that describe their features alike, so an import's own spelling is kept.
             imported = export.selection.facts.get("lerobot", {}).get("features", {}).get(key, {})
+            feature = depth.described(spec, imported, export.progress.note) or feature
+            specs[key], features[key] = spec, feature
             is_alike = all(imported.get(part) == feature[part] for part in ("dtype", "shape"))
-            if is_alike and (spec.is_image or dimension_names(imported) == feature["names"]):
+            if is_alike and (pixels.has_pixels(spec) or dimension_names(imported) == feature["names"]):
                 feature["names"] = imported.get("names")
     return specs, features
 
