@@ -62,12 +62,17 @@ def _parsed(size: Any) -> tuple[tuple[int, int] | None, bool | None]:
     return (whole_number("the height", size[0], 1), whole_number("the width", size[1], 1)), is_last
 
 
-def hidden_layout(spec: Spec, images: ImageOptions) -> bool | None:
-    """Whether a batch has an image's channels last, if its shape there does not show it. Else None."""
-    if len(spec.shape) < 2 and not images.size:
-        return None  # Pictures of varying size come as a list.
-    is_last = has_channels_last(spec, images)
-    shape = pixels.resized_shape(spec.shape or (0, 0, 3), images.size, is_last)
-    if images.channels_first:
-        shape, is_last = (shape[-1], *shape[-3:-1]) if is_last else (1, *shape)[-3:], False
-    return is_last if pixels.is_guess(shape) or pixels.channels_last(shape) != is_last else None
+def hidden_layouts(read: Mapping[str, Spec], images: Mapping[str, ImageOptions]) -> dict[str, bool | None]:
+    """Whether a batch has an image's channels last, where its shape or dtype does not show it. None: it has none."""
+    layouts: dict[str, bool | None] = {}
+    for name, options in images.items():
+        spec = read[name]
+        if len(spec.shape) < 2 and not options.size:
+            continue  # Pictures of varying size come as a list.
+        is_last = has_channels_last(spec, options)
+        shape = pixels.resized_shape(spec.shape or (0, 0, 3), options.size, is_last)
+        if options.channels_first:
+            shape, is_last = (shape[-1], *shape[-3:-1]) if is_last else (1, *shape)[-3:], False
+        if spec.dtype != "uint8" or pixels.is_guess(shape) or pixels.channels_last(shape) != is_last:
+            layouts[name] = is_last if len(shape) > 2 else None
+    return layouts

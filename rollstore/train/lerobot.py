@@ -15,13 +15,16 @@ def to_lerobot(batch: Mapping[str, Any]) -> dict[str, Any]:
     """A `transform=`: dotted names, images as floats in 0..1 with channels first, and `<key>_is_pad` for padding masks.
 
     An image is a uint8 tensor with three or more dimensions after the batch. Grey frames need `channels_first=True`.
+    Other frames, such as depth, become float32 in their own units, with channels first.
+    A missing entry counts as padding, and so do the rows that a ragged one is padded with.
     `task` is that of each item's own step. An entry whose new name is taken keeps its old one.
     """
     owners = {mask: name for name, mask in masks_of(batch).items()}
-    converted: dict[str, Any] = {}
+    joining, converted = joining_of(batch), dict[str, Any]()
     for name, values in batch.items():
         field = owners.get(name, name)
-        is_image = getattr(batch[field], "dtype", None) == torch.uint8 and batch[field].ndim >= 4
+        is_picture = getattr(batch[field], "dtype", None) == torch.uint8 and batch[field].ndim >= 4
+        is_image = (is_picture and field not in joining.ragged) or field in joining.channels_last
         key = lerobot_name(field, is_image) + ("_is_pad" if name in owners else "")
         if key != name and (key in batch or key in converted):
             key = name
@@ -37,6 +40,9 @@ def to_lerobot(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 def _as_floats(batch: Mapping[str, Any], name: str) -> torch.Tensor:
     frames, is_last = batch[name], joining_of(batch).channels_last.get(name)
+    if frames.dtype != torch.uint8:
+        frames = frames.unsqueeze(-3) if is_last is None else frames.movedim(-1, -3) if is_last else frames
+        return frames.contiguous().float()
     if is_last is None:
         shape = tuple(frames.shape[-3:])
         is_last = pixels.channels_last(shape)

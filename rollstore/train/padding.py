@@ -45,14 +45,15 @@ class Joining:
     entries: the names of those that hold the store's values, as opposed to padding masks.
     pads: for the entries of varying length.
     cuts: in a packed batch, for each entry that is concatenated, the entry with its cumulative lengths.
-    channels_last: for the images whose shape in the batch would mislead.
+    channels_last: for the images whose shape in the batch would mislead, and all that are not uint8.
+        None: it has no dimension for channels.
     ragged: the entries whose mask also covers a dimension that varies from one step to the next.
     """
 
     entries: frozenset[str] = frozenset()
     pads: Mapping[str, Pad] = field(default_factory=dict)
     cuts: Mapping[str, str] = field(default_factory=dict)
-    channels_last: Mapping[str, bool] = field(default_factory=dict)
+    channels_last: Mapping[str, bool | None] = field(default_factory=dict)
     ragged: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:

@@ -26,7 +26,7 @@ from rollstore.train.fields import (
     is_unasked,
     readable,
 )
-from rollstore.train.images import Resize, hidden_layout, image_options
+from rollstore.train.images import Resize, hidden_layouts, image_options
 from rollstore.train.items import Items, make_keys
 from rollstore.train.padding import Batch, Joining, Pad, mask_name
 from rollstore.train.ragged import RaggedPlaces
@@ -62,9 +62,7 @@ class Reader:
                 column = RaggedPlaces(column.spec, column.values, column.spans)
             is_masked = not (is_flag or is_interrupted(column.spec)) and episodes.lacks(stored)
             self.fields.append(BatchField(name, column, is_masked, mask_name(name, read)))
-        layouts = {name: hidden_layout(read[name], options) for name, options in images.items()}
-        hidden = {name: is_last for name, is_last in layouts.items() if is_last is not None}
-        self.joining = Joining(frozenset(read), channels_last=hidden)
+        self.joining = Joining(frozenset(read), channels_last=hidden_layouts(read, images))
         self.check_keys(["key"])
         self.plan()
         self._ragged = [field for field in self.outputs() if isinstance(field.column, RaggedPlaces)]

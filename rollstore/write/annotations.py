@@ -192,6 +192,7 @@ def _in_dtype(spec: Spec, row: Any) -> Any:
 
 
 def _typed(catalog: Catalog, name: str, entries: Any, axis: str, spec: Spec | None) -> tuple[Spec, Any]:
+    catalog.pictures.unhinted.add(name)
     spec = spec or catalog.infer(name, entries, axis)
     if spec is None:
         raise InputError("an empty list has no type")

@@ -19,13 +19,13 @@ class Pictures:
         self.rendered: str | None = None  # The field that holds what `render()` returns.
         self.symbols: set[str] = set()  # The fields whose space rules out a picture.
         self._guessed: set[str] = set()
-        self._tried: set[str] = set()
+        self.unhinted: set[str] = set()  # The fields that have been tried as `lossless`, or cannot be stored so.
 
     def hint(self, name: str, entry: np.ndarray) -> None:
         """Warn, once, if a new raw field is large and `lossless` would halve it. Only part of one entry is tried."""
-        if entry.nbytes < _LARGE_BYTES or name in self._tried:
+        if entry.nbytes < _LARGE_BYTES or name in self.unhinted:
             return
-        self._tried.add(name)
+        self.unhinted.add(name)
         unit = entry.shape[-1] if entry.ndim > 1 and entry.shape[-1] * entry.itemsize < _SAMPLE_BYTES else 1
         rows, count = entry.reshape(-1, unit), _SAMPLE_BYTES // (unit * entry.itemsize)
         sample = rows[max(len(rows) - count, 0) // 2 :][:count]

@@ -107,8 +107,8 @@ def test_audio_is_noted(store, tmp_path):
 @pytest.mark.parametrize(
     ("layout", "is_depth", "note", "is_kept"),
     [
-        ("gray12le", True, "depth video .* was left out", False),
-        ("gray12le", False, "depth video .* was left out", False),
+        ("gray12le", True, "depth video .* LeRobot's was used", True),
+        ("gray12le", False, "its 12-bit levels were kept", True),
         ("yuv420p10le", False, "has 10 bits a channel, and is read with 8", True),
         ("yuv420p", True, "marked as depth", True),
     ],
@@ -125,6 +125,7 @@ def test_depth_never_passes_for_colour(store, tmp_path, layout, is_depth, note, 
             target.mux(stream.encode(frame))
     (said,) = rs.ingest(store, root).notes
     assert re.search(note, said) and (FIELD in store.episode(0)) == is_kept
+    assert store.episode(0)[FIELD].shape[1:] == ((48, 64) if layout == "gray12le" else (48, 64, 3))
 
 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])

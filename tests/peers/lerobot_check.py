@@ -1,6 +1,6 @@
 """LeRobot's own reader and editing tools against our exports and our `Windows`: make lerobot-check
 
-LeRobot needs another Python, so this file runs twice: here to export, and with `--read` in LeRobot's environment.
+LeRobot needs another Python, so this file runs here to export, and with an option in LeRobot's environment.
 """
 
 import json
@@ -13,6 +13,27 @@ from pathlib import Path
 import numpy as np
 
 RECORDED = {"video": "video", "jpeg": "jpeg", "lossless": "lossless", "matrix": "video"}  # each store's codec
+DEPTH = "observation.images.depth"
+
+
+def write_depth(folder):
+    """Depth as LeRobot itself records it, and what it reads back, in the recorded unit."""
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    for kind in ("video", "image"):
+        for unit, dtype, scale in (("mm", np.uint16, 1000), ("m", np.float32, 1)):
+            root, names = Path(folder) / f"{kind}-{unit}", ["height", "width", "channels"]
+            features = {DEPTH: {"dtype": kind, "shape": (64, 96, 1), "names": names, "info": {"is_depth_map": True}}}
+            features["action"] = {"dtype": "float32", "shape": (2,), "names": None}
+            dataset, rng = LeRobotDataset.create("local/check", 10, features, root=root), np.random.default_rng(0)
+            for length in (9, 7):
+                for _ in range(length):
+                    depth = (rng.uniform(0, 11, (64, 96, 1)) * scale).astype(dtype)
+                    dataset.add_frame({DEPTH: depth, "action": rng.random(2, np.float32), "task": "look"})
+                dataset.save_episode()
+            dataset.finalize()
+            dataset = LeRobotDataset("local/check", root=root, depth_output_unit=unit)
+            np.save(root.with_suffix(".npy"), [dataset[at][DEPTH][0].numpy() for at in range(len(dataset))])
 
 
 def read(folder):
@@ -21,7 +42,9 @@ def read(folder):
 
     for case in sorted(Path(folder).glob("*.json")):
         asked, ours = json.loads(case.read_text()), np.load(case.with_suffix(".npz"))
-        theirs = LeRobotDataset("local/check", root=case.with_suffix(""), delta_timestamps=asked["seconds"])
+        options = {"delta_timestamps": asked["seconds"], "depth_output_unit": "m" if case.stem.endswith("-m") else "mm"}
+        theirs = LeRobotDataset("local/check", root=case.with_suffix(""), **options)
+        assert theirs.meta.depth_keys == [DEPTH] * (DEPTH in ours)
         assert len(theirs) == asked["steps"], case
         for row, index in enumerate(asked["indices"]):
             item = theirs[index]
@@ -99,6 +122,12 @@ def export(folder):
                     writer.add(fields | {"task": ["pick"] * 2 + ["place"] * (length - 2)}, truncated=length == 4)
                 else:
                     writer.add(fields, task=f"task {length}", terminated=True)
+    for source in sorted((folder / "depth").glob("*.npy")):
+        store = stores[f"depth-{source.stem}"] = rs.open(folder / "stores" / source.stem, create=True)
+        assert not rs.ingest(store, source.with_suffix("")).notes
+        ours = np.concatenate([episode[DEPTH.replace(".", "/")] for episode in store.select()])
+        np.testing.assert_allclose(ours, np.load(source), rtol=0, atol=2e-6, err_msg=source.stem)
+        print(f"{source.stem}: depth comes in as LeRobot reads it, as {ours.dtype}")
     for name, only in (
         ("public/lerobot-g1-v2.1", [1, 29]),
         ("generated/lerobot-v3-video", [1, 2, 4]),
@@ -130,7 +159,10 @@ def export(folder):
 
 if sys.argv[1] == "--read":
     read(sys.argv[2])
+elif sys.argv[1] == "--write-depth":
+    write_depth(sys.argv[2])
 else:
     with tempfile.TemporaryDirectory() as scratch:
+        subprocess.run([*sys.argv[1:], __file__, "--write-depth", f"{scratch}/depth"], check=True)
         export(Path(scratch))
         sys.exit(subprocess.run([*sys.argv[1:], __file__, "--read", scratch]).returncode)

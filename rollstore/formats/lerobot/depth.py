@@ -11,7 +11,6 @@ from PIL import Image
 
 from rollstore import codecs
 from rollstore.codecs import encoded, lossless, pixels
-from rollstore.formats.files import blaming, reading
 from rollstore.formats.frames import Encoded, Part
 from rollstore.formats.lerobot.metadata import is_depth
 from rollstore.schema.errors import InputError, number, one_of
@@ -32,9 +31,11 @@ def _lossless(label: str, shape: tuple[int, ...], dtype: np.dtype, frames: Calla
 
     def parts() -> Iterator[Part]:
         source, size = iter(frames()), lossless.chunk_frames(dtype.itemsize * math.prod(shape))
-        with blaming(label), reading("its depth"):
+        try:
             while block := list(itertools.islice(source, size)):
                 yield lossless.encode(np.stack(block)), len(block), 0, len(block)
+        except Exception as error:  # FFmpeg and Pillow each have many exceptions for damage.
+            raise InputError(f"{label} cannot be decoded: {error}") from None
 
     return Encoded("lossless", shape, parts, dtype.name)
 
