@@ -84,7 +84,9 @@ def _open(data: bytes | memoryview) -> Image.Image:
         # The decoder would make up the rest in grey.
         raise InputError(f"the picture claims to be {image.width}x{image.height}, and has only {len(data):,} bytes")
     if image.mode.startswith(("I", "F")):
-        raise InputError("the picture has more than 8 bits a channel; store it as a uint16 array, with Field(codec='lossless')")
+        raise InputError(
+            "the picture has more than 8 bits a channel; store it as a uint16 array, with Field(codec='lossless')"
+        )
     return image
 
 

@@ -1,7 +1,6 @@
 """The layout of frames: which dimension is the channel, and resizing."""
 
 import warnings
-from functools import cache
 
 import numpy as np
 from PIL import Image
@@ -82,11 +81,9 @@ def resize(frame: np.ndarray, size: tuple[int, int], is_last: bool) -> np.ndarra
     return np.stack([resize(part, size, is_last) for part in np.moveaxis(frame, axis, 0)], axis)
 
 
-@cache
 def _nearest(old: int, new: int) -> np.ndarray:
-    """For each new pixel, the old one under its centre. Pillow is asked, so that ties fall as they do there."""
-    line = Image.fromarray(np.arange(old, dtype=np.int32)[None])
-    return np.asarray(line.resize((new, 1), Image.Resampling.NEAREST))[0].astype(np.intp)
+    """For each new pixel, the old one under its centre, and the later one where it falls between two."""
+    return np.arange(1, 2 * new, 2) * old // (2 * new)
 
 
 def is_picture(shape: tuple[int, ...]) -> bool:

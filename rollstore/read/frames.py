@@ -90,7 +90,7 @@ class FrameColumn(Column):
             number += count
 
     def files(self, episode: int) -> Iterator[bytes]:
-        """An episode's frames as picture files: as they came where they are kept so, or else as PNG (TIFF for floats)."""
+        """An episode's frames as picture files: as they came where they are kept so, or else PNG, or TIFF of floats."""
         codec = self.spec.codec
         for chunk, _, first, count in self.parts(episode):
             if codec == "encoded":

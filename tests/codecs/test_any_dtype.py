@@ -12,6 +12,7 @@ from PIL import Image
 import rollstore as rs
 from rollstore.codecs import container, lossless, planes
 from rollstore.schema.field import numpy_dtype
+from tests.format import reader
 from tests.support import depth_frames
 
 DTYPES = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
@@ -53,6 +54,13 @@ def test_the_compiled_loop_and_the_plain_one_undo_every_lag(word, lag):
     for join in (planes._join, planes._compiled()):
         join(split, lag, out := np.empty_like(words))
         assert np.array_equal(out, words)
+
+
+def test_the_described_format_is_the_written_one():
+    cloud = np.cumsum(any_bits("int8", 2, 300, 3) // 64, 1) + np.array([0, 1 << 40, -5000])
+    for frames in (depth_frames(2), cloud, any_bits("float32", 2, 9), [cloud[0], cloud[0, :0]]):
+        decoded = reader.planes(lossless.encode(frames), frames[0].dtype, frames[0].shape[1:])
+        assert all(same(*pair) for pair in zip(decoded, frames, strict=True))
 
 
 def test_depth_is_smaller_than_its_png():

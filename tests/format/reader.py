@@ -47,6 +47,19 @@ def lossless(data, shape):
         yield np.frombuffer(frame, np.uint8).reshape(shape)
 
 
+def planes(data, dtype, trailing):
+    """`lossless` in format 2. trailing: a frame's shape without its first dimension."""
+    width = np.dtype(dtype).itemsize
+    for part in parts(data):
+        (rows,), content = struct.unpack_from("<I", part), zstandard.decompress(part[4:])
+        lag, count = content[0], rows * math.prod(trailing)
+        words = [int.from_bytes(content[1 + at :: count], "little") for at in range(count)]
+        for at, word in enumerate(words if lag else ()):
+            difference = -(word + 1) // 2 if word % 2 else word // 2
+            words[at] = (difference + (words[at - lag] if at >= lag else 0)) % 256**width
+        yield np.array(words, f"<u{width}").view(dtype).reshape(rows, *trailing)
+
+
 def frames(data, codec, shape):
     if codec == "lossless":
         return list(lossless(data, shape))

@@ -68,7 +68,7 @@ def test_depth_video_keeps_every_level_in_its_units(store, tmp_path, info, dtype
     assert mean == pytest.approx(depth[:, ::4, ::4].mean(), 1e-4)
 
 
-def test_depth_is_no_part_of_an_episodes_key(store, tmp_path):
+def test_an_episodes_key_does_not_depend_on_how_its_depth_is_read(store, tmp_path):
     """Earlier releases made the key from the video's packets, so an episode that they stored is not doubled."""
     root = depth_video(tmp_path / "source", **SCALE)
     rs.ingest(store, root)

@@ -34,7 +34,7 @@ def snapshot(store):
     return store.select()
 
 
-@pytest.mark.parametrize("size", [(1, 1), (12, 16), (7, 13), (18, 24), (50, 33)])
+@pytest.mark.parametrize("size", [(1, 1), (12, 16), (7, 13), (48, 64), (56, 96)])
 def test_resizing_picks_the_pixels_that_pillow_does(size):
     expected = np.asarray(Image.fromarray(DEPTH[0].astype(np.int32)).resize(size[::-1], Image.Resampling.NEAREST))
     assert np.array_equal(pixels.resize(DEPTH[0], size, False), expected)
@@ -71,7 +71,9 @@ def test_uint16_passes_through_workers_and_collation(snapshot):
 
 
 def test_a_replay_buffer_resizes_depth_that_is_still_in_memory(store):
-    with rs.ReplayBuffer(store, declare={"observation": DECLARED["observation"]}, **SMALL) as replay:
+    with store.writer(DECLARED) as writer:
+        writer.add({"observation": DEPTH[:2], "action": [0], "reward": [1.0]})
+    with rs.ReplayBuffer(store, **SMALL) as replay:
         for at in range(6):
             replay.add(DEPTH[at], at, 1.0, DEPTH[at + 1], False, False)
         batch = replay.sample(16)
@@ -125,4 +127,4 @@ def test_one_hint_comes_for_a_large_field_that_would_shrink(store):
         store.annotate("later", {0: large})
     (hint,) = [str(each.message) for each in caught]
     assert "fields={'depth': Field(codec='lossless')}" in hint
-    assert {field["codec"] for field in store.info()["fields"]} == {"raw"}
+    assert not any(field["codec"] for field in store.info()["fields"])

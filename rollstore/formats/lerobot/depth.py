@@ -66,7 +66,9 @@ def _distances(info: Mapping[str, Any]) -> np.ndarray:
     low, high = (math.log(near + shift), math.log(far + shift)) if given["use_log"] else (near, far)
     # LeRobot reckons in float32, which decides how some of the levels round.
     metres = np.arange(1 << _BITS, dtype=np.float32) * ((high - low) / ((1 << _BITS) - 1)) + low
-    metres = np.clip(np.exp(metres) - shift if given["use_log"] else metres, near, far)
+    if given["use_log"]:
+        metres = np.exp(metres, dtype=np.float64).astype(np.float32) - shift
+    metres = np.clip(metres, near, far)
     if one_of("depth_unit", info.get("depth_unit") or "mm", ("m", "mm")) == "m":
         return metres
     rounded = np.rint(metres * 1000)
