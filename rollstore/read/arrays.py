@@ -48,6 +48,13 @@ class ArrayColumn(MappedColumn):
         WindowGather([Window("values", self, offsets, "mask")]).gather(out, episodes, steps, steps)
         return out["values"], out["mask"]
 
+    def picked(self, episodes: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, None]:
+        spec, local = self.spec, self.local(episodes)
+        out = np.empty(entries.size * spec.itemsize, _BYTE)
+        if not _kernels().gather_entries(local.rows, local.table, spec.itemsize, episodes, entries, out):
+            raise self.damaged()
+        return np.ndarray(entries.shape + spec.shape, spec.numpy, out), None
+
     def spread(self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0) -> np.ndarray:
         spec = self.spec
         out = np.empty(total * spec.itemsize, np.uint8)

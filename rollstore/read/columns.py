@@ -58,6 +58,11 @@ class Column:
         values = self.at(np.repeat(episodes, len(offsets)), entries.reshape(-1))
         return values.reshape(*wanted.shape, *values.shape[1:]), (entries == wanted) & (entries >= 0)
 
+    def picked(self, episodes: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """As `at`, for `[B, K]` entries. If the field can have missing ones, a mask of those that exist comes too."""
+        values = self.at(np.repeat(episodes, entries.shape[1]), entries.reshape(-1))
+        return values.reshape(*entries.shape, *values.shape[1:]), None
+
     def spread(self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0) -> np.ndarray:
         """`[total, ...]`: each episode's entries from its place on, and `fill` between them."""
         owners, entries = laid_out(episodes, self.counts[episodes], places, total)

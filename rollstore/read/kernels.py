@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 from rollstore.schema.compiled import kernel
 
 _BYTES = ir.IntType(8).as_pointer()
+_AHEAD = 8  # items whose memory is on its way while one is copied
 
 
 def page_table(buffers: Sequence[np.ndarray], itemsize: int) -> np.ndarray:
@@ -61,7 +62,19 @@ def _loader(bits: int) -> Any:
     return load
 
 
+def _float_loader(kind: Any) -> Any:
+    @intrinsic
+    def load(_: Any, address: Any) -> Any:
+        def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
+            return builder.fpext(builder.load(builder.inttoptr(args[0], kind.as_pointer()), align=1), ir.DoubleType())
+
+        return types.float64(types.int64), generate
+
+    return load
+
+
 _int32_at, _int64_at = _loader(32), _loader(64)
+_float32_at, _float64_at = _float_loader(ir.FloatType()), _float_loader(ir.DoubleType())
 
 
 @kernel
@@ -268,3 +281,85 @@ def gather_rows(
         done = places[i] + count
     _fill(base + done * itemsize, total - done, fill)
     return True
+
+
+@kernel
+def gather_entries(
+    rows: np.ndarray, pages: np.ndarray, itemsize: int, episodes: np.ndarray, entries: np.ndarray, out: np.ndarray
+) -> bool:
+    """out[i, j] = entry entries[i, j] of episodes[i], and zero for entry -1. out: uint8, flat."""
+    batch, width = entries.shape
+    table, target = np.int64(pages.ctypes.data), np.int64(out.ctypes.data)
+    if len(episodes) != batch or len(out) != batch * width * itemsize or not width:
+        return False
+    for i in range(-_AHEAD, batch):
+        if (coming := i + _AHEAD) < batch:
+            if not 0 <= episodes[coming] < len(rows):
+                return False
+            if source := _in_one_page(rows, pages, itemsize, episodes[coming]):
+                for j in range(width):
+                    _prefetch(source + entries[coming, j] * itemsize)
+        if i < 0:
+            continue
+        page, offset, count = rows[episodes[i], 0], rows[episodes[i], 1], rows[episodes[i], 2]
+        source = _in_one_page(rows, pages, itemsize, episodes[i])
+        for j in range(width):
+            entry = entries[i, j]
+            if source and 0 <= entry < count:
+                _copy(target, source + entry * itemsize, itemsize)
+            elif entry < 0:
+                _memset(target, 0, itemsize)
+            elif entry >= count or not _copy_run(table, len(pages), page, offset + entry, 1, itemsize, target):
+                return False
+            target += itemsize
+    return True
+
+
+@kernel
+def _in_one_page(rows: np.ndarray, pages: np.ndarray, itemsize: int, episode: int) -> int:
+    """The address of an episode's entries, or 0 unless one page has them all."""
+    page, offset, count = rows[episode, 0], rows[episode, 1], rows[episode, 2]
+    fits = 0 <= page < len(pages) and 0 <= offset <= pages[page, 1] - count
+    return pages[page, 0] + offset * itemsize if fits else 0
+
+
+# An episode's times: their count, the size of one, their address if one page has them all, and else where they lie.
+Times = tuple[int, int, int, int, int, int, int]
+
+
+@kernel
+def open_times(jobs: np.ndarray, job: int, episode: int) -> Times:
+    """jobs: from `window_job`, for columns of float32 or float64. There are no times if there is no such job."""
+    if not 0 <= job < len(jobs) or not 0 <= episode < jobs[job, ROW_COUNT]:
+        return 0, 0, 0, 0, 0, 0, 0
+    row, pages, page_count = jobs[job, ROWS] + 12 * episode, jobs[job, PAGES], jobs[job, PAGE_COUNT]
+    page, offset, count, itemsize = _int32_at(row), _int32_at(row + 4), _int32_at(row + 8), jobs[job, ITEMSIZE]
+    fits = 0 <= page < page_count and 0 <= offset <= _int64_at(pages + 16 * page + 8) - count
+    address = _int64_at(pages + 16 * page) + offset * itemsize if fits else 0
+    return max(count, 0), itemsize, address, pages, page_count, page, offset
+
+
+@kernel
+def stored_time(times: Times, entry: int) -> float:
+    """NaN for an entry that the pages do not have."""
+    count, itemsize, address, pages, page_count, page, offset = times
+    if not 0 <= entry < count:
+        return np.nan
+    if not address:
+        entry += offset
+        while 0 <= page < page_count and entry >= _int64_at(pages + 16 * page + 8):
+            entry, page = entry - _int64_at(pages + 16 * page + 8), page + 1
+        if not 0 <= page < page_count or entry < 0:
+            return np.nan
+        address = _int64_at(pages + 16 * page)
+    return _float64_at(address + 8 * entry) if itemsize == 8 else _float32_at(address + 4 * entry)
+
+
+@kernel
+def announce_times(times: Times, first: int, last: int) -> None:
+    """Ask for the memory of some entries that will soon be read."""
+    itemsize, address = times[1], times[2]
+    if address:
+        _prefetch(address + last * itemsize)
+        for line in range(first * itemsize, min(last * itemsize, first * itemsize + 1024), 64):
+            _prefetch(address + line)

@@ -103,6 +103,12 @@ class SparseColumn(Column):
         if fill and values.dtype != object:
             values[~exists] = fill
 
+    def picked(self, episodes: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        owners = np.repeat(episodes, entries.shape[1])
+        spans = self.spans_at(owners, entries.reshape(-1))
+        values, exists = self.gather(owners, spans), spans[:, SIZE] != MISSING
+        return values.reshape(*entries.shape, *values.shape[1:]), exists.reshape(entries.shape)
+
     def run(self, episode: int, start: int, stop: int) -> np.ndarray:
         """Where an entry of numbers is missing, the result is a masked array."""
         firsts, sizes = self.spans_between(episode, start, stop).T

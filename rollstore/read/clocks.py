@@ -1,0 +1,176 @@
+"""The time of each entry of an axis, and which entry lies at a given time from a step."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from rollstore.read import kernels, matching
+from rollstore.read.arrays import ArrayColumn
+from rollstore.read.columns import HERE, Column
+from rollstore.read.matching import BY_RATE, NO_CLOCK, SOURCE, UNSEEN
+from rollstore.read.selection import Selection
+from rollstore.read.sparse import SparseColumn
+from rollstore.schema.clocks import clocks_of
+from rollstore.schema.errors import InputError
+from rollstore.schema.field import OBSERVATION, STEP, Spec
+from rollstore.schema.rates import unknown_rate
+
+_OTHERWISE = "record each step's time as 'timestamp'"
+
+
+class Clocked(Protocol):
+    """A `Selection`, or a replay buffer's pool, whose episodes grow and change places."""
+
+    @property
+    def ids(self) -> np.ndarray: ...
+    @property
+    def rates(self) -> np.ndarray: ...
+    @property
+    def default_rates(self) -> tuple[float, ...]: ...
+    @property
+    def specs(self) -> Mapping[str, Spec]: ...
+    @property
+    def columns(self) -> Mapping[str, Column]: ...
+
+
+class Rule(NamedTuple):
+    """is_before: the latest entry at or before a time, and not the nearest. tolerance: seconds, or by the period."""
+
+    is_before: bool = False
+    tolerance: float | None = None
+
+
+class Clock:
+    """An episode's times are read whole, and checked, when it is first asked for. Four numbers are kept of them."""
+
+    def __init__(self, episodes: Clocked, axis: str) -> None:
+        self._episodes, self._axis, self.is_timed = episodes, axis, axis in (STEP, OBSERVATION)
+        self.columns = [episodes.columns[name] for name in clocks_of(axis, episodes.specs) if name in episodes.columns]
+        self._arrays = [_array(column) for column in self.columns]
+        self._is_remote = any(array.is_remote for array in self._arrays)
+        self._known = np.full((len(episodes.ids), 4), float(UNSEEN))
+        # In a pool: each row's id, rate and counts when it was seen.
+        self._seen_as = None if isinstance(episodes, Selection) else np.zeros((0, 2 + len(self.columns)))
+        self._jobs: tuple[np.ndarray, list[tuple[ArrayColumn, np.ndarray, np.ndarray]]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_jobs": None}  # They hold addresses.
+
+    def lacking(self) -> np.ndarray:
+        """Whether each episode has none of the columns."""
+        return np.all([np.ones(len(self._episodes.ids), bool), *(column.counts < 0 for column in self.columns)], 0)
+
+    def no_rate(self, episode: int) -> InputError:
+        return unknown_rate(self._episodes.ids[episode], self._episodes.default_rates, _OTHERWISE)
+
+    def ready(self, episodes: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], object]:
+        """What the kernel takes, and the maps that must be kept while it runs."""
+        if self._seen_as is not None:
+            self._forget_changed(episodes, self._seen_as)
+        arrays = [array.local(episodes) for array in self._arrays] if self._is_remote else self._arrays
+        jobs = self._jobs
+        for array, (_, rows, table) in zip(arrays, jobs[1] if jobs else (), strict=False):
+            if array.rows is not rows or array.table is not table:
+                jobs = None
+        if jobs is None:
+            made = [kernels.window_job(each.rows, each.table, each.spec.itemsize, HERE, False, 0, -1) for each in arrays]
+            table = np.array(made, np.int64).reshape(len(made), kernels.MASK + 1)
+            jobs = self._jobs = table, [(each, each.rows, each.table) for each in arrays]
+        return (jobs[0], self._known), jobs
+
+    def _forget_changed(self, episodes: np.ndarray, seen_as: np.ndarray) -> None:
+        source = self._episodes
+        if len(seen_as) != len(source.ids):
+            self._known = np.full((len(source.ids), 4), float(UNSEEN))
+            self._seen_as = seen_as = np.zeros((len(source.ids), seen_as.shape[1]))
+        counts = (column.counts[episodes] for column in self.columns)
+        now = np.stack([source.ids[episodes], np.fmax(source.rates[episodes], 0), *counts], 1)
+        self._known[episodes[(now != seen_as[episodes]).any(1)], SOURCE] = UNSEEN
+        seen_as[episodes] = now
+
+    def see(self, episodes: np.ndarray) -> None:
+        for episode in np.unique(episodes[self._known[episodes, SOURCE] == UNSEEN]).tolist():
+            source, *timing = self._examine(episode)
+            self._known[episode, 1:] = timing
+            self._known[episode, SOURCE] = source  # It goes last, since another thread's kernel may be reading.
+
+    def _examine(self, episode: int) -> tuple[int, float, float, float]:
+        rate = float(self._episodes.rates[episode]) if self.is_timed else np.nan
+        period = 1 / rate if rate > 0 else 0.0
+        source = next((at for at, column in enumerate(self.columns) if column.counts[episode] > 0), None)
+        if source is None:
+            return (BY_RATE, period, 0, rate) if period else (NO_CLOCK, 0, 0, 0)
+        times = self._times(source, episode)
+        gaps = times[1:] - times[:-1]
+        if not len(gaps := gaps[gaps > 0]):
+            return source, period, times[0], 0
+        gaps.partition(middle := (len(gaps) - 1) // 2)
+        return source, gaps[middle], times[0], (len(times) - 1) / (times[-1] - times[0])
+
+    def _times(self, source: int, episode: int) -> np.ndarray:
+        column, array = self.columns[source], self._arrays[source]
+        times = array.run(episode, 0, max(int(array.counts[episode]), 0)).astype(np.float64).reshape(-1)
+        array.check()
+        if len(times) != column.counts[episode]:
+            problem = "has missing entries"
+        elif not (is_finite := np.isfinite(times)).all():
+            problem = f"is {times[~is_finite][0]} at entry {is_finite.argmin()}"
+        elif (is_back := times[1:] < times[:-1]).any():
+            at = is_back.argmax()
+            problem = f"runs backwards, from {times[at]} to {times[at + 1]} at entry {at + 1}"
+        else:
+            return times
+        raise self.unfit(episode, column.spec, problem)
+
+    def unfit(self, episode: int, spec: Spec, problem: str) -> InputError:
+        id = self._episodes.ids[episode]
+        return InputError(
+            f"{spec.label} is the clock of the {self._axis} axis, but in episode {id} it {problem}; "
+            f"annotate it with the right times, or leave the episode out by selecting 'id != {id}'"
+        )
+
+    def source(self, episode: int) -> Column | None:
+        source = int(self._known[episode, SOURCE])
+        return self.columns[source] if source >= 0 else None
+
+    def is_missing(self, episode: int) -> bool:
+        return bool(self._known[episode, SOURCE] == NO_CLOCK)
+
+
+def _array(column: Column) -> ArrayColumn:
+    values = column.values if isinstance(column, SparseColumn) else column
+    assert isinstance(values, ArrayColumn)
+    return values
+
+
+class Matcher:
+    """From steps to the entries of one axis."""
+
+    def __init__(self, steps: Clock, axis: Clock, rule: Rule) -> None:
+        self._steps, self._axis = steps, axis
+        self._rule = rule.is_before, -1.0 if rule.tolerance is None else rule.tolerance, int(axis.is_timed)
+
+    def match(
+        self, episodes: np.ndarray, steps: np.ndarray, counts: np.ndarray, seconds: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`[B, K]` entries, of which -1 is a blank, and a mask of those within the tolerance.
+
+        counts: int32, the entries that each item's episode has in the field to be read.
+        """
+        shape = len(episodes), len(seconds)
+        entries, mask, scratch = np.empty(shape, np.int64), np.empty(shape, np.bool_), np.empty((shape[0], 2))
+        (of_steps, _held), (of_axis, _also_held) = self._steps.ready(episodes), self._axis.ready(episodes)
+        arguments = of_steps, of_axis, episodes, steps, counts, seconds, self._rule, scratch, entries, mask
+        if matching.match(*arguments) >= 0:
+            self._steps.see(episodes[counts > 0])
+            self._axis.see(episodes[counts > 0])
+            if (item := matching.match(*arguments)) >= 0:
+                raise self._refusal(int(episodes[item]), int(counts[item]))
+        return entries, mask
+
+    def _refusal(self, episode: int, count: int) -> InputError:
+        clock = self._axis.source(episode)
+        if clock is None or self._steps.is_missing(episode):
+            return self._steps.no_rate(episode)
+        return self._axis.unfit(episode, clock.spec, f"has {clock.counts[episode]} entries for a field of {count}")

@@ -1,0 +1,126 @@
+"""The fields of a batch whose entries are found by their time, and not by a step's number."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from rollstore.read.clocks import Clock, Matcher, Rule
+from rollstore.read.columns import Column
+from rollstore.read.selection import Selection
+from rollstore.schema.field import STEP
+from rollstore.schema.layout import ramps, spans
+from rollstore.train.fields import BatchField, EpisodeSet, Gathered
+
+_NOW = np.zeros(1)
+_AT_ONCE = 1 << 18  # entries that are matched at a time when every window is looked at
+
+
+class _Group(NamedTuple):
+    """Fields that share their matches. offsets: seconds as floats, steps as integers, or None for the step itself."""
+
+    matcher: Matcher
+    offsets: np.ndarray | None
+    fields: list[BatchField]
+
+
+class Fit(NamedTuple):
+    """By episode, the first step whose window is whole and the one after the last; and the fields with gaps between."""
+
+    firsts: np.ndarray
+    stops: np.ndarray
+    with_gaps: set[str]
+
+
+class ByTime:
+    def __init__(
+        self, episodes: EpisodeSet, fields: Sequence[BatchField], offsets: Mapping[str, np.ndarray], rule: Rule
+    ) -> None:
+        self._episodes, clock = episodes, cache(partial(Clock, episodes))
+        self.unmasked: set[str] = set()
+        self._groups: list[_Group] = []
+        for field in fields:
+            own = offsets.get(field.name)
+            if group := next((each for each in self._groups if self._is_alike(each, field, own)), None):
+                group.fields.append(field)
+                continue
+            self._groups.append(_Group(Matcher(clock(STEP), clock(field.axis), rule), own, [field]))
+            if isinstance(episodes, Selection):
+                is_timeless = clock(STEP).lacking() & np.isnan(episodes.rates) & (episodes.lengths > 0)
+                if (is_timeless := is_timeless & (field.column.counts > 0)).any():
+                    raise clock(STEP).no_rate(int(is_timeless.argmax()))
+
+    def _is_alike(self, group: _Group, field: BatchField, offsets: np.ndarray | None) -> bool:
+        """The counts of a replay buffer's fields can part at any time."""
+        first = group.fields[0]
+        if not isinstance(self._episodes, Selection) or first.axis != field.axis:
+            return False
+        if offsets is None or group.offsets is None:
+            is_same = offsets is group.offsets
+        else:
+            is_same = offsets.dtype == group.offsets.dtype and np.array_equal(offsets, group.offsets)
+        return is_same and np.array_equal(first.column.counts, field.column.counts)
+
+    def gather(self, out: Gathered, episodes: np.ndarray, steps: np.ndarray) -> None:
+        for group in self._groups:
+            entries, is_near = self._match(group, episodes, steps)
+            for field in group.fields:
+                values, exists = field.column.picked(episodes, entries)
+                mask = is_near & exists if exists is not None else is_near.copy() if group.fields[1:] else is_near
+                if group.offsets is None:
+                    values, mask = values[:, 0], mask[:, 0]
+                out[field.name] = values
+                if field.name not in self.unmasked:
+                    out[field.mask] = mask
+
+    def _match(self, group: _Group, episodes: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        matcher, offsets, counts = group.matcher, group.offsets, _counts(group.fields[0].column, episodes)
+        if offsets is None or offsets.dtype.kind == "f":
+            return matcher.match(episodes, steps, counts, _NOW if offsets is None else offsets)
+        wanted, width = steps[:, None] + offsets, len(offsets)
+        clamped = np.clip(wanted, 0, self._episodes.lengths[episodes, None] - 1)
+        entries, mask = matcher.match(np.repeat(episodes, width), clamped.ravel(), np.repeat(counts, width), _NOW)
+        return entries.reshape(wanted.shape), mask.reshape(wanted.shape) & (clamped == wanted)
+
+    def fit(self) -> Fit:
+        """It looks at every window whose offsets are seconds. A field that an episode lacks rules out only the
+        windows that reach beyond its steps.
+        """
+        lengths, gaps = self._episodes.lengths, set[str]()
+        firsts, stops = np.zeros(len(lengths), np.int64), lengths.copy()
+        for matcher, seconds, fields in self._groups:
+            if seconds is None or seconds.dtype.kind != "f":
+                gaps.update(field.name for field in fields)
+                continue
+            column = fields[0].column
+            counts = np.where(column.counts < 0, lengths if column.spec.is_timed else -1, column.counts)
+            first, stop, whole = self._whole_windows(matcher, seconds, counts.astype(np.int32))
+            is_bound = counts >= 0
+            firsts, stops = np.maximum(firsts, first * is_bound), np.where(is_bound, np.minimum(stops, stop), stops)
+            if (whole < stop - first).any():
+                gaps.update(field.name for field in fields)
+        return Fit(firsts, stops, gaps)
+
+    def _whole_windows(
+        self, matcher: Matcher, seconds: np.ndarray, counts: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """By episode: the first step that has one, the step after the last, and how many there are."""
+        lengths = self._episodes.lengths
+        first, stop, whole = lengths.copy(), np.zeros_like(lengths), np.zeros_like(lengths)
+        most = max(_AT_ONCE // len(seconds), 1)
+        for span in spans(lengths, most):
+            chosen = np.arange(span.start, span.stop)
+            self._episodes.check(chosen)
+            owners, all_steps = np.repeat(chosen, lengths[span]), ramps(lengths[span])
+            for start in range(0, len(owners), most):
+                episodes, steps = owners[start : start + most], all_steps[start : start + most]
+                is_whole = matcher.match(episodes, steps, counts[episodes], seconds)[1].all(1)
+                np.minimum.at(first, episodes[is_whole], steps[is_whole])
+                np.maximum.at(stop, episodes[is_whole], steps[is_whole] + 1)
+                np.add.at(whole, episodes[is_whole], 1)
+        return first, stop, whole
+
+
+def _counts(column: Column, episodes: np.ndarray) -> np.ndarray:
+    return column.counts[episodes].astype(np.int32, copy=False)
