@@ -1,5 +1,8 @@
 """Slow, obvious versions of the datasets, over episodes given as dicts. Each returns a list of items."""
 
+import itertools
+import statistics
+
 import numpy as np
 
 
@@ -59,6 +62,67 @@ def windows(episodes, offsets, pad):
                 fits &= min(steps) >= 0 and max(steps) < len(episode.get(name, range(episode["length"])))
             if pad or fits:
                 items.append(item)
+    return items
+
+
+def clock(episode, axis):
+    """The times of an axis and its period, or None."""
+    name = "timestamp" if axis == "step" else f"{axis}/time"
+    if name not in episode:
+        return (
+            ([step / episode["fps"] for step in range(episode["length"])], 1 / episode["fps"])
+            if axis == "step"
+            else None
+        )
+    times = [float(time) for time in episode[name]]
+    gaps = [later - earlier for earlier, later in itertools.pairwise(times) if later > earlier]
+    if gaps:
+        return times, statistics.median_low(gaps)
+    return times, 1 / episode["fps"] if axis == "step" else clock(episode, "step")[1]
+
+
+def matched(times, period, now, target, match, tolerance):
+    """The entry for a time, or None for a blank, and whether it is near enough."""
+    earlier = max((at for at, time in enumerate(times) if time <= target), default=None)
+    later = min((at for at, time in enumerate(times) if time > target), default=None)
+    if match == "before" and earlier is None:
+        return 0 if times[0] <= now else None, False
+    choices = [earlier] if match == "before" else [at for at in (earlier, later) if at is not None]
+    entry = min(choices, key=lambda at: abs(times[at] - target))
+    distance = abs(times[entry] - target)
+    if tolerance is not None:
+        return entry, distance <= tolerance
+    is_in_ordinary_gap = None not in (earlier, later) and times[later] - times[earlier] <= 1.5 * period
+    return entry, is_in_ordinary_gap or (distance < period if match == "before" else distance <= period / 2)
+
+
+def timed_window(episodes, episode, name, step, seconds, match, tolerance):
+    """Fields named `imu/...` lie on that axis. The entries, and their mask."""
+    axis = "imu" if name.startswith("imu/") else "step"
+    if name not in episode or not len(episode[name]) or not clock(episode, axis):
+        return [blank(episodes, name)] * len(seconds), [False] * len(seconds)
+    (times, period), now = clock(episode, axis), clock(episode, "step")[0][step]
+    times = [*times, times[-1] + period][: len(episode[name])]
+    found = [
+        (step, True) if axis == "step" and not offset else matched(times, period, now, now + offset, match, tolerance)
+        for offset in seconds
+    ]
+    return [blank(episodes, name) if at is None else episode[name][at] for at, _ in found], [ok for _, ok in found]
+
+
+def timed_windows(episodes, offsets, pad, match, tolerance):
+    items = []
+    for episode in episodes:
+        own, fitting = [], {name: [] for name in offsets}
+        for step in range(episode["length"]):
+            own.append(item := {"key": np.array([episode["id"], step])})
+            for name, seconds in offsets.items():
+                values, mask = timed_window(episodes, episode, name, step, seconds, match, tolerance)
+                item[name], item[f"{name}_mask"] = stack(values), np.array(mask)
+                if pad or all(mask) or name not in episode:
+                    fitting[name].append(step)
+        if all(fitting.values()):
+            items += own[max(map(min, fitting.values())) : min(map(max, fitting.values())) + 1]
     return items
 
 

@@ -12,6 +12,7 @@ from rollstore.query import cells
 from rollstore.query.scan import Scan, batches, mentions
 from rollstore.schema.field import BUILTIN, EPISODE, INTERRUPTED, TEXT
 from rollstore.schema.layout import find
+from rollstore.schema.rates import FPS, holds_rates
 from rollstore.storage.version import Version
 
 
@@ -84,6 +85,9 @@ class EpisodesView(View):
         self._tells_interrupted = _tells_interrupted(scan)
         if self._tells_interrupted:
             fields[INTERRUPTED.name] = pa.bool_()
+        self._default_rate = _default_rate(scan)
+        if self._default_rate:
+            fields[FPS.name] = pa.float64()
         super().__init__(scan, fields)
 
     def _episode_keys(self, episodes: np.ndarray, names: list[str]) -> pa.Table | None:
@@ -108,6 +112,9 @@ class EpisodesView(View):
         if self._tells_interrupted and INTERRUPTED.name in names:
             stored = columns.get(INTERRUPTED.name, pa.nulls(len(episodes), pa.bool_()))
             columns[INTERRUPTED.name] = stored.fill_null(False)
+        if self._default_rate and FPS.name in names:
+            own = columns.get(FPS.name, pa.nulls(len(episodes)))
+            columns[FPS.name] = own.cast(pa.float64(), safe=False).fill_null(self._default_rate)
         return columns
 
 
@@ -116,6 +123,17 @@ def _tells_interrupted(scan: Scan) -> bool:
     if recorded := scan.version.episodes.specs.get(INTERRUPTED.name):
         return recorded.is_declared and recorded.same_type(INTERRUPTED)
     return INTERRUPTED.name not in {name.lower() for name in (*scan.specs, *scan.recorded)}
+
+
+def _default_rate(scan: Scan) -> float | None:
+    """The `fps` of episodes that do not say, if it is known and the name means nothing else."""
+    rates, spec = scan.version.default_rates, scan.specs.get(FPS.name)
+    is_free = holds_rates(spec) if spec else FPS.name not in {name.lower() for name in (*scan.specs, *scan.recorded)}
+    if len(rates) != 1 or not is_free:
+        return None
+    # A user's own column that every episode fills keeps its type.
+    index = scan.version.episodes.index
+    return None if spec and not scan.version.read(index, [FPS.name])[FPS.name].null_count else float(rates[0])
 
 
 def episode_rows(version: Version, ids: np.ndarray) -> pa.Table:

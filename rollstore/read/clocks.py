@@ -74,7 +74,9 @@ class Clock:
             if array.rows is not rows or array.table is not table:
                 jobs = None
         if jobs is None:
-            made = [kernels.window_job(each.rows, each.table, each.spec.itemsize, HERE, False, 0, -1) for each in arrays]
+            made = [
+                kernels.window_job(each.rows, each.table, each.spec.itemsize, HERE, False, 0, -1) for each in arrays
+            ]
             table = np.array(made, np.int64).reshape(len(made), kernels.MASK + 1)
             jobs = self._jobs = table, [(each, each.rows, each.table) for each in arrays]
         return (jobs[0], self._known), jobs

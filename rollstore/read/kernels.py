@@ -293,10 +293,12 @@ def gather_entries(
     if len(episodes) != batch or len(out) != batch * width * itemsize or not width:
         return False
     for i in range(-_AHEAD, batch):
-        if (coming := i + _AHEAD) < batch:
+        coming = i + _AHEAD
+        if coming < batch:
             if not 0 <= episodes[coming] < len(rows):
                 return False
-            if source := _in_one_page(rows, pages, itemsize, episodes[coming]):
+            source = _in_one_page(rows, pages, itemsize, episodes[coming])
+            if source:
                 for j in range(width):
                     _prefetch(source + entries[coming, j] * itemsize)
         if i < 0:

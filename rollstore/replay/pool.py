@@ -24,6 +24,8 @@ class Pool:
         self.ids, self.held, self.part, self.fragment = (np.zeros(0, np.int64) for _ in range(4))
         self.transitions, self.terminated = np.zeros(0, np.int32), np.zeros(0, bool)
         self.lengths, self.is_open = np.zeros(0, np.int64), np.zeros(0, bool)
+        self.default_rates: tuple[float, ...] = ()
+        self.rates = np.zeros(0)
         self.specs: dict[str, Spec] = {}
         self.columns: dict[str, PooledArrays | PooledColumn] = {}
         self.row_of: dict[int, int] = {}
@@ -77,6 +79,7 @@ class Pool:
             self.ids, self.held = grown(self.ids, size), grown(self.held, size)
             self.transitions, self.terminated = grown(self.transitions, size), grown(self.terminated, size)
             self.lengths, self.is_open = grown(self.lengths, size), grown(self.is_open, size)
+            self.rates = grown(self.rates, size, np.nan)
             self.part, self.fragment = grown(self.part, size, FREE), grown(self.fragment, size, -1)
             for column in self.columns.values():
                 column.grow(size)
@@ -115,7 +118,7 @@ class Pool:
                 self._lacking_final.add(name)
         self.transitions[rows], self.terminated[rows] = selection.transitions, selection.terminated
         self.lengths[rows], self.is_open[rows] = selection.lengths, False
-        self.part[rows], self.fragment[rows] = part, fragments
+        self.part[rows], self.fragment[rows], self.rates[rows] = part, fragments, selection.rates
 
     def sweep(self) -> None:
         """Free the stored episodes that have left the ring, and the maps that only they needed."""

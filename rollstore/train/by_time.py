@@ -25,20 +25,12 @@ class _Group(NamedTuple):
     fields: list[BatchField]
 
 
-class Fit(NamedTuple):
-    """By episode, the first step whose window is whole and the one after the last; and the fields with gaps between."""
-
-    firsts: np.ndarray
-    stops: np.ndarray
-    with_gaps: set[str]
-
-
 class ByTime:
     def __init__(
         self, episodes: EpisodeSet, fields: Sequence[BatchField], offsets: Mapping[str, np.ndarray], rule: Rule
     ) -> None:
         self._episodes, clock = episodes, cache(partial(Clock, episodes))
-        self.unmasked: set[str] = set()
+        self._unmasked: set[str] = set()
         self._groups: list[_Group] = []
         for field in fields:
             own = offsets.get(field.name)
@@ -50,6 +42,10 @@ class ByTime:
                 is_timeless = clock(STEP).lacking() & np.isnan(episodes.rates) & (episodes.lengths > 0)
                 if (is_timeless := is_timeless & (field.column.counts > 0)).any():
                     raise clock(STEP).no_rate(int(is_timeless.argmax()))
+        self.clocks = [column for axis in {STEP, *(field.axis for field in fields)} for column in clock(axis).columns]
+
+    def masks(self) -> list[str]:
+        return [field.mask for group in self._groups for field in group.fields if field.name not in self._unmasked]
 
     def _is_alike(self, group: _Group, field: BatchField, offsets: np.ndarray | None) -> bool:
         """The counts of a replay buffer's fields can part at any time."""
@@ -67,11 +63,11 @@ class ByTime:
             entries, is_near = self._match(group, episodes, steps)
             for field in group.fields:
                 values, exists = field.column.picked(episodes, entries)
-                mask = is_near & exists if exists is not None else is_near.copy() if group.fields[1:] else is_near
+                mask = is_near.copy() if exists is None else is_near & exists
                 if group.offsets is None:
                     values, mask = values[:, 0], mask[:, 0]
                 out[field.name] = values
-                if field.name not in self.unmasked:
+                if field.name not in self._unmasked:
                     out[field.mask] = mask
 
     def _match(self, group: _Group, episodes: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -83,24 +79,24 @@ class ByTime:
         entries, mask = matcher.match(np.repeat(episodes, width), clamped.ravel(), np.repeat(counts, width), _NOW)
         return entries.reshape(wanted.shape), mask.reshape(wanted.shape) & (clamped == wanted)
 
-    def fit(self) -> Fit:
-        """It looks at every window whose offsets are seconds. A field that an episode lacks rules out only the
-        windows that reach beyond its steps.
+    def keep_whole_windows(self) -> tuple[np.ndarray, np.ndarray]:
+        """By episode, the first step whose windows in seconds are whole, and the one after the last.
+
+        A field of the steps loses its mask if no gap lies between. One that an episode lacks spans its steps.
         """
-        lengths, gaps = self._episodes.lengths, set[str]()
+        lengths = self._episodes.lengths
         firsts, stops = np.zeros(len(lengths), np.int64), lengths.copy()
         for matcher, seconds, fields in self._groups:
             if seconds is None or seconds.dtype.kind != "f":
-                gaps.update(field.name for field in fields)
                 continue
             column = fields[0].column
             counts = np.where(column.counts < 0, lengths if column.spec.is_timed else -1, column.counts)
             first, stop, whole = self._whole_windows(matcher, seconds, counts.astype(np.int32))
             is_bound = counts >= 0
             firsts, stops = np.maximum(firsts, first * is_bound), np.where(is_bound, np.minimum(stops, stop), stops)
-            if (whole < stop - first).any():
-                gaps.update(field.name for field in fields)
-        return Fit(firsts, stops, gaps)
+            if column.spec.is_timed and (whole >= stop - first).all():
+                self._unmasked.update(field.name for field in fields if not field.masked)
+        return firsts, stops
 
     def _whole_windows(
         self, matcher: Matcher, seconds: np.ndarray, counts: np.ndarray

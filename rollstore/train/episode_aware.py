@@ -126,7 +126,7 @@ def _eligible(data: Dataset, ids: Iterable[int] | None, head: int, tail: int) ->
     snapshot, items, _ = core_of(data)
     if isinstance(data, Episodes) and (head or tail):
         raise InputError("frames cannot be dropped from Episodes, whose items are whole episodes")
-    skipped = max(head - items.first, 0)
+    skipped = np.maximum(head - items.first, 0)
     stops = np.minimum(items.counts, snapshot.lengths - tail - items.first) if tail else items.counts
     counts = np.maximum(stops - skipped, 0)
     if ids is not None:

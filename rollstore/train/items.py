@@ -34,7 +34,7 @@ def make_keys(ids: np.ndarray, episodes: np.ndarray, steps: np.ndarray, keys: np
 
 
 @kernel
-def _find(keys: np.ndarray, ids: np.ndarray, starts: np.ndarray, first: int, out: np.ndarray) -> int:
+def _find(keys: np.ndarray, ids: np.ndarray, starts: np.ndarray, firsts: np.ndarray, out: np.ndarray) -> int:
     """Each key's item, and -1 for another snapshot's episode. Returns the place of a key with no such step, or -1."""
     for i in range(len(keys)):
         # Ids ascend by at least 1, which bounds the search, and ends it at once where they have no gaps.
@@ -44,6 +44,7 @@ def _find(keys: np.ndarray, ids: np.ndarray, starts: np.ndarray, first: int, out
             low, high = (middle + 1, high) if ids[middle] < keys[i, 0] else (low, middle)
         out[i] = -1
         if low == high and ids[low] == keys[i, 0]:
+            first = firsts[low if len(firsts) > 1 else 0]
             if not 0 <= keys[i, 1] - first < starts[low + 1] - starts[low]:
                 return i
             out[i] = starts[low] + keys[i, 1] - first
@@ -51,11 +52,12 @@ def _find(keys: np.ndarray, ids: np.ndarray, starts: np.ndarray, first: int, out
 
 
 class Items:
-    """Episode `e` holds `counts[e]` items, at consecutive steps from `first` on."""
+    """Episode `e` holds `counts[e]` items, at consecutive steps from `first` on, which is one step or one for each."""
 
-    def __init__(self, counts: np.ndarray, first: int = 0) -> None:
+    def __init__(self, counts: np.ndarray, first: int | np.ndarray = 0) -> None:
         self.starts = starts_of(np.maximum(counts, 0))
-        self.first = first
+        self.first = np.array(first, np.int64, ndmin=1)
+        self._is_shifted = bool(self.first.any())
         self.total = int(self.starts[-1])
         # guide[k] is the episode of item k << shift, which spares a search through all episodes.
         self._shift = (self.total // max(len(counts), 1)).bit_length()
@@ -72,7 +74,9 @@ class Items:
         if not _locate(indices, self.starts, self._guide, self._shift, episodes, steps):
             wrong = indices[(indices >= self.total) | (indices < -self.total)][0]
             raise IndexError(f"there is no item {wrong} in a dataset of {self.total}")
-        return episodes, steps + self.first if self.first else steps
+        if self._is_shifted:
+            steps += self.first[episodes] if len(self.first) > 1 else self.first
+        return episodes, steps
 
     def find(self, ids: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """The item of each key, and -1 where its episode is not among `ids`."""

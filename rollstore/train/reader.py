@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -10,12 +10,15 @@ import numpy as np
 import torch
 
 from rollstore.read import faults
+from rollstore.read.clocks import Rule
 from rollstore.read.columns import HERE, Column, ImageOptions
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema import names
+from rollstore.schema.clocks import clocks_of
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, TEXT, Spec
+from rollstore.train.by_time import ByTime
 from rollstore.train.fields import (
     FLAGS,
     BatchField,
@@ -39,6 +42,7 @@ class Reader:
     sources: dict[str, str]  # the stored name, by the name in the batch
     fields: list[BatchField]
     joining: Joining
+    by_time: ByTime | None = None
     _tasks: Column | None
     _ragged: list[BatchField]
     _is_plain: bool
@@ -111,12 +115,14 @@ class Reader:
     def batch(self, episodes: np.ndarray, steps: np.ndarray, weights: np.ndarray | None = None) -> dict[str, Any]:
         self.episodes.check(episodes)
         batch: dict[str, Any] = self.gather(episodes, steps)
+        if self.by_time:
+            self.by_time.gather(batch, episodes, steps)
         for name, column, _, mask in self._ragged:
             assert isinstance(column, RaggedPlaces)
             batch[name], batch[mask] = column.padded(batch[name], batch[mask], self.joining.pads.get(name, Pad()).value)
         if faults.happened:
-            for field in self.fields:
-                field.column.check()
+            for column in (*(field.column for field in self.fields), *(self.by_time.clocks if self.by_time else ())):
+                column.check()
         batch["key"] = np.empty((len(episodes), 2), np.int64)
         make_keys(self.episodes.ids, episodes, steps, batch["key"])
         if weights is not None:
@@ -130,12 +136,23 @@ class Reader:
         tasks = self._tasks.window(episodes, steps, HERE)[0][:, 0].tolist() if self._tasks else None
         return Batch.of(batch, self.joining, tasks)
 
-    def check_timed(self) -> None:
+    def plan_by_time(self, offsets: Mapping[str, np.ndarray], rule: Rule) -> list[BatchField]:
+        """Take on the fields of other axes and those whose offsets are seconds, as floats. Returns the rest."""
+        by_time, by_step = list[BatchField](), list[BatchField]()
         for field in self.fields:
-            if field.axis != EPISODE and not (spec := field.column.spec).is_timed:
+            is_apart = field.axis != EPISODE and not (spec := field.column.spec).is_timed
+            if is_apart and not clocks_of(field.axis, self.episodes.specs):
                 raise InputError(
-                    f"{spec.label} lies on the {spec.axis} axis, which has no steps; read it with rollstore.Episodes"
+                    f"{spec.label} lies on the {spec.axis} axis, which has no steps; read it with rollstore.Episodes. "
+                    "If a field has the axis's times, declare it once: store.writer(fields={name: Field(clock=True)})"
                 )
+            is_in_seconds = field.name in offsets and offsets[field.name].dtype.kind == "f"
+            (by_time if is_apart or is_in_seconds else by_step).append(field)
+        self.by_time = ByTime(self.episodes, by_time, offsets, rule) if by_time else None
+        return by_step
+
+    def masks_by_time(self) -> list[str]:
+        return self.by_time.masks() if self.by_time else []
 
     def check_keys(self, made: Iterable[str]) -> None:
         """Refuse a column that an entry made for the batch would hide, or whose mask it would."""

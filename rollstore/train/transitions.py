@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from rollstore.read.arrays import WindowGather
+from rollstore.read.clocks import Rule
 from rollstore.read.selection import Selection
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number, suggest, whole_number
@@ -59,7 +60,7 @@ class TransitionReader(Reader):
         return {name: stored for name, stored in super().choose(fields).items() if not name == stored == "terminated"}
 
     def plan(self) -> None:
-        self.check_timed()
+        fields = self.plan_by_time({}, Rule())
         observed = {f"next_{field.name}": field for field in self.fields if field.axis == OBSERVATION}
         entries, layouts = self.joining.entries | observed.keys(), dict(self.joining.channels_last)
         mask_next = any(self.episodes.lacks_final(field.column.spec.name) for field in observed.values())
@@ -67,11 +68,11 @@ class TransitionReader(Reader):
             field.name: BatchField(name, field.column, field.masked or mask_next, mask_name(name, entries))
             for name, field in observed.items()
         }
-        masks = [field.mask for field in (*self.fields, *self._next.values()) if field.masked]
-        self.check_keys(["terminated", "discount", *observed, *masks])
+        masks = [field.mask for field in (*fields, *self._next.values()) if field.masked]
+        self.check_keys(["terminated", "discount", *observed, *masks, *self.masks_by_time()])
         layouts |= {name: layouts[field.name] for name, field in observed.items() if field.name in layouts}
         self.joining = replace(self.joining, entries=frozenset(entries), channels_last=layouts)
-        self._others = [field for field in self.fields if not field.is_array]
+        self._others = [field for field in fields if not field.is_array]
         self._summed = [field for field in self.fields if len(self._ahead) > 1 and _is_reward(field)]
         for spec in (field.column.spec for field in self._summed if field.column.spec.ragged):
             raise InputError(f"n_step cannot sum {spec.label}, which is ragged; leave it out of fields=")

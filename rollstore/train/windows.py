@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from rollstore.read.arrays import WindowGather
+from rollstore.read.clocks import Rule
 from rollstore.read.selection import Selection
 from rollstore.schema import names
-from rollstore.schema.errors import InputError, one_of
-from rollstore.schema.field import EPISODE
+from rollstore.schema.clocks import clocks_of
+from rollstore.schema.errors import InputError, number, one_of
+from rollstore.schema.field import EPISODE, STEP
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.dataset import Dataset, Transform
 from rollstore.train.fields import BatchField, Gathered, readable
@@ -21,20 +23,26 @@ Offsets = Sequence[float] | Mapping[str, Sequence[float]]
 
 
 class WindowReader(Reader):
-    def __init__(self, offsets: Offsets, fps: float | None = None, pad: bool = True) -> None:
-        self._pad = pad
+    """Offsets in steps are kept as integers, and those in seconds as floats."""
+
+    def __init__(
+        self, offsets: Offsets, pad: bool = True, unit: str = "steps", match: str = "nearest", tolerance: Any = None
+    ) -> None:
+        in_seconds = one_of("unit", unit, ("steps", "seconds")) == "seconds"
+        is_before = one_of("match", match, ("nearest", "before")) == "before"
+        self._pad, self._rule = pad, Rule(is_before, None if tolerance is None else number("tolerance", tolerance))
         self._given: np.ndarray | dict[str, np.ndarray]
         if isinstance(offsets, Mapping):
-            self._given = {name: _in_steps(each, fps) for name, each in offsets.items()}
+            self._given = {name: _checked(each, in_seconds) for name, each in offsets.items()}
         else:
-            self._given = _in_steps(offsets, fps)
+            self._given = _checked(offsets, in_seconds)
 
     def choose(self, fields: Iterable[str] | None) -> dict[str, str]:
         """It also fixes the offsets of the columns that get a time dimension. They go by names in the batch."""
         specs, given = readable(self.episodes), self._given
         if not isinstance(given, dict):
             chosen = super().choose(fields)
-            self._offsets = {name: given for name, stored in chosen.items() if specs[stored].is_timed}
+            self._offsets = {name: given for name, stored in chosen.items() if specs[stored].axis != EPISODE}
             return chosen
         chosen = super().choose(() if fields is None else fields)
         known = {name: name for name in specs} | chosen
@@ -45,28 +53,44 @@ class WindowReader(Reader):
         return {name: known[name] for name in self._offsets} | chosen
 
     def plan(self) -> None:
-        self.check_timed()
-        self.check_keys(field.mask for field in self.fields if self._is_masked(field))
-        self._others = [field for field in self.fields if not field.is_array]
-        arrays = [field for field in self.fields if field.is_array]
+        self._count_in_steps()
+        fields = self.plan_by_time(self._offsets, self._rule)
+        self._whole = self.by_time.keep_whole_windows() if self.by_time and not self._pad else None
+        self.check_keys([*(field.mask for field in fields if self._is_masked(field)), *self.masks_by_time()])
+        self._others = [field for field in fields if not field.is_array]
+        arrays = [field for field in fields if field.is_array]
         self._arrays = WindowGather(
             [each.window(self._offsets.get(each.name), self._is_masked(each)) for each in arrays]
         )
+
+    def _count_in_steps(self) -> None:
+        """Where one frame rate is all the clock there is, seconds are steps. A fraction of one is likely a mistake."""
+        episodes = self.episodes
+        if not isinstance(episodes, Selection) or self._rule != Rule():
+            return
+        timed = [field.name for field in self.fields if field.column.spec.is_timed and field.name in self._offsets]
+        in_seconds = [name for name in timed if self._offsets[name].dtype.kind == "f"]
+        has_clock = any(name in episodes.columns for name in clocks_of(STEP, episodes.specs))
+        if in_seconds and not has_clock and (episodes.rates == (fps := episodes.rates[0])).all():
+            hint = f"at {fps:g} fps (for the nearest step, pass tolerance={1 / fps / 2:.3g})"
+            self._offsets |= {name: _in_steps(self._offsets[name], fps, 0.01, hint) for name in in_seconds}
 
     def _is_masked(self, field: BatchField) -> bool:
         return field.masked or (self._pad and field.name in self._offsets)
 
     def items(self, selection: Selection) -> Items:
-        first, stops = 0, selection.lengths
+        lengths = selection.lengths
+        firsts, stops = self._whole or (np.zeros(1, np.int64), lengths)
         for field in self.fields:
-            if self._pad or (offsets := self._offsets.get(field.name)) is None:
+            if self._pad or (offsets := self._offsets.get(field.name)) is None or offsets.dtype.kind == "f":
                 continue
-            counts = field.column.counts
-            first = max(first, -int(offsets.min()))
-            stops = np.minimum(stops, np.where(counts < 0, selection.lengths, counts) - offsets.max())
-        if stops.max() <= first:
-            raise InputError(f"no episode is long enough for a window: the longest has {selection.lengths.max()} steps")
-        return Items(stops - first, first)
+            counts = field.column.counts if field.column.spec.is_timed else lengths
+            firsts = np.maximum(firsts, -offsets.min())
+            stops = np.minimum(stops, np.where(counts < 0, lengths, counts) - offsets.max())
+        if (stops <= firsts).all():
+            advice = ", and none has every entry of one within the tolerance" if self._whole else ""
+            raise InputError(f"no episode is long enough for a window: the longest has {lengths.max()} steps{advice}")
+        return Items(stops - firsts, firsts)
 
     def gather(self, episodes: np.ndarray, steps: np.ndarray) -> Gathered:
         out: Gathered = {}
@@ -81,15 +105,20 @@ class WindowReader(Reader):
         return out
 
 
-def _in_steps(offsets: Any, fps: float | None) -> np.ndarray:
+def _checked(offsets: Any, in_seconds: bool) -> np.ndarray:
     given = np.asarray(offsets)
     if given.ndim != 1 or not len(given) or given.dtype.kind not in "iuf" or not (np.abs(given) < 2**31).all():
         raise InputError(f"offsets must be a list of one or more numbers, got {offsets!r}")
-    exact = given * (fps or 1)
-    steps = np.rint(exact)
-    if (off := np.abs(exact - steps) > (0.01 if fps else 0)).any():
-        hint = f"at {fps:g} fps" if fps else "(for seconds, pass unit='seconds')"
-        raise InputError(f"the offset {given[off][0]} is not a whole number of steps {hint}")
+    if not in_seconds:
+        return _in_steps(given, 1, 0, "(for seconds, pass unit='seconds')")
+    # A float32 stands for its shortest decimal: 0.1 and not 0.10000000149.
+    return given.astype(str).astype(np.float64)
+
+
+def _in_steps(offsets: np.ndarray, rate: float, leeway: float, hint: str) -> np.ndarray:
+    steps = np.rint(offsets * rate)
+    if (off := np.abs(offsets * rate - steps) > leeway).any():
+        raise InputError(f"the offset {offsets[off][0]} is not a whole number of steps {hint}")
     return steps.astype(np.int64)
 
 
@@ -98,6 +127,9 @@ class Windows(Dataset):
 
     offsets: a list for every field, or a dict of lists, which reads only the fields it names and those in `fields`.
     pad: clamp and mask what lies outside the episode; if false, keep only the windows that fit.
+    unit: "steps" or "seconds". Seconds, and fields on another axis, go by clocks.
+    match: which entry stands for a time: the "nearest", or the latest at or "before" it.
+    tolerance: an entry that is more seconds off is masked. By default about half a period, or a whole for "before".
     """
 
     def __init__(
@@ -107,6 +139,8 @@ class Windows(Dataset):
         pad: bool = True,
         *,
         unit: str = "steps",
+        match: str = "nearest",
+        tolerance: float | None = None,
         fields: Iterable[str] | None = None,
         resize: Resize = None,
         channels_first: bool = False,
@@ -115,7 +149,5 @@ class Windows(Dataset):
         selection = selection_of(snapshot)
         if not isinstance(pad, bool | np.bool_):
             raise InputError(f"pad is True or False here, since a window repeats the episode's ends; got {pad!r}")
-        in_seconds = one_of("unit", unit, ("steps", "seconds")) == "seconds"
-        fps = selection.frame_rate("give the offsets in steps") if in_seconds else None
-        reader = WindowReader(offsets, fps, pad).over(selection, fields, resize, channels_first)
+        reader = WindowReader(offsets, pad, unit, match, tolerance).over(selection, fields, resize, channels_first)
         super().__init__(snapshot, reader, transform)

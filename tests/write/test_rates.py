@@ -24,13 +24,15 @@ def filled(store, *each):
 
 def test_only_an_episode_of_another_rate_gets_the_attribute(store):
     assert "fps" not in [field["name"] for field in filled(store, 30, 30.0).info()["fields"]]
+    assert len(store.select("fps = 30")) == 2
     filled(store, 29.97, 30)
     with store.writer(facts={"fps": 10}) as writer:
         writer.add(STEPS, fps=15)
         writer.add(STEPS)
     assert rates(store) == [30, 30, 29.97, 30, 15, 10]
     assert store.facts == {"fps": 30, "variants": [{"fps": 29.97}, {"fps": 10}]}
-    assert store.verify() == []
+    assert store.sql("select fps from episodes order by id")["fps"].to_pylist() == rates(store)
+    assert (store.select("fps = 30").ids.tolist(), store.verify()) == ([0, 1, 3], [])
 
 
 def test_writers_that_are_open_together_keep_their_rates(store):
