@@ -17,7 +17,7 @@ _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_size_t
 
 
-def write_at(file: int, content: bytes, position: int) -> None:
+def write_at(file: int, content: bytes | memoryview, position: int) -> None:
     done = 0
     while done < len(content):
         done += os.pwrite(file, memoryview(content)[done:], position + done)
@@ -33,6 +33,19 @@ def sync(file: int) -> None:
             if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):  # Network file systems lack it.
                 raise
     os.fsync(file)
+
+
+def sync_path(path: str | os.PathLike[str]) -> None:
+    file = os.open(path, os.O_RDONLY)
+    try:
+        sync(file)
+    finally:
+        os.close(file)
+
+
+def map_file(file: int) -> mmap.mmap:
+    """Read-only. It outlives the descriptor, and the file's name."""
+    return mmap.mmap(file, 0, access=mmap.ACCESS_READ)
 
 
 def lock(file: int, shared: bool = False, wait: bool = True) -> bool:

@@ -25,6 +25,7 @@ from rollstore.storage.rows import Index
 from rollstore.storage.verify import Damage, verify
 from rollstore.storage.version import Version
 from rollstore.write.annotations import annotate
+from rollstore.write.recovery import recover
 from rollstore.write.sink import FLUSH_SECONDS, Sink
 from rollstore.write.writer import Writer
 
@@ -39,6 +40,8 @@ def open(
 ) -> "Store":
     """Open the store in a folder, or at `s3://bucket/prefix`.
 
+    With write permission, this first stores the episodes that writers had open when they died.
+
     create: make it if the folder is missing or empty.
     version: a tag. The store is then as it was when tagged, and read-only.
     storage_options: for S3, as Lance takes them, in place of the AWS variables.
@@ -47,6 +50,8 @@ def open(
     database = Database(backend_at(path, storage_options), create and version is None, bool(check))
     if version is not None:
         database.pin(version, tags.versions(database, version))
+    else:
+        recover(database)
     return Store(database)
 
 
@@ -82,7 +87,7 @@ class Store:
         facts: Mapping[str, Any] | None = None,
         flush_seconds: float = FLUSH_SECONDS,
     ) -> Writer:
-        """A writer, to be closed or used in `with`. An ended episode is committed within `flush_seconds`."""
+        """A writer, to be closed or used in `with`. What it is given is safe from a kill in `flush_seconds`."""
         return Writer(Sink(self._database.writable(), fields, facts, flush_seconds))
 
     def sql(self, query: str, parameters: Sequence[Any] | None = None) -> pa.Table:
@@ -166,7 +171,7 @@ class Store:
 
         database, version = self._database.writable(), self._database.version()
         check_truth(version, where, parameters)
-        return database.episodes.delete(_matching(version, where, parameters).ids)
+        return database.delete(_matching(version, where, parameters).ids)
 
     def compact(self) -> int:
         """Merge small files, and free the space that no episode, tag, open snapshot or running writer needs.

@@ -108,7 +108,7 @@ class _Recording:
         self._episodes[index].env_step(values, reward, terminated, truncated, info if self._infos else None)
 
     def flush(self) -> None:
-        """On return, every episode that has ended is on disk."""
+        """On return, every step is on disk."""
         self._sink.flush()
 
     def close(self, **kwargs: Any) -> None:

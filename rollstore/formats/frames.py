@@ -11,7 +11,7 @@ from rollstore.codecs import container, encoded, jpeg, pixels
 from rollstore.formats.progress import Progress
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import Spec
-from rollstore.write.pipeline import Clip, Clips
+from rollstore.write.blocks import Clip, Clips
 from rollstore.write.sink import Sink
 
 Part = tuple[bytes, int, int, int]  # a chunk, how many frames it has, and the first and count of those that are used

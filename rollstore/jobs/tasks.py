@@ -112,4 +112,5 @@ def collect(
 
 def _sink(target: Store, job: EnvRunner | Import, stager: Stager | None, ids: range = range(0)) -> Sink:
     seconds = 3600 if stager else FLUSH_SECONDS  # Staged files are of no use until their task ends.
-    return Sink(database_of(target), job.fields, None, seconds, appender=stager, ids=ids, image_codec=job.codec)
+    database, codec = database_of(target), job.codec
+    return Sink(database, job.fields, None, seconds, appender=stager, ids=ids, image_codec=codec, is_live=False)

@@ -36,7 +36,7 @@ class ReplayBuffer:
 
     Batches are those of `Transitions`, or with `offsets` those of `Windows`.
     alpha: above 0, draws are prioritised as by `PrioritizedSampler`. `beta` is an attribute; set it to anneal.
-    max_length: an episode is cut, as truncated, after this many steps. Until it ends it is only in memory.
+    max_length: an episode is cut, as truncated, after this many steps. Until it ends it is drawn from memory.
     autoreset_mode: that of a vector environment. "NextStep" leaves out the steps that only reset.
     fields: what to read, as for a dataset; or a dict of `Field`s for how to store new fields, as for a writer.
     A dict with both reads just its keys.
@@ -251,10 +251,10 @@ class ReplayBuffer:
             self._contents.save_priorities()
 
     def flush(self) -> None:
-        """On return, every episode that has ended is on disk, with its priorities."""
+        """On return, every step is on disk, and every episode that has ended is stored with its priorities."""
         self._check_open()
         if self._collector:
-            self._collector.sink.pipeline.flush()
+            self._collector.sink.flush()
         self.refresh()
         self._save()
 
@@ -265,7 +265,7 @@ class ReplayBuffer:
         """
         database = self._database.writable()
         self.flush()
-        count = database.episodes.delete(np.setdiff1d(self._contents.displaced(), self._spared))
+        count = database.delete(np.setdiff1d(self._contents.displaced(), self._spared))
         if self._collector:
             self._collector.sink.pipeline.forget_digests()
         upkeep.compact(database, merge=False)

@@ -132,8 +132,8 @@ class Collector:
         catalog = self.sink.catalog
         for episode in self._latest.values():
             wider = {
-                name: Values(track.spec, track.entries(episode.count(name)))
-                for name, track in (episode.tracks.items() if episode.is_open else ())
+                name: Values(track.spec, track.entries(count))
+                for name, (track, count) in (episode.leaves().items() if episode.is_open else ())
                 if track.spec.dtype != catalog.known.get(name, track.spec).dtype
             }
             catalog.register(wider)

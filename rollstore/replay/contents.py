@@ -45,7 +45,7 @@ class Contents:
         for episode in episodes:
             assert episode.id is not None
             if not episode.pushed:
-                pool.add_columns(track.spec for track in episode.tracks.values() if self._wants(track.spec))
+                pool.add_columns(track.spec for track, _ in episode.leaves().values() if self._wants(track.spec))
                 (episode.row,) = pool.add_rows([episode.id])
                 self._make_room(episode.id)
                 self._known[episode.id] = True

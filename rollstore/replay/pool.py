@@ -96,8 +96,9 @@ class Pool:
 
     def _put_tracks(self, row: int, episode: EpisodeBuilder) -> None:
         self.misfits.pop(row, None)
+        leaves = episode.leaves()
         for name, column in self.columns.items():
-            track, count = episode.tracks.get(name), episode.count(name)
+            track, count = leaves.get(name, (None, 0))
             if track is None:
                 self._lacking.add(name)
             elif track.spec.dtype == column.spec.dtype or _take_dtype(track, column.spec, count):

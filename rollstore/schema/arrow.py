@@ -24,8 +24,9 @@ def build_column(spec: Spec, rows: Sequence[Any]) -> pa.Array:
     present = [row for row in rows if row is not None]
     kind = spec.entry_type
     leaf = kind.value_type if pa.types.is_fixed_size_list(kind) else kind
-    # Always a fresh array: Lance cuts a slice of a larger one into many tiny pages.
-    values = pa.array(np.concatenate(present).reshape(-1).view(_stored(leaf)) if present else [], leaf)
+    # Always an Arrow array of its own: Lance cuts a slice of a larger one into many tiny pages.
+    flat = np.ascontiguousarray(present[0]) if len(present) == 1 else np.concatenate(present) if present else None
+    values = pa.array([] if flat is None else flat.reshape(-1).view(_stored(leaf)), leaf)
     if leaf is not kind:
         values = pa.FixedSizeListArray.from_arrays(values, kind.list_size)
     return pa.LargeListArray.from_arrays(offsets, values, mask=None if mask is None else pa.array(mask))

@@ -61,7 +61,9 @@ def _unwrapped(value: Any) -> Any:
             return value.float().numpy().astype(numpy_dtype("bfloat16"))
         return value.numpy()
     if isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.is_masked(value):
-        raise InputError("only a whole entry can be masked; fill it, as by .filled(np.nan), or give the mask a field")
+        raise InputError(
+            "masked entries must be masked whole; fill this one, as by .filled(np.nan), or give its mask a field"
+        )
     return value
 
 

@@ -1,8 +1,9 @@
 """One writer's commits: chunks first, then the episodes that refer to them."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,24 +12,33 @@ from lance.fragment import FragmentMetadata
 
 from rollstore.schema.arrow import build_column
 from rollstore.schema.errors import StorageError
-from rollstore.schema.field import Spec
+from rollstore.schema.field import CHECKSUM, Spec
+from rollstore.schema.layout import spans
 from rollstore.storage import leases, upkeep, widening
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import MEDIA_SCHEMA, Database
 from rollstore.storage.failures import reported
+from rollstore.storage.records import Body
+from rollstore.storage.rows import BATCH_BYTES
 from rollstore.storage.table import Table
 from rollstore.storage.version import EPISODES, MEDIA
 
+Row = Mapping[str, tuple[Spec, Any]]
 Staged = dict[str, list[FragmentMetadata]]  # by table
 
 
 class ChunkRow(NamedTuple):
     id: int
     frames: int
-    data: bytes
+    data: bytes | Body
+
+    def lies_in(self, journal: Path) -> bool:
+        return isinstance(self.data, Body) and self.data.path == journal
 
 
 class Appender:
+    commits_itself = True
+
     def __init__(self, database: Database, for_others: bool = False) -> None:
         """for_others: it commits what `Stager`s write, however long they take over it."""
         self._database, self._since = database.bound(), time.time() if for_others else None
@@ -37,7 +47,7 @@ class Appender:
         with database.writing():
             self._lease = database.folder.lease(leases.content(chunk=self.first_chunk, since=self._since))
 
-    def append(self, chunks: Sequence[ChunkRow], rows: Sequence[Mapping[str, tuple[Spec, Any]]], retry: bool) -> None:
+    def append(self, chunks: Sequence[ChunkRow], rows: Sequence[Row], retry: bool) -> None:
         """With `retry`, leave out whatever an attempt that seemed to fail did commit."""
         database = self._database
         if retry:
@@ -48,12 +58,14 @@ class Appender:
         staged = {}
         try:
             if chunks:
-                table = pa.table(list(zip(*chunks, strict=True)), schema=MEDIA_SCHEMA.remove(3))
-                staged[MEDIA] = database.media.stage(with_checksums(table))
+                staged[MEDIA] = database.media.stage_parts(MEDIA_SCHEMA, _media(chunks))
             if rows:
                 latest = database.episodes.latest()
-                table = self._table(widening.rows_as_stored(rows, latest.specs), latest.schema)
-                staged[EPISODES] = database.episodes.stage(table, latest)
+                rows = sorted(widening.rows_as_stored(rows, latest.specs), key=lambda row: row["id"][1])
+                given = {name for row in rows for name in row}  # Lance reads the other columns as NULL.
+                schema = pa.schema([field for field in latest.schema if field.name in given])
+                parts = (_episodes(group, schema, latest.specs) for group in _groups(rows))
+                staged[EPISODES] = database.episodes.stage_parts(schema.append(CHECKSUM.to_arrow()), parts, latest)
             self.commit(staged)
         except StorageError:
             with suppress(StorageError, OSError):
@@ -70,16 +82,6 @@ class Appender:
                 if staged.get(name):
                     self._database.table(name).commit(staged[name], since=self._since)
 
-    def _table(self, rows: Sequence[Mapping[str, tuple[Spec, Any]]], stored: pa.Schema) -> pa.Table:
-        """Only the columns that these episodes have. Lance reads the others as NULL."""
-        rows = sorted(rows, key=lambda row: row["id"][1])
-        specs = {name: spec for row in rows for name, (spec, _) in row.items()}
-        schema = pa.schema([field for field in stored if field.name in specs])
-        columns = [
-            build_column(specs[name], [row[name][1] if name in row else None for row in rows]) for name in schema.names
-        ]
-        return with_checksums(pa.Table.from_arrays(columns, schema=schema))
-
     def protect_from(self, chunk: int) -> None:
         with reported(f"write to {self._database.folder.uri}"), self._database.folder.lock():
             self.next_floor = max(chunk, self.next_floor)
@@ -95,6 +97,8 @@ class Appender:
 class Stager(Appender):
     """It stages data files and leaves their commit to another process, whose lease protects them meanwhile."""
 
+    commits_itself = False
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self.first_chunk = self.next_floor = database.reserve("writer", 1) << 32
@@ -109,6 +113,32 @@ class Stager(Appender):
 
     def close(self) -> None:
         """It holds no lease."""
+
+
+def _media(chunks: Sequence[ChunkRow]) -> Iterator[pa.Table]:
+    """A few MB at a time, since those of a long episode are read from its journal."""
+    sizes = [chunk.data.size if isinstance(chunk.data, Body) else len(chunk.data) for chunk in chunks]
+    for span in spans(np.array(sizes), BATCH_BYTES):
+        ids, frames, data = zip(*chunks[span], strict=True)
+        contents = [each.read() if isinstance(each, Body) else each for each in data]
+        yield with_checksums(pa.table([ids, frames, contents], schema=MEDIA_SCHEMA.remove(3)))
+
+
+def _groups(rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
+    """A large row goes alone, since joining it with others would copy it."""
+    start = 0
+    for at, row in enumerate(rows):
+        if any(type(value) is np.ndarray and value.nbytes > BATCH_BYTES // 4 for _, value in row.values()):
+            yield from filter(len, (rows[start:at], rows[at : at + 1]))
+            start = at + 1
+    yield from filter(len, [rows[start:]])
+
+
+def _episodes(rows: Sequence[Row], schema: pa.Schema, specs: Mapping[str, Spec]) -> pa.Table:
+    values = {name: [row[name][1] if name in row else None for row in rows] for name in schema.names}
+    return with_checksums(
+        pa.Table.from_arrays([build_column(specs[name], values[name]) for name in values], schema=schema)
+    )
 
 
 def _missing(table: Table, items: Sequence[Any], ids: list[int]) -> list[Any]:

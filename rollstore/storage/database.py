@@ -12,13 +12,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from rollstore.schema import names
 from rollstore.schema.clocks import check_one_each
 from rollstore.schema.errors import InputError, StorageError
 from rollstore.schema.field import BUILTIN, CHECKSUM, EPISODE, ID, SPANS, Spec
-from rollstore.storage import copies, leases, marker
+from rollstore.storage import copies, journals, leases, marker
 from rollstore.storage.backends.base import HOME, Backend
 from rollstore.storage.failures import reported
 from rollstore.storage.marker import MARKER
@@ -62,7 +63,8 @@ class Database:
         self._tables: dict[str, Table] = {}
         self.episodes, self.media = self.table(EPISODES), self.table(MEDIA)
         with reported(f"open {folder.uri}"):
-            marker.parse(folder, folder.read(MARKER) or self._create(create))
+            found = marker.parse(folder, folder.read(MARKER) or self._create(create))
+        self.identity_at_opening = str(found.get("id", ""))
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {"tag": self.tag, "_pinned": self._pinned, "_identity": self._identity}
@@ -190,6 +192,12 @@ class Database:
                 warnings.warn(message, stacklevel=3)
             elif not isinstance(error, PermissionError) and error.errno != errno.EROFS:
                 raise
+
+    def delete(self, ids: np.ndarray) -> int:
+        """Delete episodes, and count them."""
+        with reported(f"delete from {self.folder.uri}"):
+            journals.remove_stored(self.folder.journals(self.confirm_identity()), set(ids.tolist()))
+        return self.episodes.delete(ids)
 
     def size(self) -> int:
         with reported(f"read {self.folder.uri}"):

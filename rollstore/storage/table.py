@@ -5,7 +5,7 @@ import json
 import os
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -177,6 +177,32 @@ class Table:
             fragments = write_fragments(data, dataset, schema=data.schema, storage_options=self.folder.options)
             self._sync_files(fragments)
             return list(fragments)
+
+    def stage_parts(
+        self, schema: pa.Schema, parts: Iterable[pa.Table], rows: Rows | None = None, anew: bool = False
+    ) -> list[FragmentMetadata]:
+        """As `stage` or `stage_anew`, for rows that come a few MB at a time. If a part fails, no file is left."""
+        failures: list[Exception] = []
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            try:
+                for part in parts:
+                    yield from part.combine_chunks().to_batches()
+            except Exception as error:  # Lance would hand it on as text, with a traceback inside.
+                failures.append(error)
+
+        data = pa.RecordBatchReader.from_batches(schema, batches())
+        fragments = self.stage_anew(data) if anew else self.stage(data, rows)
+        if failures:
+            with reported(f"write to {self.uri}"):
+                self.remove_staged(fragments)
+                raise failures[0]
+        return fragments
+
+    def remove_staged(self, fragments: Sequence[FragmentMetadata]) -> None:
+        """Remove files that no commit has been tried with."""
+        for file in (file for fragment in fragments for file in files_of(fragment)):
+            self.folder.remove(f"{self.home}/{file}")
 
     def unstage(self, fragments: Sequence[FragmentMetadata]) -> None:
         """Remove the files of a commit that failed. If it could yet arrive, they are left for clean-up."""

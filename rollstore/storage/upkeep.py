@@ -6,19 +6,18 @@ Whoever does this holds the upkeep lock. The commit lock is taken only for the m
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from rollstore.schema.arrow import list_values, one_array
-from rollstore.schema.errors import StorageError
 from rollstore.schema.layout import spans
 from rollstore.storage import aside, leases
 from rollstore.storage.cleanup import VERSIONS_KEPT, clean, is_cluttered
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
-from rollstore.storage.rows import Rows, by_fragment, files_of
+from rollstore.storage.rows import Rows, by_fragment
 from rollstore.storage.table import Table
 from rollstore.storage.version import ANNOTATION, MEDIA, Version
 
@@ -117,26 +116,14 @@ def rewrite(database: Database, table: Table, rows: Rows, group: list[int]) -> b
     """Replace fragments by one with their live rows in id order. False if they changed meanwhile."""
     index = rows.index_of(group)
     columns = [name for name in rows.schema.names if rows.written(name, by_fragment(index.addresses))]
-    failures = []
-
-    def batches() -> Iterator[pa.RecordBatch]:
-        try:
-            for part in rows.checked_batches(index.addresses):
-                yield from part.combine_chunks().to_batches()
-        except StorageError as error:  # Lance would hand it on as text, with a traceback inside.
-            failures.append(error)
-
     schema = pa.schema([rows.schema.field(name) for name in columns])
-    staged = table.stage(pa.RecordBatchReader.from_batches(schema, batches()), rows)
+    staged = table.stage_parts(schema, rows.checked_batches(index.addresses), rows)
     with database.folder.lock():
         now = table.latest()
-        if not failures and all(now.keys.get(number) == rows.keys[number] for number in group):
+        if all(now.keys.get(number) == rows.keys[number] for number in group):
             table.commit(staged, drop=group)
             return True
-    for name in (name for fragment in staged for name in files_of(fragment)):
-        database.folder.remove(f"{table.home}/{name}")
-    if failures:
-        raise failures[0]
+    table.remove_staged(staged)
     return False
 
 

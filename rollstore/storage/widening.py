@@ -5,7 +5,7 @@ replaces the table. Older versions keep their files, so tags and open snapshots 
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +15,7 @@ from lance.file import LanceFileReader
 from lance.fragment import FragmentMetadata
 
 from rollstore.schema.arrow import one_array, retyped
-from rollstore.schema.errors import InputError, RollstoreError, StorageError
+from rollstore.schema.errors import InputError, StorageError
 from rollstore.schema.field import CHECKSUM, TEXT, Spec
 from rollstore.schema.values import cast
 from rollstore.storage.checksums import checksums, holds, remainders
@@ -119,7 +119,10 @@ class _Rewrite:
 
     def _write(self, rows: Rows, number: int) -> list[FragmentMetadata]:
         parts = rows.batches(rows.index_of([number]).addresses, rows.schema.names)
-        return _stage(self._table.stage_anew, parts, self._schema, rows.uri, self._written)
+        converted = (_converted(part, self._schema, rows.uri) for part in parts)
+        fragments = self._table.stage_parts(self._schema, converted, anew=True)
+        self._written += fragments
+        return fragments
 
     def commit(self) -> None:
         if self._fragments is not None:
@@ -131,30 +134,6 @@ class _Rewrite:
         if self._written:
             with suppress(StorageError, OSError):  # Clean-up removes them later.
                 self._table.unstage(self._written)
-
-
-def _stage(
-    stage: Callable[[pa.RecordBatchReader], list[FragmentMetadata]],
-    parts: Iterable[pa.Table],
-    schema: pa.Schema,
-    place: str,
-    written: list[FragmentMetadata],
-) -> list[FragmentMetadata]:
-    """Write rows in the types of `schema`, a part at a time. `written` gains the files even if that fails."""
-    failures: list[RollstoreError] = []
-
-    def batches() -> Iterator[pa.RecordBatch]:
-        try:
-            for part in parts:
-                yield from _converted(part, schema, place).combine_chunks().to_batches()
-        except RollstoreError as error:  # Lance would hand it on as text.
-            failures.append(error)
-
-    fragments = stage(pa.RecordBatchReader.from_batches(schema, batches()))
-    written += fragments
-    if failures:
-        raise failures[0]
-    return fragments
 
 
 def _converted(part: pa.Table, schema: pa.Schema, place: str) -> pa.Table:
@@ -215,7 +194,7 @@ def files_as_stored(table: Table, staged: Sequence[FragmentMetadata]) -> list[Fr
         batches = reader.read_all(batch_size=min(size, fragment.physical_rows), batch_readahead=1).to_batches()
         parts = (pa.Table.from_batches([batch]).cast(found) for batch in batches)
         try:
-            result += _stage(lambda data: table.stage(data, rows), parts, schema, rows.uri, [])
+            result += table.stage_parts(schema, (_converted(part, schema, rows.uri) for part in parts), rows)
         except InputError as error:
             raise StorageError(f"cannot commit to {rows.uri}, where a column was widened meanwhile: {error}") from None
     return result

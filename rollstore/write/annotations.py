@@ -19,6 +19,7 @@ from rollstore.storage.failures import reported
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
 from rollstore.write.catalog import Catalog, check_sequence, default_axis
+from rollstore.write.entries import ragged_size
 from rollstore.write.selected import checked_ids, from_rows
 
 _FIXED = ("created_at", "source_key", "metadata")

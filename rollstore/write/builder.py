@@ -2,48 +2,74 @@
 
 import datetime
 import sys
-from collections.abc import Mapping, Set
+import threading
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
 
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, SPANS, STEP, Spec
+from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP, Spec
+from rollstore.schema.sparse import is_missing
 from rollstore.schema.values import to_json
+from rollstore.write.blocks import Clips
 from rollstore.write.catalog import Values, default_axis
-from rollstore.write.pipeline import Clips
+from rollstore.write.entries import to_run
+from rollstore.write.fields import Axis, Extension, TrackMaker, Tracks, check_field_name, matched, mismatch
+from rollstore.write.journal import Leaves, Progress
+from rollstore.write.lengths import length_of
+from rollstore.write.notes import merge_notes
 from rollstore.write.sink import Sink
-from rollstore.write.sparse import to_columns
-from rollstore.write.tracks import Track, new_track
+from rollstore.write.sparse import SparseTrack
+from rollstore.write.tracks import Track
 
 
 class EpisodeBuilder:
-    """Fields come whole (`set`) or a step at a time (`observe`, `step`). A call that raises has changed nothing.
+    """Fields come whole (`set`), a step at a time (`observe`, `step`), or in runs on axes of their own (`extend`).
 
-    If the sink is closed before `end`, an episode that has steps is kept, neither terminated nor truncated.
+    A call that raises has changed nothing. From its first step or run on, the episode has a journal, and if the sink is
+    closed before `end` it is kept, neither terminated nor truncated.
     """
 
-    stays_in_memory = False  # if so, frames wait for the end to be encoded, and `tracks` can be read after it
+    stays_in_memory = False  # if so, frames wait for the end to be encoded, and `leaves` can be read after it
 
     def __init__(self, sink: Sink) -> None:
         self._sink, self._catalog = sink, sink.catalog
+        self._maker = TrackMaker(sink.catalog, None if self.stays_in_memory else sink.spiller.take)
         self.id: int | None = None  # unless it is set, it is taken at the first step, or else at the end
         self.is_open = True
         self.steps = self.length = 0  # the steps given one by one, and the length that the episode ended with
         self.whole: dict[str, Values] = {}
         self.empty: dict[str, str] = {}  # the axis of each field that was given as an empty list
-        self.tracks: dict[str, Track] = {}
+        self.tracks: Tracks = {}
+        self._axes: dict[str, Axis] = {}  # those that are extended
         self._ahead: frozenset[str] = frozenset()  # the tracks that already hold the next step's observation
+        self._ending: Progress | None = None  # how far it had come before `end`, which may yet fail
+        self._extending = threading.RLock()  # Sensors may each have a thread.
         self._job = sys.maxsize  # the number of the pipeline's job that commits the episode
 
     @property
     def source_key(self) -> str | None:
         return self.whole["source_key"].entries[0] if "source_key" in self.whole else None
 
-    def count(self, name: str) -> int:
-        """How many entries a track has."""
-        return self.steps + (name in self._ahead)
+    def leaves(self) -> Leaves:
+        """The track of each column that grows, and how many entries it has."""
+        return {name: leaf for found in self._leaves() for name, leaf in found.items()}
+
+    def _leaves(self) -> Iterator[Leaves]:
+        for name, track in list(self.tracks.items()):
+            yield track.leaves(self.steps + (name in self._ahead))
+        for tracks, count in self._axes.values():
+            yield from (track.leaves(count) for track in tracks.values())
+
+    def progress(self) -> Progress:
+        """For the journal's thread. It tries again if a step has come between, so that steps need no lock."""
+        while True:
+            steps, axes, ending = self.steps, self._axes, self._ending
+            found = ending or Progress(steps, self.leaves(), self.whole)
+            if steps == self.steps and axes is self._axes and ending is self._ending:
+                return found
 
     def set(self, fields: Mapping[str, Any], attributes: Mapping[str, Any], takes_none: bool = True) -> None:
         """Add whole fields and attributes. None stands for absent, and so does an empty list as an attribute.
@@ -58,14 +84,14 @@ class EpisodeBuilder:
                 raise InputError(f"metadata {error}") from None
         fields, attributes = names.flatten(fields), names.flatten(attributes)
         for name in fields:
-            _check_field_name(name)
+            check_field_name(name)
             if name in attributes:
                 raise InputError(f"the name {name!r} clashes: it is given as a field and as an attribute")
         converted, empty = dict[str, Values](), {}
         for name, value in (fields | attributes).items():
             if name in names.RESERVED:
                 names.check_new(name, ())
-            if name in self.tracks:
+            if name in self.tracks or any(name in axis.tracks for axis in self._axes.values()):
                 raise InputError(f"the name {name!r} clashes: it is a field of this episode's steps")
             if type(value) is list and not value:
                 axis = self._catalog.axis(name, EPISODE if name in attributes else default_axis(name))
@@ -85,7 +111,7 @@ class EpisodeBuilder:
             if name == "created_at":
                 return {name: Values(BUILTIN[name], [_timestamp(value)])}
             is_one = axis == EPISODE and type(value) is not Clips
-            columns = to_columns(self._catalog, name, [value] if is_one else value, axis, takes_none)
+            columns = to_run(self._catalog, name, [value] if is_one else value, axis, None, takes_none).columns()
         except InputError as error:
             place = "" if self.id is None else f" in episode {self.id}"
             raise InputError(f"{Spec(name, axis).label}: {error}{place}") from None
@@ -96,54 +122,113 @@ class EpisodeBuilder:
             )  # A field's frames are copied as they are shipped.
         return columns
 
-    def step(self, values: dict[str, Any]) -> None:
-        """One more entry for every track. `values` is flat."""
-        if self.steps and values.keys() != self.tracks.keys():
-            self._refuse_names(values, set(self.tracks))
-        tracks = self._put(values, self._ahead)
+    def step(self, values: dict[str, Any], more: dict[str, Any] | None = None) -> None:
+        """One more entry for every track. `values` is flat. more: entries for `extend`, all or none with the step."""
+        if more:
+            with self._extending:
+                extensions = self._extensions(more)
+                self.step(values)
+                return self._apply(extensions)
+        tracks, ahead = self.tracks, self._ahead
+        if not self.steps or values.keys() != tracks.keys():
+            tracks, values = self._matched(values, set(tracks))
+            ahead |= {name for name in values for part in ahead - tracks.keys() if name.startswith(f"{part}/")}
+        self._put(tracks, values, ahead)
         if not self.steps:
-            self.id = self._sink.next_id() if self.id is None else self.id
-            self._sink.unfinished[self] = None
-        self.tracks = tracks
+            self._start()
+        self._ahead, self.tracks = ahead, tracks
         self.steps += 1
+        return None
 
     def observe(self, values: dict[str, Any]) -> None:
         """The observation that follows the steps so far: the first one, or the final one."""
-        expected = {name for name, track in self.tracks.items() if track.spec.axis == OBSERVATION}
-        if self.steps and values.keys() != expected:
-            self._refuse_names(values, expected)
-        self.tracks = self._put(values, frozenset())
-        self._ahead = frozenset(values)
+        observed = {name for name, track in self.tracks.items() if track.spec.axis == OBSERVATION}
+        tracks, values = self._matched(values, observed)
+        self._put(tracks, values, frozenset())
+        self.tracks, self._ahead = tracks, frozenset(values)
+
+    def extend(self, values: dict[str, Any]) -> None:
+        """Any number of entries on axes of their own. `values` is flat."""
+        with self._extending:
+            if not self.is_open:
+                raise InputError(f"episode {self.id} has already ended")
+            if extensions := self._extensions(values):
+                self._start()
+                self._apply(extensions)
+
+    def _extensions(self, values: dict[str, Any]) -> dict[str, Extension]:
+        return self._maker.extensions(self._axes, values, self.tracks, self.whole, self._place)
+
+    def _apply(self, extensions: dict[str, Extension]) -> None:
+        self._axes = self._axes | {axis: extension.apply() for axis, extension in extensions.items()}
+
+    def _start(self) -> None:
+        if self not in self._sink.unfinished:
+            self.id = self._sink.next_id() if self.id is None else self.id
+            self._sink.unfinished[self] = None
+            self._sink.spiller.watch(self.id, self.progress)
+
+    @property
+    def _place(self) -> str:
+        return "a new episode" if self.id is None else f"episode {self.id}"
 
     def continues_with(self, observation: dict[str, Any]) -> bool:
         """Whether a flat observation is the one that the last step led to."""
-        for name, value in observation.items():
-            if name not in self.tracks or not self.tracks[name].holds(self.steps, value):
-                return False
+        tracks = self.tracks
+        try:
+            for name, value in observation.items():
+                if not tracks[name].holds(self.steps, value):
+                    return False
+        except KeyError:
+            whole = matched(tracks, observation, self._ahead)[1]
+            return whole.keys() <= tracks.keys() and self.continues_with(whole)
+        except InputError:
+            return False
         return True
 
     def end(self, final_observation: Any = None, /, **attributes: Any) -> int:
         """Hand the episode over, and return its id: that of the stored one, if its `source_key` is known."""
-        before = self.whole, self.tracks, self._ahead
-        try:
-            self.set({}, attributes)
-            if final_observation is not None:
-                self.observe(self._final_values(final_observation))
-            return self._sink.submit([self])[0]
-        except Exception:
-            self.whole, self.tracks, self._ahead = before
-            raise
+        with self._extending:
+            before, self._ending = (self.whole, self.tracks, self._ahead), self.progress()
+            try:
+                self._complete(final_observation, attributes)
+                return self._sink.submit([self])[0]
+            except Exception:
+                self.whole, self.tracks, self._ahead = before
+                self._ending = None
+                raise
+
+    def _complete(self, final_observation: Any, attributes: dict[str, Any]) -> None:
+        self.set({}, attributes)
+        if final_observation is not None:
+            self.observe(self._final_values(final_observation))
 
     def accepted(self, id: int, job: int) -> None:
-        """The sink has taken the episode."""
+        """The sink has taken the episode, or has found it stored under another id."""
+        if self in self._sink.unfinished and self.id is not None:
+            ended = Progress(self.steps, self.leaves(), self.whole, is_ended=True)
+            self._sink.spiller.end(self.id, ended if id == self.id else None)
         self.id, self._job = id, job
-        self.discard()
+        self._let_go()
 
     def discard(self) -> None:
+        """Forget the episode, and remove its journal."""
+        if self in self._sink.unfinished and self.id is not None and not self._sink.is_forked:
+            self._sink.spiller.end(self.id, None)
+        self._let_go()
+
+    def abandon(self) -> None:
+        """Give up an episode that cannot be stored now. What its journal has is left to be recovered."""
+        if self in self._sink.unfinished and self.id is not None:
+            self._sink.spiller.abandon(self.id)
+        self._let_go()
+
+    def _let_go(self) -> None:
         self.is_open = False
         self._sink.unfinished.pop(self, None)
+        self._ending = Progress(0, {}, {})
         if not self.stays_in_memory:
-            self.whole, self.tracks = {}, {}
+            self.whole, self.tracks, self._axes = {}, {}, {}
 
     @property
     def is_durable(self) -> bool:
@@ -160,47 +245,48 @@ class EpisodeBuilder:
             return by_name if by_name.keys() <= self.tracks.keys() else nested
         return nested
 
-    def _refuse_names(self, values: dict[str, Any], expected: Set[str]) -> None:
-        name = min(values.keys() ^ expected)
-        problem = "is missing" if name in expected else "was not in the earlier steps, but is"
-        raise InputError(f"field {name!r} {problem} at step {self.steps} of episode {self.id}")
+    def _matched(self, values: dict[str, Any], expected: Set[str]) -> tuple[Tracks, dict[str, Any]]:
+        """A copy of the tracks that a step may change, and its values under their names."""
+        tracks, values = matched(self.tracks, values, expected)
+        if self.steps and (problem := mismatch(tracks, values, expected, "steps")):
+            advice = ". A missing entry is given as None" if problem.endswith("missing") else ""
+            raise InputError(f"{problem} at step {self.steps} of {self._place}{advice}")
+        return tracks, values
 
-    def _put(self, values: dict[str, Any], ahead: frozenset[str]) -> dict[str, Track]:
-        steps = self.steps
-        tracks = self.tracks if steps else dict(self.tracks)
-        name = ""
+    def _put(self, tracks: Tracks, values: dict[str, Any], ahead: frozenset[str]) -> None:
+        steps, name = self.steps, ""
         try:
             for name, value in values.items():
-                if name not in tracks:
-                    tracks[name] = self._track(name, value)
-                tracks[name].put(steps + (name in ahead), value)
+                try:
+                    tracks[name].put(steps + (name in ahead), value)
+                except (KeyError, InputError):
+                    if name in tracks and not is_missing(value):
+                        raise
+                    self._put_otherwise(tracks, name, value, steps + (name in ahead))
         except InputError as error:
-            episode = "a new episode" if self.id is None else f"episode {self.id}"
-            raise InputError(f"field {name!r}: {error} at step {steps} of {episode}") from None
-        return tracks
+            raise InputError(f"field {name!r}: {error} at step {steps} of {self._place}") from None
 
-    def _track(self, name: str, value: Any) -> Track:
-        _check_field_name(name)
-        axis = self._catalog.axis(name, default_axis(name))
-        if axis == EPISODE or name in self.whole:
-            raise InputError("the name clashes with a value for the whole episode, so it cannot be given")
-        spec = self._catalog.known.get(name)
-        if spec is None:
-            values = self._catalog.convert(name, [value], axis)
-            if values is None:
-                raise InputError("an empty list has no type")
-            spec = values.spec
-        return new_track(spec, self._catalog, None if self.stays_in_memory else self._sink.pipeline)
+    def _put_otherwise(self, tracks: Tracks, name: str, value: Any, at: int) -> None:
+        """A field's first entry, or its first missing one."""
+        if name in tracks:
+            track: Track | SparseTrack = self._maker.with_gaps(tracks[name], at)
+        elif (axis := self._maker.axis_of(name, self.whole)) in self._axes:
+            raise InputError(f"its axis {axis!r} is extended, so a step cannot give it")
+        else:
+            track = self._maker.track(name, axis, value, at)
+        track.put(at, value)
+        tracks[name] = track
 
     def columns(self) -> tuple[int, dict[str, Values]]:
         """The episode's length and all of its values."""
         columns = {name: values for name, values in self.whole.items() if name not in self.empty}
-        for name, track in self.tracks.items():
-            entries = track.entries(self.count(name))
+        for name, (track, count) in self.leaves().items():
+            entries = track.entries(count)
             if isinstance(entries, np.ndarray) and not track.spec.is_image:
                 entries = entries.copy()  # so that the track's larger buffer is not kept until the commit
             columns[name] = Values(track.spec, entries)
-        self.length = _length(columns, self.steps if self.tracks else None)
+        merge_notes(columns)
+        self.length = length_of(columns, self.steps if self.tracks or self.steps else None)
         if self.empty:
             self._add_empty(columns)
         return self.length, columns
@@ -215,37 +301,7 @@ class EpisodeBuilder:
         columns |= {name: self.whole[name] for name in self.whole if self.empty.get(name) not in (None, *filled)}
 
 
-def _check_field_name(name: str) -> None:
-    if name in BUILTIN:
-        raise InputError(f"the name {name!r} is reserved: it holds one value an episode, given as a keyword argument")
-
-
 def _timestamp(value: Any) -> np.datetime64:
     if not isinstance(value, datetime.datetime):
         raise InputError(f"expected a datetime, got {type(value).__name__}")
     return np.datetime64(value.astimezone(datetime.UTC).replace(tzinfo=None), "us")
-
-
-def _length(columns: dict[str, Values], steps: int | None) -> int:
-    """The number of steps, once the fields on each axis are seen to agree."""
-    axes: dict[str, tuple[str, int]] = {}
-    # The action or the reward says how long the episode is, so that an error blames the other field.
-    for name in (*(name for name in ("action", "reward") if name in columns), *columns):
-        spec, entries = columns.get(SPANS + name, columns[name])
-        if spec.axis != EPISODE and not name.startswith(SPANS):
-            other, count = axes.setdefault(spec.axis, (name, len(entries)))
-            if len(entries) != count:
-                raise _misfit(name, len(entries), f"{other!r}, also on the {spec.axis} axis, has {count}")
-    if steps is None:
-        steps = axes.get(STEP, axes.get(OBSERVATION, ("", 0)))[1]
-    for axis, fitting in ((STEP, (steps,)), (OBSERVATION, (steps + 1, steps))):
-        if axis in axes and axes[axis][1] not in fitting:
-            raise _misfit(*axes[axis], f"an episode of {steps} steps needs {' or '.join(map(str, fitting))}")
-    return steps
-
-
-def _misfit(name: str, count: int, but: str) -> InputError:
-    return InputError(
-        f"field {name!r} has {count} entries, but {but}. If it has a length of its own, "
-        f"declare its axis: store.writer(fields={{{name!r}: Field(axis=...)}})"
-    )

@@ -19,9 +19,9 @@ from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, RAW, STEP, TEX
 from rollstore.schema.values import as_array, as_sequence, as_text, cast
 from rollstore.storage.database import Database
 from rollstore.write import clocks
+from rollstore.write.blocks import Clips, loaded
 from rollstore.write.fitting import Fitting
 from rollstore.write.pictures import Pictures
-from rollstore.write.pipeline import Clips
 
 _UNDECLARED = Field()
 _GROUP = "group_id"
@@ -113,7 +113,10 @@ class Catalog:
     def axis(self, name: str, default: str) -> str:
         if name in self.known:
             return self.known[name].axis
-        return self.field(name).axis or self._suggested.get(name, (default,))[0]
+        field = self.field(name)
+        if field.axis is None and (field.clock or field.ragged):  # It stays on the axis of the dict that it is part of.
+            field = self.field(name.rpartition("/")[0])
+        return field.axis or self._suggested.get(name, (default,))[0]
 
     def is_ragged(self, name: str) -> bool:
         spec = self.known.get(name) or self._expected.get(name)
@@ -275,7 +278,7 @@ class Catalog:
         if spec.name != _GROUP and not spec.same_type(dataclasses.replace(values.spec, dtype=spec.dtype)):
             raise InputError(f"{spec.label} is stored as {spec.describe()}, not {values.spec.describe()}")
         try:
-            return self._conform(spec, values.entries, may_round=values.spec not in self.fitting.proposed)
+            return self._conform(spec, loaded(values.entries), may_round=values.spec not in self.fitting.proposed)
         except InputError as error:
             raise InputError(f"{spec.label}: {error}") from None
 

@@ -1,65 +1,27 @@
 """The writer's threads: one encodes frames, one commits in groups, and one tidies the tables."""
 
-import hashlib
 import threading
 import time
 import warnings
-import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
-from rollstore import codecs
 from rollstore.schema.errors import InputError, RollstoreError, StorageError
 from rollstore.schema.field import Spec
+from rollstore.storage import journals
 from rollstore.storage.appender import Appender, ChunkRow
+from rollstore.storage.records import Body, DamagedJournal
 from rollstore.storage.widening import Misfit
+from rollstore.write.blocks import Block, Chunk, Clip, Clips, weight
+from rollstore.write.chunks import ChunkIds, Frames, Row, advice, chunks_of, cut, encode, resolved
 
 ENCODE_BACKLOG = 48 << 20
+LIVE_BACKLOG = 256 << 20  # for the episodes of a control loop, which should never wait
 COMMIT_BYTES = 32 << 20
-# A digest is forgotten after an hour, because its chunk cannot be collected until then.
-DIGESTS_KEPT, DIGEST_SECONDS = 200_000, 3600
-
-
-@dataclass(eq=False)
-class Chunk:
-    """A row of `media` to be. The encoder gives it its id."""
-
-    frames: int
-    id: int = -1
-
-
-class Clip(NamedTuple):
-    chunk: Chunk
-    first: int
-    frames: int
-
-
-@dataclass
-class Clips:
-    """An image field's frames, already handed to the pipeline."""
-
-    codec: str
-    shape: tuple[int, ...]
-    parts: list[Clip] = field(default_factory=list)
-    dtype: str = "uint8"
-    ragged: bool = False
-
-    def __len__(self) -> int:
-        return sum(clip.frames for clip in self.parts)
-
-
-Row = dict[str, tuple[Spec, Any]]
-
-
-class _Frames(NamedTuple):
-    chunk: Chunk
-    content: np.ndarray | list[np.ndarray] | bytes
-    spec: Spec | None
-    quality: int | None
+_IN_TIME = 0.8  # The commit of steps that no journal has begins after this part of `flush_seconds`.
 
 
 class Pipeline:
@@ -70,15 +32,16 @@ class Pipeline:
 
     def __init__(self, appender: Appender, flush_seconds: float) -> None:
         self._appender = appender
-        self._flush_seconds = flush_seconds
+        self.flush_seconds, self.commits_itself = flush_seconds, appender.commits_itself
+        self.on_commit: Callable[[Iterable[int]], None] = lambda ids: None
         self._state = threading.Condition()
-        self._jobs: deque[tuple[_Frames | list[Row], int]] = deque()
+        self._jobs: deque[tuple[Frames | list[Row], int, float]] = deque()
         self._chunks: list[ChunkRow] = []
         self._rows: list[Row] = []
         self._queued_bytes = self._pending_bytes = 0
-        self._due = float("inf")
+        self._due = self._latest_due = float("inf")  # when to commit, and the latest that the newer rows allow
         # Jobs are numbered as they arrive. These count how many have reached each stage.
-        self.given = self._encoded = self._wanted = self.committed = 0
+        self.given = self._last_rows = self._encoded = self._wanted = self.committed = 0
         self._attempts_begun = self._last_failed = 0
         self._failure: RollstoreError | None = None
         self._death: StorageError | None = None  # why a thread that episodes pass through has ended
@@ -86,19 +49,21 @@ class Pipeline:
         self._reported_failure: RollstoreError | None = None
         self._reports: deque[RollstoreError | str] = deque()
         self._advised: set[str] = set()
-        self._digests: OrderedDict[bytes, tuple[int, float]] = OrderedDict()
-        self._live: weakref.WeakSet[Chunk] = weakref.WeakSet()
-        self._next_chunk = self._appender.first_chunk
+        self._ids = ChunkIds(appender.first_chunk)
         self._stopping = False
         self.commits = 0
-        self._threads = [
-            threading.Thread(target=self._run, args=(work,), name=f"rollstore{work.__name__}", daemon=True)
-            for work in (self._encode_jobs, self._commit_groups, self._tidy_tables)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads = [self.start(self._encode_jobs), self.start(self._commit_groups)]
+        self._threads.append(self.start(self._tidy_tables, is_vital=False))
 
-    def _run(self, work: Callable[[], None]) -> None:
+    def start(self, work: Callable[[], None], is_vital: bool = True) -> threading.Thread:
+        """is_vital: episodes pass through it."""
+        thread = threading.Thread(
+            target=self._run, args=(work, is_vital), name=f"rollstore{work.__name__}", daemon=True
+        )
+        thread.start()
+        return thread
+
+    def _run(self, work: Callable[[], None], is_vital: bool) -> None:
         """Whoever waits for a thread must learn of its end."""
         try:
             work()
@@ -106,43 +71,71 @@ class Pipeline:
             death = StorageError(f"a background thread of the writer has died of {error!r}; open a new writer")
             death.__cause__ = error
             with self._state:
-                if work == self._tidy_tables:  # Episodes are still committed.
-                    self._reports.append(death)
-                else:
+                if is_vital:
                     self._death = self._death or death
                     self._can_commit &= work != self._commit_groups
+                else:
+                    self._reports.append(death)
                 self._state.notify_all()
 
-    def _report(self, report: RollstoreError | str) -> None:
+    def report(self, report: RollstoreError | str) -> None:
+        """An error or a warning, for the user's next call."""
         with self._state:
             self._reports.append(report)
+
+    def advise(self, topic: str, warning: str) -> None:
+        if topic not in self._advised:
+            self._advised.add(topic)
+            self.report(warning)
+
+    def ship(self, spec: Spec, entries: Any, quality: int | None, copy: bool = True) -> Clips:
+        """Take an image field's entries."""
+        if isinstance(entries, Clips):
+            entries.seal()
+            return entries
+        if spec.codec == "encoded":
+            return Clips.of(spec, [Clip(self.file(file), 0, 1) for file in entries])
+        parts = (part.copy() if copy else part for part in cut(spec, entries))
+        return Clips.of(spec, [self.frames(spec, part, quality) for part in parts])
 
     def frames(self, spec: Spec, frames: np.ndarray | list[np.ndarray], quality: int | None) -> Clip:
         """Take over `frames` and encode them as one chunk."""
         chunk = Chunk(len(frames))
-        self._give(_Frames(chunk, frames, spec, quality), _weight(frames))
+        self._give(Frames(chunk, frames, spec, quality), weight(frames))
         return Clip(chunk, 0, len(frames))
 
     def file(self, content: bytes, frames: int = 1) -> Chunk:
         """Store a chunk that is already encoded."""
         chunk = Chunk(frames)
-        self._give(_Frames(chunk, content, None, None), len(content))
+        self._give(Frames(chunk, content, None, None), len(content))
         return chunk
 
-    def episodes(self, rows: list[Row]) -> None:
-        """These episodes are committed together."""
-        self._give(rows, sum(_weight(entries) for row in rows for _, entries in row.values()))
+    def block(self, block: Block, quality: int | None, size: int) -> None:
+        """Encode an open episode's frames, which stay with it. With a `size` of 0, this never waits."""
+        assert block.chunk
+        self._give(Frames(block.chunk, block, block.spec, quality), size, ENCODE_BACKLOG if size else float("inf"))
 
-    def _give(self, job: _Frames | list[Row], size: int) -> None:
+    def episodes(self, rows: list[Row], unsafe_since: float | None = None) -> None:
+        """These episodes are committed together. unsafe_since: when their oldest step came, if they came by steps."""
+        size = sum(weight(entries) for row in rows for _, entries in row.values())
+        if unsafe_since is None:
+            self._give(rows, size)
+        else:
+            self._give(rows, size, LIVE_BACKLOG, unsafe_since + _IN_TIME * self.flush_seconds)
+
+    def _give(self, job: Frames | list[Row], size: int, backlog: float = 0, due: float = float("inf")) -> None:
         with self._state:
-            self._state.wait_for(lambda: self._queued_bytes < ENCODE_BACKLOG or self._stopping or self._death)
+            most = backlog or ENCODE_BACKLOG
+            self._state.wait_for(lambda: self._queued_bytes < most or self._stopping or self._death)
             if self._death:
                 raise self._death
             if self._stopping:
                 raise InputError("the writer is closed")
-            self._jobs.append((job, size))
+            self._jobs.append((job, size, due))
             self._queued_bytes += size
             self.given += 1
+            if isinstance(job, list):
+                self._last_rows = self.given
             self._state.notify_all()
 
     def check(self) -> None:
@@ -170,9 +163,9 @@ class Pipeline:
         return self._death is not None
 
     def flush(self, upto: int | None = None) -> None:
-        """Return once the first `upto` jobs, or all so far, are committed."""
+        """Return once the first `upto` jobs, or all episodes so far, are committed."""
         with self._state:
-            wanted = self.given if upto is None else upto
+            wanted = self._last_rows if upto is None else upto
             self._wanted = max(self._wanted, wanted)
             self._state.wait_for(lambda: self._encoded >= wanted or self._stopping or self._death)
             wanted = min(wanted, self._encoded)  # What was encoded before a thread died is still committed.
@@ -193,8 +186,8 @@ class Pipeline:
     def forget_digests(self) -> None:
         """Let clean-up have every chunk that no unfinished episode needs."""
         with self._state:
-            self._digests.clear()
-            floor = self._floor()
+            self._ids.forget()
+            floor = self._ids.floor()
         self._appender.protect_from(floor)
 
     def stop(self) -> None:
@@ -212,16 +205,16 @@ class Pipeline:
                 self._state.wait_for(lambda: self._pending_bytes < 2 * COMMIT_BYTES or self._failure or self._stopping)
                 if self._stopping:
                     return
-                job, size = self._jobs.popleft()
+                job, size, due = self._jobs.popleft()
             try:
-                if isinstance(job, _Frames):
+                if isinstance(job, Frames):
                     self._encode(job)
                 else:
-                    self._accept(job, size)
+                    self._accept(job, size, due)
             except RollstoreError as error:
-                self._report(error)
+                self.report(error)
             except Exception as error:
-                self._report(StorageError(f"cannot encode frames: {error}"))
+                self.report(StorageError(f"cannot encode frames: {error}"))
             del job
             with self._state:
                 self._queued_bytes -= size
@@ -230,41 +223,32 @@ class Pipeline:
                     self._due = 0
                 self._state.notify_all()
 
-    def _encode(self, job: _Frames) -> None:
-        content = job.content
-        if not isinstance(content, bytes):
-            assert job.spec
-            raw, content = content, codecs.codec(job.spec.codec).encode(content, job.quality)
-            if isinstance(raw, np.ndarray) and job.spec.format_version == 1:
-                self._advise(job.spec, raw, len(content))
-        digest = hashlib.sha256(content).digest()
-        with self._state:
-            if digest not in self._digests:
-                self._digests[digest] = self._next_chunk, time.monotonic()
-                self._chunks.append(ChunkRow(self._next_chunk, job.chunk.frames, content))
-                self._next_chunk += 1
-                self._pending_bytes += len(content)
-            job.chunk.id = self._digests[digest][0]
-            self._live.add(job.chunk)
+    def _encode(self, job: Frames) -> None:
+        if (content := encode(job)) is None:
+            return
+        if job.spec and (warning := advice(job.spec, job.chunk.frames, len(content))):
+            self.advise(f"size of {job.spec.name}", warning)
+        if not isinstance(job.source, Block):
+            with self._state:
+                self._number(job.chunk, content)
 
-    def _advise(self, spec: Spec, raw: np.ndarray, size: int) -> None:
-        is_large = size > max(raw.nbytes / 3, 20_000 * len(raw))
-        if spec.codec == "lossless" and is_large and spec.name not in self._advised:
-            self._advised.add(spec.name)
-            self._report(
-                f"{spec.label} takes {size // len(raw):,} bytes a frame without loss. For camera frames, "
-                "Field(codec='jpeg') is about ten times smaller, and Field(codec='video') smaller still"
-            )
+    def _number(self, chunk: Chunk, content: bytes | Body) -> None:
+        if self._ids.assign(chunk):
+            self._chunks.append(ChunkRow(chunk.id, chunk.frames, content))
+            self._pending_bytes += weight(content)
 
-    def _accept(self, rows: list[Row], size: int) -> None:
-        for row in rows:
-            for name, (_, entries) in row.items():
-                if isinstance(entries, Clips) and any(clip.chunk.id < 0 for clip in entries.parts):
-                    raise StorageError(f"episode {row['id'][1]} was not stored: {name!r} could not be encoded")
+    def _accept(self, rows: list[Row], size: int, due: float) -> None:
+        chunks = [(row, name, chunk) for row in rows for name, chunk in chunks_of(row) if chunk.id < 0]
+        for row, name, chunk in chunks:
+            if chunk.content is None:
+                raise StorageError(f"episode {row['id'][1]} was not stored: {name!r} could not be encoded")
         with self._state:
+            for _, _, chunk in chunks:
+                self._number(chunk, chunk.content or b"")
             self._rows.extend(rows)
             self._pending_bytes += size
-            self._due = min(self._due, time.monotonic() + self._flush_seconds)
+            due = min(due, time.monotonic() + self.flush_seconds)
+            self._due, self._latest_due = min(self._due, due), min(self._latest_due, due)
 
     def _commit_groups(self) -> None:
         while True:
@@ -290,22 +274,19 @@ class Pipeline:
                     self._appender.tidy()
             except StorageError as error:
                 if not resting_until:
-                    self._report(f"{error}; nothing is lost, but small files pile up until that works")
+                    self.report(f"{error}; nothing is lost, but small files pile up until that works")
                 resting_until = time.monotonic() + 60
 
     def _commit_pending(self) -> None:
         with self._state:
             chunks, rows = list(self._chunks), list(self._rows)
-            upto, size, self._due = self._encoded, self._pending_bytes, float("inf")
+            upto, size = self._encoded, self._pending_bytes
+            self._due = self._latest_due = float("inf")
             self._attempts_begun += 1
         try:
-            self._appender.append(chunks, [_resolved(row) for row in rows], retry=self._failure is not None)
-        except Misfit as error:  # It would never fit, and must not hold up the other episodes.
-            with self._state:
-                self._rows = [row for row in self._rows if row["id"][1] != error.episode]
-                self._reports.append(StorageError(str(error)))
-                self._due = 0
-            return
+            self._appender.append(chunks, [resolved(row) for row in rows], retry=self._failure is not None)
+        except (Misfit, DamagedJournal) as error:
+            return self._give_up(error)
         except Exception as error:
             failure = StorageError(f"{error}. {len(rows)} episodes are kept in memory; flush() tries again")
             failure.__cause__ = error
@@ -314,9 +295,10 @@ class Pipeline:
                     self._reports.append(failure)
                     self._reported_failure = failure
                 self._failure, self._last_failed = failure, self._attempts_begun
-                self._due = min(self._due, time.monotonic() + max(self._flush_seconds, 1))
+                self._due = min(self._due, time.monotonic() + max(self.flush_seconds, 1))
                 self._state.notify_all()
             return
+        self.on_commit([row["id"][1] for row in rows])
         with self._state:
             del self._chunks[: len(chunks)], self._rows[: len(rows)], rows
             if self._failure:  # made good, so no longer worth reporting
@@ -326,30 +308,20 @@ class Pipeline:
             self.committed, self._failure = upto, None
             self.commits += 1
             if self._pending_bytes < COMMIT_BYTES and self._wanted <= upto:
-                self._due = time.monotonic() + self._flush_seconds if self._rows else float("inf")
-            self._appender.next_floor = self._floor()
+                self._due = self._latest_due
+            self._appender.next_floor = self._ids.floor()
             self._state.notify_all()
 
-    def _floor(self) -> int:
-        """The first chunk that an episode of this writer may yet refer to."""
-        digests, expired = self._digests, time.monotonic() - DIGEST_SECONDS
-        while digests and (len(digests) > DIGESTS_KEPT or next(iter(digests.values()))[1] < expired):
-            digests.popitem(last=False)
-        oldest = next(iter(digests.values()))[0] if digests else self._next_chunk
-        return min([oldest, *(chunk.id for chunk in self._live)])
-
-
-def _weight(entries: Any) -> int:
-    """Roughly the memory that a value takes while it waits."""
-    if isinstance(entries, list):
-        return sum(map(_weight, entries))
-    return 100 + (len(entries) if isinstance(entries, str) else getattr(entries, "nbytes", 0))
-
-
-def _resolved(row: Row) -> Row:
-    """The row with its clips as references: chunk id, first frame, count."""
-    clips = {name: value for name, value in row.items() if value[0].is_image}
-    for name, (spec, entries) in clips.items():
-        references = [(clip.chunk.id, clip.first, clip.frames) for clip in entries.parts]
-        clips[name] = spec, np.array(references, np.int64).reshape(-1, 3)
-    return row | clips if clips else row
+    def _give_up(self, error: Misfit | DamagedJournal) -> None:
+        """An episode that could never be committed must not hold up the others."""
+        with self._state:
+            id = error.episode if isinstance(error, Misfit) else journals.id_of(error.path)
+            lost = {each.id for each in self._chunks if not isinstance(error, Misfit) and each.lies_in(error.path)}
+            for row in list(self._rows):  # Another episode may have the same frames.
+                if row["id"][1] == id or any(chunk.id in lost for _, chunk in chunks_of(row)):
+                    self._rows = [each for each in self._rows if each is not row]
+                    cause = error if isinstance(error, Misfit) else f"episode {row['id'][1]} was not stored: {error}"
+                    self._reports.append(StorageError(str(cause)))
+            self._chunks = [each for each in self._chunks if each.id not in lost]
+            self._ids.forget()
+            self._due = 0

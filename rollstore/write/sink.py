@@ -13,14 +13,16 @@ import numpy as np
 import pyarrow as pa
 
 from rollstore.schema.errors import InputError, RollstoreError, StorageError
-from rollstore.schema.field import BUILTIN, Field
+from rollstore.schema.field import BUILTIN, RAW, Field
 from rollstore.schema.values import to_json
 from rollstore.storage.appender import Appender
 from rollstore.storage.database import Database
+from rollstore.write.blocks import Spilled
 from rollstore.write.catalog import Catalog, Values
+from rollstore.write.chunks import Row
 from rollstore.write.facts import Facts
-from rollstore.write.pipeline import Pipeline, Row
-from rollstore.write.tracks import ship
+from rollstore.write.pipeline import Pipeline
+from rollstore.write.spiller import Spiller
 
 FLUSH_SECONDS = 5.0
 _LARGEST_BLOCK = 4096
@@ -36,7 +38,7 @@ class Episode(Protocol):
     def columns(self) -> tuple[int, dict[str, Values]]: ...
     def accepted(self, id: int, job: int) -> None: ...
     def end(self) -> int: ...
-    def discard(self) -> None: ...
+    def abandon(self) -> None: ...
 
 
 class Sink:
@@ -50,9 +52,11 @@ class Sink:
         appender: Appender | None = None,
         ids: range = range(0),
         image_codec: str | None = None,
+        is_live: bool = True,
     ) -> None:
         """ids: to be used first. Whoever has reserved them gives back the rest.
         image_codec: for new image fields that are not declared.
+        is_live: steps come at the world's pace. If not, they wait for the encoder.
         """
         if not isinstance(flush_seconds, int | float | np.number) or not flush_seconds >= 0:
             raise InputError(f"flush_seconds must be 0 or more, got {flush_seconds!r}")
@@ -63,6 +67,8 @@ class Sink:
         self.facts, self._facts = dict(facts or {}), Facts(database, self.catalog)
         to_json(self.facts)
         self.pipeline = Pipeline(appender or Appender(database), flush_seconds)
+        self.spiller = Spiller(database, self.catalog, self.pipeline, lambda: self.facts, is_live)
+        self.pipeline.on_commit = self.spiller.forget
         self.closed = False
         self.unfinished: dict[Episode, None] = {}  # `close` ends these, in order
         self._lock = threading.RLock()
@@ -87,11 +93,15 @@ class Sink:
         """Begin a call of the user's."""
         self._check_open()
         self.pipeline.check()
+        self.spiller.check()
 
     def flush(self) -> None:
         """An earlier failure is no reason not to try again."""
         self._check_open()
-        self.pipeline.flush()
+        try:
+            self.spiller.flush()
+        finally:
+            self.pipeline.flush()
 
     def _commit_waiting(self) -> None:
         self.pipeline.flush()
@@ -149,7 +159,8 @@ class Sink:
             ids = {episode: found for episode, found in known.items() if found is not None}
             ids |= {episode: self.next_id() if episode.id is None else episode.id for episode in fresh}
             if fresh:
-                self.pipeline.episodes([self._row(ids[episode], *values) for episode, values in fresh.items()])
+                rows = [self._row(ids[episode], *values) for episode, values in fresh.items()]
+                self.pipeline.episodes(rows, self.spiller.unsafe_since(rows[0]["id"][1]))
             for episode in episodes:
                 if episode in fresh and (key := episode.source_key):
                     self._keys[key], self._jobs[key] = ids[episode], self.pipeline.given
@@ -165,12 +176,13 @@ class Sink:
             "truncated": False,
             "created_at": np.datetime64(time.time_ns() // 1000, "us"),
         }
-        if reward and isinstance(reward.entries, np.ndarray):
-            own["total_reward"] = float(reward.entries.sum(dtype=np.float64))
+        if reward and reward.spec.codec == RAW:
+            parts = reward.entries.parts() if isinstance(reward.entries, Spilled) else [reward.entries]
+            own["total_reward"] = float(sum(part.sum(dtype=np.float64) for part in parts))
         row: Row = {name: (BUILTIN[name], value) for name, value in own.items()}
         for name, (spec, entries) in columns.items():
             if spec.is_image:
-                entries = ship(self.pipeline, spec, entries, self.catalog.field(name).quality)
+                entries = self.pipeline.ship(spec, entries, self.catalog.field(name).quality)
             row[name] = spec, entries[0] if spec.is_scalar else entries
         return row
 
@@ -190,7 +202,7 @@ class Sink:
                 if not isinstance(error, InputError) and not self.pipeline.is_dead:
                     raise
                 failure = type(error)(f"the unfinished episode {episode.id} was not stored: {error}")
-                episode.discard()
+                episode.abandon()
         try:
             self.pipeline.flush()
         except RollstoreError as error:
@@ -200,6 +212,7 @@ class Sink:
         self.closed = True
         atexit.unregister(self.close)
         self.pipeline.stop()
+        self.spiller.stop()
         if self._ids and self._reserved_at:
             with suppress(StorageError):  # it only leaves a gap
                 self._database.give_back("episode", self._ids)

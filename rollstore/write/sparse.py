@@ -1,92 +1,106 @@
-"""Taking a whole field apart into the values that exist and their spans."""
+"""A field of an unfinished episode that has ragged or missing entries: a track of values, and one of their spans."""
 
-from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import EPISODE, Spec
-from rollstore.schema.sparse import MISSING, SIZE, Sparse, is_missing, lengths_in, spans_of
-from rollstore.schema.values import as_array, as_sequence
-from rollstore.write.catalog import Catalog, Values, check_sequence
+from rollstore.schema.field import Spec
+from rollstore.schema.sparse import FIRST, MISSING, SIZE, is_missing, lengths_in, spans_of
+from rollstore.write.blocks import UNSEALED, joined
+from rollstore.write.catalog import Catalog
+from rollstore.write.entries import Run, to_run
+from rollstore.write.tracks import Spill, Track, new_track
+
+_AT_ONCE = 1 << 16  # spans that are made at a time for earlier entries
 
 
-def to_columns(catalog: Catalog, name: str, entries: Any, axis: str, takes_none: bool = True) -> dict[str, Values]:
-    """A field's column and, if it needs them, its spans. Empty if there are no values, and none of a known type.
+class SparseTrack:
+    """It is filled as a `Track` is. Until a value shows the field's type, `values` is None."""
 
-    takes_none: whether None stands for a missing entry, as a masked one always does.
-    """
-    if isinstance(entries, Sparse):
-        return _as_stored(catalog, name, entries, axis)
-    if catalog.is_ragged(name):
-        return _ragged(catalog, name, entries, axis)
-    try:
-        values = catalog.convert(name, entries, axis)
-    except InputError:
-        if axis == EPISODE or not (present := _present(entries, takes_none)):
-            raise
-        values = catalog.convert(name, present[0], axis)
-        return _with_spans(values, np.where(present[1], 1, MISSING))
-    return {name: values} if values else {}
+    def __init__(self, spec: Spec, catalog: Catalog, spill: Spill | None, values: Track | None, count: int) -> None:
+        """count: the entries so far, which `values` has, or else which are all missing."""
+        self.values, self._catalog, self._spill = values, catalog, spill
+        self._spec, self._spans = spec, new_track(spec.spans, catalog, spill)
+        length = count if values else 0
+        self._last = count, length, length  # where the last run began, and the length of `values` before and after
+        self._first_missing = 0 if count and not values else UNSEALED
+        for start in range(0, count, _AT_ONCE):
+            firsts = np.arange(start, min(start + _AT_ONCE, count))
+            spans = np.stack([firsts, np.ones_like(firsts)], 1) if values else np.tile([0, MISSING], (len(firsts), 1))
+            self._spans.append(start, spans)
+
+    @property
+    def spec(self) -> Spec:
+        return self.values.spec if self.values else self._spec
+
+    def _length(self, count: int) -> int:
+        began, before, after = self._last
+        return before if count <= began else after
+
+    def put(self, at: int, value: Any) -> None:
+        if self.values and not self._spec.ragged and not is_missing(value):
+            self.values.put(self._length(at), value)
+            self._note(at, np.ones(1, np.int64))
+        else:
+            spec = self.values.spec if self.values else None
+            run = to_run(self._catalog, self._spec.name, [value], self._spec.axis, spec)
+            self.admit(at, run)
+            self.append(at, run)
+
+    def admit(self, at: int, run: Run) -> None:
+        if self.values and run.values:
+            self.values.admit(self._length(at), run.values)
+
+    def append(self, at: int, run: Run) -> None:
+        if run.values:
+            self.values = self.values or self._first_track(run.values.spec, self._length(at))
+            self.values.append(self._length(at), run.values.entries)
+        self._note(at, np.ones(run.length, np.int64) if run.sizes is None else run.sizes)
+
+    def _first_track(self, spec: Spec, count: int) -> Track:
+        """count: the frames without rows that came before."""
+        track = new_track(spec, self._catalog, self._spill)
+        if count:
+            track.append(0, [np.empty((0, *spec.shape), spec.numpy)] * count)
+        return track
+
+    def _note(self, at: int, sizes: np.ndarray) -> None:
+        first, spans = self._length(at), spans_of(self._spec, sizes)
+        spans[:, FIRST] += first
+        self._spans.append(at, spans)
+        self._last = at, first, first + int(lengths_in(self._spec, sizes).sum())
+        if self._first_missing >= at:
+            self._first_missing = at if MISSING in sizes else UNSEALED
+
+    def holds(self, at: int, value: Any) -> bool:
+        first, size = self._spans.buffer[at, FIRST], self._spans.buffer[at, SIZE]
+        if size == MISSING or is_missing(value):
+            return size == MISSING and is_missing(value)
+        if not self.values or not self._spec.ragged:
+            return self.values.holds(first, value) if self.values else np.size(value) == 0
+        spec = self.values.spec
+        given = self._catalog.convert_rows(spec.name, value, spec.axis, spec)
+        held = self.values.buffer[first : first + size] if spec.has_rows else self.values.buffer[first]
+        if not given or not isinstance(held, np.ndarray):
+            return bool(given and given.entries == held)
+        return bool(joined(given.spec, [held]).tobytes() == given.entries.tobytes())
+
+    def leaves(self, count: int) -> dict[str, tuple[Track, int]]:
+        """A refused step may have been the only one with a missing entry."""
+        values = self.values
+        if values is None:
+            return {}
+        needs_spans = self._spec.ragged or self._first_missing < count
+        return values.leaves(self._length(count)) | (self._spans.leaves(count) if needs_spans else {})
 
 
-def _with_spans(values: Values | None, sizes: np.ndarray) -> dict[str, Values]:
-    if values is None:
-        return {}
-    spec = values.spec
-    return {spec.name: values, spec.spans.name: Values(spec.spans, spans_of(spec, sizes))}
-
-
-def _as_stored(catalog: Catalog, name: str, given: Sparse, axis: str) -> dict[str, Values]:
-    values, sizes = catalog.convert(name, given.values, axis), given.spans[:, SIZE]
-    if values and (lengths_in(values.spec, sizes).sum() != len(values.entries)):
-        raise InputError(f"its entries do not fit {values.spec.describe()}")
-    return _with_spans(values, sizes)
-
-
-def _present(entries: Any, takes_none: bool) -> tuple[Any, np.ndarray] | None:
-    """The entries that exist and which they are, if some are missing."""
-    if isinstance(entries, np.ma.MaskedArray) and entries.ndim and entries.size:
-        is_present = ~np.asarray(np.ma.getmaskarray(entries).reshape(len(entries), -1).all(1))
-        return None if is_present.all() else (entries[is_present], is_present)
-    entries = as_sequence(entries)
-    if not takes_none or not (isinstance(entries, list) or (isinstance(entries, np.ndarray) and entries.ndim)):
-        return None
-    is_present = np.array([not is_missing(entry) for entry in entries], bool)
-    kept = [entry for entry, exists in zip(entries, is_present, strict=True) if exists]
-    return None if is_present.all() else (kept, is_present)
-
-
-def _ragged(catalog: Catalog, name: str, entries: Any, axis: str) -> dict[str, Values]:
-    check_sequence(entries, axis)
-    spec, parts, sizes = catalog.known.get(name), [], []
-    for at, entry in enumerate(as_sequence(entries)):
-        try:
-            sizes.append(MISSING if is_missing(entry) else ragged_size(entry))
-            if sizes[-1] != MISSING:
-                values = catalog.convert_rows(name, entry, axis, spec)
-                spec = values.spec if values else None
-                parts.append(values.entries if values else None)
-        except InputError as error:
-            raise InputError(f"{error} at entry {at}") from None
-    if spec is None:
-        return {}
-    return _with_spans(Values(spec, _joined(catalog, spec, parts)), np.array(sizes, np.int64))
-
-
-def ragged_size(entry: Any) -> int:
-    if isinstance(entry, str | bytes) or not hasattr(entry, "__len__") or getattr(entry, "ndim", 1) == 0:
-        got = "text" if isinstance(entry, str | bytes) else f"one {as_array(entry)[0].dtype.name}"
-        raise InputError(f"a ragged entry is an array or a list, got {got}")
-    return len(entry)
-
-
-def _joined(catalog: Catalog, spec: Spec, parts: Sequence[Any]) -> Any:
-    """Entries that were converted one by one, in the last one's dtype. None is an empty one that came before any."""
-    converted = (catalog.convert_rows(spec.name, [] if part is None else part, spec.axis, spec) for part in parts)
-    rows = [values.entries for values in converted if values]
-    if spec.is_image:
-        return [each.copy() for each in rows]
-    return np.concatenate([np.empty((0, *spec.shape), spec.numpy), *rows]) if spec.dtype else list(chain(*rows))
+def field_track(catalog: Catalog, spill: Spill | None, name: str, axis: str, run: Run, at: int) -> Track | SparseTrack:
+    """A track for a field that begins with `run`, after `at` missing entries."""
+    spec = run.values.spec if run.values else None
+    if spec and run.sizes is None and not at:
+        return new_track(spec, catalog, spill)
+    if spec is None and run.sizes is None:
+        raise InputError("an empty list has no type")
+    untyped = Spec(name, axis, catalog.field(name).codec or "raw", ragged=catalog.is_ragged(name))
+    return SparseTrack(spec or untyped, catalog, spill, None, at)

@@ -1,20 +1,29 @@
-"""One field of an unfinished episode, filled an entry at a time.
+"""One column of an unfinished episode, filled an entry at a time and sealed a block at a time.
 
 `put(at, value)` checks and copies a value. It may be repeated for the same place, so a step in which a later
 field is refused leaves no trace: how many entries count is the episode's business.
 """
 
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rollstore import codecs
 from rollstore.codecs import lossless
+from rollstore.read import memory
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import TEXT, Spec
+from rollstore.schema.field import Spec
 from rollstore.schema.values import cast
-from rollstore.write.catalog import Catalog
-from rollstore.write.pipeline import Clip, Clips, Pipeline
+from rollstore.write.blocks import UNSEALED, Block, Chunk, Clip, Clips, Spilled, is_listed, weight
+from rollstore.write.catalog import Catalog, Values
+from rollstore.write.entries import check_clock
+
+BLOCK_BYTES = 1 << 20
+Spill = Callable[[Block], None]  # takes over a sealed block
 
 # For a scalar field: the Python type that it takes without a check, and the magnitude below which that holds.
 _UNCHECKED: dict[str, tuple[type | None, float]] = {
@@ -26,31 +35,77 @@ _UNCHECKED: dict[str, tuple[type | None, float]] = {
 
 
 class Track:
-    buffer: Any  # the entries, if the track keeps them all in memory. It may have room for more.
+    """Without `spill` it has one block, and `buffer` holds all entries. It may have room for more.
 
-    def __init__(self, spec: Spec, catalog: Catalog) -> None:
-        self.spec = spec
-        self._catalog = catalog
+    The journal's thread reads `blocks` meanwhile. That is safe, since an entry that counts never changes.
+    """
+
+    buffer: Any
+
+    def __init__(self, spec: Spec, catalog: Catalog, spill: Spill | None) -> None:
+        self.spec, self._catalog, self._spill = spec, catalog, spill
+        self.blocks: list[Block] = []
+        self._begin(0)
+
+    def _begin(self, start: int) -> None:
+        self._start, self.buffer = (
+            start,
+            [] if is_listed(self.spec) else np.empty((0, *self.spec.shape), self.spec.numpy),
+        )
+        chunk = Chunk(0) if self._spill and self.spec.is_image else None
+        self.blocks.append(Block(self.spec, start, self.buffer, chunk=chunk))
+
+    def _seal(self, at: int) -> None:
+        """The entries before `at` are final."""
+        block, count = self.blocks[-1], at - self._start
+        if count and self._spill:
+            block.entries, block.count = self.buffer[:count], count
+            if block.chunk:
+                block.chunk.frames = count
+            self._begin(at)
+            self._spill(block)
 
     def put(self, at: int, value: Any) -> None:
         raise NotImplementedError
 
-    def entries(self, count: int) -> Any:
+    def admit(self, at: int, values: Values) -> None:
+        """Raise unless converted entries can follow the first `at`."""
+
+    def append(self, at: int, entries: Any) -> None:
+        """Copy admitted entries. Like `put`, it may be repeated, unless these are several frames."""
         raise NotImplementedError
 
     def holds(self, at: int, value: Any) -> bool:
-        return bool(self.entries(at + 1)[-1] == self.checked(value))
+        return bool(np.array_equal(self.buffer[at], self.converted(value).entries[0]))
 
-    def checked(self, value: Any) -> Any:
+    def converted(self, value: Any) -> Values:
         values = self._catalog.convert(self.spec.name, [value], self.spec.axis, self.spec)
         assert values
-        return values.entries[0]
+        return values
+
+    def leaves(self, count: int) -> dict[str, tuple["Track", int]]:
+        """The track of each stored column, and how many of its entries belong to the first `count` of the field."""
+        return {self.spec.name: (self, count)}
+
+    def entries(self, count: int) -> Any:
+        if (chunk := self.blocks[-1].chunk) is not None:
+            clips = [Clip(block.chunk, 0, block.count) for block in self.blocks[:-1] if block.chunk]
+            clips += [Clip(chunk, 0, count - self._start)] if count > self._start else []
+            if count < self._start:
+                raise InputError("frames that are already encoded cannot be taken back")
+            return replace(Clips.of(self.spec, clips), seal=partial(self._seal, count))
+        return Spilled(self.spec, list(self.blocks), count) if self._start else self.buffer[:count]
 
 
 class ArrayTrack(Track):
-    def __init__(self, spec: Spec, catalog: Catalog, capacity: int = 0) -> None:
-        super().__init__(spec, catalog)
-        self.buffer = np.empty((capacity or max(1, min(256, (1 << 20) // spec.itemsize)), *spec.shape), spec.numpy)
+    def __init__(self, spec: Spec, catalog: Catalog, spill: Spill | None) -> None:
+        super().__init__(spec, catalog, spill)
+        self._limit = max(BLOCK_BYTES // spec.itemsize, 1)  # entries in a block
+        self._least = min(self._limit, 256)  # entries in a buffer
+        if not spill:
+            self._limit = UNSEALED
+        elif spec.is_image:
+            self._limit = self._least = codecs.codec(spec.codec).chunk_frames(spec.itemsize)
         self._adopt(spec)
 
     def _adopt(self, spec: Spec) -> None:
@@ -68,103 +123,98 @@ class ArrayTrack(Track):
             is_numpy = kind is np.ndarray or kind is self._dtype.type  # A masked array, for one, is checked.
             is_ready = is_numpy and value.dtype is self._dtype and value.shape == self._shape
         if not is_ready:
-            value = self._fitted(at, value)
-        if at == len(self.buffer):
-            self.buffer = np.concatenate([self.buffer, np.empty_like(self.buffer)])
-        self.buffer[at] = value
+            self.admit(at, values := self.converted(value))
+            value = values.entries[0]
+        try:
+            self.buffer[at - self._start] = value
+        except IndexError:
+            self._make_room(at, 1)
+            self.buffer[at - self._start] = value
 
-    def _fitted(self, at: int, value: Any) -> Any:
-        """The value in the track's dtype, which is widened if it has to be."""
-        values = self._catalog.convert(self.spec.name, [value], self.spec.axis, self.spec)
-        assert values
-        if values.spec is not self.spec:
+    def admit(self, at: int, values: Values) -> None:
+        if values.spec.dtype != self.spec.dtype:
             self.retype(values.spec, at)
-        return values.entries[0]
+
+    def append(self, at: int, entries: np.ndarray) -> None:
+        for place, part in enumerate(entries[:, None], at) if self.spec.is_image else [(at, entries)]:
+            if place + len(part) - self._start > len(self.buffer):
+                self._make_room(place, len(part))
+            self.buffer[place - self._start :][: len(part)] = part
+
+    def _make_room(self, at: int, count: int) -> None:
+        if at - self._start >= self._limit:
+            self._seal(at)
+        filled = at - self._start
+        size = max(min(2 * len(self.buffer), self._limit), filled + count, self._limit if self._start else self._least)
+        size += count if count > 1 else 0  # Rows come in runs, and the one that fills the block needs room too.
+        room = memory.empty_bytes(size * self.spec.itemsize)  # Fresh pages would be most of the cost of a frame.
+        buffer = np.ndarray((size, *self._shape), self._dtype, room)
+        buffer[:filled] = self.buffer[:filled]
+        self.blocks[-1].entries = self.buffer = buffer
 
     def retype(self, spec: Spec, count: int) -> None:
         """Give the first `count` entries another dtype, or raise if it cannot hold them."""
-        buffer = np.empty(self.buffer.shape, spec.numpy)
-        buffer[:count] = cast(self.buffer[:count], False, spec.numpy)
-        self.buffer = buffer
+        if self.spec.dtype in ("int64", "uint64"):  # The others fit whichever dtype is wider.
+            for _ in Spilled(spec, self.blocks[:-1], self._start).parts():
+                pass
+        buffer, filled = np.empty(self.buffer.shape, spec.numpy), count - self._start
+        buffer[:filled] = cast(self.buffer[:filled], False, spec.numpy)
+        self.blocks[-1].entries = self.buffer = buffer
+        self.blocks[-1].spec = spec
         self._adopt(spec)
 
     def holds(self, at: int, value: Any) -> bool:
         entry = self.buffer[at]
         if type(value) is not np.ndarray or value.dtype != self._dtype or value.shape != self._shape:
-            value = self.checked(value)
+            value = self.converted(value).entries[0]
         return bool(value.tobytes() == entry.astype(value.dtype, copy=False).tobytes())
 
-    def entries(self, count: int) -> np.ndarray:
-        return self.buffer[:count]
+
+class ClockTrack(ArrayTrack):
+    def __init__(self, spec: Spec, catalog: Catalog, spill: Spill | None) -> None:
+        super().__init__(spec, catalog, spill)
+        self._last_sealed = -math.inf
+
+    def _seal(self, at: int) -> None:
+        self._last_sealed = self._before(at)
+        super()._seal(at)
+
+    def _before(self, at: int) -> float:
+        return float(self.buffer[at - self._start - 1]) if at > self._start else self._last_sealed
+
+    def put(self, at: int, value: Any) -> None:
+        before = self._before(at)
+        super().put(at, value)
+        if not max(before, -1e308) <= self.buffer[at - self._start] < math.inf:
+            check_clock(self.buffer[at - self._start :][:1], before)
+
+    def admit(self, at: int, values: Values) -> None:
+        check_clock(values.entries, self._before(at), at)
+        super().admit(at, values)
 
 
 class ListTrack(Track):
-    """Text, or picture files that are kept in memory."""
+    """Text, picture files, or frames of varying size."""
 
-    def __init__(self, spec: Spec, catalog: Catalog) -> None:
-        super().__init__(spec, catalog)
-        self.buffer = []
-
-    def put(self, at: int, value: Any) -> None:
-        self.buffer[at:] = [self.checked(value)]
-
-    def entries(self, count: int) -> list[Any]:
-        return self.buffer[:count]
-
-
-class FrameTrack(Track):
-    """Frames go to the encoder a chunk at a time, so a long episode takes bounded memory."""
-
-    def __init__(self, spec: Spec, catalog: Catalog, pipeline: Pipeline) -> None:
-        super().__init__(spec, catalog)
-        self._pipeline = pipeline
-        self._size = 1 if spec.codec == "encoded" else codecs.codec(spec.codec).chunk_frames(spec.itemsize)
-        self._clips: list[Clip] = []
-        self._tail = self._empty()
-
-    def _empty(self) -> Track:
-        if self.spec.codec == "encoded":
-            return ListTrack(self.spec, self._catalog)
-        return ArrayTrack(self.spec, self._catalog, self._size)
+    def _begin(self, start: int) -> None:
+        super()._begin(start)
+        self._weight = 0
 
     def put(self, at: int, value: Any) -> None:
-        if at == (len(self._clips) + 1) * self._size:
-            self._clips += self._shipped(self._size)
-            self._tail = self._empty()
-        self._tail.put(at % self._size, value)
+        self.append(at, self.converted(value).entries)
 
-    def _shipped(self, count: int) -> list[Clip]:
-        quality = self._catalog.field(self.spec.name).quality
-        return ship(self._pipeline, self.spec, self._tail.entries(count), quality, copy=False).parts
+    def append(self, at: int, entries: list[Any]) -> None:
+        for place, part in enumerate(([entry] for entry in entries), at) if self.spec.is_image else [(at, entries)]:
+            if self._spill and self._is_full(place - self._start):
+                self._seal(place)
+            self.buffer[place - self._start :] = part
+            self._weight += weight(part)
 
-    def entries(self, count: int) -> Clips:
-        rest = count - len(self._clips) * self._size
-        if rest < 0:
-            raise InputError("frames that are already encoded cannot be taken back")
-        return Clips(self.spec.codec, self.spec.shape, self._clips + self._shipped(rest), self.spec.dtype)
-
-
-def ship(pipeline: Pipeline, spec: Spec, entries: Any, quality: int | None, copy: bool = True) -> Clips:
-    """Hand an image field's entries to the pipeline.
-
-    A ragged field's are a list with an array for each entry that is present, as `Catalog.convert_rows` gives them.
-    They must be the writer's own copies. A track that gathers them ships them when `lossless.is_full` says so.
-    """
-    if isinstance(entries, Clips):
-        return entries
-    if spec.codec == "encoded":
-        return Clips(spec.codec, spec.shape, [Clip(pipeline.file(file), 0, 1) for file in entries])
-    if spec.ragged:
-        clips = [pipeline.frames(spec, chunk, quality) for chunk in lossless.ragged_chunks(entries)]
-        return Clips(spec.codec, spec.shape, clips, spec.dtype, ragged=True)
-    size = codecs.codec(spec.codec).chunk_frames(spec.itemsize)
-    chunks = (entries[start : start + size] for start in range(0, len(entries), size))
-    clips = [pipeline.frames(spec, chunk.copy() if copy else chunk, quality) for chunk in chunks]
-    return Clips(spec.codec, spec.shape, clips, spec.dtype)
+    def _is_full(self, count: int) -> bool:
+        if self.spec.codec == "lossless":
+            return lossless.is_full(count, self._weight)
+        return self.spec.codec == "encoded" or self._weight >= BLOCK_BYTES
 
 
-def new_track(spec: Spec, catalog: Catalog, pipeline: Pipeline | None) -> Track:
-    """Without a pipeline, frames stay in memory until the episode ends."""
-    if spec.is_image and pipeline:
-        return FrameTrack(spec, catalog, pipeline)
-    return ListTrack(spec, catalog) if spec.codec in (TEXT, "encoded") else ArrayTrack(spec, catalog)
+def new_track(spec: Spec, catalog: Catalog, spill: Spill | None) -> Track:
+    return (ListTrack if is_listed(spec) else ClockTrack if spec.is_clock else ArrayTrack)(spec, catalog, spill)

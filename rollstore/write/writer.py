@@ -36,7 +36,7 @@ class Writer:
         return OpenEpisode(self._sink, episode)
 
     def flush(self) -> None:
-        """On return, every episode that has ended is on disk."""
+        """On return, every episode that has ended is stored, and all that open ones have survives a crash."""
         self._sink.flush()
 
     def close(self) -> None:
@@ -58,12 +58,23 @@ class OpenEpisode:
         self._sink, self._episode = sink, episode
 
     def step(self, fields: Mapping[str, Any]) -> None:
-        """Copy one step: the observation that the action was chosen from, the action, the reward that followed."""
+        """Copy one step: the observation that the action was chosen from, the action, the reward that followed.
+
+        None is a missing entry.
+        """
         self._check()
         values = names.flatten(fields)
         if not values:
             raise InputError(f"step {self._episode.steps} of episode {self.id} has no fields")
         self._episode.step(values)
+
+    def extend(self, fields: Mapping[str, Any]) -> None:
+        """Copy any number of entries of fields that have an axis of their own: as many of each field on that axis.
+
+        Other threads may call this while one takes the steps.
+        """
+        self._check()
+        self._episode.extend(names.flatten(fields))
 
     def end(self, final_observation: Any = None, **attributes: Any) -> int:
         """Finish the episode and return its id.
@@ -74,7 +85,7 @@ class OpenEpisode:
         return self._episode.end(final_observation, **attributes)
 
     def discard(self) -> None:
-        """Forget the episode. Its id is not used again."""
+        """Forget the episode, and remove what it has on disk. Its id is not used again."""
         self._episode.discard()
 
     def _check(self) -> None:

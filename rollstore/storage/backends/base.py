@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from rollstore.schema.layout import RemoteFile
@@ -93,6 +94,10 @@ class Backend(ABC):
 
     def sync(self, names: Iterable[str]) -> None:
         """Force files, and the folders that list them, to disk. Lance never does."""
+
+    @abstractmethod
+    def journals(self, identity: str) -> Path:
+        """The local folder for the open episodes of the store that has this identity."""
 
     def prepare(self) -> None:
         """Make the folders that locks and leases need."""

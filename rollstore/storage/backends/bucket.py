@@ -9,9 +9,11 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from rollstore.schema.errors import InputError
+from rollstore.storage import cache
 from rollstore.storage.backends import s3_locks
 from rollstore.storage.backends.base import HOME, LEASES, Backend, Entry
 from rollstore.storage.backends.folder import Folder
@@ -94,6 +96,10 @@ class Bucket(Backend):
     def copy(self, name: str, to: str) -> None:
         if self.stat(name):
             self._client.copy(self._prefix + name, self._prefix + to)
+
+    def journals(self, identity: str) -> Path:
+        """An object cannot be appended to, and nothing in a bucket tells that a process has died."""
+        return Path(cache.folder(), "open", cache.name_of(f"{self.uri} {identity}"))
 
     def _lock(self, name: str) -> s3_locks.Lock:
         return s3_locks.lock_of(self._client, f"{self._prefix}{HOME}/{name}.lock")

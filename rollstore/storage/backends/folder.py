@@ -7,6 +7,7 @@ import uuid
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from rollstore import posix
 from rollstore.storage.backends.base import HOME, LEASES, Backend, Entry
@@ -130,11 +131,10 @@ class Folder(Backend):
     def sync(self, names: Iterable[str]) -> None:
         names = list(names)
         for name in dict.fromkeys([*names, *(os.path.dirname(name) for name in names if "." in name)]):
-            file = os.open(self.path(name), os.O_RDONLY)
-            try:
-                posix.sync(file)
-            finally:
-                os.close(file)
+            posix.sync_path(self.path(name))
+
+    def journals(self, identity: str) -> Path:
+        return Path(self.path(f"{HOME}/open"))
 
     def prepare(self) -> None:
         os.makedirs(self.path(LEASES), exist_ok=True)

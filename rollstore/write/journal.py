@@ -1,0 +1,166 @@
+"""One open episode's journal: its entries and encoded chunks as they come, and marks that say which of them count.
+
+Frames that wait for the encoder go to files of their own, each of which is removed once its chunk is in the journal.
+"""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollstore import posix
+from rollstore.schema.field import Spec
+from rollstore.storage import journals
+from rollstore.storage.records import Body, RecordFile
+from rollstore.write.blocks import UNSEALED, Block, Saved, is_listed, to_bytes, weight
+from rollstore.write.catalog import Values
+from rollstore.write.tracks import Track
+
+Leaves = dict[str, tuple[Track, int]]
+
+
+class Progress(NamedTuple):
+    """How far an episode has come."""
+
+    steps: int
+    leaves: Leaves
+    whole: dict[str, Values]
+    is_ended: bool = False
+
+
+class Journal:
+    """Its file is made when it is first saved, which a short episode never is."""
+
+    def __init__(self, id: int, progress: Callable[[], Progress]) -> None:
+        self.id, self.progress = id, progress
+        self.marked_at = time.monotonic()  # Nothing that is not yet safe is older.
+        self.is_wanted = True
+        self._lock = threading.Lock()
+        self._file: RecordFile | None = None
+        self._frames: dict[Block, RecordFile] = {}
+        self._files_made = 0
+        self._done: dict[Track, int] = {}  # how many of a track's first blocks have left memory for good
+        self._whole: dict[str, Values] = {}
+        self._marked: dict[str, Any] = {}
+        self._context: dict[str, Any] = {}
+
+    @property
+    def has_file(self) -> bool:
+        return self._file is not None
+
+    def _blocks(self, progress: Progress) -> Iterator[tuple[Block, int]]:
+        """Those that may still take up memory, and how many of their entries count."""
+        for track, count in progress.leaves.values():
+            done = self._done.get(track, 0)
+            while _has_left(track.blocks[done]):
+                done += 1
+            self._done[track] = done
+            yield from ((block, min(block.count, count - block.start)) for block in track.blocks[done:])
+
+    def held(self) -> tuple[int, int]:
+        """The bytes of sealed blocks in memory: those that are ready for the journal, and those to be encoded."""
+        ready = waiting = 0
+        for block, _ in self._blocks(self.progress()):
+            entries = block.entries
+            if block.count == UNSEALED:
+                continue
+            if block.chunk and block.chunk.content is None:
+                waiting += weight(entries)
+            else:
+                ready += weight(block.chunk.content if block.chunk else entries)
+        return ready, waiting
+
+    def spill(self, folder: Callable[[], Path], with_frames: bool) -> None:
+        """Free the memory of sealed blocks. with_frames: also of those that wait for the encoder."""
+        with self._lock:
+            for block, count in self._blocks(self.progress()) if self.is_wanted else ():
+                is_waiting = block.chunk is not None and block.chunk.content is None
+                if count == block.count and (with_frames or not is_waiting):
+                    self._save(self._open(folder), block, count)
+                    if block.saved_count == count:
+                        block.entries = None
+            self._remove_encoded()
+
+    def mark(self, folder: Callable[[], Path], context: Callable[[Progress], dict[str, Any]], sync: bool) -> None:
+        """Make all entries so far survive a kill, and with `sync` a power cut. context: what else recovery needs."""
+        with self._lock:
+            began, progress = time.monotonic(), self.progress()
+            columns = {name: (track.spec, count) for name, (track, count) in progress.leaves.items()}
+            if self.is_wanted and (progress.steps or any(count for _, count in columns.values())):
+                file = self._open(folder)
+                for block, count in self._blocks(progress):
+                    self._save(file, block, count)
+                    if not block.chunk and block.saved_count == block.count:
+                        block.entries = None
+                self._save_whole(file, progress.whole)
+                columns |= {name: (spec, len(entries)) for name, (spec, entries) in progress.whole.items()}
+                said = {"steps": progress.steps, "ended": progress.is_ended, "columns": list(columns.values())}
+                if (given := context(progress)) != self._context:
+                    file.append({"context": given})
+                    self._context = given
+                if said != self._marked:
+                    described = [(_described(spec), count) for spec, count in columns.values()]
+                    file.append({"mark": time.time(), **said, "columns": described})
+                    self._marked = said
+                self._remove_encoded()
+                for each in (*self._frames.values(), file) if sync else ():
+                    each.sync()
+            self.marked_at = began
+
+    def _open(self, folder: Callable[[], Path]) -> RecordFile:
+        self._file = self._file or RecordFile(journals.journal_path(folder(), self.id))
+        return self._file
+
+    def _save(self, file: RecordFile, block: Block, count: int) -> None:
+        entries, chunk = block.entries, block.chunk  # The encoder gives a chunk its content, and then drops these.
+        said = {"column": block.spec.name, "block": block.start}
+        if chunk and chunk.content is not None:
+            if isinstance(chunk.content, bytes):
+                chunk.content = file.append(said | {"frames": block.count}, chunk.content)
+        elif entries is not None and (start := block.saved_count) < count:
+            if chunk and block not in self._frames:
+                self._files_made += 1
+                self._frames[block] = RecordFile(journals.frames_path(file.path, self._files_made))
+            block.saved.append(_append(self._frames.get(block, file), said, block.spec, entries, start, count))
+
+    def _save_whole(self, file: RecordFile, whole: dict[str, Values]) -> None:
+        for name, (spec, entries) in whole.items():
+            if self._whole.get(name) is not whole[name]:
+                entries = entries if is_listed(spec) else np.asarray(entries, spec.numpy)
+                _append(file, {"column": name, "block": 0}, spec, entries, 0, len(entries))
+                self._whole[name], self._marked = whole[name], {}
+
+    def _remove_encoded(self) -> None:
+        for block in [block for block in self._frames if _has_left(block)]:
+            if self._frames[block].was_synced and self._file:
+                self._file.sync()
+            self._frames.pop(block).path.unlink(missing_ok=True)
+            block.saved = []
+
+    def remove(self, for_good: bool) -> None:
+        """for_good: no stored episode shows that the journal is void, so not even a power cut may bring it back."""
+        self.is_wanted = False
+        with self._lock:
+            for file in filter(None, (self._file, *self._frames.values())):
+                file.path.unlink(missing_ok=True)
+            if for_good and self._file and self._file.was_synced and self._file.path.parent.exists():
+                posix.sync_path(self._file.path.parent)
+
+
+def _has_left(block: Block) -> bool:
+    """Whether the journal has a sealed block in its final form."""
+    return isinstance(block.chunk.content, Body) if block.chunk else block.entries is None
+
+
+def _append(file: RecordFile, said: dict[str, Any], spec: Spec, entries: Any, start: int, stop: int) -> Saved:
+    dtype = entries.dtype.name if isinstance(entries, np.ndarray) else spec.dtype
+    body = file.append(said | {"start": start, "stop": stop, "dtype": dtype}, to_bytes(spec, entries[start:stop]))
+    return Saved(start, stop, dtype, body)
+
+
+def _described(spec: Spec) -> dict[str, Any]:
+    return {key: value for key, value in dataclasses.asdict(spec).items() if value}

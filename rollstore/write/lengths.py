@@ -1,0 +1,30 @@
+"""An episode's length, and whether its columns agree with it and with each other."""
+
+from rollstore.schema.errors import InputError
+from rollstore.schema.field import EPISODE, OBSERVATION, SPANS, STEP
+from rollstore.write.catalog import Values
+
+
+def length_of(columns: dict[str, Values], steps: int | None) -> int:
+    """The number of steps, once the fields on each axis are seen to agree."""
+    axes: dict[str, tuple[str, int]] = {}
+    # The action or the reward says how long the episode is, so that an error blames the other field.
+    for name in (*(name for name in ("action", "reward") if name in columns), *columns):
+        spec, entries = columns.get(SPANS + name, columns[name])
+        if spec.axis != EPISODE and not name.startswith(SPANS):
+            other, count = axes.setdefault(spec.axis, (name, len(entries)))
+            if len(entries) != count:
+                raise _misfit(name, len(entries), f"{other!r}, also on the {spec.axis} axis, has {count}")
+    if steps is None:
+        steps = axes.get(STEP, axes.get(OBSERVATION, ("", 0)))[1]
+    for axis, fitting in ((STEP, (steps,)), (OBSERVATION, (steps + 1, steps))):
+        if axis in axes and axes[axis][1] not in fitting:
+            raise _misfit(*axes[axis], f"an episode of {steps} steps needs {' or '.join(map(str, fitting))}")
+    return steps
+
+
+def _misfit(name: str, count: int, but: str) -> InputError:
+    return InputError(
+        f"field {name!r} has {count} entries, but {but}. If it has a length of its own, "
+        f"declare its axis: store.writer(fields={{{name!r}: Field(axis=...)}})"
+    )

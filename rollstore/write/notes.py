@@ -1,0 +1,31 @@
+"""Values that fit no column. While an episode is open they are lines of a track, and then they join `metadata`."""
+
+import json
+from typing import Any
+
+from rollstore.schema.errors import InputError
+from rollstore.schema.field import BUILTIN, PRIVATE, TEXT, Spec
+from rollstore.schema.values import to_json
+from rollstore.write.blocks import loaded
+from rollstore.write.catalog import Values
+
+NOTES = Spec(f"{PRIVATE}notes", f"{PRIVATE}notes", TEXT)
+
+
+def note(name: str, at: int, value: Any) -> str:
+    try:
+        return to_json([name, at, value])
+    except InputError:
+        return to_json([name, at, repr(value)])
+
+
+def merge_notes(columns: dict[str, Values]) -> None:
+    """`metadata` gains a dict for each name, of its values by their place."""
+    notes: dict[str, dict[int, Any]] = {}
+    for name, at, value in map(json.loads, loaded(columns.pop(NOTES.name).entries) if NOTES.name in columns else ()):
+        notes.setdefault(name, {})[at] = value
+    if notes:
+        given = json.loads(columns["metadata"].entries[0]) if "metadata" in columns else {}
+        ordered = {name: dict(sorted(values.items())) for name, values in notes.items()}
+        merged = (given if isinstance(given, dict) else {"metadata": given}) | ordered
+        columns["metadata"] = Values(BUILTIN["metadata"], [to_json(merged)])
