@@ -20,7 +20,7 @@ from rollstore.schema import names
 from rollstore.schema.errors import InputError, StorageError, suggest
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, TIMESTAMP, Spec
 from rollstore.schema.layout import COUNT, Layout
-from rollstore.schema.rates import FPS, holds_rates, unknown_rate
+from rollstore.schema.rates import FPS, holds_rates, only_rate, unknown_rate
 from rollstore.storage.checks import EpisodeChecks
 from rollstore.storage.origin import Origin
 
@@ -124,7 +124,7 @@ class Selection:
     @cached_property
     def rates(self) -> np.ndarray:
         """Each episode's frame rate, and NaN where that is not known."""
-        rates = np.full(len(self), self.default_rates[0] if len(self.default_rates) == 1 else np.nan, np.float64)
+        rates = np.full(len(self), only_rate(self.default_rates))
         if FPS.name in self.columns and holds_rates(self.specs[FPS.name]):
             own = self.scalars(FPS.name).astype(np.float64)
             np.copyto(rates, own, where=(own > 0) & (own < np.inf))

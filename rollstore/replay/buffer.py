@@ -34,7 +34,7 @@ REFRESH_SECONDS, SAVE_SECONDS = 5.0, 60.0
 class ReplayBuffer:
     """Draws from the store's newest `capacity` steps, its own unfinished episodes included. For one thread.
 
-    Batches are those of `Transitions`, or with `offsets` those of `Windows`.
+    Batches are those of `Transitions`, or with `offsets` those of `Windows`, as are `unit`, `match` and `tolerance`.
     alpha: above 0, draws are prioritised as by `PrioritizedSampler`. `beta` is an attribute; set it to anneal.
     max_length: an episode is cut, as truncated, after this many steps. Until it ends it is drawn from memory.
     autoreset_mode: that of a vector environment. "NextStep" leaves out the steps that only reset.
@@ -51,6 +51,9 @@ class ReplayBuffer:
         frame_stack: int = 1,
         *,
         offsets: Offsets | None = None,
+        unit: str = "steps",
+        match: str = "nearest",
+        tolerance: float | None = None,
         alpha: float = 0.0,
         beta: float = 0.4,
         eps: float = 1e-6,
@@ -65,8 +68,12 @@ class ReplayBuffer:
         self._database, self.beta, self._transform = database_of(store).bound(), beta, transform
         if offsets is not None and (n_step, frame_stack) != (1, 1):
             raise InputError("offsets give windows, which have no n_step or frame_stack")
+        if offsets is None and (unit, match, tolerance) != ("steps", "nearest", None):
+            raise InputError("unit, match and tolerance are for windows, so they need offsets")
         self._reader: Reader = (
-            TransitionReader(n_step, gamma, frame_stack) if offsets is None else WindowReader(offsets)
+            TransitionReader(n_step, gamma, frame_stack)
+            if offsets is None
+            else WindowReader(offsets, True, unit, match, tolerance)
         )
         self._revision = -1  # of the pool, when the reader was bound to it
         self._images = resize, channels_first
@@ -139,6 +146,8 @@ class ReplayBuffer:
         self._check_open()
         self._collector = Collector(Sink(self._database, self._declared), self._max_length, self._mode)
         atexit.register(self.close)  # after the sink's own, so it runs first
+        if any(field.clock for field in (self._declared or {}).values()):
+            self.refresh()  # A stored column may have just become a clock.
         return self._collector
 
     def _check_open(self) -> None:

@@ -11,7 +11,9 @@ from rollstore.read.selection import Selection
 from rollstore.replay.collector import LiveEpisode
 from rollstore.replay.pool import DELETED, IN_MEMORY, Pool
 from rollstore.replay.ring import ID, ROW, STEP, Ring
+from rollstore.schema.clocks import may_be_clock
 from rollstore.schema.field import OBSERVATION, Spec
+from rollstore.schema.rates import FPS
 from rollstore.storage.database import Database
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
@@ -32,11 +34,14 @@ class Contents:
         # What the last refresh saw: the key of each fragment of episodes, and the version of each annotation in use.
         self._fragments: dict[int, Any] = {}
         self._annotations: dict[str, int] = {}
+        self._timing: tuple[tuple[float, ...], list[str]] = (), []  # the default frame rates, and the clocks
         self._updates = 0
 
     def _wants(self, spec: Spec) -> bool:
         if self._fields is None:
             return spec.is_timed
+        if may_be_clock(spec):
+            return True
         return any(spec.name == name or spec.name.startswith(f"{name}/") for name in self._fields)
 
     def take_in(self, episodes: Iterable[LiveEpisode]) -> None:
@@ -72,10 +77,12 @@ class Contents:
         offered = specs if self._fields else version.episodes.specs  # annotations are drawn only if they are named
         drawn = [specs[name] for name in offered if self._wants(specs[name])]
         observed = [name for name, spec in specs.items() if spec.axis == OBSERVATION]
-        needed = {"terminated", *pool.columns, *(spec.name for spec in drawn), *observed}
+        needed = {"terminated", FPS.name, *pool.columns, *(spec.name for spec in drawn), *observed}
         annotations = {name: rows.version for name, rows in version.annotations.items() if name in needed}
         retyped = [specs[name] for name, spec in pool.specs.items() if not spec.same_type(specs.get(name, spec))]
-        has_same_columns = annotations == self._annotations and not retyped
+        retyped += [specs[name] for name, spec in pool.specs.items() if specs.get(name, spec).is_clock > spec.is_clock]
+        timing = version.default_rates, [name for name, spec in specs.items() if spec.is_clock]
+        has_same_columns = annotations == self._annotations and not retyped and timing == self._timing
         if fragments == self._fragments and has_same_columns and not committed:
             return 0
         unchanged = dict(self._fragments.items() & fragments.items()) if has_same_columns else {}
@@ -96,6 +103,8 @@ class Contents:
         deleted = np.flatnonzero(expected & ~np.isin(pool.ids, index.ids))
         if retyped:
             pool.retype(retyped)
+        self._timing = timing
+        pool.set_default_rates(version.default_rates)
         pool.add_columns(drawn)
         pool.add_rows(arrivals.tolist())
         rows = np.array([pool.row_of[id] for id in wanted.ids.tolist()], np.int64)

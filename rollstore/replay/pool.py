@@ -9,6 +9,7 @@ from rollstore.read.pooled import PooledArrays, PooledColumn, grown, pooled_colu
 from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import OBSERVATION, Spec
+from rollstore.schema.rates import only_rate
 from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.tracks import ArrayTrack, Track
 
@@ -72,6 +73,10 @@ class Pool:
         for row, episode in self._in_memory.items():
             self._put_tracks(row, episode)
 
+    def set_default_rates(self, rates: tuple[float, ...]) -> None:
+        self.default_rates = rates
+        self.rates[self.part == IN_MEMORY] = only_rate(rates)
+
     def add_rows(self, ids: list[int]) -> list[int]:
         if len(self._free) < len(ids):
             size = max(2 * len(self.ids), len(self.ids) + len(ids), 64)
@@ -84,7 +89,7 @@ class Pool:
             for column in self.columns.values():
                 column.grow(size)
         rows = [self._free.pop() for _ in ids]
-        self.ids[rows], self.part[rows] = ids, IN_MEMORY
+        self.ids[rows], self.part[rows], self.rates[rows] = ids, IN_MEMORY, only_rate(self.default_rates)
         self.row_of.update(zip(ids, rows, strict=True))
         return rows
 

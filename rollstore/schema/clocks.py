@@ -11,6 +11,10 @@ def holds_seconds(spec: Spec) -> bool:
     return is_plain and spec.dtype in ("float32", "float64") and spec.shape in ((), (1,))
 
 
+def may_be_clock(spec: Spec) -> bool:
+    return holds_seconds(spec) and (spec.is_clock or (spec.name == "timestamp" and spec.is_timed))
+
+
 def check_one_each(specs: Iterable[Spec]) -> None:
     clocks: dict[str, str] = {}
     for spec in specs:
@@ -23,10 +27,10 @@ def check_one_each(specs: Iterable[Spec]) -> None:
 
 def clocks_of(axis: str, specs: Mapping[str, Spec]) -> list[str]:
     """An episode goes by the first of these that it has. Steps and observations stand in for each other."""
-    declared = {spec.axis: name for name, spec in specs.items() if spec.is_clock and holds_seconds(spec)}
+    usable = {name: spec for name, spec in specs.items() if may_be_clock(spec)}
+    declared = {spec.axis: name for name, spec in usable.items() if spec.is_clock}
     found = [declared.get(axis)]
     if axis in (STEP, OBSERVATION):
-        stamp = specs.get("timestamp")
-        usual = stamp.name if stamp and stamp.is_timed and holds_seconds(stamp) else None
+        usual = "timestamp" if "timestamp" in usable and usable["timestamp"].is_timed else None
         found += [declared.get(STEP), usual, declared.get(OBSERVATION)]
     return list(dict.fromkeys(filter(None, found)))

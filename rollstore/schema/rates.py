@@ -37,6 +37,11 @@ def default_rates(facts: Mapping[str, Any], stated: Collection[float]) -> tuple[
     return tuple(sorted(rate for rate in listed_rates(facts) if rate == facts.get("fps") or rate not in stated))
 
 
+def only_rate(defaults: tuple[float, ...]) -> float:
+    """NaN unless there is just one."""
+    return float(defaults[0]) if len(defaults) == 1 else math.nan
+
+
 def unknown_rate(episode: int, defaults: Collection[float], otherwise: str) -> InputError:
     has = f"several: {list(defaults)}" if defaults else "none (a writer takes it as facts={'fps': ...})"
     return InputError(
