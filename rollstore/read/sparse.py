@@ -44,6 +44,15 @@ class SparseColumn(Column):
         self.values.check()
         self.spans.check()
 
+    def longest(self) -> np.ndarray:
+        """The size of each episode's largest entry."""
+        counts = np.maximum(self.spans.counts, 0)
+        episodes, starts, longest = np.flatnonzero(counts), starts_of(counts), np.zeros(len(counts), np.int64)
+        sizes = self.spans.spread(episodes, starts[episodes], int(starts[-1]))[:, SIZE]
+        self.spans.check()
+        longest[episodes] = np.maximum.reduceat(sizes, starts[episodes])
+        return np.maximum(longest, 0)
+
     def spans_at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """`[N, 2]`: the span of one entry of each episode. Entry -1 is missing."""
         has_spans = self.spans.counts[episodes] >= 0

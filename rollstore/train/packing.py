@@ -11,32 +11,39 @@ from rollstore.train.collate import Draw
 
 
 @kernel
-def _cut(sizes: np.ndarray, widths: np.ndarray, budget: int, edges: np.ndarray, widest: np.ndarray) -> int:
-    batches, size = 0, 0
+def _cut(
+    sizes: np.ndarray, widths: np.ndarray, depths: np.ndarray, budget: int, edges: np.ndarray, batch: np.ndarray
+) -> int:
+    """batch: `[3, axes]`, room for the size, the width and the depth of the batch so far."""
+    batches, (size, width, depth) = 0, (batch[0], batch[1], batch[2])
     for unit in range(len(sizes)):
-        width = 0
-        for axis in range(len(widest)):
-            width += max(widest[axis], widths[unit, axis])
-        if unit == 0 or (size + sizes[unit]) * width > budget:
-            edges[batches], size = unit, 0
+        cost = 0
+        for axis in range(len(size)):
+            area = max(width[axis], widths[unit, axis]) * max(depth[axis], depths[unit, axis])
+            cost += (size[axis] + sizes[unit, axis]) * area
+        if unit == 0 or cost > budget:
+            edges[batches] = unit
             batches += 1
-            for axis in range(len(widest)):
-                widest[axis] = 0
-        size += sizes[unit]
-        for axis in range(len(widest)):
-            widest[axis] = max(widest[axis], widths[unit, axis])
+            for axis in range(len(size)):
+                size[axis] = width[axis] = depth[axis] = 0
+        for axis in range(len(size)):
+            size[axis] += sizes[unit, axis]
+            width[axis], depth[axis] = max(width[axis], widths[unit, axis]), max(depth[axis], depths[unit, axis])
     edges[batches] = len(sizes)
     return batches
 
 
-def cut(sizes: np.ndarray, budget: int, widths: np.ndarray | None = None) -> np.ndarray:
-    """The edges of batches that each cost at most `budget`: their sizes' sum, times their padded width.
+def cut(
+    sizes: np.ndarray, budget: int, widths: np.ndarray | None = None, depths: np.ndarray | None = None
+) -> np.ndarray:
+    """The edges of batches that each cost at most `budget`.
 
-    widths: `[units, axes]`. A batch's width is the sum over axes of its widest unit's.
+    All three arrays are `[units, axes]`. On each axis, a batch costs its sizes' sum times its largest width and depth.
     """
-    widths = np.ones((len(sizes), 1), np.int64) if widths is None else widths
+    sizes = sizes[:, None] if sizes.ndim == 1 else sizes
+    widths, depths = (np.ones(sizes.shape, np.int64) if each is None else each for each in (widths, depths))
     edges = np.empty(len(sizes) + 1, np.int64)
-    return edges[: _cut(sizes, widths, budget, edges, np.zeros(widths.shape[1], np.int64)) + 1]
+    return edges[: _cut(sizes, widths, depths, budget, edges, np.zeros((3, sizes.shape[1]), np.int64)) + 1]
 
 
 def even_out(edges: np.ndarray, world_size: int) -> np.ndarray:
