@@ -12,7 +12,7 @@ from rollstore.read.arrays import ArrayColumn
 from rollstore.read.columns import Column, ImageOptions
 from rollstore.read.frames import frames_in_memory
 from rollstore.read.kernels import page_table
-from rollstore.read.selection import absent_column
+from rollstore.read.selection import absent_values
 from rollstore.schema.field import RAW, Spec
 from rollstore.schema.layout import COUNT, PAGE
 
@@ -26,6 +26,8 @@ class PooledArrays(ArrayColumn):
 
     Page r of the table belongs to row r, for while it is in memory. The parts' pages follow.
     """
+
+    is_fixed = False
 
     def __init__(self, spec: Spec) -> None:
         self.spec, self.rows, self.table = spec, np.zeros((0, 3), np.int32), np.zeros((0, 2), np.int64)
@@ -76,6 +78,8 @@ class PooledArrays(ArrayColumn):
 class PooledColumn(Column):
     """Images, text and attributes: each part of a batch is asked of the place that holds it."""
 
+    is_fixed = False
+
     def __init__(self, spec: Spec) -> None:
         self.spec, self._images = spec, ImageOptions()
         self._places = np.zeros((0, 3), np.int64)  # the part (-1: in memory), the position in it, the entry count
@@ -117,9 +121,9 @@ class PooledColumn(Column):
 
     def at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         parts, positions, _ = self._places[episodes].T
-        if (parts == parts[0]).all() and parts[0] >= 0 and entries.min() >= 0:
+        if len(parts) and (parts == parts[0]).all() and parts[0] >= 0 and entries.min() >= 0:
             return self._parts[parts[0]].viewed(self._images).at(positions, entries)
-        blank = absent_column(self.spec, 1).viewed(self._images).at(np.zeros(1, np.int64), np.full(1, -1))
+        blank = absent_values(self.spec, 1).viewed(self._images).at(np.zeros(1, np.int64), np.full(1, -1))
         out = np.empty((len(episodes), *blank.shape[1:]), blank.dtype)
         out[entries < 0] = blank
         for part in np.unique(parts[(parts >= 0) & (entries >= 0)]).tolist():

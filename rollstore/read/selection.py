@@ -162,11 +162,11 @@ def plain(spec: Spec, entries: np.ndarray) -> Any:
 
 def absent_column(spec: Spec, episodes: int) -> Column:
     """A column that none of the episodes has."""
-    values = _absent_values(spec, episodes)
-    return SparseColumn(spec, values, _absent_values(spec.spans, episodes)) if spec.ragged else values
+    values = absent_values(spec, episodes)
+    return SparseColumn(spec, values, absent_values(spec.spans, episodes)) if spec.ragged else values
 
 
-def _absent_values(spec: Spec, episodes: int) -> Column:
+def absent_values(spec: Spec, episodes: int) -> Column:
     layout = Layout.absent(episodes)
     if not spec.is_image:
         return mapped_column(spec, layout)

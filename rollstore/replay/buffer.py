@@ -18,9 +18,10 @@ from rollstore.snapshot import Snapshot, selection_of
 from rollstore.storage import upkeep
 from rollstore.store import Store, database_of
 from rollstore.train.dataset import DatasetCore, Transform
-from rollstore.train.fields import FLAGS, readable
+from rollstore.train.fields import FLAGS, is_interrupted, readable
 from rollstore.train.images import Resize
 from rollstore.train.joining import join
+from rollstore.train.padding import joining_of, masks_of
 from rollstore.train.priorities import Priorities, as_update
 from rollstore.train.reader import Reader, to_tensor
 from rollstore.train.rng import fill_uniform, key_of
@@ -120,27 +121,30 @@ class ReplayBuffer:
 
         An observation that is not the last step's next observation begins a new episode.
         info: a vector environment's, of which only `final_obs` is used.
-        fields: more values of this step, such as `log_prob`.
+        fields: more values of this step, such as `log_prob`. One that is declared on an axis of its own takes any
+        number of entries.
         """
         collector = self._collector or self._open_collector()
         collector.sink.check()
         if collector.ended and collector.ended[0].is_durable:
             self.refresh()
         seen, values = {"observation": observation}, {"observation": next_observation, "action": action}
+        runs = None
         if fields or type(observation) is not np.ndarray or isinstance(action, dict | tuple):
             seen, values = names.flatten(seen), names.flatten(values | fields)
+            runs = collector.take_runs(values) if fields else None
         if type(terminated) is bool or not np.ndim(terminated):
             if type(truncated) is not bool and np.size(truncated) != 1:
                 raise InputError("truncated has a value for each environment, but terminated is one value")
             values["reward"] = as_reward(reward)
-            collector.add(SINGLE, seen, values, bool(terminated), bool(truncated))
+            collector.add(SINGLE, seen, values, bool(terminated), bool(truncated), runs)
         else:
             flags = as_array(terminated)[0], as_array(truncated)[0]
             if flags[0].size != len(flags[0]) or (flags[1].size != 1 and flags[1].shape != flags[0].shape):
                 shapes = " and ".join(str(each.shape) for each in flags)
                 raise InputError(f"terminated and truncated need a value for each environment, got shapes {shapes}")
             ended, timed_out = np.broadcast_arrays(*flags)
-            collector.add_vector(seen, values | {"reward": reward}, ended, timed_out, info or {})
+            collector.add_vector(seen, values | {"reward": reward}, ended, timed_out, info or {}, runs)
 
     def _open_collector(self) -> Collector:
         self._check_open()
@@ -223,7 +227,9 @@ class ReplayBuffer:
         if len(parts) == 2 and demos.origin.folder.uri == self._database.folder.uri:
             _widen_like(*parts)
         for name in reader.joining.entries & parts[0].keys() & parts[-1].keys():
-            shapes = sorted({tuple(part[name].shape[1:]) for part in parts if not isinstance(part[name], list)})
+            masks = (part[masks_of(part)[name]] for part in parts if name in joining_of(part).ragged)
+            varying = max((mask.ndim for mask in masks), default=1)
+            shapes = sorted({tuple(part[name].shape[varying:]) for part in parts if not isinstance(part[name], list)})
             if len(shapes) > 1:
                 raise InputError(f"{name!r} has different shapes in the buffer and the demonstrations: {shapes}")
         (self._reader if shown < count else reader).check_keys(["is_demo"])
@@ -239,6 +245,7 @@ class ReplayBuffer:
             fields = self._read
             if pool.columns:
                 offered = demos.columns.keys() | (FLAGS.keys() - demos.specs.keys())
+                offered |= {name for name, spec in demos.specs.items() if is_interrupted(spec)}
                 fields = {name: stored for name, stored in self._sources().items() if stored in offered}
             reader = self._reader.over(demos, fields, *self._images)
             self._demos, self._demos_revision = DatasetCore(demos, reader.items(demos), reader), pool.revision

@@ -9,10 +9,12 @@ import numpy as np
 
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import BUILTIN, STEP
+from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP
+from rollstore.schema.sparse import is_missing
 from rollstore.schema.values import as_array, as_reward, as_sequence
 from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.catalog import Values, default_axis
+from rollstore.write.entries import to_run
 from rollstore.write.sink import Sink
 
 SINGLE = -1  # the number of an environment that is not part of a vector
@@ -27,11 +29,17 @@ class LiveEpisode(EpisodeBuilder):
         super().__init__(sink)
         self._ended = ended
         self.row, self.pushed = -1, 0
+        self.columns_shown = 0  # how many of its leaves the pool has been told of
         self.terminated = self.awaits_reset = False
+        self.is_settled = False  # whether it is open, and each field of its steps has its column in the store
 
     def accepted(self, id: int, job: int) -> None:
         super().accepted(id, job)
+        self.is_settled = False
         self._ended.append(self)
+
+    def settle(self) -> None:
+        self.is_settled = self.tracks.keys() <= self.leaves().keys()
 
 
 class Collector:
@@ -42,12 +50,39 @@ class Collector:
         self._max_length, self._mode = max_length, autoreset_mode
         self._latest: dict[int, LiveEpisode] = {}  # by environment
         self._breaks = 0
+        self._stepped: set[str] = set()  # the names that are known to have one entry a step
 
-    def add(self, env: int, seen: dict[str, Any], values: dict[str, Any], terminated: bool, truncated: bool) -> None:
+    def take_runs(self, values: dict[str, Any]) -> dict[str, Any] | None:
+        """Take out of flat values those that lie on axes of their own, where a step brings any number of entries."""
+        if values.keys() <= self._stepped:
+            return None
+        catalog, runs = self.sink.catalog, {}
+        for name in [name for name in values if name not in self._stepped]:
+            parts = [each for each in catalog.known if each.startswith(f"{name}/")] if values[name] is None else []
+            axes = {catalog.axis(each, STEP) for each in parts or [name]}
+            if name == "action" or names.is_observation(name) or axes & {STEP, OBSERVATION, EPISODE}:
+                self._stepped |= {name} if name in catalog.known else set()
+            elif (entries := values.pop(name)) is not None or not parts:
+                runs[name] = entries
+        return runs
+
+    def add(
+        self,
+        env: int,
+        seen: dict[str, Any],
+        values: dict[str, Any],
+        terminated: bool,
+        truncated: bool,
+        runs: dict[str, Any] | None = None,
+    ) -> None:
         """seen: the flat observation. values: the action, the reward and the observation that followed."""
         episode = self._latest.get(env)
-        if episode and episode.is_open and episode.continues_with(seen):
+        if episode and episode.is_settled and not runs and episode.continues_with(seen):
             episode.step(values)
+        elif episode and episode.is_open and episode.continues_with(seen):
+            self._register(values, runs)
+            episode.step(values, runs)
+            episode.settle()
         elif episode and episode.awaits_reset and episode.continues_with(seen):
             episode.awaits_reset = False  # this step was the reset, and its action was ignored
             if np.any(values["reward"]):
@@ -58,7 +93,7 @@ class Collector:
                 )
             return
         else:
-            episode = self._begin(env, seen, values)
+            episode = self._begin(env, seen, values, runs)
         self.changed[episode] = None
         if terminated or truncated or episode.steps == self._max_length:
             episode.terminated = terminated
@@ -72,6 +107,7 @@ class Collector:
         terminated: np.ndarray,
         truncated: np.ndarray,
         info: Mapping[str, Any] | list[dict[str, Any]],
+        runs: dict[str, Any] | None,
     ) -> None:
         if isinstance(info, list):  # `DictInfoToList` gives a dict for each environment.
             finals = [each.get("final_obs") for each in info]
@@ -82,22 +118,29 @@ class Collector:
                 "If next_observation holds them already, use autoreset_mode='Disabled'"
             )
         steps = zip(_each(seen, len(terminated)), _each(values, len(terminated)), terminated, truncated, strict=True)
+        own_runs = list(_each(runs, len(terminated))) if runs else None
         for env, (before, after, ended, timed_out) in enumerate(steps):
             final = info["final_obs"][env] if (ended or timed_out) and "final_obs" in info else None
             if final is not None:
-                after |= names.flatten({"observation": final})
+                after = {name: value for name, value in after.items() if not names.is_observation(name)}
+                after = names.flatten({"observation": final}) | after
             after["reward"] = as_reward(after["reward"])
-            self.add(env, before, after, bool(ended), bool(timed_out))
+            self.add(env, before, after, bool(ended), bool(timed_out), own_runs[env] if own_runs else None)
             if final is not None:
                 self._latest[env].awaits_reset = False
 
-    def _begin(self, env: int, seen: dict[str, Any], values: dict[str, Any]) -> LiveEpisode:
-        if differing := seen.keys() ^ {name for name in values if names.is_observation(name)}:
+    def _begin(
+        self, env: int, seen: dict[str, Any], values: dict[str, Any], runs: dict[str, Any] | None
+    ) -> LiveEpisode:
+        differing = seen.keys() ^ {name for name in values if names.is_observation(name)}
+        if differing and (differing := differing - _missing_dicts(differing, seen | values)):
             raise InputError(f"field {min(differing)!r} is in only one of the observation and the next observation")
-        self._register(values)
+        self._register(values, runs)
+        self._register(seen)
         episode = LiveEpisode(self.sink, self.ended)
         episode.observe(seen)
-        episode.step(values)
+        episode.step(values, runs)
+        episode.settle()
         broken, self._latest[env] = self._latest.get(env), episode
         if broken and broken.is_open:
             broken.end()
@@ -111,21 +154,23 @@ class Collector:
                 )
         return episode
 
-    def _register(self, values: dict[str, Any]) -> None:
+    def _register(self, values: dict[str, Any], runs: dict[str, Any] | None = None) -> None:
         """Fix the types of new fields now, since their steps are drawn before the episode ends."""
         catalog, new = self.sink.catalog, {}
         if attributes := values.keys() & BUILTIN.keys():
             raise InputError(f"{min(attributes)!r} is an attribute, and add takes values of a step: use another name")
-        for name in values.keys() - catalog.known.keys():
+        given = values | runs if runs else values
+        for name in [name for name in given if name not in catalog.known and given[name] is not None]:
             try:
                 axis = catalog.axis(name, default_axis(name))
-                if axis != default_axis(name) and axis != STEP:
+                if name in values and axis != default_axis(name) and axis != STEP:
                     raise InputError(f"it is declared on the {axis} axis, which has no steps")
-                if converted := catalog.convert(name, [values[name]], axis):
+                if converted := to_run(catalog, name, [given[name]] if name in values else given[name], axis).values:
                     new[name] = converted
             except InputError as error:
                 raise InputError(f"field {name!r}: {error}") from None
-        catalog.register({name: new[name] for name in values if name in new})
+        if new:
+            catalog.register(new)
 
     def widen_columns(self) -> None:
         """Make the store's columns hold the unfinished episodes, which are drawn in one batch with stored ones."""
@@ -146,11 +191,19 @@ class Collector:
         return [id for id in found if id is not None]
 
 
+def _missing_dicts(differing: set[str], values: dict[str, Any]) -> set[str]:
+    """The names of dicts that one observation gives as None, and those of their fields in the other."""
+    gone = [name for name in differing if is_missing(values[name])]
+    return {name for parent in gone for part in differing if part.startswith(f"{parent}/") for name in (parent, part)}
+
+
 def _each(values: dict[str, Any], count: int) -> Iterator[dict[str, Any]]:
     columns = {
         name: as_array(value)[0] if hasattr(value, "detach") else as_sequence(value) for name, value in values.items()
     }
     for name, column in columns.items():
-        if not (isinstance(column, list | tuple) or np.ndim(column)) or len(column) != count:
+        if column is None:  # It is missing in every environment.
+            columns[name] = [None] * count
+        elif not (isinstance(column, list | tuple) or np.ndim(column)) or len(column) != count:
             raise InputError(f"field {name!r}: expected a value for each of {count} environments")
     return ({name: column[env] for name, column in columns.items()} for env in range(count))

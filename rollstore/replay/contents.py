@@ -19,6 +19,7 @@ from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
 from rollstore.train.priorities import Priorities, stored_priorities
 from rollstore.write import priorities as saved
+from rollstore.write.journal import Leaves
 
 PRIORITY = "priority"
 
@@ -49,18 +50,29 @@ class Contents:
         pool, runs, count = self.pool, [], 0
         for episode in episodes:
             assert episode.id is not None
+            leaves = episode.leaves()
+            if len(leaves) != episode.columns_shown:
+                episode.columns_shown = len(leaves)
+                self._add_columns(leaves)
             if not episode.pushed:
-                pool.add_columns(track.spec for track, _ in episode.leaves().values() if self._wants(track.spec))
                 (episode.row,) = pool.add_rows([episode.id])
                 self._make_room(episode.id)
                 self._known[episode.id] = True
-            pool.put_memory(episode.row, episode, episode.terminated)
+            pool.put_memory(episode.row, episode, leaves, episode.terminated)
             runs.append((episode.id, episode.row, episode.pushed, episode.steps))
             count += episode.steps - episode.pushed
             episode.pushed = episode.steps
         slots = self.ring.push(np.array(runs, np.int64), count, pool.held)
         if self.priorities:
             self.priorities.admit_unseen(slots)
+
+    def _add_columns(self, leaves: Leaves) -> None:
+        """An episode gains a column at its field's first value, and spans at the first missing entry."""
+        specs = [track.spec for track, _ in leaves.values() if not track.spec.is_spans and self._wants(track.spec)]
+        self.pool.add_columns(specs)
+        for spec in specs:
+            if spec.spans.name in leaves:
+                self.pool.add_spans(spec.name)
 
     def _make_room(self, id: int) -> None:
         if id >= len(self._known):
@@ -75,7 +87,7 @@ class Contents:
         version, pool = self._database.version(), self.pool
         specs, fragments = version.specs, version.episodes.keys
         offered = specs if self._fields else version.episodes.specs  # annotations are drawn only if they are named
-        drawn = [specs[name] for name in offered if self._wants(specs[name])]
+        drawn = [specs[name] for name in offered if name in specs and self._wants(specs[name])]
         observed = [name for name, spec in specs.items() if spec.axis == OBSERVATION]
         needed = {"terminated", FPS.name, *pool.columns, *(spec.name for spec in drawn), *observed}
         annotations = {name: rows.version for name, rows in version.annotations.items() if name in needed}

@@ -5,12 +5,15 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from rollstore.read import faults
+from rollstore.read.columns import Column
 from rollstore.read.pooled import PooledArrays, PooledColumn, grown, pooled_column
 from rollstore.read.selection import Selection
+from rollstore.read.sparse import SparseColumn
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import OBSERVATION, Spec
 from rollstore.schema.rates import only_rate
 from rollstore.write.builder import EpisodeBuilder
+from rollstore.write.journal import Leaves
 from rollstore.write.tracks import ArrayTrack, Track
 
 FREE, IN_MEMORY, DELETED = -2, -1, 0  # in place of a part, which are numbered from 1
@@ -28,7 +31,8 @@ class Pool:
         self.default_rates: tuple[float, ...] = ()
         self.rates = np.zeros(0)
         self.specs: dict[str, Spec] = {}
-        self.columns: dict[str, PooledArrays | PooledColumn] = {}
+        self.columns: dict[str, Column] = {}
+        self._pooled: dict[str, PooledArrays | PooledColumn] = {}  # by stored name, so with the fields' spans
         self.row_of: dict[int, int] = {}
         self._lacking: set[str] = set()
         self._lacking_final: set[str] = set()
@@ -41,9 +45,9 @@ class Pool:
     @property
     def revision(self) -> int:
         """It grows whenever a batch's entries change, so that readers must be made again."""
-        return len(self.columns) + len(self._lacking) + len(self._lacking_final) + self._retypings
+        return len(self._pooled) + len(self._lacking) + len(self._lacking_final) + self._retypings
 
-    def column(self, name: str) -> PooledArrays | PooledColumn:
+    def column(self, name: str) -> Column:
         return self.columns[name]
 
     def check(self, positions: np.ndarray) -> None:
@@ -59,19 +63,35 @@ class Pool:
     def add_columns(self, specs: Iterable[Spec]) -> None:
         for spec in specs:
             if spec.name not in self.columns:
-                self.specs[spec.name], self.columns[spec.name] = spec, pooled_column(spec)
-                self.columns[spec.name].grow(len(self.ids))
+                self._begin_column(spec)
                 if self.row_of:
                     self._lacking.add(spec.name)
+
+    def add_spans(self, name: str) -> None:
+        """From now on a column may have ragged or missing entries."""
+        spec = self.specs[name]
+        if spec.spans.name not in self._pooled:
+            self.columns[name] = SparseColumn(spec, self._pooled[name], self._new_pooled(spec.spans))
+            self._lacking.add(name)
+
+    def _begin_column(self, spec: Spec) -> None:
+        values, spans = self._new_pooled(spec), self._pooled.get(spec.spans.name)
+        self.specs[spec.name], self.columns[spec.name] = spec, SparseColumn(spec, values, spans) if spans else values
+        if spec.ragged:
+            self.add_spans(spec.name)
+
+    def _new_pooled(self, spec: Spec) -> Column:
+        column = self._pooled[spec.name] = pooled_column(spec)
+        column.grow(len(self.ids))
+        return column
 
     def retype(self, specs: Sequence[Spec]) -> None:
         """Begin columns again in the types that the store has now. Every stored episode must be put again."""
         for spec in specs:
-            self.specs[spec.name], self.columns[spec.name] = spec, pooled_column(spec)
-            self.columns[spec.name].grow(len(self.ids))
+            self._begin_column(spec)
             self._retypings += 1
         for row, episode in self._in_memory.items():
-            self._put_tracks(row, episode)
+            self._put_tracks(row, episode.leaves())
 
     def set_default_rates(self, rates: tuple[float, ...]) -> None:
         self.default_rates = rates
@@ -86,26 +106,26 @@ class Pool:
             self.lengths, self.is_open = grown(self.lengths, size), grown(self.is_open, size)
             self.rates = grown(self.rates, size, np.nan)
             self.part, self.fragment = grown(self.part, size, FREE), grown(self.fragment, size, -1)
-            for column in self.columns.values():
+            for column in self._pooled.values():
                 column.grow(size)
         rows = [self._free.pop() for _ in ids]
         self.ids[rows], self.part[rows], self.rates[rows] = ids, IN_MEMORY, only_rate(self.default_rates)
         self.row_of.update(zip(ids, rows, strict=True))
         return rows
 
-    def put_memory(self, row: int, episode: EpisodeBuilder, terminated: bool) -> None:
+    def put_memory(self, row: int, episode: EpisodeBuilder, leaves: Leaves, terminated: bool) -> None:
         self.transitions[row], self.terminated[row] = episode.steps, terminated
         self.lengths[row], self.is_open[row] = episode.steps, episode.is_open
         self._in_memory[row] = episode
-        self._put_tracks(row, episode)
+        self._put_tracks(row, leaves)
 
-    def _put_tracks(self, row: int, episode: EpisodeBuilder) -> None:
+    def _put_tracks(self, row: int, leaves: Leaves) -> None:
         self.misfits.pop(row, None)
-        leaves = episode.leaves()
-        for name, column in self.columns.items():
+        for name, column in self._pooled.items():
             track, count = leaves.get(name, (None, 0))
             if track is None:
-                self._lacking.add(name)
+                if not column.spec.is_spans:
+                    self._lacking.add(name)
             elif track.spec.dtype == column.spec.dtype or _take_dtype(track, column.spec, count):
                 column.put_memory(row, track.buffer, count)
             else:
@@ -116,11 +136,17 @@ class Pool:
         part = self._last_part = self._last_part + 1
         origin = selection.origin
         self._leases[part] = None if origin.folder.maps_outlive_files else origin.lease
-        for name, column in self.columns.items():
-            column.put_stored(part, rows, selection.columns.get(name))
+        for name, spec in self.specs.items():
+            values, spans = selection.columns.get(name), None
+            if isinstance(values, SparseColumn):
+                values, spans = values.values, values.spans
+                self.add_spans(name)
+            self._pooled[name].put_stored(part, rows, values)
+            if spec.spans.name in self._pooled:
+                self._pooled[spec.spans.name].put_stored(part, rows, spans)
             if selection.lacks(name):
                 self._lacking.add(name)
-            if column.spec.axis == OBSERVATION and selection.lacks_final(name):
+            if spec.axis == OBSERVATION and selection.lacks_final(name):
                 self._lacking_final.add(name)
         self.transitions[rows], self.terminated[rows] = selection.transitions, selection.terminated
         self.lengths[rows], self.is_open[rows] = selection.lengths, False
@@ -137,7 +163,7 @@ class Pool:
             del self.row_of[episode]
         unused = set(self._leases).difference(np.unique(self.part).tolist())
         self._leases = {part: lease for part, lease in self._leases.items() if part not in unused}
-        for column in self.columns.values():
+        for column in self._pooled.values():
             column.clear(rows)
             for part in unused:
                 column.drop(part)
