@@ -137,9 +137,9 @@ class Pool:
         origin = selection.origin
         self._leases[part] = None if origin.folder.maps_outlive_files else origin.lease
         for name, spec in self.specs.items():
-            values, spans = selection.columns.get(name), None
-            if isinstance(values, SparseColumn):
-                values, spans = values.values, values.spans
+            column = selection.columns.get(name)
+            values, spans = (column.values, column.spans) if isinstance(column, SparseColumn) else (column, None)
+            if spans:
                 self.add_spans(name)
             self._pooled[name].put_stored(part, rows, values)
             if spec.spans.name in self._pooled:

@@ -7,7 +7,7 @@ import numpy as np
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import Spec
 from rollstore.schema.sparse import FIRST, MISSING, SIZE, is_missing, lengths_in, spans_of
-from rollstore.write.blocks import UNSEALED, joined
+from rollstore.write.blocks import UNSEALED
 from rollstore.write.catalog import Catalog
 from rollstore.write.entries import Run, to_run
 from rollstore.write.tracks import Spill, Track, new_track
@@ -84,7 +84,7 @@ class SparseTrack:
         held = self.values.buffer[first : first + size] if spec.has_rows else self.values.buffer[first]
         if not given or not isinstance(held, np.ndarray):
             return bool(given and given.entries == held)
-        return bool(joined(given.spec, [held]).tobytes() == given.entries.tobytes())
+        return bool(held.astype(given.spec.numpy, copy=False).tobytes() == given.entries.tobytes())
 
     def leaves(self, count: int) -> dict[str, tuple[Track, int]]:
         """A refused step may have been the only one with a missing entry."""

@@ -43,14 +43,14 @@ def test_batches_equal_the_datasets_wherever_the_steps_lie(store, shape):
             replay.sample(1)
         batches.append(replay.sample(8))
         rng.choice([replay.flush, store.compact, replay.refresh, replay.refresh])()
-    assert replay.evict() > 0
-    batches = [replay.sample(64), *batches]
-    replay.close()
+    replay.flush()
     data = (rs.Windows if "offsets" in shape else rs.Transitions)(store.select(), **shape)
-    kept = [batch for batch in batches if np.isin(batch["key"][:, 0], store.select().ids).all()]
-    assert len(kept) > 1
-    for batch in [*kept, rs.ReplayBuffer(store, 60, **shape).sample(64)]:
+    for batch in batches:
         assert_like(batch, data)
+    assert replay.evict() > 0
+    for buffer in replay, rs.ReplayBuffer(store, 60, **shape):
+        assert_like(buffer.sample(64), data)
+    replay.close()
 
 
 def test_an_unfinished_episode_gains_its_fields_and_their_gaps(store):
