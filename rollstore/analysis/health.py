@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.analysis.stats import Stats, is_interrupted
+from rollstore.analysis.stats import Stats
+from rollstore.codecs.pixels import has_pixels
 from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import existing
 from rollstore.schema.errors import ranges
-from rollstore.schema.field import BUILTIN, TEXT
+from rollstore.schema.field import BUILTIN, TEXT, is_interrupted
 
 FROZEN_FRAMES = 15
 _FIGURES = ("mean", "std", "min", "max")
@@ -21,7 +22,7 @@ def examine(selection: Selection) -> tuple[list[dict[str, Any]], list[str]]:
     clocked = {column.spec.axis for column in selection.columns.values() if column.spec.is_clock}
     for column in map(existing, selection.columns.values()):
         spec, name = column.spec, column.spec.name
-        is_frames = spec.is_image and len(spec.shape) > 1 and not spec.ragged
+        is_frames = has_pixels(spec)
         if name in BUILTIN or is_interrupted(spec) or spec.codec == TEXT or not (column.counts > 0).any():
             continue
         found = Stats(selection, name)
@@ -39,14 +40,10 @@ def examine(selection: Selection) -> tuple[list[dict[str, Any]], list[str]]:
         for sign, where in signs.items():
             dimensions = np.flatnonzero(where).tolist()
             listed = ", ".join(labels[at] for at in dimensions) if spec.names else ranges(dimensions)
-            place = (
-                f" in {'channel' if is_frames or spec.codec == 'encoded' else 'dimension'} {listed}"
-                if width > 1
-                else ""
-            )
+            place = f" in {'channel' if is_frames else 'dimension'} {listed}" if width > 1 else ""
             if dimensions:
                 warnings.append(f"{name} {sign}{place}")
-        if is_frames and (spec.is_timed or spec.axis in clocked):
+        if is_frames and spec.shape and (spec.is_timed or spec.axis in clocked):
             runs = np.array([_longest_freeze(column, position) for position in range(len(selection))])
             if (frozen := (runs >= FROZEN_FRAMES) | ((runs == column.counts) & (runs > 2))).any():
                 episodes = ranges(selection.ids[frozen].tolist())

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from rollstore.analysis.health import examine
-from rollstore.analysis.stats import blocks, is_interrupted
+from rollstore.analysis.stats import blocks
 from rollstore.read.columns import Column, MappedColumn
 from rollstore.read.frames import FrameColumn
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn, existing
 from rollstore.schema.clocks import clocks_of
-from rollstore.schema.field import BUILTIN, RAW, TEXT
+from rollstore.schema.field import BUILTIN, RAW, TEXT, is_interrupted
 from rollstore.schema.sparse import MISSING, SIZE
 
 _TIMED_EPISODES = 16  # A rate is measured on this many, since a bucket takes two requests for each.

@@ -13,18 +13,12 @@ from rollstore.read.frames import has_channels_last, is_layout_guessed
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import existing
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import INTERRUPTED, TEXT, TIMESTAMP, Spec
+from rollstore.schema.field import TEXT, TIMESTAMP, Spec, is_interrupted
 from rollstore.schema.layout import spans, starts_of
 
 BLOCK_VALUES = 1 << 21
 _BINS = 1 << 20  # counters that a radix select holds at a time
 _SIGN = np.uint64(1 << 63)
-_COORDINATES = 16  # A tall matrix that is no wider is taken for points, and any other for a depth frame or a mask.
-
-
-def is_interrupted(spec: Spec) -> bool:
-    """Whether a column is the store's own mark of recovered episodes, which all others lack."""
-    return spec == INTERRUPTED and spec.is_declared
 
 
 def blocks(column: Column) -> Iterator[np.ndarray]:
@@ -176,11 +170,11 @@ def _is_by_channel(spec: Spec) -> bool:
 
 
 def _channel_axis(spec: Spec) -> int | None:
-    """Of one frame. Pictures of varying size count as RGB, and a narrow matrix of other numbers as points."""
+    """Of one frame. Pictures of varying size count as RGB, and the coordinates of points as channels."""
     if not spec.shape:
         return 0
-    if len(spec.shape) == 2 and spec.dtype != "uint8":
-        return 1 if spec.names or spec.shape[1] <= min(spec.shape[0] // 4, _COORDINATES) else None
+    if len(spec.shape) == 2 and not pixels.has_pixels(spec):
+        return int(bool(spec.names) or spec.shape[1] <= spec.shape[0])
     return pixels.channel_axis(spec.shape, has_channels_last(spec, ImageOptions()))
 
 

@@ -242,3 +242,8 @@ BUILTIN = {
         Spec("metadata", EPISODE, TEXT),
     )
 }
+
+
+def is_interrupted(spec: Spec) -> bool:
+    """Whether a column is the store's own mark of recovered episodes, and not one that a user gave that name."""
+    return spec == INTERRUPTED and spec.is_declared

@@ -8,7 +8,7 @@ import numpy as np
 from rollstore.read.arrays import ArrayColumn, Window
 from rollstore.read.columns import HERE, Column
 from rollstore.read.sparse import SparseColumn
-from rollstore.schema.field import EPISODE, INTERRUPTED, RAW, STEP, Spec
+from rollstore.schema.field import EPISODE, INTERRUPTED, RAW, STEP, Spec, is_interrupted
 from rollstore.schema.rates import is_automatic
 
 Gathered = dict[str, np.ndarray]
@@ -46,11 +46,6 @@ class EpisodeSet(Protocol):
 def readable(episodes: EpisodeSet) -> dict[str, Spec]:
     """A stored column takes the place of the flag of the same name."""
     return FLAGS | dict(episodes.specs)
-
-
-def is_interrupted(spec: Spec) -> bool:
-    """Whether it is the store's own attribute, which is false wherever it is absent."""
-    return spec == INTERRUPTED and spec.is_declared
 
 
 def is_unasked(spec: Spec) -> bool:

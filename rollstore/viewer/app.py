@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from fastapi import Body, FastAPI, Query, Request, Response
 
 from rollstore import listening
+from rollstore.codecs.pixels import has_pixels
 from rollstore.display import film
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection
@@ -89,7 +90,7 @@ def _app(store: Store) -> FastAPI:
     @app.get("/api/frame")
     def frame(id: int, field: str, entry: int) -> Response:
         column = playing(id).column(field)
-        if not timeline.is_camera(column.spec) or not 0 <= entry < column.counts[0]:
+        if not has_pixels(column.spec) or not 0 <= entry < column.counts[0]:
             raise InputError(f"episode {id} has no frame {entry} of {field!r}")
         if timeline.is_missing(column, entry):
             return Response(None, 204, _HEADERS)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.codecs.pixels import has_pixels
 from rollstore.display import conversation
 from rollstore.query.sql import run_sql
 from rollstore.query.views import episode_rows
@@ -81,7 +82,7 @@ def _pictures(episode: Selection, position: int, streams: Collection[str]) -> li
     return [
         {"name": name, "count": int(column.counts[position])}
         for name, column in episode.columns.items()
-        if timeline.is_camera(column.spec) and column.counts[position] > 0
+        if has_pixels(column.spec) and column.counts[position] > 0
         if not column.spec.is_timed and column.spec.axis not in streams
     ]
 

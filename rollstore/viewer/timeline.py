@@ -6,19 +6,16 @@ from typing import Any
 import numpy as np
 
 from rollstore.analysis.stats import BLOCK_VALUES
+from rollstore.codecs.pixels import has_pixels
 from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema.clocks import clocks_of
-from rollstore.schema.field import EPISODE, STEP, TEXT, Spec
+from rollstore.schema.field import EPISODE, STEP, TEXT
 from rollstore.schema.sparse import MISSING, SIZE
 
 _POINTS, _LINES, _LETTERS = 2000, 32, 2000
 _NOT_PLOTTED = ("tokens", "masks", "input_ids", "timestamp")
-
-
-def is_camera(spec: Spec) -> bool:
-    return spec.codec == "encoded" or (spec.is_image and not spec.ragged and len(spec.shape) > 1)
 
 
 def is_missing(column: Column, entry: int) -> bool:
@@ -46,9 +43,9 @@ def cameras(one: Selection) -> list[dict[str, Any]]:
     clocks, found = streams(one), []
     for name, column in one.columns.items():
         spec, count = column.spec, int(column.counts[0])
-        if is_camera(spec) and count > 0 and spec.is_timed:
+        if has_pixels(spec) and count > 0 and spec.is_timed:
             found.append({"name": name, "count": count})
-        elif is_camera(spec) and count > 0 and spec.axis in clocks:
+        elif has_pixels(spec) and count > 0 and spec.axis in clocks:
             times, steps = clocks[spec.axis]
             found.append({"name": name, "count": len(steps), "entries": times.searchsorted(steps, "right") - 1})
     return found
@@ -69,7 +66,7 @@ def plots(one: Selection) -> list[dict[str, Any]]:
     for name, column in one.columns.items():
         spec = column.spec
         count = int(one.lengths[0] if spec.is_timed else column.counts[0] if spec.axis in clocks else 0)
-        if not count or spec.codec == TEXT or is_camera(spec) or spec.is_clock or name in _NOT_PLOTTED:
+        if not count or spec.codec == TEXT or has_pixels(spec) or spec.is_clock or name in _NOT_PLOTTED:
             continue
         starts = np.unique(np.linspace(0, count - 1, min(count, _POINTS)).astype(np.int64))
         values, is_gap = _lines(column, count)

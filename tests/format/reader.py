@@ -60,7 +60,14 @@ def planes(data, dtype, trailing):
         yield np.array(words, f"<u{width}").view(dtype).reshape(rows, *trailing)
 
 
-def frames(data, codec, shape):
+def dtype_of(described):
+    return ml_dtypes.bfloat16 if described["dtype"] == "bfloat16" else described["dtype"]
+
+
+def frames(data, described):
+    codec, shape, is_ragged = described["codec"], described.get("shape", []), described.get("ragged")
+    if codec == "lossless" and (is_ragged or described["dtype"] != "uint8" or len(shape) < 2):
+        return list(planes(data, dtype_of(described), shape if is_ragged else shape[1:]))
     if codec == "lossless":
         return list(lossless(data, shape))
     if codec == "video":
@@ -87,12 +94,11 @@ def value(scalar, described, chunks):
     if codec == "text" or not pa.types.is_large_list(scalar.type):
         return scalar.as_py()
     if codec == "raw":
-        dtype = ml_dtypes.bfloat16 if described["dtype"] == "bfloat16" else described["dtype"]
-        entries = numbers(scalar).view(dtype).reshape(-1, *shape)
+        entries = numbers(scalar).view(dtype_of(described)).reshape(-1, *shape)
     else:
-        clips = (frames(chunks[chunk], codec, shape)[first : first + count] for chunk, first, count in scalar.as_py())
+        clips = (frames(chunks[chunk], described)[first : first + count] for chunk, first, count in scalar.as_py())
         entries = [frame for clip in clips for frame in clip]
-        entries = np.array(entries) if shape else entries
+        entries = np.array(entries) if shape and not described.get("ragged") else entries
     return entries[0] if described["axis"] == "episode" else entries
 
 

@@ -38,6 +38,15 @@ def test_statistics_cover_the_values_that_exist(robot, monkeypatch, name, shape,
     np.testing.assert_allclose(found.quantile([0, 0.3, 1]), np.quantile(values, [0, 0.3, 1], 0))
 
 
+def test_points_of_a_fixed_number_have_a_figure_for_each_coordinate(store):
+    points = streams.numbers(np.float32, 4, 50, 3)
+    fields = {"rows": points, "columns": points.transpose(0, 2, 1), "vector": points[:, 0]}
+    with store.writer(dict.fromkeys(fields, rs.Field(codec="lossless"))) as writer:
+        writer.add(fields)
+    for name, values in (("rows", points), ("columns", points), ("vector", points[:, 0])):
+        np.testing.assert_allclose(store.select().stats(name).quantile(0.5), np.median(values.reshape(-1, 3), 0))
+
+
 def test_a_field_of_which_all_is_missing_has_no_statistics(robot):
     with pytest.raises(rs.InputError, match="no selected episode has a value of field 'force'"):
         robot.select("id = 3").stats("force")
