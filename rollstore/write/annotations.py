@@ -1,7 +1,6 @@
 """Checking annotations against the episodes that they describe."""
 
 from collections.abc import Mapping
-from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -11,15 +10,15 @@ from rollstore.read.loading import axis_counts
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP, TEXT, Field, Spec
-from rollstore.schema.sparse import MISSING, Sparse, is_missing, spans_of
-from rollstore.schema.values import as_sequence, cast
+from rollstore.schema.sparse import Sparse, spans_of
+from rollstore.schema.values import cast
 from rollstore.storage import annotations, widening
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
-from rollstore.write.catalog import Catalog, check_sequence, default_axis
-from rollstore.write.entries import ragged_size
+from rollstore.write.catalog import Catalog, default_axis
+from rollstore.write.entries import check_clock, present_entries, to_run
 from rollstore.write.selected import checked_ids, from_rows
 
 _FIXED = ("created_at", "source_key", "metadata")
@@ -97,13 +96,17 @@ def _converted(
             if not _is_one(given[at]) and len(given[at]) == length:
                 counts[at] = length
     given = [[value] * max(count, 0) if _is_one(value) else value for value, count in zip(given, counts, strict=True)]
-    parts = [_existing(value) for value in given]
-    spec = spec or _inferred(catalog, name, axis, [entries for entries, _ in parts])
-    rows = []
-    for episode, value, (entries, exists), count in zip(index.ids.tolist(), given, parts, counts, strict=True):
+    if spec:
+        _check_kind(spec)
+    spec, runs = spec or _inferred(catalog, name, axis, given), []
+    for episode, value, count in zip(index.ids.tolist(), given, counts, strict=True):
         try:
-            spec, row = _row(catalog, spec, entries, exists)
-            rows.append(row)
+            run = to_run(catalog, name, value, axis, spec)
+            assert run.values
+            spec = run.values.spec
+            runs.append((run.values.entries, run.sizes))
+            if spec.is_clock:
+                check_clock(run.values.entries)
             if count >= 0 and len(value) != count:
                 raise InputError(
                     f"expected {count} entries on the {axis} axis, got {len(value)} "
@@ -111,25 +114,17 @@ def _converted(
                 )
         except InputError as error:
             raise InputError(f"{error} in episode {episode}") from None
-    return spec, [_in_dtype(spec, row) for row in rows]
+    return spec, [_stored(spec, *run) for run in runs]
 
 
-def _existing(value: Any) -> tuple[Any, np.ndarray | None]:
-    """The entries that exist and, if some are missing, which they are."""
-    entries = as_sequence(value)
-    if isinstance(entries, np.ndarray) and entries.dtype != object:
-        if not np.ma.is_masked(entries):
-            return value, None
-        exists = ~np.asarray(np.ma.getmaskarray(entries).reshape(len(entries), -1).all(1))
-        return entries[exists], exists
-    if not isinstance(entries, list | tuple | np.ndarray):
-        return value, None
-    exists = np.array([not is_missing(entry) for entry in entries], bool)
-    return (value, None) if exists.all() else (list(compress(entries, exists)), exists)
+def _stored(spec: Spec, entries: Any, sizes: np.ndarray | None) -> Any:
+    values = entries if spec.codec == TEXT else cast(entries, False, spec.numpy)
+    return values if sizes is None else Sparse(values, spans_of(spec, sizes))
 
 
 def _inferred(catalog: Catalog, name: str, axis: str, given: list[Any]) -> Spec:
     """From all values, so that [1, 0] and [0.5] make a float annotation."""
+    given = [(present_entries(value, takes_none=True) or [value])[0] for value in given]
     first = next((value for value in given if len(value)), given[0])
     are_lists = all(type(value) is list for value in given)
     sample = [entry for value in given for entry in value] if are_lists else first
@@ -141,55 +136,11 @@ def _inferred(catalog: Catalog, name: str, axis: str, given: list[Any]) -> Spec:
         raise
 
 
-def _row(catalog: Catalog, spec: Spec, entries: Any, exists: np.ndarray | None) -> tuple[Spec, Any]:
-    """One episode's value as it is stored, and the column that holds it."""
-    if spec.ragged:
-        check_sequence(entries, spec.axis)
-        exists = np.ones(len(entries), bool) if exists is None else exists
-        spec, values, sizes = _ragged(catalog, spec, entries, np.flatnonzero(exists).tolist())
-    else:
-        (spec, values), sizes = _typed(catalog, spec.name, entries, spec.axis, spec), [1]
-    if spec.is_clock:
-        if exists is not None:
-            raise InputError("a clock needs a time for every entry, got a missing one")
-        _check_clock(values)
-    if exists is None:
-        return spec, values
-    all_sizes = np.full(len(exists), MISSING)
-    all_sizes[exists] = sizes
-    return spec, Sparse(values, spans_of(spec, all_sizes))
-
-
-def _ragged(catalog: Catalog, spec: Spec, entries: Any, places: list[int]) -> tuple[Spec, Any, list[int]]:
-    """The column that holds some ragged entries, their rows end to end, and how many each has."""
-    spec, nothing = _typed(catalog, spec.name, [], spec.axis, spec)
-    parts, sizes = [nothing], []
-    for at, entry in zip(places, entries, strict=True):
-        try:
-            if _is_one(entry):
-                raise InputError(f"a ragged entry is an array or a list, got one {type(entry).__name__}")
-            sizes.append(len(entry))
-            converted = catalog.convert_rows(spec.name, entry, spec.axis, spec)
-        except InputError as error:
-            raise InputError(f"{error} at entry {at}") from None
-        assert converted
-        spec = converted.spec
-        parts.append(converted.entries)
-    is_text = spec.codec == TEXT
-    return spec, list(chain(*parts)) if is_text else np.concatenate([_in_dtype(spec, part) for part in parts]), sizes
-
-
-def _check_clock(times: np.ndarray) -> None:
-    if len(odd := times[~np.isfinite(times)]):
-        raise InputError(f"a clock needs a time for every entry, got {odd[0]}")
-    if len(back := np.flatnonzero(np.diff(times) < 0)):
-        raise InputError(f"the clock runs backwards, from {times[back[0]]} to {times[back[0] + 1]}")
-
-
-def _in_dtype(spec: Spec, row: Any) -> Any:
-    if isinstance(row, Sparse):
-        return Sparse(_in_dtype(spec, row.values), row.spans)
-    return row if spec.codec == TEXT else cast(row, False, spec.numpy)
+def _check_kind(spec: Spec) -> None:
+    if spec.is_image:
+        raise InputError("images cannot be annotations")
+    if spec.name in BUILTIN and not (spec.is_scalar and (spec.codec == TEXT or spec.same_type(BUILTIN[spec.name]))):
+        raise InputError(f"expected {BUILTIN[spec.name].describe()}, got {spec.describe()}")
 
 
 def _typed(catalog: Catalog, name: str, entries: Any, axis: str, spec: Spec | None) -> tuple[Spec, Any]:
@@ -197,10 +148,7 @@ def _typed(catalog: Catalog, name: str, entries: Any, axis: str, spec: Spec | No
     spec = spec or catalog.infer(name, entries, axis)
     if spec is None:
         raise InputError("an empty list has no type")
-    if spec.is_image:
-        raise InputError("images cannot be annotations")
-    if name in BUILTIN and not (spec.is_scalar and (spec.codec == TEXT or spec.same_type(BUILTIN[name]))):
-        raise InputError(f"expected {BUILTIN[name].describe()}, got {spec.describe()}")
+    _check_kind(spec)
     converted = catalog.convert(name, entries, axis, spec)
     assert converted
     return converted

@@ -46,7 +46,7 @@ def to_run(
     try:
         return Run(catalog.convert(name, entries, axis, spec))
     except InputError:
-        if axis == EPISODE or not (present := _present(entries, takes_none)):
+        if axis == EPISODE or not (present := present_entries(entries, takes_none)):
             raise
     if catalog.field(name).clock or ((known := spec or catalog.known.get(name)) and known.is_clock):
         raise InputError("a clock needs a time for every entry, got a missing one")
@@ -69,7 +69,7 @@ def _as_stored(catalog: Catalog, name: str, given: Sparse, axis: str) -> Run:
     return Run(values, sizes)
 
 
-def _present(entries: Any, takes_none: bool) -> tuple[Any, np.ndarray] | None:
+def present_entries(entries: Any, takes_none: bool) -> tuple[Any, np.ndarray] | None:
     """The entries that exist and which they are, if some are missing."""
     if isinstance(entries, np.ma.MaskedArray) and entries.ndim and entries.size:
         is_present = ~np.asarray(np.ma.getmaskarray(entries).reshape(len(entries), -1).all(1))

@@ -110,7 +110,7 @@ def test_the_final_observation_has_an_entry_number(store):
         ("x", "select 0, 4, 1", "imu", "entry numbers of the imu axis"),
         ("x", "select 0, 3, 1", None, "name it with axis="),
         ("x", {0: [np.ones(1), np.ones(2), None]}, None, "ragged only if it overlays a ragged field"),
-        ("x", {0: np.ma.array(np.ones((3, 2)), mask=[[0, 1]] * 3)}, None, "only a whole entry can be masked"),
+        ("x", {0: np.ma.array(np.ones((3, 2)), mask=[[0, 1]] * 3)}, None, "must be masked whole"),
         ("x", {0: [None] * 3}, None, "no type"),
         ("points", {1: [None, np.ones((2, 3)), None]}, None, r"expected shape \(n, 2\), .* entry 1 .*in episode 1"),
         ("points", {0: 1.0}, None, "a ragged entry is an array"),
