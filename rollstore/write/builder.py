@@ -11,7 +11,7 @@ import numpy as np
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP, Spec
-from rollstore.schema.sparse import is_missing
+from rollstore.schema.sparse import Sparse, is_missing
 from rollstore.schema.values import to_json
 from rollstore.write.blocks import Clips
 from rollstore.write.catalog import Values, default_axis
@@ -115,11 +115,11 @@ class EpisodeBuilder:
         except InputError as error:
             place = "" if self.id is None else f" in episode {self.id}"
             raise InputError(f"{Spec(name, axis).label}: {error}{place}") from None
-        values = columns.get(name)
+        # Nobody else can change an importer's map, and a field's frames are copied as they are shipped.
+        is_own = not takes_none and isinstance(value.values if isinstance(value, Sparse) else value, np.memmap)
+        values = None if is_own else columns.get(name)
         if values and isinstance(values.entries, np.ndarray) and (is_attribute or not values.spec.is_image):
-            columns[name] = Values(
-                values.spec, values.entries.copy()
-            )  # A field's frames are copied as they are shipped.
+            columns[name] = Values(values.spec, values.entries.copy())
         return columns
 
     def step(self, values: dict[str, Any], more: dict[str, Any] | None = None) -> None:

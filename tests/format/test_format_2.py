@@ -134,7 +134,7 @@ def test_a_refused_or_discarded_episode_leaves_the_format(store):
         for flaw in ({"action": np.zeros((9, 2))}, {"time": np.arange(5.0)[::-1]}, {"Force": np.zeros(5)}):
             with pytest.raises(rs.InputError):
                 writer.add(streams.EPISODES[0] | flaw)
-        episode = writer.episode()
+        episode = writer.begin()
         episode.step({"action": [0.0, 1.0], "heat": np.zeros((9, 18), np.float32)})
         writer.flush()
         episode.discard()

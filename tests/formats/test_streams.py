@@ -22,8 +22,9 @@ def chunks(store):
     return sorted(rs.store.database_of(store).version().media.dataset.to_table()["data"].to_pylist())
 
 
-@pytest.mark.parametrize("where", ["true", "id = 3"])
-def test_an_exported_store_has_everything_as_it_was(robot, tmp_path, where):
+@pytest.mark.parametrize("where, held", [("true", 1 << 20), ("true", 30), ("id = 3", 1 << 20)])
+def test_an_exported_store_has_everything_as_it_was(robot, tmp_path, monkeypatch, where, held):
+    monkeypatch.setattr("rollstore.formats.store._HELD_BYTES", held)
     rs.export(robot.select(where), tmp_path / "out", "rollstore")
     copy = rs.open(tmp_path / "out")
     streams.assert_copied(copy.select(), robot.select(where))
