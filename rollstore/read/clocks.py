@@ -66,6 +66,8 @@ class Clock:
 
     def ready(self, episodes: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], object]:
         """What the kernel takes, and the maps that must be kept while it runs."""
+        if self._jobs and self._seen_as is None and not self._is_remote:
+            return (self._jobs[0], self._known), self._jobs
         if self._seen_as is not None:
             self._forget_changed(episodes, self._seen_as)
         arrays = [array.local(episodes) for array in self._arrays] if self._is_remote else self._arrays
@@ -158,17 +160,17 @@ class Matcher:
     ) -> tuple[np.ndarray, np.ndarray]:
         """`[B, K]` entries, of which -1 is a blank, and a mask of those within the tolerance.
 
-        counts: int32, the entries that each item's episode has in the field to be read.
+        counts: int32, by episode, the entries of the field to be read.
         """
         shape = len(episodes), len(seconds)
         entries, mask, scratch = np.empty(shape, np.int64), np.empty(shape, np.bool_), np.empty((shape[0], 2))
         (of_steps, _held), (of_axis, _also_held) = self._steps.ready(episodes), self._axis.ready(episodes)
-        arguments = of_steps, of_axis, episodes, steps, counts, seconds, self._rule, scratch, entries, mask
+        arguments = *of_steps, *of_axis, *self._rule, episodes, steps, counts, seconds, scratch, entries, mask
         if matching.match(*arguments) >= 0:
-            self._steps.see(episodes[counts > 0])
-            self._axis.see(episodes[counts > 0])
+            self._steps.see(episodes[counts[episodes] > 0])
+            self._axis.see(episodes[counts[episodes] > 0])
             if (item := matching.match(*arguments)) >= 0:
-                raise self._refusal(int(episodes[item]), int(counts[item]))
+                raise self._refusal(int(episodes[item]), int(counts[episodes[item]]))
         return entries, mask
 
     def _refusal(self, episode: int, count: int) -> InputError:

@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from rollstore.schema.compiled import kernel
 
 _BYTES = ir.IntType(8).as_pointer()
-_AHEAD = 8  # items whose memory is on its way while one is copied
+_AHEAD = 12  # items whose memory is on its way while one is copied
 
 
 def page_table(buffers: Sequence[np.ndarray], itemsize: int) -> np.ndarray:
@@ -299,12 +299,20 @@ def gather_entries(
                 return False
             source = _in_one_page(rows, pages, itemsize, episodes[coming])
             if source:
+                _prefetch(source + (entries[coming, width - 1] + 1) * itemsize - 1)
                 for j in range(width):
                     _prefetch(source + entries[coming, j] * itemsize)
         if i < 0:
             continue
         page, offset, count = rows[episodes[i], 0], rows[episodes[i], 1], rows[episodes[i], 2]
         source = _in_one_page(rows, pages, itemsize, episodes[i])
+        first, strays = entries[i, 0], 0
+        for j in range(width):
+            strays |= entries[i, j] - first - j
+        if source and not strays and 0 <= first <= count - width:
+            _copy(target, source + first * itemsize, width * itemsize)
+            target += width * itemsize
+            continue
         for j in range(width):
             entry = entries[i, j]
             if source and 0 <= entry < count:
@@ -355,6 +363,22 @@ def stored_time(times: Times, entry: int) -> float:
             return np.nan
         address = _int64_at(pages + 16 * page)
     return _float64_at(address + 8 * entry) if itemsize == 8 else _float32_at(address + 4 * entry)
+
+
+@kernel
+def times_around(times: Times, guess: int, moment: float) -> tuple[int, float, float]:
+    """The entry before `guess` if that is later than `moment`, and else `guess`; its time; and the next one's.
+
+    They are NaN at the ends, and unless one page has them. It is small so that it is inlined, and has no branch to miss.
+    """
+    count, itemsize, address = times[0], times[1], times[2]
+    if not address or not 0 < guess < count - 1:
+        return guess, np.nan, np.nan
+    if itemsize == 8:
+        entry = guess - (_float64_at(address + 8 * guess) > moment)
+        return entry, _float64_at(address + 8 * entry), _float64_at(address + 8 * entry + 8)
+    entry = guess - (_float32_at(address + 4 * guess) > moment)
+    return entry, _float32_at(address + 4 * entry), _float32_at(address + 4 * entry + 4)
 
 
 @kernel

@@ -1,10 +1,8 @@
 """The kernel that finds the entry of an axis at a given time."""
 
-from typing import Any
-
 import numpy as np
 
-from rollstore.read.kernels import Times, announce_times, open_times, stored_time
+from rollstore.read.kernels import Times, announce_times, open_times, stored_time, times_around
 from rollstore.schema.compiled import kernel
 
 # What is known of an episode's clock: which column it is, its usual gap, its first time, and its entries a second.
@@ -31,7 +29,7 @@ def _rounding(times: Times) -> float:
 
 @kernel
 def _clamped(entry: float, count: int) -> int:
-    return int(min(entry + 0.5, count - 1)) if entry > 0 else 0
+    return count - 1 if entry >= count - 1 else int(entry + 0.5) if entry > 0 else 0
 
 
 @kernel
@@ -56,46 +54,52 @@ def _around(times: Times, period: float, count: int, entry: int) -> tuple[float,
 
 @kernel
 def match(
-    step_clocks: Any,
-    axis_clocks: Any,
+    step_jobs: np.ndarray,
+    of_steps: np.ndarray,
+    jobs: np.ndarray,
+    of_axis: np.ndarray,
+    is_before: bool,
+    tolerance: float,
+    spare: int,
     episodes: np.ndarray,
     steps: np.ndarray,
     counts: np.ndarray,
     offsets: np.ndarray,
-    rule: tuple[bool, float, int],
     scratch: np.ndarray,
     entries: np.ndarray,
     mask: np.ndarray,
 ) -> int:
-    """entries[i, k] = the entry, among `counts[i]`, at `offsets[k]` seconds from `steps[i]`; -1 stands for a blank.
+    """entries[i, k] = the entry, among its episode's `counts`, at `offsets[k]` seconds from `steps[i]`; -1 stands for a blank.
 
-    A pair of clocks is a job for each column, and what is known of each episode. scratch: `[B, 2]`.
-    rule: whether to match "before"; the tolerance, or -1; and by how much a count may differ from its clock's.
+    The steps and the axis each come as a job for each of their clocks, and what is known of each episode.
+    tolerance: or -1. spare: by how much an episode's count may differ from its clock's. scratch: `[B, 2]`.
     Returns an item whose clocks are unseen or will not do, or -1.
     """
-    (step_jobs, of_steps), (jobs, of_axis), (is_before, tolerance, spare) = step_clocks, axis_clocks, rule
+    reach = 0.0
+    for offset in offsets:
+        reach = max(reach, abs(offset))
     # Each pass asks for the memory that the next one reads, so that the misses overlap.
     for i in range(len(episodes)):
         episode = episodes[i]
-        if counts[i] > 0:
-            source, own = of_axis[episode, SOURCE], of_steps[episode, SOURCE]
-            if source == UNSEEN or own == UNSEEN or (own == NO_CLOCK and (spare or source != NO_CLOCK)):
+        if counts[episode] > 0:
+            source, stepped = of_axis[episode, SOURCE], of_steps[episode, SOURCE]
+            if source == UNSEEN or stepped == UNSEEN or (stepped == NO_CLOCK and (spare or source != NO_CLOCK)):
                 return i
-            if source >= 0 and abs(open_times(jobs, int(source), episode)[0] - counts[i]) > spare:
+            if source >= 0 and abs(open_times(jobs, int(source), episode)[0] - counts[episode]) > spare:
                 return i
-            announce_times(open_times(step_jobs, int(own), episode), steps[i], steps[i])
+            announce_times(open_times(step_jobs, int(stepped), episode), steps[i], steps[i])
     for i in range(len(episodes)):
         episode = episodes[i]
-        if counts[i] > 0 and of_axis[episode, SOURCE] != NO_CLOCK:
+        if counts[episode] > 0 and of_axis[episode, SOURCE] != NO_CLOCK:
             times = open_times(step_jobs, int(of_steps[episode, SOURCE]), episode)
             now = scratch[i, 0] = _time(times, of_steps[episode, PERIOD], steps[i])
             pace = of_axis[episode, PACE]
             guess = scratch[i, 1] = (now - of_axis[episode, START]) * pace
             first, last = guess + offsets[0] * pace - 1, guess + offsets[-1] * pace + 1
             times = open_times(jobs, int(of_axis[episode, SOURCE]), episode)
-            announce_times(times, _clamped(first, counts[i]), _clamped(last, counts[i]))
+            announce_times(times, _clamped(first, counts[episode]), _clamped(last, counts[episode]))
     for i in range(len(episodes)):
-        episode, count = episodes[i], np.int64(counts[i])
+        episode, count = episodes[i], np.int64(counts[episodes[i]])
         if count <= 0 or of_axis[episode, SOURCE] == NO_CLOCK:
             for k in range(len(offsets)):
                 entries[i, k], mask[i, k] = -1, False
@@ -106,13 +110,12 @@ def match(
         now, here, pace = scratch[i, 0], steps[i] if is_own else scratch[i, 1], of_axis[episode, PACE]
         period = of_axis[episode, PERIOD] or of_steps[episode, PERIOD]
         rounding, most_slack = _rounding(times) + _rounding(step_times), period / 4 if period else np.inf
+        slack = min(max(rounding * (abs(now) + reach), _LEAST_SLACK), most_slack)
         for k in range(len(offsets)):
             target = now + offsets[k]
-            slack = min(max(rounding * max(abs(now), abs(target)), _LEAST_SLACK), most_slack)
             guess = _clamped(here + offsets[k] * pace, count)
-            entry = guess - (_time(times, period, guess) > target + slack)
-            earlier, later = _around(times, period, count, entry)
-            if (earlier > target + slack) | (later <= target + slack):
+            entry, earlier, later = times_around(times, guess, target + slack)
+            if not (earlier <= target + slack) & (target + slack < later) & (entry + 1 < count):
                 entry = _search(times, period, count, guess, target + slack)
                 earlier, later = _around(times, period, count, entry)
                 here = entry + 0.5 - offsets[k] * pace

@@ -23,6 +23,7 @@ class _Group(NamedTuple):
     matcher: Matcher
     offsets: np.ndarray | None
     fields: list[BatchField]
+    counts: np.ndarray | None  # of their entries in each episode, unless those can change
 
 
 class ByTime:
@@ -37,7 +38,8 @@ class ByTime:
             if group := next((each for each in self._groups if self._is_alike(each, field, own)), None):
                 group.fields.append(field)
                 continue
-            self._groups.append(_Group(Matcher(clock(STEP), clock(field.axis), rule), own, [field]))
+            counts = _counts(field.column) if isinstance(episodes, Selection) else None
+            self._groups.append(_Group(Matcher(clock(STEP), clock(field.axis), rule), own, [field], counts))
             if isinstance(episodes, Selection):
                 is_timeless = clock(STEP).lacking() & np.isnan(episodes.rates) & (episodes.lengths > 0)
                 if (is_timeless := is_timeless & (field.column.counts > 0)).any():
@@ -63,7 +65,9 @@ class ByTime:
             entries, is_near = self._match(group, episodes, steps)
             for field in group.fields:
                 values, exists = field.column.picked(episodes, entries)
-                mask = is_near.copy() if exists is None else is_near & exists
+                mask = is_near if field is group.fields[-1] else is_near.copy()
+                if exists is not None:
+                    mask &= exists
                 if group.offsets is None:
                     values, mask = values[:, 0], mask[:, 0]
                 out[field.name] = values
@@ -71,12 +75,13 @@ class ByTime:
                     out[field.mask] = mask
 
     def _match(self, group: _Group, episodes: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        matcher, offsets, counts = group.matcher, group.offsets, _counts(group.fields[0].column, episodes)
+        matcher, offsets, fields, counts = group
+        counts = _counts(fields[0].column) if counts is None else counts
         if offsets is None or offsets.dtype.kind == "f":
             return matcher.match(episodes, steps, counts, _NOW if offsets is None else offsets)
         wanted, width = steps[:, None] + offsets, len(offsets)
         clamped = np.clip(wanted, 0, self._episodes.lengths[episodes, None] - 1)
-        entries, mask = matcher.match(np.repeat(episodes, width), clamped.ravel(), np.repeat(counts, width), _NOW)
+        entries, mask = matcher.match(np.repeat(episodes, width), clamped.ravel(), counts, _NOW)
         return entries.reshape(wanted.shape), mask.reshape(wanted.shape) & (clamped == wanted)
 
     def keep_whole_windows(self) -> tuple[np.ndarray, np.ndarray]:
@@ -86,7 +91,7 @@ class ByTime:
         """
         lengths = self._episodes.lengths
         firsts, stops = np.zeros(len(lengths), np.int64), lengths.copy()
-        for matcher, seconds, fields in self._groups:
+        for matcher, seconds, fields, _ in self._groups:
             if seconds is None or seconds.dtype.kind != "f":
                 continue
             column = fields[0].column
@@ -111,12 +116,12 @@ class ByTime:
             owners, all_steps = np.repeat(chosen, lengths[span]), ramps(lengths[span])
             for start in range(0, len(owners), most):
                 episodes, steps = owners[start : start + most], all_steps[start : start + most]
-                is_whole = matcher.match(episodes, steps, counts[episodes], seconds)[1].all(1)
+                is_whole = matcher.match(episodes, steps, counts, seconds)[1].all(1)
                 np.minimum.at(first, episodes[is_whole], steps[is_whole])
                 np.maximum.at(stop, episodes[is_whole], steps[is_whole] + 1)
                 np.add.at(whole, episodes[is_whole], 1)
         return first, stop, whole
 
 
-def _counts(column: Column, episodes: np.ndarray) -> np.ndarray:
-    return column.counts[episodes].astype(np.int32, copy=False)
+def _counts(column: Column) -> np.ndarray:
+    return column.counts.astype(np.int32)
