@@ -369,7 +369,7 @@ def stored_time(times: Times, entry: int) -> float:
 def times_around(times: Times, guess: int, moment: float) -> tuple[int, float, float]:
     """The entry before `guess` if that is later than `moment`, and else `guess`; its time; and the next one's.
 
-    They are NaN at the ends, and unless one page has them. It is small so that it is inlined, and has no branch to miss.
+    They are NaN at the ends, and unless one page has them. It is small enough to be inlined.
     """
     count, itemsize, address = times[0], times[1], times[2]
     if not address or not 0 < guess < count - 1:

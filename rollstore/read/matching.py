@@ -69,7 +69,7 @@ def match(
     entries: np.ndarray,
     mask: np.ndarray,
 ) -> int:
-    """entries[i, k] = the entry, among its episode's `counts`, at `offsets[k]` seconds from `steps[i]`; -1 stands for a blank.
+    """entries[i, k] = the entry, of its episode's `counts`, at `offsets[k]` seconds from `steps[i]`; -1 is a blank.
 
     The steps and the axis each come as a job for each of their clocks, and what is known of each episode.
     tolerance: or -1. spare: by how much an episode's count may differ from its clock's. scratch: `[B, 2]`.
