@@ -193,3 +193,13 @@ def test_a_users_own_interrupted_keeps_its_meaning(store, name, value, is_annota
     table = store.sql("from episodes order by id")
     assert [each for each in table.column_names if "interrupted" in each.lower()] == [name]
     assert table[name].to_pylist() == [None, value]
+
+
+def test_entries_are_queried_annotated_and_verified_in_a_bucket(bucket, monkeypatch):
+    given, names = uneven_store(bucket, 1), AXES["imu"]
+    expected = expected_rows(given, names, "entry", [len(each.get("imu/time", ())) for each in given])
+    assert bucket.sql("from entries('imu') order by 1, 2").to_pylist() == expected
+    bucket.annotate("imu/hits", {0: [None] * len(given[0]["imu/time"])})
+    expected = [row | {"imu/hits": None} if row["episode_id"] == 0 else row for row in expected]
+    monkeypatch.setattr(scan, "_BATCH_BYTES", 900)
+    assert (bucket.sql("from entries('imu') order by 1, 2").to_pylist(), bucket.verify()) == (expected, [])
