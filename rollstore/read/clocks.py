@@ -114,7 +114,10 @@ class Clock:
 
     def _times(self, source: int, episode: int) -> np.ndarray:
         column, array = self.columns[source], self._arrays[source]
-        times = array.run(episode, 0, max(int(array.counts[episode]), 0)).astype(np.float64).reshape(-1)
+        entries = np.arange(array.counts[episode])[None]
+        times = (
+            array.picked(np.array([episode]), entries)[0].astype(np.float64).ravel() if entries.size else np.zeros(0)
+        )
         array.check()
         if len(times) != column.counts[episode]:
             problem = "has missing entries"
