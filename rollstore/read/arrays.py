@@ -65,7 +65,9 @@ class ArrayColumn(MappedColumn):
     def runs(self, episodes: np.ndarray, firsts: np.ndarray, counts: np.ndarray, width: int, fill: Any) -> np.ndarray:
         """`[N, width, ...]`: `counts` consecutive entries of each episode from `firsts` on, and then `fill`."""
         spec = self.spec
-        out = memory.empty_bytes(len(episodes) * width * spec.itemsize)
+        size = len(episodes) * width * spec.itemsize
+        unit = 1 << max(size.bit_length() - 4, 0)  # Batches differ in width, and only equal sizes are reused.
+        out = memory.empty_bytes(-(-size // unit) * unit)[:size]
         if not _kernels().gather_runs(self.rows, self.table, episodes, firsts, counts, width, _entry(spec, fill), out):
             raise self.damaged()
         return np.ndarray((len(episodes), width, *spec.shape), spec.numpy, out)

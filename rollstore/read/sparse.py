@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.read.arrays import ArrayColumn
 from rollstore.read.columns import Column, ImageOptions, laid_out
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
@@ -56,7 +57,7 @@ class SparseColumn(Column):
     def spans_at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """`[N, 2]`: the span of one entry of each episode. Entry -1 is missing."""
         has_spans = self.spans.counts[episodes] >= 0
-        spans = self.spans.at(episodes, np.where(has_spans, entries, -1))
+        spans = _at(self.spans, episodes, np.where(has_spans, entries, -1))
         spans[~has_spans, FIRST], spans[~has_spans, SIZE] = entries[~has_spans], 1
         spans[entries < 0] = 0, MISSING
         return self._checked(spans, self.values.counts[episodes])
@@ -83,7 +84,7 @@ class SparseColumn(Column):
     def gather(self, episodes: np.ndarray, spans: np.ndarray) -> np.ndarray:
         firsts, sizes = spans.T
         if not self.spec.has_rows:
-            return self.values.at(episodes, np.where(sizes == MISSING, -1, firsts))
+            return _at(self.values, episodes, np.where(sizes == MISSING, -1, firsts))
         counts = np.maximum(sizes, 0)
         return _split(self.values.at(np.repeat(episodes, counts), np.repeat(firsts, counts) + ramps(counts)), sizes)
 
@@ -136,6 +137,14 @@ class SparseColumn(Column):
         )
         entries[exists] = values
         return entries
+
+
+def _at(column: Column, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
+    """`column.at`. Arrays are copied as runs of one entry, which spares planning a gather for each batch."""
+    if not isinstance(column, ArrayColumn):
+        return column.at(episodes, entries)
+    episodes, counts = np.ascontiguousarray(episodes, np.int64), (entries >= 0).astype(np.int64)
+    return column.local(episodes).runs(episodes, entries * counts, counts, 1, 0)[:, 0]
 
 
 def _split(rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
