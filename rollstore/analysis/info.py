@@ -11,7 +11,7 @@ from rollstore.read.frames import FrameColumn
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn, existing
 from rollstore.schema.clocks import clocks_of
-from rollstore.schema.field import BUILTIN, RAW, TEXT, is_interrupted
+from rollstore.schema.field import BUILTIN, OBSERVATION, RAW, STEP, TEXT, is_interrupted
 from rollstore.schema.sparse import MISSING, SIZE
 
 _TIMED_EPISODES = 16  # A rate is measured on this many, since a bucket takes two requests for each.
@@ -71,7 +71,7 @@ def _rate(selection: Selection, axis: str) -> float | None:
     """Entries a second by the axis's clock, over some episodes from all parts of the selection."""
     name = next((name for name in clocks_of(axis, selection.specs) if name in selection.columns), None)
     if name is None:
-        return None
+        return _frame_rate(selection) if axis in (STEP, OBSERVATION) else None
     clock = existing(selection.column(name))
     timed = np.flatnonzero(clock.counts > 1)
     periods, seconds = 0, 0.0
@@ -81,6 +81,12 @@ def _rate(selection: Selection, axis: str) -> float | None:
         periods += last
     clock.check()
     return float(f"{periods / seconds:.4g}") if seconds > 0 else None
+
+
+def _frame_rate(selection: Selection) -> float | None:
+    """The episodes' own, if they all have the same."""
+    rates = np.unique(selection.rates)
+    return float(rates[0]) if len(rates) == 1 and rates[0] > 0 else None
 
 
 def _stored_bytes(column: Column) -> int:

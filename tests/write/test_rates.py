@@ -35,6 +35,11 @@ def test_only_an_episode_of_another_rate_gets_the_attribute(store):
     assert (store.select("fps = 30").ids.tolist(), store.verify()) == ([0, 1, 3], [])
 
 
+def test_info_gives_the_rate_of_episodes_that_agree(store):
+    filled(store, 30, 10)
+    assert [store.select(where).info()["fields"][0]["rate"] for where in ("id = 0", "id = 1", "true")] == [30, 10, None]
+
+
 def test_writers_that_are_open_together_keep_their_rates(store):
     with store.writer(facts={"fps": 30}) as fast, store.writer(facts={"fps": 10}) as slow:
         ids = [writer.add(STEPS) for writer in (slow, fast, slow, fast)]
