@@ -185,7 +185,7 @@ class ClockTrack(ArrayTrack):
     def put(self, at: int, value: Any) -> None:
         before = self._before(at)
         super().put(at, value)
-        if not max(before, -1e308) <= self.buffer[at - self._start] < math.inf:
+        if not max(before, -1e308) <= self.buffer[at - self._start].item() < math.inf:
             check_clock(self.buffer[at - self._start :][:1], before)
 
     def admit(self, at: int, values: Values) -> None:
