@@ -16,7 +16,7 @@ from rollstore.read.loading import load
 from rollstore.read.selection import Selection, plain
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import BUILTIN, EPISODE, TEXT
+from rollstore.schema.field import BUILTIN, EPISODE, TEXT, is_interrupted
 from rollstore.schema.layout import spans
 from rollstore.schema.sparse import Sparse
 from rollstore.storage import annotations
@@ -68,6 +68,7 @@ def _records(selection: Selection, keys: list[str], request: Request) -> Records
     # The values alone would not tell: the rows of ragged entries look like plain entries.
     shared = [name for name in selection.columns if name in target.specs]
     clashes = [name for name in shared if selection.specs[name].ragged != target.specs[name].ragged]
+    mixed = [name for name in shared if is_interrupted(selection.specs[name]) != is_interrupted(target.specs[name])]
     taken = set(map(str, target.read(target.episodes.index, ["group_id"])["group_id"].drop_null().unique().to_pylist()))
     new_groups: dict[int | str, int | str] = {}
     for position, key in enumerate(keys):  # An interrupted merge must go on with the groups that it began.
@@ -93,7 +94,12 @@ def _records(selection: Selection, keys: list[str], request: Request) -> Records
                 request.progress.note("group joined one of the same name")
         values |= {"source_key": key, "group_id": None if group is None else new_groups.get(group, group)}
         fields = {name: values.pop(name) for name in list(values) if _is_field(selection, name)}
-        return [Episode(fields, values)]
+        notes = [
+            f"episode has {name!r}, which one store has from a user and the other from recovery; they are now one"
+            for name in mixed
+            if values.get(name) is not None
+        ]
+        return [Episode(fields, values, notes=notes)]
 
     for position, key in enumerate(keys):
         place = f"{selection.origin.folder.uri}, episode {selection.ids[position]}"

@@ -1,6 +1,7 @@
 """Merging and exporting clocks, ragged and missing entries, and depth."""
 
 import io
+import shutil
 
 import h5py
 import numpy as np
@@ -11,6 +12,7 @@ from PIL import Image
 import rollstore as rs
 from rollstore.formats import parquet
 from tests import streams
+from tests.format import contents_2
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +60,14 @@ def test_ragged_and_plain_fields_are_not_merged(store, tmp_path):
         with pytest.raises(rs.InputError, match=r"episode 0: 'points' is stored as .*, not"):
             rs.ingest(target, source)
     assert (len(store), store.info()["format_version"]) == (1, 1)
+
+
+def test_a_merge_says_when_a_users_interrupted_meets_the_stores_own(store, tmp_path):
+    recovered = rs.open(shutil.copytree(contents_2.STORE, tmp_path / "recovered"))
+    with store.writer() as writer:
+        writer.add({}, interrupted=True)
+    assert store.info()["interrupted"] == 0
+    assert "from a user and the other from recovery" in str(rs.ingest(recovered, store).notes)
 
 
 def listed(entries):
