@@ -34,6 +34,23 @@ class Counting(gym.Env):
         return self.buffer, int(self.buffer[0]), done, False, info
 
 
+class Endless(gym.Env):
+    observation_space = spaces.Box(0, 2**62, (1,), np.int64)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 0
+        return np.array([0]), {"count": 0}
+
+    def step(self, action):
+        self.count += 1
+        info = {"count": self.count} | ({"rare": "three"} if self.count == 3 else {})
+        return np.array([self.count]), 1.0, False, False, info
+
+
+gym.register("Endless-v0", Endless)
+
+
 class EverySpace(gym.Env):
     def __init__(self):
         parts = (spaces.Discrete(3), spaces.MultiBinary(4), spaces.MultiDiscrete([2, 5]))

@@ -1,6 +1,9 @@
-"""Writers, a compactor, a deleter and readers on one store, killed at random: python -m tests.soak STORE --kills 200
+"""Writers, recorders, a compactor, a deleter and readers on one store, killed at random.
 
-At the end every acknowledged episode must be there exactly once and bit for bit, and no process may have failed.
+    python -m tests.soak STORE --kills 200
+
+At the end every acknowledged episode, and every flushed step of an open one, must be there exactly once and bit for bit,
+and no process may have failed. A recorder's successor recovers its episodes, and is often killed while it does.
 """
 
 import argparse
@@ -11,13 +14,25 @@ import random
 import time
 import warnings
 import zlib
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 
 import rollstore as rs
+from rollstore.write import recovery
 
 DOOMED = "source_key like '%7'"
+FIELDS = {
+    "depth": rs.Field(codec="lossless"),
+    "points": rs.Field(ragged=True),
+    "imu": rs.Field(axis="imu"),
+    "imu/time": rs.Field(axis="imu", clock=True),
+}
+# Loading the modules would take most of a victim's life. The server that they are forked from has never used Lance.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["rollstore.store", "rollstore.query.sql", "rollstore.codecs.lossless"])
+warnings.filterwarnings("ignore", "lance is not fork-safe")
 
 
 def content(key):
@@ -30,7 +45,38 @@ def content(key):
     }
 
 
+def step_of(key, step):
+    rng = np.random.default_rng([zlib.crc32(key.encode()), step])
+    return {
+        "observation": rng.integers(4, size=(16, 16, 3), dtype=np.uint8),
+        "depth": None if step % 7 == 3 else rng.integers(5000, size=(40, 40), dtype=np.uint16),
+        "points": rng.random((step % 5, 3), np.float32),
+        "said": f"{key} {step}",
+        "reward": 1.0,
+    }
+
+
+def take_step(episode, key, step):
+    episode.step(step_of(key, step))
+    episode.extend({"imu": {"time": [step, step + 0.5], "accel": np.full((2, 3), step, np.float32)}})
+
+
+def check_recording(episode):
+    """A crash may fall between a step and its entries on the other axis."""
+    for step in range(episode["length"]):
+        for name, value in step_of(episode["run"], step).items():
+            found = episode[name][step]
+            is_right = np.ma.is_masked(found) if value is None else np.array_equal(found, value)
+            assert is_right and np.ma.is_masked(found) == (value is None), (episode["id"], name, step)
+    times = episode.get("imu/time", np.zeros(0))
+    assert len(times) // 2 in (episode["length"], episode["length"] - 1)
+    assert np.array_equal(times, np.arange(len(times)) / 2)
+    assert not len(times) or np.array_equal(episode["imu/accel"], np.repeat(times[:, None] // 1, 3, 1))
+
+
 def check(episode):
+    if "run" in episode:
+        return check_recording(episode)
     for name, values in content(episode["source_key"]).items():
         assert np.array_equal(episode[name], values), (episode["id"], name)
     assert episode.get("mark") in (None, episode["source_key"])
@@ -48,6 +94,27 @@ def write(store, acknowledge, name):
                 store.annotate("mark", marks)
                 acknowledge(f"mark:{key}" for key in marks.values())
             time.sleep(random.random() * 0.3)
+
+
+def record(store, acknowledge, name):
+    with store.writer(FIELDS, flush_seconds=random.choice([0.05, 5])) as writer:
+        for key in (f"{name}-{turn}" for turn in itertools.count()):
+            episode = writer.begin(run=key)
+            for step in range(length := random.randint(1, 150)):
+                take_step(episode, key, step)
+                time.sleep(0.003)
+                if not step or random.random() < 0.1:
+                    writer.flush()
+                    acknowledge([f"flushed:{key}:{step + 1}"])
+            if random.random() < 0.2:
+                acknowledge([f"flushed:{key}:0"])
+                episode.discard()
+                acknowledge([f"discarded:{key}"])
+            else:
+                episode.end(terminated=True)
+                if random.random() < 0.5:
+                    writer.flush()
+                    acknowledge([f"ended:{key}:{length}"])
 
 
 def compact(store, acknowledge, name):
@@ -72,21 +139,49 @@ def read(store, acknowledge, name):
         acknowledge(["done:read"])
 
 
-def work(job, path, log, name):
+def work(job, path, log, name, is_recovering):
+    """is_recovering: a flag that is up while this process stores a dead one's episode."""
     warnings.simplefilter("error", UserWarning)
+    warnings.filterwarnings("ignore", ".*a process holds the store's lock")
     random.seed(name)
+    recover = recovery._recover
+
+    def flagged(*arguments):
+        is_recovering.value = True
+        recover(*arguments)
+        is_recovering.value = False
+
+    recovery._recover = flagged
     file = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     job(rs.open(path, create=True), lambda words: os.write(file, "".join(f"{word}\n" for word in words).encode()), name)
 
 
 def soak(path, kills, seed=0):
-    context, rng, log = multiprocessing.get_context("spawn"), random.Random(seed), Path(f"{path}.acknowledged")
-    jobs, names = [write] * 8 + [compact, delete, read, read], (f"{seed}.{number}" for number in itertools.count())
+    rng, log = random.Random(seed), Path(f"{path}.acknowledged")
+    jobs = [write] * 8 + [compact, delete, read, read] + [record] * 3
+    names, done = (f"{seed}.{number}" for number in itertools.count()), Counter()
 
     def start(job):
-        process = context.Process(target=work, args=(job, path, log, next(names)))
+        is_recovering = CONTEXT.RawValue("b")
+        process = CONTEXT.Process(target=work, args=(job, path, log, next(names), is_recovering))
+        process.is_recovering = is_recovering
         process.start()
         return process
+
+    def replace(victim):
+        process = processes[victim]
+        process.kill()
+        process.join()
+        assert process.exitcode == -9, "a process failed"
+        done.update({"kills": 1, "kills in recovery": process.is_recovering.value})
+        processes[victim] = start(jobs[victim])
+
+    def is_caught_recovering(process):
+        deadline = time.monotonic() + 1
+        while not process.is_recovering.value and time.monotonic() < deadline:
+            time.sleep(0.001)
+        time.sleep(rng.random() ** 2 * 0.3)
+        return process.is_recovering.value
 
     def wait_for_progress(size):
         """Kills are paced by work done, so that they hit working processes on a machine of any speed."""
@@ -99,13 +194,13 @@ def soak(path, kills, seed=0):
     processes = [start(job) for job in jobs]
     try:
         wait_for_progress(2000)
-        for _ in range(kills):
+        while done["kills"] < kills:
             wait_for_progress(rng.randint(1, 800))
-            victim = rng.choice([*range(len(jobs)), 8, 8])  # the compactor has the most ways to do harm
-            processes[victim].kill()
-            processes[victim].join()
-            assert processes[victim].exitcode == -9, "a process failed"
-            processes[victim] = start(jobs[victim])
+            # The compactor and the recorders have the most ways to do harm.
+            replace(victim := rng.choice([*range(len(jobs)), 8, 8, *[12, 13, 14] * 3]))
+            if jobs[victim] is record and rng.random() < 0.7 and done["kills"] < kills:
+                if is_caught_recovering(processes[victim]):
+                    replace(victim)
     finally:
         for process in processes:
             process.kill()
@@ -117,13 +212,27 @@ def soak(path, kills, seed=0):
     found = {}
     for episode in store.select():
         check(episode)
-        assert found.setdefault(episode["source_key"], episode) is episode, "an episode is there twice"
+        key = episode.get("run") or episode["source_key"]
+        assert key not in found, "an episode is there twice"
+        found[key] = {name: episode.get(name) for name in ("mark", "length", "terminated", "interrupted")}
+    done.update(check_recordings(found, [line.split(":") for line in lines]))
     acknowledged = {line for line in lines if ":" not in line and not line.endswith("7")}
     assert acknowledged <= found.keys(), f"lost: {acknowledged - found.keys()}"
     assert all(found[line[5:]].get("mark") for line in lines if line.startswith("mark:"))
     assert store.verify() == []
-    done = {job: lines.count(f"done:{job}") for job in ("compaction", "delete", "read")}
-    return {"kills": kills, "acknowledged": len(acknowledged), **done}
+    done.update({job: lines.count(f"done:{job}") for job in ("compaction", "delete", "read")})
+    return {"acknowledged": len(acknowledged), **done}
+
+
+def check_recordings(found, said):
+    flushed = {words[1]: int(words[2]) for words in said if words[0] in ("flushed", "ended")}
+    for key, steps in flushed.items():
+        assert not steps or (key in found and found[key]["length"] >= steps), f"{key} lost flushed steps"
+        assert key not in found or found[key]["terminated"] != bool(found[key]["interrupted"]), key
+    assert all(found[words[1]]["terminated"] for words in said if words[0] == "ended")
+    assert not any(words[1] in found for words in said if words[0] == "discarded")
+    interrupted = sum(bool(episode["interrupted"]) for episode in found.values())
+    return {"flushed steps": sum(flushed.values()), "interrupted": interrupted}
 
 
 if __name__ == "__main__":

@@ -83,6 +83,12 @@ class Pipeline:
         with self._state:
             self._reports.append(report)
 
+    def withdraw(self, failure: RollstoreError | None) -> None:
+        """One that has been made good is no longer worth reporting."""
+        if failure:
+            with self._state:
+                self._reports = deque(each for each in self._reports if each is not failure)
+
     def advise(self, topic: str, warning: str) -> None:
         if topic not in self._advised:
             self._advised.add(topic)
@@ -301,8 +307,7 @@ class Pipeline:
         self.on_commit([row["id"][1] for row in rows])
         with self._state:
             del self._chunks[: len(chunks)], self._rows[: len(rows)], rows
-            if self._failure:  # made good, so no longer worth reporting
-                self._reports = deque(each for each in self._reports if each is not self._reported_failure)
+            self.withdraw(self._reported_failure)
             self._reported_failure = None
             self._pending_bytes -= size
             self.committed, self._failure = upto, None

@@ -46,6 +46,7 @@ class Spiller:
         self._folder: journals.WriterFolder | None = None
         self._thread: threading.Thread | None = None
         self._failure: StorageError | None = None
+        self._reported: StorageError | None = None
         self._stopping = False
 
     def watch(self, id: int, progress: Callable[[], Progress]) -> None:
@@ -107,7 +108,11 @@ class Spiller:
 
     def flush(self) -> None:
         """The episodes that have ended are left to their commit."""
-        self._mark([each for each in list(self._journals.values()) if not each.progress().is_ended], sync=True)
+        try:
+            self._mark([each for each in list(self._journals.values()) if not each.progress().is_ended], sync=True)
+        finally:
+            self._pipeline.withdraw(self._reported)  # This call has the newer word.
+        self._failure = None
 
     def _mark(self, chosen: list[Journal], sync: bool) -> None:
         for journal in chosen:
@@ -142,11 +147,13 @@ class Spiller:
             try:
                 self._make_room()
                 self._mark(self._overdue(), sync=False)
+                self._pipeline.withdraw(self._reported)
                 self._failure = None
             except StorageError as error:
                 failure = StorageError(f"{error}. Its steps are kept in memory; flush() tries again")
                 if not self._failure:
                     self._pipeline.report(failure)
+                    self._reported = failure
                 self._failure, due = failure, time.monotonic() + 1
             else:
                 due = (
