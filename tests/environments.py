@@ -34,7 +34,7 @@ class Counting(gym.Env):
         return self.buffer, int(self.buffer[0]), done, False, info
 
 
-class Endless(gym.Env):
+class Ticking(gym.Env):
     observation_space = spaces.Box(0, 2**62, (1,), np.int64)
     action_space = spaces.Discrete(2)
 
@@ -48,7 +48,7 @@ class Endless(gym.Env):
         return np.array([self.count]), 1.0, False, False, info
 
 
-gym.register("Endless-v0", Endless)
+gym.register("Ticking-v0", Ticking)
 
 
 class EverySpace(gym.Env):

@@ -2,7 +2,7 @@
 
     python -m tests.soak STORE --kills 200
 
-At the end every acknowledged episode, and every flushed step of an open one, must be there exactly once and bit for bit,
+At the end every acknowledged episode, and every flushed step of an open one, must be there once and bit for bit,
 and no process may have failed. A recorder's successor recovers its episodes, and is often killed while it does.
 """
 
@@ -198,9 +198,9 @@ def soak(path, kills, seed=0):
             wait_for_progress(rng.randint(1, 800))
             # The compactor and the recorders have the most ways to do harm.
             replace(victim := rng.choice([*range(len(jobs)), 8, 8, *[12, 13, 14] * 3]))
-            if jobs[victim] is record and rng.random() < 0.7 and done["kills"] < kills:
-                if is_caught_recovering(processes[victim]):
-                    replace(victim)
+            is_hunted = jobs[victim] is record and rng.random() < 0.7 and done["kills"] < kills
+            if is_hunted and is_caught_recovering(processes[victim]):
+                replace(victim)
     finally:
         for process in processes:
             process.kill()

@@ -12,7 +12,12 @@ from rollstore.schema.values import cast
 
 
 def build_column(spec: Spec, rows: Sequence[Any]) -> pa.Array:
-    """One Arrow value a row, from `[n, *shape]` arrays, lists of text or scalars. None is NULL."""
+    """One Arrow value a row, from `[n, *shape]` arrays, lists of text or scalars. None is NULL.
+
+    A single row is not copied, and its text may be an Arrow array already.
+    """
+    if len(rows) == 1 and isinstance(rows[0], pa.Array):
+        return pa.LargeListArray.from_arrays([0, len(rows[0])], rows[0])
     if spec.codec == TEXT:
         return pa.array(rows, spec.to_arrow().type)
     absent = np.array([row is None for row in rows], dtype=bool)

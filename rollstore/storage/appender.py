@@ -128,10 +128,14 @@ def _groups(rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
     """A large row goes alone, since joining it with others would copy it."""
     start = 0
     for at, row in enumerate(rows):
-        if any(type(value) is np.ndarray and value.nbytes > BATCH_BYTES // 4 for _, value in row.values()):
+        if any(_is_large(value) for _, value in row.values()):
             yield from filter(len, (rows[start:at], rows[at : at + 1]))
             start = at + 1
     yield from filter(len, [rows[start:]])
+
+
+def _is_large(value: Any) -> bool:
+    return value.nbytes > BATCH_BYTES // 4 if type(value) is np.ndarray else isinstance(value, pa.Array)
 
 
 def _episodes(rows: Sequence[Row], schema: pa.Schema, specs: Mapping[str, Spec]) -> pa.Table:

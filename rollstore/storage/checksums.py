@@ -21,11 +21,19 @@ def checksums(table: pa.Table) -> np.ndarray:
         if is_described(field) and field.name != CHECKSUM.name and column.null_count < len(column):
             array = one_array(column)
             present = is_present(array)
-            data, edges = _row_bytes(array.drop_null() if array.null_count else array)
-            seed, ends = zlib.crc32(field.name.encode()), edges.tolist()
-            crcs = [zlib.crc32(data[start:stop], seed) for start, stop in itertools.pairwise(ends)]
+            crcs = _crcs(array.drop_null() if array.null_count else array, zlib.crc32(field.name.encode()))
             total[present] += np.array(crcs, np.uint32)
     return total
+
+
+def _crcs(array: pa.Array, seed: int) -> list[int]:
+    if len(array) == 1 and array.type == pa.large_list(pa.large_string()):  # A long episode's text is not copied.
+        data, edges = _row_bytes(array.flatten())
+        for start, stop in itertools.pairwise(edges.tolist()):
+            seed = zlib.crc32(b"\xff", zlib.crc32(data[start:stop], seed))
+        return [seed]
+    data, edges = _row_bytes(array)
+    return [zlib.crc32(data[start:stop], seed) for start, stop in itertools.pairwise(edges.tolist())]
 
 
 def remainders(table: pa.Table, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from rollstore import posix
 from rollstore.codecs import container
 from rollstore.schema.field import TEXT, Spec, numpy_dtype
+from rollstore.schema.layout import starts_of
 from rollstore.schema.values import cast
 from rollstore.storage.records import Body
 
@@ -145,18 +147,31 @@ class Spilled:
             for part in block.parts(min(block.count, max(self.count - block.start, 0))):
                 yield part if is_listed(self.spec) else cast(part, False, self.spec.numpy)
 
-    def load(self) -> Any:
-        """Lance takes a row only in one piece, so a large one is put together in a file that is then mapped."""
-        journal = next((block.saved[0].body.path for block in self.blocks if block.saved), None)
-        if journal is None or is_listed(self.spec) or self.count * self.spec.itemsize < _LOADED_BYTES:
-            return joined(self.spec, list(self.parts()))
-        with tempfile.TemporaryFile(dir=journal.parent) as file:
+    def read(self) -> Any:
+        return joined(self.spec, list(self.parts()))
+
+    def mapped(self) -> Any:
+        """Lance takes a row only in one piece, so a large one is put together in a file. Text comes as Arrow's."""
+        bodies = [saved.body for block in self.blocks for saved in block.saved]
+        if sum(body.size for body in bodies) < _LOADED_BYTES:
+            return self.read()
+        is_text, sizes = self.spec.codec == TEXT, list[int]()
+        with tempfile.TemporaryFile(dir=bodies[0].path.parent) as file:
             for part in self.parts():
-                file.write(to_bytes(self.spec, part))
+                if is_text:
+                    sizes += [file.write(entry.encode()) for entry in part]
+                else:
+                    file.write(to_bytes(self.spec, part))
             file.flush()
-            mapped = posix.map_file(file.fileno())
-        return np.frombuffer(mapped, self.spec.numpy).reshape(-1, *self.spec.shape)
+            content = posix.map_file(file.fileno()) if file.tell() else b""
+        if is_text:
+            offsets = pa.py_buffer(starts_of(np.array(sizes, np.int64)))
+            return pa.LargeStringArray.from_buffers(len(sizes), offsets, pa.py_buffer(content))
+        return np.frombuffer(content, self.spec.numpy).reshape(-1, *self.spec.shape)
 
 
 def loaded(entries: Any) -> Any:
-    return entries.load() if isinstance(entries, Spilled) else entries
+    """As an array or a list, wherever they lie."""
+    if not isinstance(entries, Spilled):
+        return entries
+    return entries.read() if entries.spec.codec == TEXT else entries.mapped()

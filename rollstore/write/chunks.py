@@ -13,7 +13,7 @@ from rollstore import codecs
 from rollstore.codecs import lossless
 from rollstore.schema.field import Spec
 from rollstore.storage.records import DamagedJournal
-from rollstore.write.blocks import Block, Chunk, Clips, loaded
+from rollstore.write.blocks import Block, Chunk, Clips, Spilled
 
 # A digest is forgotten after an hour, because its chunk cannot be collected until then.
 DIGESTS_KEPT, DIGEST_SECONDS = 200_000, 3600
@@ -99,7 +99,10 @@ def chunks_of(row: Row) -> Iterator[tuple[str, Chunk]]:
 
 def resolved(row: Row) -> Row:
     """The row with what it has spilled, and with its clips as references: chunk id, first frame, count."""
-    return {name: (spec, _references(value) if spec.is_image else loaded(value)) for name, (spec, value) in row.items()}
+    waiting = {name: column for name, column in row.items() if isinstance(column[1], Clips | Spilled)}
+    for name, (spec, value) in waiting.items():
+        waiting[name] = spec, _references(value) if spec.is_image else value.mapped()
+    return row | waiting if waiting else row
 
 
 def _references(clips: Clips) -> np.ndarray:

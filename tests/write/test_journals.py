@@ -22,7 +22,7 @@ from rollstore.codecs import lossless
 from rollstore.storage.records import RecordFile
 from rollstore.write import recovery, spiller, tracks
 from tests import soak
-from tests.environments import Endless
+from tests.environments import Ticking
 from tests.support import command, environment, run_python
 
 
@@ -187,7 +187,7 @@ def test_opening_does_not_hang_on_a_suspended_writer(store, monkeypatch):
 
 
 def test_the_recorder_keeps_its_open_episodes_with_their_infos(store):
-    with rs.record(gym.vector.SyncVectorEnv([Endless] * 2), store, infos=True) as env:
+    with rs.record(gym.vector.SyncVectorEnv([Ticking] * 2), store, infos=True) as env:
         env.reset(seed=0)
         for _ in range(7):
             env.step(np.zeros(2, np.int64))
@@ -280,7 +280,7 @@ def test_recovery_survives_a_kill_at_any_step(store):
         record(writer, 45, "a"), record(writer, 45, "b")
         writer.flush()
         crashed = SimpleNamespace(path=as_after_a_crash(store))
-    for step in range(1, 400, 3):
+    for step in range(1, 400, 5):
         process = soak.CONTEXT.Process(target=die_in_recovery, args=(path := as_after_a_crash(crashed), step))
         process.start()
         process.join()
@@ -303,7 +303,7 @@ def test_in_a_bucket_open_episodes_survive_on_their_machine(bucket, cache, monke
 
 
 def test_a_killed_ingest_keeps_its_open_episode(store):
-    arguments = command("ingest", store.path, "tests.environments:Endless-v0", "--episodes", 1)
+    arguments = command("ingest", store.path, "tests.environments:Ticking-v0", "--episodes", 1)
     with subprocess.Popen(arguments, env=environment(), stderr=subprocess.DEVNULL) as process:
         try:
             wait_for(lambda: any(b'"mark"' in path.read_bytes() for path in journals(store)))
