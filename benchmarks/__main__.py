@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.harness import TOOLS
 
-OTHERS = ("growth", "upkeep", "serving", "bucket", "commits", "check", "clocks")
+OTHERS = ("growth", "upkeep", "serving", "bucket", "commits", "check", "clocks", "demonstration")
 
 
 def draw(path: Path, results: list[tuple[peers.Row, float]]) -> None:

@@ -16,15 +16,9 @@ from torch.utils.data import DataLoader
 
 import rollstore as rs
 from benchmarks import prepare
-from benchmarks.harness import ROOT, duration, header, race, row
+from benchmarks.harness import ROOT, duration, header, private_mb, race, row
 
 LIMIT = 1 << 30
-
-
-def _private_mb(process: int | str = "self") -> float:
-    """Memory that is not a file's, and that no other process shares."""
-    lines = Path(f"/proc/{process}/smaps_rollup").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("Pss_Anon")) / 1000
 
 
 def _batches(data: Any, seconds: float) -> list[float]:
@@ -40,7 +34,7 @@ def _batches(data: Any, seconds: float) -> list[float]:
 
 def _probe(kind: str, path: Path) -> Any:
     _batches(rs.Transitions(rs.open(path.with_name("tiny")).select()), 0)  # imports and kernels
-    before, began = _private_mb(), time.perf_counter()
+    before, began = private_mb(), time.perf_counter()
     data = rs.Transitions(rs.open(path).select())
     data.batch([0])
     opening = time.perf_counter() - began
@@ -48,12 +42,12 @@ def _probe(kind: str, path: Path) -> Any:
         times = _batches(data, 20)
         return times[0], sum(each for each in times if each > 0.001), statistics.median(times[-20:])
     _batches(data, 2)
-    alone = _private_mb() - before
+    alone = private_mb() - before
     sampler = rs.EpisodeAwareSampler(data, 256, shuffle=True)
     batches = iter(DataLoader(data, batch_sampler=sampler, num_workers=2, multiprocessing_context="fork"))
     for _ in range(1000):
         next(batches)
-    return opening, alone, _private_mb() + sum(_private_mb(worker.pid) for worker in batches._workers) - before
+    return opening, alone, private_mb() + sum(private_mb(worker.pid) for worker in batches._workers) - before
 
 
 def _fresh(kind: str, path: Path, group: Path | None = None) -> Any:

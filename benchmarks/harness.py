@@ -47,6 +47,12 @@ def header(*cells: str) -> str:
     return f"{row(*cells)}\n|---|{'--:|' * (len(cells) - 1)}"
 
 
+def private_mb(process: int | str = "self") -> float:
+    """Memory that is not a file's, and that no other process shares."""
+    lines = Path(f"/proc/{process}/smaps_rollup").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("Pss_Anon")) / 1000
+
+
 def environment(module: str) -> tuple[str, dict[str, str]]:
     """The Python and the variables for a module of contenders."""
     variables = os.environ | QUIET | {"PYTHONPATH": str(ROOT)}
