@@ -34,17 +34,20 @@ def query(
     order = f"{order_by}\n, id" if order_by else "id"
     table = opened.sql(f"select {columns} from episodes where ({where or 'true'}\n) order by {order} limit ?", [limit])
     if format == Format.table:
-        table = table.select([name for name in table.column_names if name in _ALWAYS or _tells(name, table[name])])
+        table = table.select([name for name in table.column_names if name in _ALWAYS or _tells(opened, name, table)])
     if len(table) or format != Format.table or where is None:
         print_arrow(table, format)
     if where is not None and limit != 0 and not len(table):
         raise rs.InputError(f"no episode matches {where}")
 
 
-def _tells(name: str, values: Any) -> bool:
-    """Whether a column is worth its room in a table."""
-    is_all_false = name == "interrupted" and all(value is False for value in values.to_pylist())
-    return bool(values.null_count < len(values)) and not is_all_false
+def _tells(store: "rs.Store", name: str, table: Any) -> bool:
+    """Whether a column is worth its room in a table. `info` lists `interrupted` only if it is a user's own."""
+    if table[name].null_count == len(table):
+        return False
+    if name != "interrupted" or any(table[name].to_pylist()):
+        return True
+    return any(field["name"] == name for field in store.select("false").info()["fields"])
 
 
 def quoted(name: str) -> str:

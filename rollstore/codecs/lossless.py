@@ -8,14 +8,13 @@ Against XOR with the first frame this is smaller and leaves zstd a few kB to exp
 
 import itertools
 import math
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
 import zstandard
 
-from rollstore.codecs import container, planes, zstd
+from rollstore.codecs import container, loops, planes, zstd
 
 CHUNK_BYTES, CHUNK_FRAMES = 4 << 20, 32
 
@@ -84,7 +83,7 @@ def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray], 
     word = _word(size)
     mask_bytes = (size // word.itemsize + 7) // 8
     first = None
-    apply = _compiled() if "numba" in sys.modules else _apply_changes  # not worth the second that it takes to load
+    apply = loops.fastest(_apply_changes, size * len(frames))
     for frame, target in zip(frames, out, strict=True):
         words = target.reshape(-1).view(word)
         data = zstd.expand(container.part(chunk, frame), size)
@@ -107,10 +106,3 @@ def _apply_changes(mask: np.ndarray, values: np.ndarray, words: np.ndarray) -> b
         return False
     words[changed] = values
     return True
-
-
-@cache
-def _compiled() -> Callable[..., bool]:
-    from rollstore.codecs.changes import apply_changes
-
-    return apply_changes

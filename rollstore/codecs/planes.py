@@ -7,13 +7,11 @@ A frame is its first dimension as a uint32, and a zstd frame of the lag, as one 
 
 import math
 import struct
-import sys
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 
 import numpy as np
 
-from rollstore.codecs import container, zstd
+from rollstore.codecs import container, loops, zstd
 
 MAX_RAGGED_BYTES = 256 << 20  # No shape bounds a ragged entry, so this limits what a damaged one can claim.
 _ROWS = struct.Struct("<I")
@@ -98,13 +96,12 @@ def _fill(part: memoryview, out: np.ndarray) -> None:
     content = zstd.expand(part[_ROWS.size :], 1 + out.nbytes)
     words = out.reshape(-1).view(f"u{out.itemsize}")
     planes = np.frombuffer(content, np.uint8)[1:].reshape(out.itemsize, len(words))
-    join = _compiled() if "numba" in sys.modules else _join  # not worth the second that it takes to load
-    join(planes, content[0], words)
+    loops.fastest(_join_planes, out.nbytes)(planes, content[0], words)
     if out.dtype == bool and words.max(initial=0) > 1:
         raise ValueError("a frame of bools holds another value")
 
 
-def _join(planes: np.ndarray, lag: int, words: np.ndarray) -> None:
+def _join_planes(planes: np.ndarray, lag: int, words: np.ndarray) -> None:
     words[:] = planes[-1]
     for plane in planes[-2::-1]:
         words <<= 8
@@ -115,10 +112,3 @@ def _join(planes: np.ndarray, lag: int, words: np.ndarray) -> None:
         words ^= signs
         for start in range(lag):
             np.cumsum(words[start::lag], dtype=words.dtype, out=words[start::lag])
-
-
-@cache
-def _compiled() -> Callable[..., None]:
-    from rollstore.codecs.changes import join_planes
-
-    return join_planes

@@ -11,8 +11,10 @@ from rollstore.formats.frames import Encoded, to_clips
 from rollstore.formats.interface import WHOLE, Candidate, Episode, Record, Request, Source
 from rollstore.formats.progress import ALREADY_THERE, BAD_RECORD, Progress
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import EPISODE, TEXT
+from rollstore.schema.field import EPISODE, TEXT, Field, Spec
 from rollstore.schema.sparse import Sparse
+from rollstore.store import database_of
+from rollstore.write import clocks
 from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.catalog import default_axis
 from rollstore.write.sink import Sink
@@ -30,6 +32,8 @@ def run_import(readers: Sequence[Reader], request: Request, sink: Sink) -> None:
             sink.facts = source.facts
             for spec in source.specs:
                 sink.catalog.expect(spec)
+                if spec.is_clock:
+                    _adopt_clock(sink, spec, request)
             with closing(source.records):
                 for record in source.records:
                     if request.progress.is_stopped:
@@ -39,6 +43,20 @@ def run_import(readers: Sequence[Reader], request: Request, sink: Sink) -> None:
     if request.shard == WHOLE:
         for source in sources:
             source.finish()
+
+
+def _adopt_clock(sink: Sink, spec: Spec, request: Request) -> None:
+    """Another store's clock stays one where the target has the same field as a plain one."""
+    known, note = sink.catalog.known.get(spec.name), request.progress.note
+    if known is None or known.is_clock or known.axis != spec.axis:
+        return
+    try:
+        clocks.adopt(database_of(request.target), sink.catalog.known, {spec.name: Field(clock=True)})
+    except InputError:
+        note(f"{spec.label} is a clock in the source, but the store's type for it or its own clock rules that out")
+    else:
+        sink.catalog.refresh()
+        note(f"{spec.label} is a clock in the source, so it is now one for all episodes of the store")
 
 
 def _add_record(sink: Sink, record: Record, request: Request) -> None:

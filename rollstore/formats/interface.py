@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rollstore.formats.progress import Progress
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema.errors import InputError, ranges
 from rollstore.schema.field import EPISODE, Spec
+from rollstore.schema.sparse import MISSING, SIZE
 from rollstore.store import Store
 
 _BOOKKEEPING = ("id", "length", "created_at", "source_key", "source")
@@ -115,15 +118,19 @@ class Export:
         """The columns that some selected episode has."""
         return {name: column.spec for name, column in self.selection.columns.items()}
 
-    def unevenness(self, name: str) -> str | None:
-        """Why a field is not one array in every episode, if it is not: as a sentence that names the first such."""
+    def unevenness(self, name: str, has_final: bool = True) -> str | None:
+        """Why a field is not one array in every episode, if it is not. has_final: a final observation counts."""
         column = self.selection.columns.get(name)
         if not isinstance(column, SparseColumn):
             return None
         if column.spec.ragged:
             return f"{column.spec.label} is ragged"
-        gapped = self.selection.ids[column.counts > column.values.counts.clip(0)]
-        return f"{column.spec.label} has missing entries in episode {gapped[0]}" if len(gapped) else None
+        gapped = np.flatnonzero(column.counts > column.values.counts.clip(0)).tolist()
+        if not has_final:
+            lengths = self.selection.lengths.tolist()
+            gapped = [at for at in gapped if MISSING in column.spans_between(at, 0, lengths[at])[:, SIZE]]
+        episodes = f"episode{'s' * (len(gapped) > 1)} {ranges(self.selection.ids[gapped].tolist())}"
+        return f"{column.spec.label} has missing entries in {episodes}" if gapped else None
 
     def positions(self, order: Iterable[int] | None = None) -> Iterator[int]:
         """The episodes to write. Each is counted when the next is asked for."""

@@ -10,7 +10,7 @@ import pyarrow.dataset
 
 from rollstore.query import cells
 from rollstore.query.scan import Scan, batches, mentions
-from rollstore.schema.field import BUILTIN, EPISODE, INTERRUPTED, TEXT
+from rollstore.schema.field import BUILTIN, EPISODE, INTERRUPTED, TEXT, is_interrupted
 from rollstore.schema.layout import find
 from rollstore.schema.rates import FPS, holds_rates
 from rollstore.storage.version import Version
@@ -120,15 +120,18 @@ class EpisodesView(View):
 
 def _tells_interrupted(scan: Scan) -> bool:
     """Whether `interrupted` is the store's own. A user's column of that name, in any case, is left as it is."""
-    if recorded := scan.version.episodes.specs.get(INTERRUPTED.name):
-        return recorded.is_declared and recorded.same_type(INTERRUPTED)
-    return INTERRUPTED.name not in {name.lower() for name in (*scan.specs, *scan.recorded)}
+    spec = scan.specs.get(INTERRUPTED.name)
+    return is_interrupted(spec) if spec else _is_unused(scan, INTERRUPTED.name)
+
+
+def _is_unused(scan: Scan, name: str) -> bool:
+    return name not in {each.lower() for each in (*scan.specs, *scan.recorded)}
 
 
 def _default_rate(scan: Scan) -> float | None:
     """The `fps` of episodes that do not say, if it is known and the name means nothing else."""
     rates, spec = scan.version.default_rates, scan.specs.get(FPS.name)
-    is_free = holds_rates(spec) if spec else FPS.name not in {name.lower() for name in (*scan.specs, *scan.recorded)}
+    is_free = holds_rates(spec) if spec else _is_unused(scan, FPS.name)
     if len(rates) != 1 or not is_free:
         return None
     # A user's own column that every episode fills keeps its type.

@@ -13,7 +13,7 @@ from rollstore.query.views import episode_rows
 from rollstore.read import groups
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection
-from rollstore.schema.field import EPISODE, INTERRUPTED
+from rollstore.schema.field import EPISODE, INTERRUPTED, is_interrupted
 from rollstore.storage.version import Version
 from rollstore.viewer import timeline
 
@@ -38,8 +38,9 @@ def table(version: Version, where: str, order: str, descending: bool, page: int)
         for name in rows.column_names
         if name not in _HIDDEN and (name == order or rows[name].null_count < len(rows))
     ]
-    if order != INTERRUPTED.name and INTERRUPTED.name in names and set(rows[INTERRUPTED.name].to_pylist()) == {False}:
-        names.remove(INTERRUPTED.name)
+    flag = version.specs.get(INTERRUPTED.name, INTERRUPTED)
+    if flag.name in names and flag.name != order and is_interrupted(flag) and not any(rows[flag.name].to_pylist()):
+        names.remove(flag.name)
     late = ("terminated", "truncated", "source", "created_at", "group_id", "messages")
     names.sort(key=lambda name: (name not in ("id", MARK), name in late))
     curve, drawn = _curve(version, chosen, "total_reward"), "return"

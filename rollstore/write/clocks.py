@@ -22,7 +22,7 @@ def adopt(database: Database, known: Mapping[str, Spec], declared: Mapping[str, 
     planned = [Spec(name, axis, is_clock=True) for name in names if name not in known and (axis := declared[name].axis)]
     adopted = [replace(known[name], is_clock=True) for name in names if name in known and not known[name].is_clock]
     for spec in adopted:
-        if not holds_seconds(spec):
+        if spec.shape or not holds_seconds(spec):
             raise InputError(f"a clock has one float an entry, and {spec.label} is stored as {spec.describe()}")
     check_one_each([*known.values(), *adopted, *planned])
     if adopted:

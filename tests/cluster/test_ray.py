@@ -159,6 +159,16 @@ def test_ragged_and_missing_entries_are_merged_and_handed_to_ray(address, store,
                 assert_same(padded[mask], padded[:0] if entry is None else entry)
 
 
+def test_episodes_keep_their_frame_rate(address, store, tmp_path):
+    target = rs.open(tmp_path / "ray", create=True)
+    for each, fps in ((store, 30), (target, 10)):
+        with each.writer(facts={"fps": fps}) as writer:
+            writer.add({"reward": [1.0]})
+    rs.ingest(store, "CartPole-v1", episodes=4, seed=0, ray=True)
+    rs.ingest(target, store, ray=True)
+    assert target.sql("select fps from episodes order by fps")["fps"].to_pylist() == [10, 30, 50, 50, 50, 50]
+
+
 def test_the_relabelling_example(address, store):
     rs.ingest(store, "CartPole-v1", episodes=8, seed=0)
     run_script(ROOT / "examples/relabel_with_ray.py", store.path, address)

@@ -2,6 +2,8 @@
 
 import io
 import struct
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -10,10 +12,10 @@ import zstandard
 from PIL import Image
 
 import rollstore as rs
-from rollstore.codecs import container, lossless, planes
+from rollstore.codecs import changes, container, lossless, planes
 from rollstore.schema.field import numpy_dtype
 from tests.format import reader
-from tests.support import depth_frames
+from tests.support import depth_frames, environment
 
 DTYPES = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 DTYPES += ["float16", "bfloat16", "float32", "float64"]
@@ -51,7 +53,7 @@ def test_every_dtype_and_shape_comes_back_bit_for_bit(store):
 def test_the_compiled_loop_and_the_plain_one_undo_every_lag(word, lag):
     words = any_bits(word, 100)
     split = np.frombuffer(planes._split(words[None], lag).tobytes(), np.uint8)[1:].reshape(-1, 100)
-    for join in (planes._join, planes._compiled()):
+    for join in (planes._join_planes, changes.join_planes):
         join(split, lag, out := np.empty_like(words))
         assert np.array_equal(out, words)
 
@@ -135,3 +137,17 @@ def test_a_frame_that_claims_to_be_huge_takes_no_memory(rows):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1 << 20
+
+
+def test_numba_is_loaded_once_enough_has_been_decoded_by_either_loop():
+    program = """if True:
+        import sys, numpy as np
+        from rollstore.codecs import loops, lossless
+        loops.WORTH_BYTES = 3000
+        depth = np.arange(1000, dtype=np.uint16).reshape(1, 20, 50)
+        for frames in (depth, np.ones((1, 20, 25), np.uint8), depth):
+            lossless.decode(memoryview(lossless.encode(frames)), [0], out := np.empty_like(frames))
+            print(np.array_equal(out, frames) and "numba" in sys.modules)
+    """
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment(), text=True)
+    assert printed.split() == ["False", "False", "True"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rollstore as rs
-from rollstore.codecs import container, encoded, lossless
+from rollstore.codecs import changes, container, encoded, lossless
 from tests.support import picture
 
 
@@ -47,6 +47,6 @@ def test_the_compiled_inner_loop_equals_the_plain_one(word):
     changed = rng.random(1001) < 0.1
     mask, values = np.packbits(changed), rng.integers(1, 255, changed.sum()).astype(word)
     fast, plain = np.zeros((2, 1001), word)
-    assert lossless._compiled()(mask, values, fast) and lossless._apply_changes(mask, values, plain)
+    assert changes.apply_changes(mask, values, fast) and lossless._apply_changes(mask, values, plain)
     assert np.array_equal(fast, plain)
-    assert not lossless._compiled()(mask, values[1:], fast) and not lossless._compiled()(mask, values, fast[:500])
+    assert not changes.apply_changes(mask, values[1:], fast) and not changes.apply_changes(mask, values, fast[:500])

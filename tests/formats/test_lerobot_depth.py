@@ -12,6 +12,7 @@ from PIL import Image
 import rollstore as rs
 from tests.formats.test_lerobot import CAMERA, dataset
 from tests.formats.test_lerobot_meaning import FIELD, change_info, change_rows, video_of
+from tests.streams import without
 from tests.support import depth_frames, ramp_frames
 
 LEVELS = (np.arange(12 * 48 * 64) * 5 % 4096).reshape(12, 48, 64).astype(np.uint16)
@@ -105,8 +106,9 @@ def test_what_lerobot_cannot_hold_is_named_and_never_filled_in(store, tmp_path):
         writer.add(fields)
     notes, features, back = there_and_back(store, tmp_path)
     assert set(notes) == {
-        "episode has 'points', which this format cannot hold, since it is ragged",
-        "episode has 'wrist', which this format cannot hold, since entries are missing, first in episode 0",
+        "field was left out of every episode, since field 'points' is ragged",
+        "field was left out of every episode, since field 'wrist' has missing entries in episode 0; to keep it, export "
+        """the others, by --where 'list_count([clip.chunk for clip in "wrist"]) = len("wrist")'""",
         "episode has 'imu', which this format cannot hold",
         "depth 'observation/depth' is uint16, so its depth_unit was set to 'mm', as LeRobot would",
     }
@@ -114,3 +116,44 @@ def test_what_lerobot_cannot_hold_is_named_and_never_filled_in(store, tmp_path):
     assert {"points", "wrist", "imu"}.isdisjoint([*features, *columns])
     for name, given in {"observation/depth": depth[:3], "cloud": cloud, "mask": fields["mask"]}.items():
         assert np.array_equal(joined(back, name), given)
+
+
+def test_the_note_on_dropped_frames_says_how_to_export_the_rest(store, tmp_path):
+    whole = {"wrist": list(ramp_frames(3)), "force": [1.0, 2.0, 3.0]}
+    with store.writer(facts={"fps": 30}) as writer:
+        for dropped in (3, 0, 2, 3):
+            writer.add({name: without(entries, dropped) for name, entries in whole.items()})
+    notes = rs.export(store.select(), tmp_path / "all", "lerobot").notes
+    assert len(notes) == 2
+    for note in notes:
+        assert "has missing entries in episodes 1-2;" in note
+        assert store.select(where := note.split("--where ")[1].strip("'")).ids.tolist() == [0, 3]
+    assert not rs.export(store.select(where), tmp_path / "rest", "lerobot").notes
+
+
+def test_metres_and_millimetres_do_not_meet_in_one_field(store, tmp_path):
+    fine = SCALE | {"video.use_log": False, "video.depth_max": 1.01}  # Its millimetres are float32, as metres are.
+    rs.ingest(store, depth_video(tmp_path / "mm", **fine))
+    with pytest.raises(rs.InputError, match=f"the depth '{CAMERA}' is in 'm', and the store has it in 'mm'"):
+        rs.ingest(store, depth_video(tmp_path / "m", **SCALE, depth_unit="m"))
+    assert len(store) == 2
+
+
+def test_the_unit_of_a_later_import_is_exported(store, tmp_path):
+    with store.writer(facts={"lerobot": {"features": {}}}) as writer:
+        writer.add({"action": np.ones((1, 2), np.float32)})
+    rs.ingest(store, depth_video(tmp_path / "mm", **SCALE | {"video.use_log": False, "video.depth_max": 1.01}))
+    store.delete("id = 0")
+    assert there_and_back(store, tmp_path)[1][CAMERA]["info"]["depth_unit"] == "mm"
+
+
+def test_a_long_episodes_pictures_are_written_in_parts(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("rollstore.formats.lerobot.writer._PART_BYTES", 2000)
+    monkeypatch.setattr("rollstore.formats.lerobot.writer.FILE_MB", 0)
+    with store.writer({"observation/depth": rs.Field(codec="lossless")}) as writer:
+        for _ in range(2):
+            writer.add({"observation/depth": depth_frames(10), "wrist": ramp_frames(9), "action": np.arange(9.0)})
+    back = there_and_back(store, tmp_path)[2]
+    assert [pq.read_metadata(file).num_row_groups > 1 for file in (tmp_path / "out").glob("data/*/*")] == [True] * 2
+    assert np.array_equal(back.episode(1)["observation/depth"], depth_frames(10)[:9])
+    assert np.array_equal(joined(back, "action"), joined(store, "action"))

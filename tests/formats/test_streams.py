@@ -11,8 +11,10 @@ from PIL import Image
 
 import rollstore as rs
 from rollstore.formats import parquet
+from rollstore.viewer import pages
 from tests import streams
 from tests.format import contents_2
+from tests.support import cli
 
 
 @pytest.fixture(scope="module")
@@ -117,3 +119,40 @@ def test_an_export_refuses_to_fill_in_what_it_needs(store, tmp_path, to, name):
     with pytest.raises(rs.InputError, match=f"field '{name}' has missing entries in episode 1, which .* cannot hold"):
         rs.export(store.select(), tmp_path / "out-v0", to)
     assert rs.export(store.select("id = 0"), tmp_path / "out-v0", to).episodes == 1
+
+
+def test_parquet_gives_every_episode_interrupted_and_its_rate_as_sql_does(tmp_path):
+    store = rs.open(shutil.copytree(contents_2.STORE, tmp_path / "recovered"))
+    for fps in (30, 10):
+        with store.writer(facts={"fps": fps}) as writer:
+            writer.add({"note": [1.0]})
+    rs.export(store.select(), tmp_path / "steps.parquet", "parquet")
+    rows = pq.read_table(tmp_path / "steps.parquet", columns=["episode_id", "interrupted", "fps"]).to_pylist()
+    expected = store.sql("select id as episode_id, interrupted, fps from episodes order by id").to_pylist()
+    assert list({row["episode_id"]: row for row in rows}.values()) == expected
+    assert {row["interrupted"] for row in rows} == {False, True} and None not in {row["fps"] for row in rows}
+
+
+def test_a_users_own_interrupted_is_shown_and_exported_as_it_is(store, tmp_path):
+    with store.writer() as writer:
+        writer.add({"action": [1]})
+        writer.flush()
+        assert "interrupted" not in cli("query", store.path).stdout
+        writer.add({"action": [1]}, interrupted=False)
+    assert "interrupted" in cli("query", store.path).stdout
+    assert "interrupted" in pages.table(rs.store.database_of(store).version(), "", "id", False, 0)["columns"]
+    rs.export(store.select(), tmp_path / "steps.parquet", "parquet")
+    assert pq.read_table(tmp_path / "steps.parquet")["interrupted"].to_pylist() == [None, False]
+
+
+@pytest.mark.parametrize("other_clock", [False, True])
+def test_a_merged_clock_stays_one_or_the_summary_says_so(store, tmp_path, other_clock):
+    source = rs.open(tmp_path / "source", create=True)
+    with source.writer({"time": rs.Field(clock=True)}) as writer:
+        writer.add({"time": [0.0, 0.5]})
+    with store.writer({"tick": rs.Field(clock=other_clock)}) as writer:
+        writer.add({"time": [0.0, 0.1], "tick": [0.0, 1.0]})
+    (note,) = rs.ingest(store, source).notes
+    assert ("rules that out" if other_clock else "it is now one") in note
+    clocks = [field["name"] for field in store.info()["fields"] if field["clock"]]
+    assert (clocks, len(store), store.verify()) == (["tick" if other_clock else "time"], 2, [])

@@ -20,10 +20,12 @@ def by_hand(store, **imu):
 
 
 def test_a_column_that_exists_becomes_the_clock(store):
-    by_hand(store, time=np.arange(3.0), other=np.arange(3.0), count=np.arange(3))
+    by_hand(store, time=np.arange(3.0), other=np.arange(3.0), count=np.arange(3), column=np.ones((3, 1)))
     store.annotate("imu/time", {0: np.arange(3.0) + 1}, axis="imu")
     with pytest.raises(rs.InputError, match="one float an entry, and field 'imu/count' is stored as int64"):
         store.writer({"imu/count": CLOCK})
+    with pytest.raises(rs.InputError, match=r"'imu/column' is stored as float64 \(1,\)"):
+        store.writer({"imu/column": CLOCK})
     with pytest.raises(rs.InputError, match="the imu axis has the clock 'imu/time'"):
         store.writer({"imu/time": CLOCK, "imu/other": CLOCK})
     assert clocks(store) == []

@@ -5,7 +5,7 @@ import pytest
 
 import rollstore as rs
 from rollstore.snapshot import selection_of
-from tests.support import add_variant_as_released
+from tests.support import add_variant_as_released, ramp_frames
 
 STEPS = {"action": np.arange(9), "observation": np.arange(10.0)}
 
@@ -94,3 +94,17 @@ def test_workers_give_the_rate_of_their_environment(store):
         writer.add({"reward": [1.0]})
     rs.ingest(store, "CartPole-v1", episodes=4, seed=0, workers=2)
     assert rates(store) == [30, 50, 50, 50, 50]
+
+
+def test_lerobot_datasets_of_several_rates_share_a_store(store, tmp_path):
+    for fps in (30, 10):
+        with rs.open(tmp_path / f"{fps}", create=True).writer(facts={"fps": fps}) as writer:
+            writer.add(STEPS | {"camera": ramp_frames(9)})
+        rs.export(rs.open(tmp_path / f"{fps}").select(), tmp_path / f"dataset-{fps}", "lerobot")
+    assert [rs.ingest(store, tmp_path / f"dataset-{fps}").episodes for fps in (30, 10, 10)] == [1, 1, 0]
+    assert rates(store) == [30, 10]
+    assert rs.Windows(store.select(), {"action": [0.2]}, unit="seconds").batch([0, 9])["action"].tolist() == [[6], [2]]
+    with pytest.raises(rs.InputError, match=r"several: \[10, 30\]"):
+        rs.export(store.select(), tmp_path / "both", "lerobot")
+    notes = rs.export(store.select("fps = 10"), tmp_path / "slow", "lerobot").notes
+    assert (json.loads((tmp_path / "slow/meta/info.json").read_text())["fps"], dict(notes)) == (10, {})

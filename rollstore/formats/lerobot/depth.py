@@ -26,6 +26,29 @@ def _info(feature: Mapping[str, Any]) -> Mapping[str, Any]:
     return info if isinstance(info := feature.get("info"), dict) else {}
 
 
+def _unit(feature: Mapping[str, Any]) -> str | None:
+    """That of an imported feature's values, if it is known. The levels of other video than 12-bit have none."""
+    info = _info(feature)
+    is_quantised = feature.get("dtype") == "video" and is_depth(feature) and "12" in str(info.get("video.pix_fmt", 12))
+    return info.get("depth_unit") or ("mm" if is_quantised else None)
+
+
+def check_units(features: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+    """Metres and millimetres may both be float32, and nothing would tell them apart in one field."""
+    for name, feature in features.items():
+        for imported in imports(facts, name):
+            if (ours := _unit(imported)) and (theirs := _unit(feature)) and ours != theirs:
+                raise InputError(
+                    f"the depth {name!r} is in {theirs!r}, and the store has it in {ours!r}; use another store"
+                )
+
+
+def imports(facts: Mapping[str, Any], name: str) -> list[Mapping[str, Any]]:
+    """How each dataset that was imported into a store described a feature."""
+    datasets = [each.get("lerobot") for each in (facts, *(facts.get("variants") or ())) if isinstance(each, dict)]
+    return [found for each in datasets if isinstance(each, dict) and (found := each.get("features", {}).get(name))]
+
+
 def _lossless(label: str, shape: tuple[int, ...], dtype: np.dtype, frames: Callable[[], Iterable[Any]]) -> Encoded:
     """Frames are decoded and encoded a chunk at a time, so a long episode is never whole in memory."""
 
@@ -115,11 +138,9 @@ def described(spec: Spec, imported: Mapping[str, Any], note: Callable[[str], Non
     shape = pixels.to_picture(np.broadcast_to(0, spec.shape)).shape
     if len(shape) != 2 or not (is_imported or "depth" in spec.name.lower()):
         return None
-    unit = _info(imported).get("depth_unit")
+    unit = _unit(imported)
     if not is_imported:
         unit = "mm" if spec.dtype == "uint16" else "m"
         note(f"depth {spec.name!r} is {spec.dtype}, so its depth_unit was set to {unit!r}, as LeRobot would")
-    elif imported["dtype"] == "video" and is_depth(imported):
-        unit = unit or "mm"
     info = {"is_depth_map": True} | ({"depth_unit": unit} if unit else {})
     return {"dtype": "image", "shape": [*shape, 1], "names": ["height", "width", "channels"], "info": info}

@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from rollstore.formats.interface import Export
 from rollstore.read.sparse import SparseColumn
-from rollstore.schema.sparse import MISSING, SIZE
+from rollstore.schema.field import Spec
 
 
 def without_gaps(export: Export) -> Export:
@@ -15,22 +13,21 @@ def without_gaps(export: Export) -> Export:
     for name, column in export.selection.columns.items():
         if not isinstance(column, SparseColumn) or not column.spec.is_timed:
             continue
-        if column.spec.ragged:
-            reason = "it is ragged"
-        elif (episode := _first_with_gap(export, column)) is not None:
-            reason = f"entries are missing, first in episode {episode}"
+        if reason := export.unevenness(name, has_final=False):
+            del columns[name]
+            spec = column.spec
+            can_hold = not spec.ragged and (spec.shape or not spec.is_image)
+            advice = f"; to keep it, export the others, by --where '{_whole(spec)}'" if can_hold else ""
+            export.progress.note(f"field was left out of every episode, since {reason}{advice}")
         else:  # At most final observations are missing, and those are not written anyway.
             columns[name] = column.values
-            continue
-        del columns[name]
-        said = f"episode has {name!r}, which this format cannot hold, since {reason}"
-        export.progress.note(said, (column.counts >= 0).sum())
     return replace(export, selection=replace(export.selection, columns=columns))
 
 
-def _first_with_gap(export: Export, column: SparseColumn) -> int | None:
-    selection = export.selection
-    for position in np.flatnonzero(column.values.counts != column.counts).tolist():
-        if (column.spans_between(position, 0, int(selection.lengths[position]))[:, SIZE] == MISSING).any():
-            return int(selection.ids[position])
-    return None
+def _whole(spec: Spec) -> str:
+    """SQL for the episodes that have all entries of a field. A list of their ids could be very long."""
+    name = '"' + spec.name.replace('"', '""') + '"'
+    if not spec.is_image:
+        return f"id not in (select episode_id from steps where {name} is null)"
+    entries = name if spec.codec == "encoded" else f"[clip.chunk for clip in {name}]"
+    return f"list_count({entries}) = len({name})"

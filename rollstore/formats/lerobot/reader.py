@@ -32,6 +32,7 @@ def detect(path: Path) -> bool:
 
 def read(path: Path, request: Request) -> Source:
     meta = Metadata(path)
+    depth.check_units(meta.features, request.target.facts)
     return Source(_records(meta, request), {"fps": meta.fps, "lerobot": meta.info})
 
 

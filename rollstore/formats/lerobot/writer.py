@@ -1,6 +1,7 @@
 """A LeRobot v3.0 dataset. Video is copied without re-encoding, and other frames are written as picture files."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -30,6 +31,7 @@ _COUNTERS = ("frame_index", "episode_index", "index", "task_index")
 _NOT_ATTRIBUTES = ("id", "length", "created_at", "episode_index", "tasks", "task")
 _OWN_COLUMNS = ("stats/", "data/", "videos/", "meta/", "dataset_from_index", "dataset_to_index")
 _MAX_DIMENSIONS = 5
+_PART_BYTES = 64 << 20
 _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 # LeRobot reads the tasks with pandas, and expects their text as the index.
 _TASK = {"name": "task", "field_name": "task", "pandas_type": "unicode", "numpy_type": "object", "metadata": None}
@@ -98,15 +100,18 @@ def write(export: Export) -> None:
         row = {name: selection.value(name, position) for name in attributes}
         row["metadata"] = row.get("metadata") and json.dumps(row["metadata"])
         row |= {"episode_index": position, "tasks": list(dict.fromkeys(said)), "length": length}
-        columns = {}
+        columns, pictures = {}, {}
         for key, spec in specs.items():
             if key in cameras:
                 row |= _write_video(export, key, cameras[key], position, fps, features[key])
-                continue
-            values = selection.value(spec.name, position, as_files=features[key]["dtype"] == "image")[:length]
-            columns[key] = _column(key, values, features[key], began)
-            if isinstance(values, np.ndarray) and (not spec.is_image or spec.format_version > 1):
-                statistics.add_values(key, values)
+            elif features[key]["dtype"] == "image":
+                columns[key] = pa.nulls(length)
+                pictures[key] = cast(FrameColumn, selection.columns[spec.name]).files(position)
+            else:
+                values = selection.value(spec.name, position)[:length]
+                columns[key] = _column(key, values, features[key], began)
+                if isinstance(values, np.ndarray) and (not spec.is_image or spec.format_version > 1):
+                    statistics.add_values(key, values)
         steps = np.arange(length)
         made = {key: (steps == length - 1) & flags[position] for key, flags in ends.items()}
         made |= {"timestamp": (steps / fps).astype(np.float32), "frame_index": steps}
@@ -115,7 +120,7 @@ def write(export: Export) -> None:
         for key, values in made.items():
             statistics.add_values(key, values)
         statistics.add_frames(position)
-        row |= _place("data", data.append(pa.table(columns | made)))
+        row |= _place("data", data.append(_with_pictures(pa.table(columns | made), pictures)))
         row |= {"dataset_from_index": start, "dataset_to_index": start + length}
         episodes.append(row | _place("meta/episodes", 0))
     data.close()
@@ -133,7 +138,7 @@ def _step_features(export: Export) -> tuple[dict[str, Spec], dict[str, Any]]:
         is_free = key not in specs and key not in (*_COUNTERS, "timestamp", "task", "step_task")
         if spec.is_timed and feature and is_free and not export.selection.lacks(name):
             # LeRobot merges only datasets that describe their features alike, so an import's own spelling is kept.
-            imported = export.selection.facts.get("lerobot", {}).get("features", {}).get(key, {})
+            imported = next(iter(depth.imports(export.selection.facts, key)), {})
             feature = depth.described(spec, imported, export.progress.note) or feature
             specs[key], features[key] = spec, feature
             is_alike = all(imported.get(part) == feature[part] for part in ("dtype", "shape"))
@@ -186,14 +191,15 @@ class _DataFiles:
         self._out, self._number, self._bytes = out, -1, 0
         self._writer: pq.ParquetWriter | None = None
 
-    def append(self, table: pa.Table) -> int:
-        """Returns the number of the file that the rows went to."""
-        if self._writer is None or self._bytes > FILE_MB << 20:
-            self.close()
-            self._number, self._bytes = self._number + 1, 0
-            self._writer = pq.ParquetWriter(_path(self._out, DATA_PATH, self._number), table.schema)
-        self._writer.write_table(table)
-        self._bytes += table.nbytes
+    def append(self, parts: Iterator[pa.Table]) -> int:
+        """Returns the number of the file that one episode's rows went to."""
+        for at, table in enumerate(parts):
+            if self._writer is None or (at == 0 and self._bytes > FILE_MB << 20):
+                self.close()
+                self._number, self._bytes = self._number + 1, 0
+                self._writer = pq.ParquetWriter(_path(self._out, DATA_PATH, self._number), table.schema)
+            self._writer.write_table(table)
+            self._bytes += table.nbytes
         return self._number
 
     def close(self) -> None:
@@ -201,9 +207,26 @@ class _DataFiles:
             self._writer.close()
 
 
+def _with_pictures(table: pa.Table, pictures: dict[str, Iterator[bytes]]) -> Iterator[pa.Table]:
+    """An episode's rows with their picture files, in parts if those are too many to hold."""
+    if not pictures:
+        yield table
+        return
+    start = 0
+    while start < len(table):
+        rows, size = list[list[bytes]](), 0
+        while start + len(rows) < len(table) and size < _PART_BYTES:
+            rows.append([next(files) for files in pictures.values()])
+            size += sum(map(len, rows[-1]))
+        part = table.slice(start, len(rows))
+        for at, key in enumerate(pictures):
+            files = pa.array([{"bytes": row[at]} for row in rows], _IMAGE)
+            part = part.set_column(table.column_names.index(key), key, files)
+        yield part
+        start += len(rows)
+
+
 def _column(key: str, values: Any, feature: dict[str, Any], began: float) -> pa.Array:
-    if feature["dtype"] == "image":
-        return pa.array([{"bytes": file} for file in values], _IMAGE)
     if feature["dtype"] == "language":
         return language.column(key, values, began)
     if feature["dtype"] == "string":
