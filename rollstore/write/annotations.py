@@ -147,7 +147,7 @@ def _typed(catalog: Catalog, name: str, entries: Any, axis: str, spec: Spec | No
     catalog.pictures.unhinted.add(name)
     spec = spec or catalog.infer(name, entries, axis)
     if spec is None:
-        raise InputError("an empty list has no type")
+        raise InputError("an empty list has no type, nor has one whose entries are all missing")
     _check_kind(spec)
     converted = catalog.convert(name, entries, axis, spec)
     assert converted

@@ -48,7 +48,10 @@ def from_rows(table: pa.Table, version: Version, name: str, axis: str | None) ->
     before, spec = load(version, index, [name]), version.specs.get(name)
     axis = axis or (spec.axis if spec else default_axis(name))
     counts = before.lengths if axis in (STEP, EPISODE) else _counts(version, index, axis, before.lengths)
-    if steps.dtype.kind not in "iu" or ((steps < 0) | (steps >= counts[owners])).any():
+    limits = counts
+    if axis not in (STEP, EPISODE):  # Only a recording fixes an axis, so others' annotations do not rule out a step.
+        limits = np.maximum(counts, _counts(version.recorded(), index, axis, before.lengths))
+    if steps.dtype.kind not in "iu" or ((steps < 0) | (steps >= limits[owners])).any():
         numbers = "step numbers" if axis in (STEP, OBSERVATION, EPISODE) else f"entry numbers of the {axis} axis"
         hint = "; for the entries of another axis, name it with axis=" if axis == STEP and not spec else ""
         raise InputError(f"the second column must hold {numbers} within each episode{hint}")

@@ -103,7 +103,7 @@ def test_another_dtype_is_taken_only_if_it_is_exact(store):
         for wrong in ({"depth": [[1, 65536]]}, {"metres": np.array([[0.1, 2]])}, {"points": [[[0.5, 1, 1]]]}):
             with pytest.raises(rs.InputError, match=rf"field '{next(iter(wrong))}': expected dtype .* cannot hold"):
                 writer.add(wrong)
-        with pytest.raises(rs.InputError, match=r"'points': expected shape \(n, 3\), got \(1, 2\) at entry 1"):
+        with pytest.raises(rs.InputError, match=r"'points': expected shape \(n, 3\), got \(1, 2\) in entry 1"):
             writer.add({"points": [[], [[1, 2]]]})
         with pytest.raises(rs.InputError, match="at least one dimension"):
             writer.add({"number": [1.0, 2.0]})

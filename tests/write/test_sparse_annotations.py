@@ -134,3 +134,14 @@ def test_saved_priorities_keep_their_steps_beside_missing_ones(store):
     sampler.update([[0, 2]], [7])
     sampler.save()
     assert column(store, "priority", "steps") == [None, 5, 7]
+
+
+def test_another_annotation_does_not_fix_the_length_of_an_axis(store):
+    with store.writer() as writer:
+        writer.add({"action": [1, 2, 3]})
+    store.annotate("short", {0: [1, 2]}, axis="notes")
+    store.annotate("long", "select episode_id, step, step from steps", axis="notes")
+    assert (store.episode(0)["long"].tolist(), store.verify()) == ([0, 1, 2], [])
+    assert store.sql("select short from entries('notes') order by entry")["short"].to_pylist() == [1, 2, None]
+    with pytest.raises(rs.InputError, match="entries are all missing"):
+        store.annotate("none", {0: [None] * 3})
