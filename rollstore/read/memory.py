@@ -11,7 +11,6 @@ import numpy as np
 from rollstore import posix
 
 _REUSED_BYTES = range(1 << 20, 256 << 20)
-_spare: deque[np.ndarray] = deque(maxlen=4)
 
 
 @cache
@@ -28,20 +27,30 @@ def allowed() -> int:
     return min(limits)
 
 
-def empty_bytes(size: int) -> np.ndarray:
-    """`np.empty`, from the memory of a batch that is gone. Fresh pages would cost a third as much as decoding JPEG."""
-    if size not in _REUSED_BYTES:
+class Buffers:
+    """Large arrays from the memory of those that are gone. Fresh pages would cost a third as much as decoding JPEG."""
+
+    def __init__(self, kept: int) -> None:
+        self._spare: deque[np.ndarray] = deque(maxlen=kept)
+
+    def empty_bytes(self, size: int) -> np.ndarray:
+        if size not in _REUSED_BYTES:
+            return np.empty(size, np.uint8)
+        room = self._take(size)
+        lent = np.frombuffer(room.data, np.uint8)  # Every view and tensor of it keeps this array alive.
+        weakref.finalize(lent, self._spare.append, room).atexit = False
+        return lent
+
+    def _take(self, size: int) -> np.ndarray:
+        with suppress(IndexError):  # Another thread took the last one.
+            for _ in range(len(self._spare)):
+                if len(room := self._spare.pop()) == size:
+                    return room
+                self._spare.appendleft(room)
         return np.empty(size, np.uint8)
-    room = _take_spare(size)
-    lent = np.frombuffer(room.data, np.uint8)  # Every view and tensor of the batch keeps this array alive.
-    weakref.finalize(lent, _spare.append, room).atexit = False
-    return lent
+
+    def clear(self) -> None:
+        self._spare.clear()
 
 
-def _take_spare(size: int) -> np.ndarray:
-    with suppress(IndexError):  # Another thread took the last one.
-        for _ in range(len(_spare)):
-            if len(room := _spare.pop()) == size:
-                return room
-            _spare.appendleft(room)
-    return np.empty(size, np.uint8)
+empty_bytes = Buffers(4).empty_bytes  # for batches

@@ -19,10 +19,10 @@ from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import MEDIA_SCHEMA, Database
 from rollstore.storage.failures import reported
 from rollstore.storage.records import Body
-from rollstore.storage.rows import BATCH_BYTES
 from rollstore.storage.table import Table
 from rollstore.storage.version import EPISODES, MEDIA
 
+_PART_BYTES = 4 << 20
 Row = Mapping[str, tuple[Spec, Any]]
 Staged = dict[str, list[FragmentMetadata]]  # by table
 
@@ -118,7 +118,7 @@ class Stager(Appender):
 def _media(chunks: Sequence[ChunkRow]) -> Iterator[pa.Table]:
     """A few MB at a time, since those of a long episode are read from its journal."""
     sizes = [chunk.data.size if isinstance(chunk.data, Body) else len(chunk.data) for chunk in chunks]
-    for span in spans(np.array(sizes), BATCH_BYTES):
+    for span in spans(np.array(sizes), _PART_BYTES):
         ids, frames, data = zip(*chunks[span], strict=True)
         contents = [each.read() if isinstance(each, Body) else each for each in data]
         yield with_checksums(pa.table([ids, frames, contents], schema=MEDIA_SCHEMA.remove(3)))
@@ -135,7 +135,7 @@ def _groups(rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
 
 
 def _is_large(value: Any) -> bool:
-    return value.nbytes > BATCH_BYTES // 4 if type(value) is np.ndarray else isinstance(value, pa.Array)
+    return value.nbytes > _PART_BYTES if type(value) is np.ndarray else isinstance(value, pa.Array)
 
 
 def _episodes(rows: Sequence[Row], schema: pa.Schema, specs: Mapping[str, Spec]) -> pa.Table:

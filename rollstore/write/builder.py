@@ -36,7 +36,7 @@ class EpisodeBuilder:
 
     def __init__(self, sink: Sink) -> None:
         self._sink, self._catalog = sink, sink.catalog
-        self._maker = TrackMaker(sink.catalog, None if self.stays_in_memory else sink.spiller.take)
+        self._maker = TrackMaker(sink.catalog, None if self.stays_in_memory else sink.spiller)
         self.id: int | None = None  # unless it is set, it is taken at the first step, or else at the end
         self.is_open = True
         self.steps = self.length = 0  # the steps given one by one, and the length that the episode ended with

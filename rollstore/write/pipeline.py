@@ -21,6 +21,7 @@ from rollstore.write.chunks import ChunkIds, Frames, Row, advice, chunks_of, cut
 ENCODE_BACKLOG = 48 << 20
 LIVE_BACKLOG = 256 << 20  # for the episodes of a control loop, which should never wait
 COMMIT_BYTES = 32 << 20
+_POLL_SECONDS, _POLLING_SECONDS = 0.013, 10  # how often the encoder looks for blocks, and for how long after the last
 _IN_TIME = 0.8  # The commit of steps that no journal has begins after this part of `flush_seconds`.
 
 
@@ -50,7 +51,7 @@ class Pipeline:
         self._reports: deque[RollstoreError | str] = deque()
         self._advised: set[str] = set()
         self._ids = ChunkIds(appender.first_chunk)
-        self._stopping = False
+        self._polls_until, self._stopping = 0.0, False
         self.commits = 0
         self._threads = [self.start(self._encode_jobs), self.start(self._commit_groups)]
         self._threads.append(self.start(self._tidy_tables, is_vital=False))
@@ -119,7 +120,16 @@ class Pipeline:
     def block(self, block: Block, quality: int | None, size: int) -> None:
         """Encode an open episode's frames, which stay with it. With a `size` of 0, this never waits."""
         assert block.chunk
-        self._give(Frames(block.chunk, block, block.spec, quality), size, ENCODE_BACKLOG if size else float("inf"))
+        job = Frames(block.chunk, block, block.spec, quality)
+        if size:
+            return self._give(job, size)
+        with self._state:
+            self._jobs.append((job, 0, float("inf")))
+            self.given += 1
+            # A thread that is woken now would take the core, or the GIL, from the step that is under way.
+            if time.monotonic() > self._polls_until:
+                self._state.notify_all()
+            self._polls_until = time.monotonic() + _POLLING_SECONDS
 
     def episodes(self, rows: list[Row], unsafe_since: float | None = None) -> None:
         """These episodes are committed together. unsafe_since: when their oldest step came, if they came by steps."""
@@ -207,7 +217,8 @@ class Pipeline:
     def _encode_jobs(self) -> None:
         while True:
             with self._state:
-                self._state.wait_for(lambda: self._jobs or self._stopping)
+                while not self._jobs and not self._stopping:
+                    self._state.wait(_POLL_SECONDS if time.monotonic() < self._polls_until + 1 else None)
                 self._state.wait_for(lambda: self._pending_bytes < 2 * COMMIT_BYTES or self._failure or self._stopping)
                 if self._stopping:
                     return

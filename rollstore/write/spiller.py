@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rollstore.read.memory import Buffers
 from rollstore.schema.errors import StorageError
 from rollstore.schema.values import to_json
 from rollstore.storage import cache, journals
@@ -23,7 +24,7 @@ READY_BYTES = 16 << 20  # More sealed blocks than this go to the journals at onc
 WAITING_BYTES = 96 << 20  # With more frames than this waiting for the encoder, they go there too.
 MOST_BYTES = 256 << 20  # Above this neither the encoder nor the disk keeps up, so steps wait.
 SPARE_DISK = 1 << 30  # Frames that wait never take this last part of the disk.
-_SHORTEST_SECONDS = 0.01
+_SHORTEST_SECONDS, _SPARE_BUFFERS = 0.01, 12
 
 
 class Spiller:
@@ -40,6 +41,7 @@ class Spiller:
         self._facts, self._is_live = facts, is_live
         self._is_scratch = not pipeline.commits_itself  # A task that dies is run again, so nothing is recovered.
         self._period = 3600 if self._is_scratch else min(max(pipeline.flush_seconds / 2, _SHORTEST_SECONDS), 3600)
+        self.buffers = Buffers(_SPARE_BUFFERS)  # Fresh pages would be most of the cost of a step with frames.
         self._journals: dict[int, Journal] = {}
         self._state, self._writing = threading.Condition(), threading.Lock()
         self._sealed = self._freed = self._looked = 0  # bytes so far, and how many had been sealed at the last look
@@ -195,6 +197,7 @@ class Spiller:
         if self._thread:
             self._thread.join()
         self._journals.clear()
+        self.buffers.clear()
         if self._folder:
             self._folder.close()
 

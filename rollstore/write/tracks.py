@@ -5,16 +5,15 @@ field is refused leaves no trace: how many entries count is the episode's busine
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from rollstore import codecs
 from rollstore.codecs import lossless
-from rollstore.read import memory
+from rollstore.read.memory import Buffers
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import Spec
 from rollstore.schema.values import cast
@@ -23,7 +22,6 @@ from rollstore.write.catalog import Catalog, Values
 from rollstore.write.entries import check_clock
 
 BLOCK_BYTES = 1 << 20
-Spill = Callable[[Block], None]  # takes over a sealed block
 
 # For a scalar field: the Python type that it takes without a check, and the magnitude below which that holds.
 _UNCHECKED: dict[str, tuple[type | None, float]] = {
@@ -32,6 +30,13 @@ _UNCHECKED: dict[str, tuple[type | None, float]] = {
     "int64": (int, 2**63),
     "bool": (bool, 2),
 }
+
+
+class Spill(Protocol):
+    buffers: Buffers
+
+    def take(self, block: Block) -> None:
+        """Take over a sealed block."""
 
 
 class Track:
@@ -63,7 +68,7 @@ class Track:
             if block.chunk:
                 block.chunk.frames = count
             self._begin(at)
-            self._spill(block)
+            self._spill.take(block)
 
     def put(self, at: int, value: Any) -> None:
         raise NotImplementedError
@@ -147,7 +152,7 @@ class ArrayTrack(Track):
         filled = at - self._start
         size = max(min(2 * len(self.buffer), self._limit), filled + count, self._limit if self._start else self._least)
         size += count if count > 1 else 0  # Rows come in runs, and the one that fills the block needs room too.
-        room = memory.empty_bytes(size * self.spec.itemsize)  # Fresh pages would be most of the cost of a frame.
+        room = self._spill.buffers.empty_bytes(size * self.spec.itemsize) if self._spill and self.spec.is_image else None
         buffer = np.ndarray((size, *self._shape), self._dtype, room)
         buffer[:filled] = self.buffer[:filled]
         self.blocks[-1].entries = self.buffer = buffer
