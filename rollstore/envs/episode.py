@@ -1,6 +1,6 @@
 """An environment's episode."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from rollstore.envs.infos import Infos
@@ -8,8 +8,9 @@ from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.values import as_reward
 from rollstore.write.builder import EpisodeBuilder
-from rollstore.write.journal import Leaves
+from rollstore.write.fields import Tracks
 from rollstore.write.sink import Sink
+from rollstore.write.tracks import Leaves
 
 
 class EnvEpisode(EpisodeBuilder):
@@ -49,17 +50,19 @@ class EnvEpisode(EpisodeBuilder):
             self.discard()
             raise
         finally:
-            self.abandon()
+            if self.is_open:
+                self.abandon()
 
     def _complete(self, final_observation: Any, attributes: dict[str, Any]) -> None:
         if self._infos:
             self._infos.fit(self.steps)
         super()._complete(final_observation, attributes)
 
-    def _leaves(self) -> Iterator[Leaves]:
-        yield from super()._leaves()
+    def _leaves(self, tracks: Tracks, ahead: frozenset[str]) -> Leaves:
+        leaves = super()._leaves(tracks, ahead)
         if infos := self._infos:
-            yield from infos.leaves(self.steps)
+            infos.list_leaves(self.steps, leaves)
+        return leaves
 
     def _let_go(self) -> None:
         super()._let_go()

@@ -11,10 +11,9 @@ from rollstore.schema.sparse import is_missing
 from rollstore.write.blocks import Spilled
 from rollstore.write.catalog import Catalog
 from rollstore.write.fields import TrackMaker, Tracks
-from rollstore.write.journal import Leaves
 from rollstore.write.notes import NOTES, note
 from rollstore.write.sparse import SparseTrack
-from rollstore.write.tracks import Track
+from rollstore.write.tracks import Leaves, Track
 
 
 class Infos:
@@ -23,11 +22,11 @@ class Infos:
         self._tracks: Tracks = {}
         self._notes, self._note_count = maker.plain(NOTES), 0
 
-    def leaves(self, steps: int) -> Iterator[Leaves]:
+    def list_leaves(self, steps: int, leaves: Leaves) -> None:
         for track in list(self._tracks.values()):
-            yield track.leaves(steps + (track.spec.axis != STEP))
+            track.list_leaves(steps + (track.spec.axis != STEP), leaves)
         if self._note_count:
-            yield self._notes.leaves(self._note_count)
+            self._notes.list_leaves(self._note_count, leaves)
 
     def put(self, at: int, info: Mapping[str, Any]) -> None:
         """at: the number of the observation that it came with."""

@@ -27,7 +27,7 @@ class LiveEpisode(EpisodeBuilder):
 
     def __init__(self, sink: Sink, ended: "deque[LiveEpisode]") -> None:
         super().__init__(sink)
-        self._ended = ended
+        self._queue = ended
         self.row, self.pushed = -1, 0
         self.columns_shown = 0  # how many of its leaves the pool has been told of
         self.terminated = self.awaits_reset = False
@@ -36,7 +36,7 @@ class LiveEpisode(EpisodeBuilder):
     def accepted(self, id: int, job: int) -> None:
         super().accepted(id, job)
         self.is_settled = False
-        self._ended.append(self)
+        self._queue.append(self)
 
     def settle(self) -> None:
         self.is_settled = self.tracks.keys() <= self.leaves().keys()

@@ -129,7 +129,7 @@ class Spec:
         """Bytes in one entry, decoded."""
         return self.numpy.itemsize * math.prod(self.shape)
 
-    @property
+    @cached_property
     def is_image(self) -> bool:
         return self.codec in IMAGE_CODECS
 
@@ -154,7 +154,7 @@ class Spec:
         """Whether a step number picks an entry."""
         return self.axis in (STEP, OBSERVATION)
 
-    @property
+    @cached_property
     def is_scalar(self) -> bool:
         """Whether the column holds one plain value a row, and not a list."""
         return self.axis == EPISODE and not self.shape and not self.is_image

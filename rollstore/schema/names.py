@@ -4,12 +4,15 @@ import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from rollstore.schema.errors import InputError, suggest
 
 # Columns that the store, its SQL views or every batch fill in themselves.
 RESERVED = frozenset({"id", "length", "checksum", "start", "stop", "step", "episode_id", "key"})
 LANCE_RESERVED = ("_rowid", "_rowaddr", "_rowoffset", "_row_", "_distance", "_score")
 MAX_DEPTH = 32
+_LEAVES = frozenset({np.ndarray, float, int, bool, str, list})  # The usual ones, which spares a step the slower tests.
 
 
 def clean(name: Any) -> str:
@@ -35,13 +38,16 @@ def check_new(name: str, taken: Iterable[str]) -> None:
 
 def flatten(data: Mapping[Any, Any]) -> dict[str, Any]:
     """Nested dicts and tuples as one dict, with names such as `observation/wrist` and `observation/0`."""
-    if not isinstance(data, Mapping) and dataclasses.is_dataclass(data):
+    if type(data) is not dict and not isinstance(data, Mapping):
+        if not dataclasses.is_dataclass(data):
+            raise InputError(f"expected a dict of fields, got {type(data).__name__}")
         data = {field.name: getattr(data, field.name) for field in dataclasses.fields(data)}
-    if not isinstance(data, Mapping):
-        raise InputError(f"expected a dict of fields, got {type(data).__name__}")
     flat: dict[str, Any] = {}
     for key, value in data.items():
-        _flatten_into(flat, clean(key), value)
+        if type(value) in _LEAVES and type(key) is str and "." not in key and key not in flat:
+            flat[key] = value
+        else:
+            _flatten_into(flat, clean(key), value)
     return flat
 
 

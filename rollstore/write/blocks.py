@@ -101,9 +101,10 @@ def is_listed(spec: Spec) -> bool:
 
 def weight(entries: Any) -> int:
     """Roughly the memory that a value takes."""
-    if isinstance(entries, list):
+    kind = type(entries)
+    if kind is list:
         return sum(map(weight, entries))
-    return 100 + (len(entries) if isinstance(entries, str | bytes) else getattr(entries, "nbytes", 0))
+    return 100 + (len(entries) if kind is str or kind is bytes else getattr(entries, "nbytes", 0))
 
 
 def to_bytes(spec: Spec, entries: Any) -> bytes | memoryview:

@@ -3,7 +3,7 @@
 import datetime
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,12 @@ from rollstore.write.blocks import Clips
 from rollstore.write.catalog import Values, default_axis
 from rollstore.write.entries import to_run
 from rollstore.write.fields import Axis, Extension, TrackMaker, Tracks, check_field_name, matched, mismatch
-from rollstore.write.journal import Leaves, Progress
+from rollstore.write.journal import NO_PROGRESS, Progress
 from rollstore.write.lengths import length_of
 from rollstore.write.notes import merge_notes
 from rollstore.write.sink import Sink
 from rollstore.write.sparse import SparseTrack
-from rollstore.write.tracks import Track
+from rollstore.write.tracks import Leaves, Track
 
 
 class EpisodeBuilder:
@@ -45,7 +45,8 @@ class EpisodeBuilder:
         self.tracks: Tracks = {}
         self._axes: dict[str, Axis] = {}  # those that are extended
         self._ahead: frozenset[str] = frozenset()  # the tracks that already hold the next step's observation
-        self._ending: Progress | None = None  # how far it had come before `end`, which may yet fail
+        self._before_end: tuple[dict[str, Values], Tracks, frozenset[str]] | None = None  # while `end` may yet fail
+        self._ended = NO_PROGRESS
         self._extending = threading.RLock()  # Sensors may each have a thread.
         self._job = sys.maxsize  # the number of the pipeline's job that commits the episode
 
@@ -55,21 +56,26 @@ class EpisodeBuilder:
 
     def leaves(self) -> Leaves:
         """The track of each column that grows, and how many entries it has."""
-        return {name: leaf for found in self._leaves() for name, leaf in found.items()}
+        return self._leaves(self.tracks, self._ahead)
 
-    def _leaves(self) -> Iterator[Leaves]:
-        for name, track in list(self.tracks.items()):
-            yield track.leaves(self.steps + (name in self._ahead))
-        for tracks, count in self._axes.values():
-            yield from (track.leaves(count) for track in tracks.values())
+    def _leaves(self, tracks: Tracks, ahead: frozenset[str]) -> Leaves:
+        leaves: Leaves = {}
+        for name, track in list(tracks.items()):
+            track.list_leaves(self.steps + (name in ahead), leaves)
+        for axis in self._axes.values():
+            for track in axis.tracks.values():
+                track.list_leaves(axis.length, leaves)
+        return leaves
 
     def progress(self) -> Progress:
         """For the journal's thread. It tries again if a step has come between, so that steps need no lock."""
-        while True:
-            steps, axes, ending = self.steps, self._axes, self._ending
-            found = ending or Progress(steps, self.leaves(), self.whole)
-            if steps == self.steps and axes is self._axes and ending is self._ending:
+        while self.is_open:
+            steps, axes, before_end = self.steps, self._axes, self._before_end
+            whole, tracks, ahead = before_end or (self.whole, self.tracks, self._ahead)
+            found = Progress(steps, self._leaves(tracks, ahead), whole)
+            if steps == self.steps and axes is self._axes and before_end is self._before_end:
                 return found
+        return NO_PROGRESS
 
     def set(self, fields: Mapping[str, Any], attributes: Mapping[str, Any], takes_none: bool = True) -> None:
         """Add whole fields and attributes. None stands for absent, and so does an empty list as an attribute.
@@ -87,11 +93,12 @@ class EpisodeBuilder:
             check_field_name(name)
             if name in attributes:
                 raise InputError(f"the name {name!r} clashes: it is given as a field and as an attribute")
-        converted, empty = dict[str, Values](), {}
+        converted: dict[str, Values] = {}
+        empty = {}
         for name, value in (fields | attributes).items():
             if name in names.RESERVED:
                 names.check_new(name, ())
-            if name in self.tracks or any(name in axis.tracks for axis in self._axes.values()):
+            if name in self.tracks or (self._axes and any(name in axis.tracks for axis in self._axes.values())):
                 raise InputError(f"the name {name!r} clashes: it is a field of this episode's steps")
             if type(value) is list and not value:
                 axis = self._catalog.axis(name, EPISODE if name in attributes else default_axis(name))
@@ -131,8 +138,9 @@ class EpisodeBuilder:
                 return self._apply(extensions)
         tracks, ahead = self.tracks, self._ahead
         if not self.steps or values.keys() != tracks.keys():
-            tracks, values = self._matched(values, set(tracks))
-            ahead |= {name for name in values for part in ahead - tracks.keys() if name.startswith(f"{part}/")}
+            tracks, values = self._matched(values, tracks.keys())
+            if dicts := tuple(f"{name}/" for name in ahead - tracks.keys()):
+                ahead |= {name for name in values if name.startswith(dicts)}
         self._put(tracks, values, ahead)
         if not self.steps:
             self._start()
@@ -189,25 +197,25 @@ class EpisodeBuilder:
     def end(self, final_observation: Any = None, /, **attributes: Any) -> int:
         """Hand the episode over, and return its id: that of the stored one, if its `source_key` is known."""
         with self._extending:
-            before, self._ending = (self.whole, self.tracks, self._ahead), self.progress()
+            before = self._before_end = self.whole, self.tracks, self._ahead
             try:
                 self._complete(final_observation, attributes)
                 return self._sink.submit([self])[0]
             except Exception:
                 self.whole, self.tracks, self._ahead = before
-                self._ending = None
+                self._before_end = None
                 raise
 
     def _complete(self, final_observation: Any, attributes: dict[str, Any]) -> None:
-        self.set({}, attributes)
+        if attributes:
+            self.set({}, attributes)
         if final_observation is not None:
             self.observe(self._final_values(final_observation))
 
     def accepted(self, id: int, job: int) -> None:
         """The sink has taken the episode, or has found it stored under another id."""
         if self in self._sink.unfinished and self.id is not None:
-            ended = Progress(self.steps, self.leaves(), self.whole, is_ended=True)
-            self._sink.spiller.end(self.id, ended if id == self.id else None)
+            self._sink.spiller.end(self.id, self._ended if id == self.id else None)
         self.id, self._job = id, job
         self._let_go()
 
@@ -226,7 +234,7 @@ class EpisodeBuilder:
     def _let_go(self) -> None:
         self.is_open = False
         self._sink.unfinished.pop(self, None)
-        self._ending = Progress(0, {}, {})
+        self._before_end, self._ended = None, NO_PROGRESS
         if not self.stays_in_memory:
             self.whole, self.tracks, self._axes = {}, {}, {}
 
@@ -247,6 +255,8 @@ class EpisodeBuilder:
 
     def _matched(self, values: dict[str, Any], expected: Set[str]) -> tuple[Tracks, dict[str, Any]]:
         """A copy of the tracks that a step may change, and its values under their names."""
+        if not self.steps and values.keys() >= expected:
+            return dict(self.tracks), values
         tracks, values = matched(self.tracks, values, expected)
         if self.steps and (problem := mismatch(tracks, values, expected, "steps")):
             advice = ". A missing entry is given as None" if problem.endswith("missing") else ""
@@ -257,30 +267,29 @@ class EpisodeBuilder:
         steps, name = self.steps, ""
         try:
             for name, value in values.items():
+                at = steps + (name in ahead)
+                if name not in tracks:
+                    tracks[name] = self._track(name, value, at)
                 try:
-                    tracks[name].put(steps + (name in ahead), value)
-                except (KeyError, InputError):
-                    if name in tracks and not is_missing(value):
+                    tracks[name].put(at, value)
+                except InputError:
+                    if not is_missing(value):
                         raise
-                    self._put_otherwise(tracks, name, value, steps + (name in ahead))
+                    (track := self._maker.with_gaps(tracks[name], at)).put(at, value)
+                    tracks[name] = track
         except InputError as error:
             raise InputError(f"field {name!r}: {error} at step {steps} of {self._place}") from None
 
-    def _put_otherwise(self, tracks: Tracks, name: str, value: Any, at: int) -> None:
-        """A field's first entry, or its first missing one."""
-        if name in tracks:
-            track: Track | SparseTrack = self._maker.with_gaps(tracks[name], at)
-        elif (axis := self._maker.axis_of(name, self.whole)) in self._axes:
+    def _track(self, name: str, value: Any, at: int) -> Track | SparseTrack:
+        if (axis := self._maker.axis_of(name, self.whole)) in self._axes:
             raise InputError(f"its axis {axis!r} is extended, so a step cannot give it")
-        else:
-            track = self._maker.track(name, axis, value, at)
-        track.put(at, value)
-        tracks[name] = track
+        return self._maker.track(name, axis, value, at)
 
     def columns(self) -> tuple[int, dict[str, Values]]:
         """The episode's length and all of its values."""
         columns = {name: values for name, values in self.whole.items() if name not in self.empty}
-        for name, (track, count) in self.leaves().items():
+        self._ended = Progress(self.steps, self.leaves(), self.whole, is_ended=True)
+        for name, (track, count) in self._ended.leaves.items():
             entries = track.entries(count)
             if isinstance(entries, np.ndarray) and not track.spec.is_image:
                 entries = entries.copy()  # so that the track's larger buffer is not kept until the commit

@@ -18,9 +18,7 @@ from rollstore.storage import journals
 from rollstore.storage.records import Body, RecordFile
 from rollstore.write.blocks import UNSEALED, Block, Saved, is_listed, to_bytes, weight
 from rollstore.write.catalog import Values
-from rollstore.write.tracks import Track
-
-Leaves = dict[str, tuple[Track, int]]
+from rollstore.write.tracks import Leaves, Track
 
 
 class Progress(NamedTuple):
@@ -30,6 +28,9 @@ class Progress(NamedTuple):
     leaves: Leaves
     whole: dict[str, Values]
     is_ended: bool = False
+
+
+NO_PROGRESS = Progress(0, {}, {})
 
 
 class Journal:

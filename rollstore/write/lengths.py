@@ -10,8 +10,9 @@ def length_of(columns: dict[str, Values], steps: int | None) -> int:
     axes: dict[str, tuple[str, int]] = {}
     # The action or the reward says how long the episode is, so that an error blames the other field.
     for name in (*(name for name in ("action", "reward") if name in columns), *columns):
-        spec, entries = columns.get(SPANS + name, columns[name])
-        if spec.axis != EPISODE and not name.startswith(SPANS):
+        spec, entries = columns[name]
+        if spec.axis != EPISODE and not spec.is_spans:
+            entries = columns[SPANS + name].entries if SPANS + name in columns else entries
             other, count = axes.setdefault(spec.axis, (name, len(entries)))
             if len(entries) != count:
                 raise _misfit(name, len(entries), f"{other!r}, also on the {spec.axis} axis, has {count}")

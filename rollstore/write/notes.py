@@ -21,11 +21,12 @@ def note(name: str, at: int, value: Any) -> str:
 
 def merge_notes(columns: dict[str, Values]) -> None:
     """`metadata` gains a dict for each name, of its values by their place."""
+    if NOTES.name not in columns:
+        return
     notes: dict[str, dict[int, Any]] = {}
-    for name, at, value in map(json.loads, loaded(columns.pop(NOTES.name).entries) if NOTES.name in columns else ()):
+    for name, at, value in map(json.loads, loaded(columns.pop(NOTES.name).entries)):
         notes.setdefault(name, {})[at] = value
-    if notes:
-        given = json.loads(columns["metadata"].entries[0]) if "metadata" in columns else {}
-        ordered = {name: dict(sorted(values.items())) for name, values in notes.items()}
-        merged = (given if isinstance(given, dict) else {"metadata": given}) | ordered
-        columns["metadata"] = Values(BUILTIN["metadata"], [to_json(merged)])
+    given = json.loads(columns["metadata"].entries[0]) if "metadata" in columns else {}
+    ordered = {name: dict(sorted(values.items())) for name, values in notes.items()}
+    merged = (given if isinstance(given, dict) else {"metadata": given}) | ordered
+    columns["metadata"] = Values(BUILTIN["metadata"], [to_json(merged)])

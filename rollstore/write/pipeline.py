@@ -133,7 +133,7 @@ class Pipeline:
 
     def episodes(self, rows: list[Row], unsafe_since: float | None = None) -> None:
         """These episodes are committed together. unsafe_since: when their oldest step came, if they came by steps."""
-        size = sum(weight(entries) for row in rows for _, entries in row.values())
+        size = weight([entries for row in rows for _, entries in row.values()])
         if unsafe_since is None:
             self._give(rows, size)
         else:

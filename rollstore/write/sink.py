@@ -91,9 +91,11 @@ class Sink:
 
     def check(self) -> None:
         """Begin a call of the user's."""
-        self._check_open()
+        if self.closed or self._process != os.getpid():
+            self._check_open()
         self.pipeline.check()
-        self.spiller.check()
+        if self.spiller.failure:
+            self.spiller.check()
 
     def flush(self) -> None:
         """An earlier failure is no reason not to try again."""
@@ -177,8 +179,7 @@ class Sink:
             "created_at": np.datetime64(time.time_ns() // 1000, "us"),
         }
         if reward and reward.spec.codec == RAW:
-            parts = reward.entries.parts() if isinstance(reward.entries, Spilled) else [reward.entries]
-            own["total_reward"] = float(sum(part.sum(dtype=np.float64) for part in parts))
+            own["total_reward"] = _total(reward.entries)
         row: Row = {name: (BUILTIN[name], value) for name, value in own.items()}
         for name, (spec, entries) in columns.items():
             if spec.is_image:
@@ -220,3 +221,7 @@ class Sink:
             raise failure
         for name, near in self.catalog.misspelt():
             warnings.warn(f"fields= declares {name!r}, which no episode has; did you mean {near!r}?", stacklevel=4)
+
+
+def _total(rewards: np.ndarray | Spilled) -> float:
+    return sum(map(_total, rewards.parts())) if isinstance(rewards, Spilled) else float(rewards.sum(dtype=np.float64))

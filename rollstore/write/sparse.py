@@ -10,7 +10,7 @@ from rollstore.schema.sparse import FIRST, MISSING, SIZE, is_missing, lengths_in
 from rollstore.write.blocks import UNSEALED
 from rollstore.write.catalog import Catalog
 from rollstore.write.entries import Run, to_run
-from rollstore.write.tracks import Spill, Track, new_track
+from rollstore.write.tracks import Leaves, Spill, Track, new_track
 
 _AT_ONCE = 1 << 16  # spans that are made at a time for earlier entries
 
@@ -86,13 +86,12 @@ class SparseTrack:
             return bool(given and given.entries == held)
         return bool(held.astype(given.spec.numpy, copy=False).tobytes() == given.entries.tobytes())
 
-    def leaves(self, count: int) -> dict[str, tuple[Track, int]]:
-        """A refused step may have been the only one with a missing entry."""
-        values = self.values
-        if values is None:
-            return {}
-        needs_spans = self._spec.ragged or self._first_missing < count
-        return values.leaves(self._length(count)) | (self._spans.leaves(count) if needs_spans else {})
+    def list_leaves(self, count: int, leaves: Leaves) -> None:
+        if values := self.values:
+            values.list_leaves(self._length(count), leaves)
+            # A step that was refused may have been the only one with a missing entry.
+            if self._spec.ragged or self._first_missing < count:
+                self._spans.list_leaves(count, leaves)
 
 
 def field_track(catalog: Catalog, spill: Spill | None, name: str, axis: str, run: Run, at: int) -> Track | SparseTrack:

@@ -17,7 +17,7 @@ from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.write.blocks import Block, weight
 from rollstore.write.catalog import Catalog
-from rollstore.write.journal import Journal, Progress
+from rollstore.write.journal import NO_PROGRESS, Journal, Progress
 from rollstore.write.pipeline import Pipeline
 
 READY_BYTES = 16 << 20  # More sealed blocks than this go to the journals at once.
@@ -47,7 +47,7 @@ class Spiller:
         self._sealed = self._freed = self._looked = 0  # bytes so far, and how many had been sealed at the last look
         self._folder: journals.WriterFolder | None = None
         self._thread: threading.Thread | None = None
-        self._failure: StorageError | None = None
+        self.failure: StorageError | None = None
         self._reported: StorageError | None = None
         self._stopping = False
 
@@ -70,7 +70,7 @@ class Spiller:
             self._sealed += size
             if self._sealed - self._looked > READY_BYTES:
                 self._state.notify_all()
-            while self._is_full and not self._failure and self._thread and self._thread.is_alive():
+            while self._is_full and not self.failure and self._thread and self._thread.is_alive():
                 self._pipeline.advise("slow", "steps have to wait, since neither the encoder nor the disk keeps up")
                 self._state.notify_all()
                 self._state.wait(0.05)
@@ -81,8 +81,8 @@ class Spiller:
 
     def check(self) -> None:
         """While journals cannot be written, full memory refuses more."""
-        if self._failure and self._is_full:
-            raise self._failure
+        if self.failure and self._is_full:
+            raise self.failure
 
     def end(self, id: int, progress: Progress | None) -> None:
         """progress: that of an episode which now waits for its commit. Without it, nothing is left of the episode."""
@@ -94,7 +94,7 @@ class Spiller:
             elif journal.has_file or any(len(track.blocks) > 1 for track, _ in progress.leaves.values()):
                 journal.progress = lambda: progress
             else:  # It is small, and its commit is due in time.
-                journal.progress, journal.marked_at = lambda: Progress(0, {}, {}), float("inf")
+                journal.progress, journal.marked_at = lambda: NO_PROGRESS, float("inf")
 
     def abandon(self, id: int) -> None:
         if journal := self._journals.pop(id, None):
@@ -114,7 +114,7 @@ class Spiller:
             self._mark([each for each in list(self._journals.values()) if not each.progress().is_ended], sync=True)
         finally:
             self._pipeline.withdraw(self._reported)  # This call has the newer word.
-        self._failure = None
+        self.failure = None
 
     def _mark(self, chosen: list[Journal], sync: bool) -> None:
         for journal in chosen:
@@ -150,13 +150,13 @@ class Spiller:
                 self._make_room()
                 self._mark(self._overdue(), sync=False)
                 self._pipeline.withdraw(self._reported)
-                self._failure = None
+                self.failure = None
             except StorageError as error:
                 failure = StorageError(f"{error}. Its steps are kept in memory; flush() tries again")
-                if not self._failure:
+                if not self.failure:
                     self._pipeline.report(failure)
                     self._reported = failure
-                self._failure, due = failure, time.monotonic() + 1
+                self.failure, due = failure, time.monotonic() + 1
             else:
                 due = (
                     min([time.monotonic(), *(each.marked_at for each in list(self._journals.values()))]) + self._period

@@ -22,6 +22,7 @@ from rollstore.write.catalog import Catalog, Values
 from rollstore.write.entries import check_clock
 
 BLOCK_BYTES = 1 << 20
+Leaves = dict[str, tuple["Track", int]]  # the track of each stored column, and how many of its entries count
 
 # For a scalar field: the Python type that it takes without a check, and the magnitude below which that holds.
 _UNCHECKED: dict[str, tuple[type | None, float]] = {
@@ -49,16 +50,16 @@ class Track:
 
     def __init__(self, spec: Spec, catalog: Catalog, spill: Spill | None) -> None:
         self.spec, self._catalog, self._spill = spec, catalog, spill
+        self._has_chunks = spill is not None and spec.is_image
         self.blocks: list[Block] = []
         self._begin(0)
 
     def _begin(self, start: int) -> None:
-        self._start, self.buffer = (
-            start,
-            [] if is_listed(self.spec) else np.empty((0, *self.spec.shape), self.spec.numpy),
-        )
-        chunk = Chunk(0) if self._spill and self.spec.is_image else None
-        self.blocks.append(Block(self.spec, start, self.buffer, chunk=chunk))
+        self._start, self.buffer = start, self._new_buffer(start)
+        self.blocks.append(Block(self.spec, start, self.buffer, UNSEALED, Chunk(0) if self._has_chunks else None))
+
+    def _new_buffer(self, start: int) -> Any:
+        raise NotImplementedError
 
     def _seal(self, at: int) -> None:
         """The entries before `at` are final."""
@@ -88,9 +89,9 @@ class Track:
         assert values
         return values
 
-    def leaves(self, count: int) -> dict[str, tuple["Track", int]]:
-        """The track of each stored column, and how many of its entries belong to the first `count` of the field."""
-        return {self.spec.name: (self, count)}
+    def list_leaves(self, count: int, leaves: Leaves) -> None:
+        """Add the columns that hold the field's first `count` entries."""
+        leaves[self.spec.name] = self, count
 
     def entries(self, count: int) -> Any:
         if (chunk := self.blocks[-1].chunk) is not None:
@@ -104,14 +105,18 @@ class Track:
 
 class ArrayTrack(Track):
     def __init__(self, spec: Spec, catalog: Catalog, spill: Spill | None) -> None:
-        super().__init__(spec, catalog, spill)
         self._limit = max(BLOCK_BYTES // spec.itemsize, 1)  # entries in a block
         self._least = min(self._limit, 256)  # entries in a buffer
         if not spill:
             self._limit = UNSEALED
         elif spec.is_image:
             self._limit = self._least = codecs.codec(spec.codec).chunk_frames(spec.itemsize)
+        super().__init__(spec, catalog, spill)
         self._adopt(spec)
+
+    def _new_buffer(self, start: int) -> np.ndarray:
+        """After a block, room is made only once it is needed, since the episode may have ended."""
+        return np.empty((0 if start or self._has_chunks else self._least, *self.spec.shape), self.spec.numpy)
 
     def _adopt(self, spec: Spec) -> None:
         self.spec, self._dtype, self._shape = spec, spec.numpy, spec.shape
@@ -152,7 +157,7 @@ class ArrayTrack(Track):
         filled = at - self._start
         size = max(min(2 * len(self.buffer), self._limit), filled + count, self._limit if self._start else self._least)
         size += count if count > 1 else 0  # Rows come in runs, and the one that fills the block needs room too.
-        room = self._spill.buffers.empty_bytes(size * self.spec.itemsize) if self._spill and self.spec.is_image else None
+        room = self._spill.buffers.empty_bytes(size * self.spec.itemsize) if self._spill and self._has_chunks else None
         buffer = np.ndarray((size, *self._shape), self._dtype, room)
         buffer[:filled] = self.buffer[:filled]
         self.blocks[-1].entries = self.buffer = buffer
@@ -201,9 +206,9 @@ class ClockTrack(ArrayTrack):
 class ListTrack(Track):
     """Text, picture files, or frames of varying size."""
 
-    def _begin(self, start: int) -> None:
-        super()._begin(start)
+    def _new_buffer(self, start: int) -> list[Any]:
         self._weight = 0
+        return []
 
     def put(self, at: int, value: Any) -> None:
         self.append(at, self.converted(value).entries)
