@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rollstore.envs.infos import Infos
+from rollstore.envs.infos import InfoTracks
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.values import as_reward
@@ -19,11 +19,10 @@ class EnvEpisode(EpisodeBuilder):
     def __init__(self, sink: Sink, attributes: Mapping[str, Any], observation: dict[str, Any], info: Any) -> None:
         """observation: flat. info: None unless infos are kept."""
         super().__init__(sink)
-        self._infos = None if info is None else Infos(sink.catalog, self._maker)
+        self._infos = None if info is None else InfoTracks(sink.catalog, self._maker)
+        self._info = info  # the latest
         self.set({}, attributes)
         self.observe(observation)
-        if self._infos:
-            self._infos.put(0, info)
 
     def env_step(self, values: dict[str, Any], reward: Any, terminated: bool, truncated: bool, info: Any) -> None:
         """values: the flat action, and the observation that followed it."""
@@ -32,8 +31,7 @@ class EnvEpisode(EpisodeBuilder):
                 values |= {name: as_reward(part) for name, part in names.flatten({"reward": reward}).items()}
             else:
                 values["reward"] = as_reward(reward)
-            if self._infos:
-                self._infos.put(self.steps + 1, info or {})  # This comes first, since the journal counts by the steps.
+            self._info = info
             self.step(values)
         except InputError:
             self.finish()  # the environment has moved on, so the next step would not follow the last one kept
@@ -52,6 +50,12 @@ class EnvEpisode(EpisodeBuilder):
         finally:
             if self.is_open:
                 self.abandon()
+
+    def _put(self, tracks: Tracks, values: dict[str, Any], ahead: frozenset[str]) -> None:
+        """An info goes in once its step is accepted, and before the journal counts that step."""
+        super()._put(tracks, values, ahead)
+        if self._infos:
+            self._infos.put(self.steps + bool(ahead), self._info or {})
 
     def _complete(self, final_observation: Any, attributes: dict[str, Any]) -> None:
         if self._infos:

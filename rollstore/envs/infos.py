@@ -16,10 +16,11 @@ from rollstore.write.sparse import SparseTrack
 from rollstore.write.tracks import Leaves, Track
 
 
-class Infos:
+class InfoTracks:
     def __init__(self, catalog: Catalog, maker: TrackMaker) -> None:
         self._catalog, self._maker = catalog, maker
         self._tracks: Tracks = {}
+        self._at_reset: set[str] = set()
         self._notes, self._note_count = maker.plain(NOTES), 0
 
     def list_leaves(self, steps: int, leaves: Leaves) -> None:
@@ -31,6 +32,7 @@ class Infos:
     def put(self, at: int, info: Mapping[str, Any]) -> None:
         """at: the number of the observation that it came with."""
         values = names.flatten({"info": info})
+        self._at_reset = self._at_reset if at else set(values)
         for name in [name for name in self._tracks if name not in values]:
             self._give_up(name, at)
         for name, value in values.items():
@@ -43,11 +45,13 @@ class Infos:
 
     def _put(self, name: str, at: int, value: Any) -> None:
         track = self._tracks.get(name)
-        axis = track.spec.axis if track else self._catalog.axis(name, STEP if at else OBSERVATION)
+        axis = track.spec.axis if track else self._catalog.axis(name, OBSERVATION if name in self._at_reset else STEP)
         place = at - (axis == STEP)
         if is_missing(value) or axis == EPISODE or (place and not track):
             raise InputError("not every step has a value")
-        track = track or self._maker.track(name, axis, value)
+        if not track:
+            names.check_new(name, self._tracks)
+            track = self._maker.track(name, axis, value)
         track.put(place, value)
         self._tracks[name] = track
 
@@ -55,8 +59,8 @@ class Infos:
         """The field has no entry for this observation."""
         track = self._tracks[name]
         first = int(track.spec.axis == STEP)
-        if isinstance(track, SparseTrack) or (track.spec.is_image and len(track.blocks) > 1):
-            self._tracks[name] = track = self._maker.with_gaps(track, at - first)  # Encoded frames stay so.
+        if isinstance(track, SparseTrack) or len(track.blocks) > 1:
+            self._tracks[name] = track = self._maker.with_gaps(track, at - first)  # It is too large for `metadata`.
             track.put(at - first, None)
             return
         for place, value in enumerate(_values(track, at - first), first):

@@ -215,6 +215,9 @@ class Spec:
         return None
 
 
+Row = dict[str, tuple[Spec, Any]]  # an episode on its way into the table: each column's spec and value
+
+
 def is_described(field: pa.Field) -> bool:
     """Whether rollstore made this column."""
     return bool(field.metadata) and _KEY in field.metadata

@@ -12,7 +12,7 @@ from lance.fragment import FragmentMetadata
 
 from rollstore.schema.arrow import build_column
 from rollstore.schema.errors import StorageError
-from rollstore.schema.field import CHECKSUM, Spec
+from rollstore.schema.field import CHECKSUM, Row, Spec
 from rollstore.schema.layout import spans
 from rollstore.storage import leases, upkeep, widening
 from rollstore.storage.checksums import with_checksums
@@ -23,7 +23,6 @@ from rollstore.storage.table import Table
 from rollstore.storage.version import EPISODES, MEDIA
 
 _PART_BYTES = 4 << 20
-Row = Mapping[str, tuple[Spec, Any]]
 Staged = dict[str, list[FragmentMetadata]]  # by table
 
 

@@ -4,8 +4,8 @@ import os
 import shutil
 import uuid
 import weakref
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rollstore import posix
@@ -66,8 +66,8 @@ def journals_in(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob(f"*{_SUFFIX}") if path.stem.isdecimal()), key=id_of)
 
 
-def remove(journal: Path) -> None:
-    for path in (journal, *frames_paths(journal)):
+def remove(journal: Path, frames: list[Path] | None = None) -> None:
+    for path in (journal, *(frames_paths(journal) if frames is None else frames)):
         path.unlink(missing_ok=True)
 
 
@@ -91,11 +91,20 @@ def abandoned(home: Path) -> list[Path]:
 
 
 def _is_abandoned(folder: Path) -> bool:
+    with held_if_abandoned(folder) as is_abandoned:
+        return is_abandoned
+
+
+@contextmanager
+def held_if_abandoned(folder: Path) -> Iterator[bool]:
+    """A writer that is only just making the folder cannot lock it meanwhile, and makes another."""
     try:
-        with (folder / _LOCK).open("rb") as file:
-            return posix.lock(file.fileno(), shared=True, wait=False)
-    except FileNotFoundError:
-        return True
+        file = (folder / _LOCK).open("a+b")
+    except (FileNotFoundError, PermissionError):  # It is gone, or it is another user's.
+        yield False
+        return
+    with file:
+        yield posix.lock(file.fileno(), shared=True, wait=False)
 
 
 def tidy(folder: Path, always: bool = False) -> None:

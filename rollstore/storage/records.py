@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from rollstore import posix
 from rollstore.schema.errors import StorageError
 from rollstore.schema.values import to_json
+from rollstore.storage.failures import reported
 
 _SIZES = struct.Struct("<IQII")  # of the JSON and of the body, and then the CRC-32 of each
 _CHECK = struct.Struct("<I")
@@ -33,12 +34,13 @@ class Body(NamedTuple):
     crc: int
 
     def read(self) -> bytes:
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.position)
-                content = file.read(self.size)
-        except FileNotFoundError:
-            raise DamagedJournal(self.path, "is missing") from None
+        with reported(f"read {self.path}"):
+            try:
+                with self.path.open("rb") as file:
+                    file.seek(self.position)
+                    content = file.read(self.size)
+            except FileNotFoundError:
+                raise DamagedJournal(self.path, "is missing") from None
         if len(content) != self.size or zlib.crc32(content) != self.crc:
             raise DamagedJournal(self.path, f"is damaged at byte {self.position}")
         return content

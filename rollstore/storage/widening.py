@@ -7,7 +7,6 @@ replaces the table. Older versions keep their files, so tags and open snapshots 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,15 +15,13 @@ from lance.fragment import FragmentMetadata
 
 from rollstore.schema.arrow import one_array, retyped
 from rollstore.schema.errors import InputError, StorageError
-from rollstore.schema.field import CHECKSUM, TEXT, Spec
+from rollstore.schema.field import CHECKSUM, TEXT, Row, Spec
 from rollstore.schema.values import cast
 from rollstore.storage.checksums import checksums, holds, remainders
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.storage.rows import BATCH_BYTES, FragmentKey, Rows, files_of
 from rollstore.storage.table import Table
-
-Row = Mapping[str, tuple[Spec, Any]]
 
 
 class Misfit(StorageError):

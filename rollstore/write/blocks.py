@@ -82,6 +82,19 @@ class Block:
     def saved_count(self) -> int:
         return self.saved[-1].stop if self.saved else 0
 
+    @property
+    def is_sealed(self) -> bool:
+        return self.count != UNSEALED
+
+    @property
+    def awaits_encoder(self) -> bool:
+        return self.chunk is not None and self.chunk.content is None
+
+    @property
+    def has_left_memory(self) -> bool:
+        """Whether the journal has it in its final form."""
+        return isinstance(self.chunk.content, Body) if self.chunk else self.entries is None
+
     def parts(self, count: int = UNSEALED) -> Iterator[Any]:
         """Its first `count` entries, from wherever they are."""
         if (entries := self.entries) is not None:
@@ -143,6 +156,13 @@ class Spilled:
     def __len__(self) -> int:
         return self.count
 
+    @property
+    def size(self) -> int:
+        """About how many bytes they take."""
+        if self.spec.codec != TEXT:
+            return self.count * self.spec.itemsize
+        return sum(weight(block.entries) + sum(each.body.size for each in block.saved) for block in self.blocks)
+
     def parts(self) -> Iterator[Any]:
         for block in self.blocks:
             for part in block.parts(min(block.count, max(self.count - block.start, 0))):
@@ -153,11 +173,11 @@ class Spilled:
 
     def mapped(self) -> Any:
         """Lance takes a row only in one piece, so a large one is put together in a file. Text comes as Arrow's."""
-        bodies = [saved.body for block in self.blocks for saved in block.saved]
-        if sum(body.size for body in bodies) < _LOADED_BYTES:
+        journal = next((saved.body.path for block in self.blocks for saved in block.saved), None)
+        if journal is None or self.size < _LOADED_BYTES:
             return self.read()
         is_text, sizes = self.spec.codec == TEXT, list[int]()
-        with tempfile.TemporaryFile(dir=bodies[0].path.parent) as file:
+        with tempfile.TemporaryFile(dir=journal.parent) as file:
             for part in self.parts():
                 if is_text:
                     sizes += [file.write(entry.encode()) for entry in part]
@@ -169,10 +189,3 @@ class Spilled:
             offsets = pa.py_buffer(starts_of(np.array(sizes, np.int64)))
             return pa.LargeStringArray.from_buffers(len(sizes), offsets, pa.py_buffer(content))
         return np.frombuffer(content, self.spec.numpy).reshape(-1, *self.spec.shape)
-
-
-def loaded(entries: Any) -> Any:
-    """As an array or a list, wherever they lie."""
-    if not isinstance(entries, Spilled):
-        return entries
-    return entries.read() if entries.spec.codec == TEXT else entries.mapped()

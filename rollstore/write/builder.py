@@ -3,6 +3,7 @@
 import datetime
 import sys
 import threading
+import warnings
 from collections.abc import Mapping, Set
 from typing import Any
 
@@ -158,8 +159,7 @@ class EpisodeBuilder:
     def extend(self, values: dict[str, Any]) -> None:
         """Any number of entries on axes of their own. `values` is flat."""
         with self._extending:
-            if not self.is_open:
-                raise InputError(f"episode {self.id} has already ended")
+            self._check_open()
             if extensions := self._extensions(values):
                 self._start()
                 self._apply(extensions)
@@ -173,8 +173,14 @@ class EpisodeBuilder:
     def _start(self) -> None:
         if self not in self._sink.unfinished:
             self.id = self._sink.next_id() if self.id is None else self.id
-            self._sink.unfinished[self] = None
-            self._sink.spiller.watch(self.id, self.progress)
+            with self._extending:
+                self._check_open()
+                self._sink.unfinished[self] = None
+                self._sink.spiller.watch(self.id, self.progress)
+
+    def _check_open(self) -> None:
+        if not self.is_open:
+            raise InputError(f"episode {self.id} has already ended")
 
     @property
     def _place(self) -> str:
@@ -196,7 +202,8 @@ class EpisodeBuilder:
 
     def end(self, final_observation: Any = None, /, **attributes: Any) -> int:
         """Hand the episode over, and return its id: that of the stored one, if its `source_key` is known."""
-        with self._extending:
+        with self._sink.lock, self._extending:  # in the order in which `close` takes them
+            self._check_open()
             before = self._before_end = self.whole, self.tracks, self._ahead
             try:
                 self._complete(final_observation, attributes)
@@ -215,21 +222,32 @@ class EpisodeBuilder:
     def accepted(self, id: int, job: int) -> None:
         """The sink has taken the episode, or has found it stored under another id."""
         if self in self._sink.unfinished and self.id is not None:
-            self._sink.spiller.end(self.id, self._ended if id == self.id else None)
+            if id == self.id:
+                self._sink.spiller.end(self.id, self._ended)
+            else:
+                self._sink.spiller.discard(self.id)
+                warnings.warn(
+                    f"episode {self.id} is not stored, since episode {id} has its source_key {self.source_key!r}",
+                    stacklevel=5,
+                )
         self.id, self._job = id, job
         self._let_go()
 
     def discard(self) -> None:
         """Forget the episode, and remove its journal."""
-        if self in self._sink.unfinished and self.id is not None and not self._sink.is_forked:
-            self._sink.spiller.end(self.id, None)
-        self._let_go()
+        if self._sink.is_forked:
+            return
+        with self._extending:
+            if self in self._sink.unfinished and self.id is not None:
+                self._sink.spiller.discard(self.id)
+            self._let_go()
 
     def abandon(self) -> None:
         """Give up an episode that cannot be stored now. What its journal has is left to be recovered."""
-        if self in self._sink.unfinished and self.id is not None:
-            self._sink.spiller.abandon(self.id)
-        self._let_go()
+        with self._extending:
+            if self in self._sink.unfinished and self.id is not None:
+                self._sink.spiller.abandon(self.id)
+            self._let_go()
 
     def _let_go(self) -> None:
         self.is_open = False

@@ -19,7 +19,7 @@ from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, RAW, STEP, TEX
 from rollstore.schema.values import as_array, as_sequence, as_text, cast
 from rollstore.storage.database import Database
 from rollstore.write import clocks
-from rollstore.write.blocks import Clips, loaded
+from rollstore.write.blocks import Clips, Spilled
 from rollstore.write.fitting import Fitting
 from rollstore.write.pictures import Pictures
 
@@ -113,10 +113,9 @@ class Catalog:
     def axis(self, name: str, default: str) -> str:
         if name in self.known:
             return self.known[name].axis
-        field = self.field(name)
-        if field.axis is None and (field.clock or field.ragged):  # It stays on the axis of the dict that it is part of.
-            field = self.field(name.rpartition("/")[0])
-        return field.axis or self._suggested.get(name, (default,))[0]
+        parts = name.split("/")  # A declaration that names no axis leaves that of the dict that it is part of.
+        fields = (self.declared.get("/".join(parts[:depth]), _UNDECLARED) for depth in range(len(parts), 0, -1))
+        return next((field.axis for field in fields if field.axis), self._suggested.get(name, (default,))[0])
 
     def is_ragged(self, name: str) -> bool:
         spec = self.known.get(name) or self._expected.get(name)
@@ -278,9 +277,18 @@ class Catalog:
         if spec.name != _GROUP and not spec.same_type(dataclasses.replace(values.spec, dtype=spec.dtype)):
             raise InputError(f"{spec.label} is stored as {spec.describe()}, not {values.spec.describe()}")
         try:
-            return self._conform(spec, loaded(values.entries), may_round=values.spec not in self.fitting.proposed)
+            if isinstance(values.entries, Spilled):
+                return self._recast_in_parts(spec, values.entries)
+            return self._conform(spec, values.entries, may_round=values.spec not in self.fitting.proposed)
         except InputError as error:
             raise InputError(f"{spec.label}: {error}") from None
+
+    def _recast_in_parts(self, spec: Spec, entries: Spilled) -> Values:
+        """They are cast only as they are read, so nothing is rounded."""
+        for part in entries.parts():
+            if (wider := self._conform(spec, part, may_round=False).spec) is not spec:
+                return self._recast_in_parts(wider, entries)
+        return Values(spec, dataclasses.replace(entries, spec=spec))
 
     def _store(self, specs: dict[str, Spec]) -> bool:
         """False if another writer has widened one of the columns first."""

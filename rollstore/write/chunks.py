@@ -11,13 +11,14 @@ import numpy as np
 
 from rollstore import codecs
 from rollstore.codecs import lossless
-from rollstore.schema.field import Spec
+from rollstore.schema.errors import RollstoreError, StorageError
+from rollstore.schema.field import Row, Spec
 from rollstore.storage.records import DamagedJournal
 from rollstore.write.blocks import Block, Chunk, Clips, Spilled
+from rollstore.write.reports import Reports
 
 # A digest is forgotten after an hour, because its chunk cannot be collected until then.
 DIGESTS_KEPT, DIGEST_SECONDS = 200_000, 3600
-Row = dict[str, tuple[Spec, Any]]
 
 
 class Frames(NamedTuple):
@@ -37,15 +38,19 @@ def cut(spec: Spec, entries: Any) -> Iterator[Any]:
     return (entries[start : start + size] for start in range(0, len(entries), size))
 
 
-def encode(job: Frames) -> bytes | None:
-    """A block keeps its chunk's content, in place of its frames. None if its journal has gone, as by `discard`."""
+def encode(job: Frames, reports: Reports) -> bytes | None:
+    """A block keeps its chunk's content, in place of its frames. After a failure there is none."""
     chunk, source, spec, quality = job
     try:
-        frames = source.read() if isinstance(source, Block) else source
-    except DamagedJournal:
+        frames: Any = source.read() if isinstance(source, Block) else source
+        if spec:
+            frames = frames[0] if spec.codec == "encoded" else codecs.codec(spec.codec).encode(frames, quality)
+            _advise(reports, spec, len(frames) // chunk.frames)
+    except DamagedJournal:  # It was discarded. If not, its episode fails when it ends.
         return None
-    if spec:
-        frames = frames[0] if spec.codec == "encoded" else codecs.codec(spec.codec).encode(frames, quality)
+    except Exception as error:
+        reports.add(error if isinstance(error, RollstoreError) else StorageError(f"cannot encode frames: {error}"))
+        return None
     assert isinstance(frames, bytes)
     chunk.digest = hashlib.sha256(frames).digest()
     if isinstance(source, Block):
@@ -54,14 +59,13 @@ def encode(job: Frames) -> bytes | None:
     return frames
 
 
-def advice(spec: Spec, frames: int, size: int) -> str | None:
-    is_large = spec.format_version == 1 and size > max(spec.itemsize / 3, 20_000) * frames
-    if spec.codec != "lossless" or not is_large:
-        return None
-    return (
-        f"{spec.label} takes {size // frames:,} bytes a frame without loss. For camera frames, "
-        "Field(codec='jpeg') is about ten times smaller, and Field(codec='video') smaller still"
-    )
+def _advise(reports: Reports, spec: Spec, size: int) -> None:
+    if spec.codec == "lossless" and spec.format_version == 1 and size > max(spec.itemsize / 3, 20_000):
+        reports.advise(
+            f"size of {spec.name}",
+            f"{spec.label} takes {size:,} bytes a frame without loss. For camera frames, "
+            "Field(codec='jpeg') is about ten times smaller, and Field(codec='video') smaller still",
+        )
 
 
 class ChunkIds:

@@ -43,14 +43,27 @@ def to_run(
         return _as_stored(catalog, name, entries, axis)
     if spec.ragged if spec else catalog.is_ragged(name):
         return _ragged(catalog, name, entries, axis, spec or catalog.known.get(name))
+    known = spec or catalog.known.get(name)
+    # Asking the catalog would look at the store, at every step of a field that is always None.
+    if known is None and takes_none and axis != EPISODE and _is_all_none(entries):
+        _refuse_for_a_clock(catalog.field(name).clock)
+        return Run(None, np.full(len(entries), MISSING))
     try:
         return Run(catalog.convert(name, entries, axis, spec))
     except InputError:
         if axis == EPISODE or not (present := present_entries(entries, takes_none)):
             raise
-    if catalog.field(name).clock or ((known := spec or catalog.known.get(name)) and known.is_clock):
-        raise InputError("a clock needs a time for every entry, got a missing one")
+    _refuse_for_a_clock(known.is_clock if known else catalog.field(name).clock)
     return Run(catalog.convert(name, present[0], axis, spec), np.where(present[1], 1, MISSING))
+
+
+def _is_all_none(entries: Any) -> bool:
+    return type(entries) is list and bool(entries) and all(entry is None for entry in entries)
+
+
+def _refuse_for_a_clock(is_clock: bool) -> None:
+    if is_clock:
+        raise InputError("a clock needs a time for every entry, got a missing one")
 
 
 def check_clock(times: np.ndarray, before: float = -math.inf, first: int = 0) -> None:

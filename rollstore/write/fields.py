@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Container
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP, Spec
 from rollstore.schema.sparse import is_missing
@@ -73,12 +75,19 @@ class TrackMaker:
         for name, entries in values.items():
             try:
                 given[self._own_axis(name, stepped, taken)][name] = entries
+                if np.isscalar(entries):
+                    raise InputError(f"expected a sequence of entries, got one value; give it as [{entries!r}]")
             except InputError as error:
                 raise InputError(f"field {name!r}: {error}, in {place}") from None
         found = {axis: self._extension(axis, axes.get(axis, Axis({}, 0)), given[axis], place) for axis in given}
         return {axis: extension for axis, extension in found.items() if extension}
 
     def _own_axis(self, name: str, stepped: Tracks, taken: Container[str]) -> str:
+        if "/" in name and name not in self._catalog.known:  # A new field joins the stored ones of its dict.
+            parent = f"{name.rpartition('/')[0]}/"
+            axes = {spec.axis for other, spec in self._catalog.known.items() if other.startswith(parent)}
+            if len(axes) == 1 and not axes & {STEP, OBSERVATION, EPISODE}:
+                self._catalog.suggest(name, axes.pop())
         axis = self.axis_of(name, taken)
         if axis in (STEP, OBSERVATION):
             raise InputError(
@@ -94,6 +103,8 @@ class TrackMaker:
         tracks, values = matched(dict(axis.tracks), values, axis.tracks.keys())
         if axis.length and (problem := mismatch(tracks, values, axis.tracks, "entries")):
             raise InputError(f"{problem} {at}")
+        if all(type(entries) is list and not entries for entries in values.values()):
+            return None
         runs: dict[str, Run] = {}
         field = ""
         try:

@@ -7,11 +7,14 @@ from contextlib import suppress
 
 import numpy as np
 
+from rollstore.schema.clocks import may_be_clock
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import Spec, is_float
 from rollstore.schema.values import cast, wider_dtypes
 from rollstore.storage import widening
 from rollstore.storage.database import Database
+
+_MOST_BLUR = 1e-4  # seconds
 
 
 class Fitting:
@@ -33,6 +36,7 @@ class Fitting:
         is_free = not is_stored and name not in self.preferred  # Nothing but its first values chose its dtype.
         is_narrowing = is_float(have) and given == np.float64 and (is_plain or have == np.float32)
         may_round = may_round and is_narrowing and not is_free and self.preferred.get(name, have) != np.float64
+        may_round = may_round and not _blurs_times(spec, array)
         try:
             if is_free and is_float(given) and not is_float(have):
                 raise InputError(f"expected dtype {have.name}, got {given.name}")
@@ -74,3 +78,9 @@ class Fitting:
         """False if another writer has changed the column first."""
         self._flush()
         return widening.widen(self._database, old, new)
+
+
+def _blurs_times(spec: Spec, times: np.ndarray) -> bool:
+    """As float32, seconds since 1970 are two minutes apart."""
+    with np.errstate(all="ignore"):
+        return may_be_clock(spec) and bool((np.abs(times.astype(spec.numpy) - times) > _MOST_BLUR).any())

@@ -6,7 +6,7 @@ from typing import Any
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, PRIVATE, TEXT, Spec
 from rollstore.schema.values import to_json
-from rollstore.write.blocks import loaded
+from rollstore.write.blocks import Spilled
 from rollstore.write.catalog import Values
 
 NOTES = Spec(f"{PRIVATE}notes", f"{PRIVATE}notes", TEXT)
@@ -24,7 +24,8 @@ def merge_notes(columns: dict[str, Values]) -> None:
     if NOTES.name not in columns:
         return
     notes: dict[str, dict[int, Any]] = {}
-    for name, at, value in map(json.loads, loaded(columns.pop(NOTES.name).entries)):
+    lines = columns.pop(NOTES.name).entries
+    for name, at, value in map(json.loads, lines.read() if isinstance(lines, Spilled) else lines):
         notes.setdefault(name, {})[at] = value
     given = json.loads(columns["metadata"].entries[0]) if "metadata" in columns else {}
     ordered = {name: dict(sorted(values.items())) for name, values in notes.items()}

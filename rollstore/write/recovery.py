@@ -5,7 +5,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from rollstore.storage import journals
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.storage.records import Body, DamagedJournal, records
-from rollstore.write.blocks import Block, Chunk, Clip, Clips, Saved, Spilled, loaded
+from rollstore.write.blocks import Block, Chunk, Clip, Clips, Saved, Spilled
 from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.catalog import Values
 from rollstore.write.notes import merge_notes
@@ -60,27 +60,27 @@ def _patiently(lock: Callable[[], AbstractContextManager[bool]]) -> Iterator[boo
 
 
 def _recover_folder(database: Database, folder: Path) -> None:
-    if os.access(folder, os.W_OK):  # It may be another user's.
-        for path in journals.journals_in(folder):
-            _recover_or_warn(database, path)
-        journals.tidy(folder)
+    with journals.held_if_abandoned(folder) as is_abandoned:
+        for path in journals.journals_in(folder) if is_abandoned else ():
+            _wait_for_commits(database)
+            try:
+                _recover(database, path)
+            except (DamagedJournal, ValueError, KeyError, TypeError) as error:
+                warnings.warn(
+                    f"episode {journals.id_of(path)}, which was open at a crash, cannot be stored: {error}. "
+                    f"It stays in {path}; remove that file to give it up",
+                    stacklevel=4,
+                )
+    journals.tidy(folder)
 
 
-def _recover_or_warn(database: Database, path: Path) -> None:
+def _wait_for_commits(database: Database) -> None:
+    """The lock is only tried here. Holding it throughout would keep live writers from committing."""
     with _patiently(lambda: database.folder.sole("commit")) as is_free:
         if not is_free:
             raise RollstoreError(
-                f"the open episodes in {path.parent} must wait, since a process holds the store's lock"
+                "the episodes that were open at a crash must wait, since a process holds the store's lock"
             )
-    try:
-        with reported(f"read {path}"):
-            _recover(database, path)
-    except RollstoreError as error:
-        warnings.warn(
-            f"episode {journals.id_of(path)}, which was open at a crash, cannot be stored: {error}. "
-            f"It stays in {path}; remove that file to give it up",
-            stacklevel=5,
-        )
 
 
 def _recover(database: Database, path: Path) -> None:
@@ -94,7 +94,7 @@ def _recover(database: Database, path: Path) -> None:
             kept = Path(path.parent.parent, f"{path.parent.name}-{id}.damaged")
             path.rename(kept)
             steps = f"its first {mark['steps']:,} steps" if mark else "none of it"
-            warnings.warn(f"{damage}, so of episode {id} {steps} could be recovered. It is now {kept}", stacklevel=6)
+            warnings.warn(f"{damage}, so of episode {id} {steps} could be recovered. It is now {kept}", stacklevel=5)
     database.episodes.sync_latest()
     journals.remove(path)
 
@@ -144,9 +144,13 @@ class _Contents:
     def last_mark(self) -> dict[str, Any] | None:
         """After a power cut, the files may lack what the latest marks count, which were never synced."""
         for mark in reversed(self._marks):
-            if all(self.blocks(_spec(described), count) is not None for described, count in mark["columns"]):
+            if all(self.blocks(spec, count) is not None for spec, count in _columns(mark)):
                 return mark
         return None
+
+
+def _columns(mark: dict[str, Any]) -> Iterator[tuple[Spec, int]]:
+    return zip(map(_spec, mark["columns"]), mark["counts"], strict=True)
 
 
 def _spec(described: dict[str, Any]) -> Spec:
@@ -155,27 +159,34 @@ def _spec(described: dict[str, Any]) -> Spec:
 
 
 def _store(database: Database, id: int, contents: _Contents, mark: dict[str, Any]) -> None:
-    with closing(Sink(database, facts=mark["facts"], is_live=False)) as sink:
-        database.reserve("episode", 0, {"episode": id + 1})  # The counter may have been lost.
-        episode, images = EpisodeBuilder(sink), {}
-        episode.id, episode.steps = id, mark["steps"]
-        for described, count in mark["columns"]:
-            spec = _spec(described)
-            blocks = contents.blocks(spec, count) or []
-            entries: Any = Spilled(spec, blocks, count)
-            if spec.is_image:
-                images[spec.name], entries = blocks, Clips.of(spec, [])
-            episode.whole[spec.name] = Values(spec, loaded(entries) if spec.axis == EPISODE else entries)
-        merge_notes(episode.whole)
-        sink.catalog.register(dict(episode.whole))  # If that fails, no frames have been written in vain.
-        for name, blocks in images.items():
-            for block in blocks:
-                episode.whole[name].entries.parts += _clips(sink, block, mark["qualities"].get(name))
-        if "created_at" not in episode.whole:
-            episode.set({}, {"created_at": datetime.datetime.fromtimestamp(mark["mark"], datetime.UTC)})
-        if not mark["ended"]:
-            _flag(sink, episode)
-        sink.submit([episode])
+    database.reserve("episode", 0, {"episode": id + 1})  # The counter may have been lost.
+    sink = Sink(database, facts=mark["facts"])
+    try:
+        sink.submit([_rebuilt(sink, id, contents, mark)])
+        sink.flush()
+    finally:
+        sink.stop()  # If its commit has failed, it must not try again behind a later recovery's back.
+
+
+def _rebuilt(sink: Sink, id: int, contents: _Contents, mark: dict[str, Any]) -> EpisodeBuilder:
+    episode, images = EpisodeBuilder(sink), {}
+    episode.id, episode.steps = id, mark["steps"]
+    for spec, count in _columns(mark):
+        spilled = Spilled(spec, contents.blocks(spec, count) or [], count)
+        if spec.is_image:
+            images[spec.name], episode.whole[spec.name] = spilled.blocks, Values(spec, Clips.of(spec, []))
+        else:
+            episode.whole[spec.name] = Values(spec, spilled.read() if spec.axis == EPISODE else spilled)
+    merge_notes(episode.whole)
+    sink.catalog.register(dict(episode.whole))  # If that fails, no frames have been written in vain.
+    for name, blocks in images.items():
+        for block in blocks:
+            episode.whole[name].entries.parts += _clips(sink, block, mark["qualities"].get(name))
+    if "created_at" not in episode.whole:
+        episode.set({}, {"created_at": datetime.datetime.fromtimestamp(mark["mark"], datetime.UTC)})
+    if not mark["ended"]:
+        _flag(sink, episode)
+    return episode
 
 
 def _clips(sink: Sink, block: Block, quality: int | None) -> list[Clip]:
@@ -195,5 +206,5 @@ def _flag(sink: Sink, episode: EpisodeBuilder) -> None:
         episode.whole[INTERRUPTED.name] = Values(INTERRUPTED, np.ones(1, bool))
     else:
         warnings.warn(
-            f"episode {episode.id} was interrupted, but the store's own {taken[0].label} hides that", stacklevel=8
+            f"episode {episode.id} was interrupted, but the store's own {taken[0].label} hides that", stacklevel=7
         )

@@ -13,13 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from rollstore.schema.errors import InputError, RollstoreError, StorageError
-from rollstore.schema.field import BUILTIN, RAW, Field
+from rollstore.schema.field import BUILTIN, RAW, Field, Row
 from rollstore.schema.values import to_json
 from rollstore.storage.appender import Appender
 from rollstore.storage.database import Database
 from rollstore.write.blocks import Spilled
 from rollstore.write.catalog import Catalog, Values
-from rollstore.write.chunks import Row
 from rollstore.write.facts import Facts
 from rollstore.write.pipeline import Pipeline
 from rollstore.write.spiller import Spiller
@@ -71,7 +70,7 @@ class Sink:
         self.pipeline.on_commit = self.spiller.forget
         self.closed = False
         self.unfinished: dict[Episode, None] = {}  # `close` ends these, in order
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._process = os.getpid()
         self._ids, self._block, self._reserved_at = ids, 1, 0.0
         self._keys: dict[str, int] = {}
@@ -117,7 +116,7 @@ class Sink:
             )
 
     def next_id(self) -> int:
-        with self._lock:
+        with self.lock:
             if not self._ids:
                 # A reservation is a synced write. A busy writer takes more at once, and `close` returns the rest.
                 busy = time.monotonic() - self._reserved_at < 1
@@ -129,7 +128,7 @@ class Sink:
 
     def find(self, source_key: str) -> int | None:
         """The id of the episode with this key, among those stored when first asked and those given since."""
-        with self._lock:
+        with self.lock:
             if not self._has_keys:
                 self._keys, self._has_keys = self._stored_keys(), True
             return self._keys.get(source_key)
@@ -139,7 +138,7 @@ class Sink:
         table = pa.table(version.read(version.episodes.index, ["source_key", "id"])).drop_null()
         return dict(zip(*table.to_pydict().values(), strict=True))
 
-    def _existing(self, source_key: str | None) -> int | None:
+    def existing(self, source_key: str | None) -> int | None:
         """As `find`, but never an episode that has been deleted since."""
         if source_key is None or (found := self.find(source_key)) is None:
             return None
@@ -152,9 +151,9 @@ class Sink:
 
     def submit(self, episodes: Sequence[Episode]) -> list[int]:
         """End episodes, all or none, and commit them together. One whose `source_key` is known is skipped."""
-        with self._lock:
+        with self.lock:
             self._check_open()  # another thread may have closed it since the call began
-            known = {episode: self._existing(episode.source_key) for episode in episodes}
+            known = {episode: self.existing(episode.source_key) for episode in episodes}
             fresh = {episode: episode.columns() for episode in episodes if known[episode] is None}
             self.catalog.register(*(columns for _, columns in fresh.values()))
             self._facts.apply(self.facts, [columns for _, columns in fresh.values()])
@@ -190,15 +189,23 @@ class Sink:
     def close(self) -> None:
         """If the last commit fails, the sink stays open and `close` can be called again."""
         if not self.is_forked:
-            with self._lock:
+            with self.lock:
                 if not self.closed:
                     self._close()
+
+    def stop(self) -> None:
+        """End the threads, whatever is not yet committed."""
+        self.closed = True
+        atexit.unregister(self.close)
+        self.pipeline.stop()
+        self.spiller.stop()
 
     def _close(self) -> None:
         failure: RollstoreError | None = None
         for episode in list(self.unfinished):
             try:
-                episode.end()
+                if episode in self.unfinished:  # Another thread may have discarded it.
+                    episode.end()
             except RollstoreError as error:
                 if not isinstance(error, InputError) and not self.pipeline.is_dead:
                     raise
@@ -210,10 +217,7 @@ class Sink:
             if self.pipeline.is_failing:
                 raise
             failure = failure or error
-        self.closed = True
-        atexit.unregister(self.close)
-        self.pipeline.stop()
-        self.spiller.stop()
+        self.stop()
         if self._ids and self._reserved_at:
             with suppress(StorageError):  # it only leaves a gap
                 self._database.give_back("episode", self._ids)

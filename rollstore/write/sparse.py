@@ -24,6 +24,7 @@ class SparseTrack:
         self._spec, self._spans = spec, new_track(spec.spans, catalog, spill)
         length = count if values else 0
         self._last = count, length, length  # where the last run began, and the length of `values` before and after
+        self._typed_at = -1
         self._first_missing = 0 if count and not values else UNSEALED
         for start in range(0, count, _AT_ONCE):
             firsts = np.arange(start, min(start + _AT_ONCE, count))
@@ -39,6 +40,8 @@ class SparseTrack:
         return before if count <= began else after
 
     def put(self, at: int, value: Any) -> None:
+        if self._typed_at == at:  # by a step that was then refused
+            self.values = None
         if self.values and not self._spec.ragged and not is_missing(value):
             self.values.put(self._length(at), value)
             self._note(at, np.ones(1, np.int64))
@@ -54,7 +57,8 @@ class SparseTrack:
 
     def append(self, at: int, run: Run) -> None:
         if run.values:
-            self.values = self.values or self._first_track(run.values.spec, self._length(at))
+            if self.values is None:
+                self._typed_at, self.values = at, self._first_track(run.values.spec, self._length(at))
             self.values.append(self._length(at), run.values.entries)
         self._note(at, np.ones(run.length, np.int64) if run.sizes is None else run.sizes)
 
@@ -87,7 +91,7 @@ class SparseTrack:
         return bool(held.astype(given.spec.numpy, copy=False).tobytes() == given.entries.tobytes())
 
     def list_leaves(self, count: int, leaves: Leaves) -> None:
-        if values := self.values:
+        if (values := self.values) and count > self._typed_at:
             values.list_leaves(self._length(count), leaves)
             # A step that was refused may have been the only one with a missing entry.
             if self._spec.ragged or self._first_missing < count:

@@ -17,8 +17,8 @@ from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.write.blocks import Block, weight
 from rollstore.write.catalog import Catalog
-from rollstore.write.journal import NO_PROGRESS, Journal, Progress
-from rollstore.write.pipeline import Pipeline
+from rollstore.write.journal import Journal, Progress
+from rollstore.write.pipeline import ENCODE_BACKLOG, Pipeline
 
 READY_BYTES = 16 << 20  # More sealed blocks than this go to the journals at once.
 WAITING_BYTES = 96 << 20  # With more frames than this waiting for the encoder, they go there too.
@@ -38,9 +38,9 @@ class Spiller:
     ) -> None:
         """is_live: steps come at the world's pace, and must not wait for the encoder."""
         self._database, self._catalog, self._pipeline = database, catalog, pipeline
-        self._facts, self._is_live = facts, is_live
+        self._facts, self._is_live, self._reports = facts, is_live, pipeline.reports
         self._is_scratch = not pipeline.commits_itself  # A task that dies is run again, so nothing is recovered.
-        self._period = 3600 if self._is_scratch else min(max(pipeline.flush_seconds / 2, _SHORTEST_SECONDS), 3600)
+        self._period = 3600 if self._is_scratch else min(pipeline.flush_seconds / 2, 3600)
         self.buffers = Buffers(_SPARE_BUFFERS)  # Fresh pages would be most of the cost of a step with frames.
         self._journals: dict[int, Journal] = {}
         self._state, self._writing = threading.Condition(), threading.Lock()
@@ -65,13 +65,15 @@ class Spiller:
         """A sealed block, which is to leave memory."""
         size = weight(block.entries)
         if block.chunk:
-            self._pipeline.block(block, self._catalog.field(block.spec.name).quality, 0 if self._is_live else size)
+            self._pipeline.blocks.give(block, self._catalog.field(block.spec.name).quality)
+            if not self._is_live:
+                self._pipeline.blocks.wait(ENCODE_BACKLOG)
         with self._state:
             self._sealed += size
             if self._sealed - self._looked > READY_BYTES:
                 self._state.notify_all()
             while self._is_full and not self.failure and self._thread and self._thread.is_alive():
-                self._pipeline.advise("slow", "steps have to wait, since neither the encoder nor the disk keeps up")
+                self._reports.advise("slow", "steps have to wait, since neither the encoder nor the disk keeps up")
                 self._state.notify_all()
                 self._state.wait(0.05)
 
@@ -84,17 +86,19 @@ class Spiller:
         if self.failure and self._is_full:
             raise self.failure
 
-    def end(self, id: int, progress: Progress | None) -> None:
-        """progress: that of an episode which now waits for its commit. Without it, nothing is left of the episode."""
+    def end(self, id: int, progress: Progress) -> None:
+        """The episode now waits for its commit."""
         if journal := self._journals.get(id):
-            if progress is None:
-                with reported(f"remove the journal of episode {id}"):
-                    journal.remove(for_good=True)
-                self._journals.pop(id, None)
-            elif journal.has_file or any(len(track.blocks) > 1 for track, _ in progress.leaves.values()):
-                journal.progress = lambda: progress
-            else:  # It is small, and its commit is due in time.
-                journal.progress, journal.marked_at = lambda: NO_PROGRESS, float("inf")
+            journal.end(progress)
+
+    def discard(self, id: int) -> None:
+        if journal := self._journals.get(id):
+            self._pipeline.blocks.drop(
+                block for track, _ in journal.progress().leaves.values() for block in track.blocks
+            )
+            with reported(f"remove the journal of episode {id}"):
+                journal.remove(for_good=True)
+            self._journals.pop(id, None)
 
     def abandon(self, id: int) -> None:
         if journal := self._journals.pop(id, None):
@@ -111,9 +115,9 @@ class Spiller:
     def flush(self) -> None:
         """The episodes that have ended are left to their commit."""
         try:
-            self._mark([each for each in list(self._journals.values()) if not each.progress().is_ended], sync=True)
+            self._mark([each for each in list(self._journals.values()) if not each.ended], sync=True)
         finally:
-            self._pipeline.withdraw(self._reported)  # This call has the newer word.
+            self._reports.withdraw(self._reported)  # This call has the newer word.
         self.failure = None
 
     def _mark(self, chosen: list[Journal], sync: bool) -> None:
@@ -139,33 +143,25 @@ class Spiller:
         return self._folder.path
 
     def _write_journals(self) -> None:
-        due = 0.0
         while True:
             with self._state:
                 if self._sealed - self._looked <= READY_BYTES and not self._stopping:
-                    self._state.wait(min(due - time.monotonic(), 0.05 if self._is_full else self._period))
+                    self._state.wait(1 if self.failure else max(self._period / 5, _SHORTEST_SECONDS))
                 if self._stopping:
                     return
             try:
                 self._make_room()
-                self._mark(self._overdue(), sync=False)
-                self._pipeline.withdraw(self._reported)
-                self.failure = None
+                limit = time.monotonic() - self._period
+                self._mark([each for each in list(self._journals.values()) if each.is_due(limit)], sync=False)
+                if self.failure:
+                    self._reports.withdraw(self._reported)
+                    self.failure = None
             except StorageError as error:
                 failure = StorageError(f"{error}. Its steps are kept in memory; flush() tries again")
                 if not self.failure:
-                    self._pipeline.report(failure)
+                    self._reports.add(failure)
                     self._reported = failure
-                self.failure, due = failure, time.monotonic() + 1
-            else:
-                due = (
-                    min([time.monotonic(), *(each.marked_at for each in list(self._journals.values()))]) + self._period
-                )
-
-    def _overdue(self) -> list[Journal]:
-        """Those that are nearly due are taken along, so that this thread seldom wakes."""
-        limit = time.monotonic() - 0.8 * self._period
-        return [each for each in list(self._journals.values()) if each.marked_at < limit and not _is_on_its_way(each)]
+                self.failure = failure
 
     def _make_room(self) -> None:
         sealed = self._looked = self._sealed
@@ -178,7 +174,7 @@ class Spiller:
             with reported(f"write a journal of {self._database.folder.uri}"):
                 is_behind = waiting > WAITING_BYTES and shutil.disk_usage(self._own_folder()).free > SPARE_DISK
                 if is_behind:
-                    self._pipeline.advise(
+                    self._reports.advise(
                         "behind",
                         f"the encoder does not keep up, so frames wait in {self._own_folder()}. None is lost, "
                         "but they take disk space until it catches up; codec='jpeg' is the quickest",
@@ -186,7 +182,7 @@ class Spiller:
                 for journal, (own, frames) in held.items():
                     if (own and ready > READY_BYTES) or (frames and is_behind):
                         journal.spill(self._own_folder, is_behind)
-                        self._freed += own + frames * is_behind
+                        self._freed += own + frames - sum(journal.held())
         with self._state:
             self._state.notify_all()
 
@@ -200,13 +196,3 @@ class Spiller:
         self.buffers.clear()
         if self._folder:
             self._folder.close()
-
-
-def _is_on_its_way(journal: Journal) -> bool:
-    """An ended episode without a file needs none once it is encoded, since its commit is due in time."""
-    if journal.has_file or not (progress := journal.progress()).is_ended:
-        return False
-    chunks = (block.chunk for track, _ in progress.leaves.values() for block in track.blocks[:-1])
-    if is_encoded := all(chunk is None or chunk.content is not None for chunk in chunks):
-        journal.marked_at = float("inf")
-    return is_encoded

@@ -14,6 +14,7 @@ import numpy as np
 from rollstore import codecs
 from rollstore.codecs import lossless
 from rollstore.read.memory import Buffers
+from rollstore.schema.clocks import may_be_clock
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import Spec
 from rollstore.schema.values import cast
@@ -122,7 +123,7 @@ class ArrayTrack(Track):
         self.spec, self._dtype, self._shape = spec, spec.numpy, spec.shape
         catalog = self._catalog
         must_warn = spec.dtype == "float32" and not catalog.is_strict(spec) and spec.name not in catalog.fitting.rounded
-        must_check = must_warn or (spec.is_clock and spec.dtype == "float32")
+        must_check = must_warn or (spec.dtype == "float32" and may_be_clock(spec))
         self._plain, self._bound = _UNCHECKED.get("" if spec.shape or must_check else spec.dtype, (None, 0))
 
     def put(self, at: int, value: Any) -> None:

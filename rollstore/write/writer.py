@@ -1,5 +1,6 @@
 """`Writer`: whole episodes, or one step at a time."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -33,6 +34,8 @@ class Writer:
         self._sink.check()
         episode = EpisodeBuilder(self._sink)
         episode.set({}, attributes)
+        if (key := episode.source_key) and (stored := self._sink.existing(key)) is not None:
+            warnings.warn(f"episode {stored} has the source_key {key!r}, so this one will not be stored", stacklevel=2)
         return OpenEpisode(self._sink, episode)
 
     def flush(self) -> None:
@@ -77,7 +80,7 @@ class OpenEpisode:
         self._episode.extend(names.flatten(fields))
 
     def end(self, final_observation: Any = None, **attributes: Any) -> int:
-        """Finish the episode and return its id.
+        """Finish the episode and return its id, or that of the stored episode that has its `source_key`.
 
         If fields with other names lie on the observation axis, `final_observation` is a dict of them all by name.
         """

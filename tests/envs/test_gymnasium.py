@@ -1,9 +1,12 @@
+import contextlib
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import rollstore as rs
+from rollstore.write import tracks
 from tests.environments import Counting, EverySpace, fresh_buffers
 from tests.support import assert_holds
 
@@ -99,3 +102,38 @@ def test_a_space_that_cannot_be_stored_is_refused(store):
     env.observation_space = gym.spaces.Sequence(gym.spaces.Discrete(2))
     with pytest.raises(rs.InputError, match="space Sequence"):
         rs.record(env, store)
+
+
+class Telling(gym.Wrapper):
+    """An endless environment with given infos, the first being that of the reset."""
+
+    def __init__(self, infos):
+        super().__init__(gym.make("tests.environments:Ticking-v0").unwrapped)
+        self.infos = iter(infos)
+
+    def reset(self, **options):
+        return self.env.reset(**options)[0], next(self.infos)
+
+    def step(self, action):
+        return *self.env.step(action)[:4], next(self.infos)
+
+
+def told(store, infos, last_action=0):
+    with rs.record(Telling(infos), store, infos=True) as env, contextlib.suppress(rs.InputError):
+        env.reset()
+        for action in [0] * (len(infos) - 2) + [last_action]:
+            env.step(action)
+    return store.episode(0)
+
+
+def test_infos_that_fit_no_column_go_to_metadata_and_a_refused_step_leaves_none(store):
+    infos = [{"a": 0, "A": 5, "b": None}, {"a": 1, "A": 6, "b": 1}, {"c": 2}]
+    episode = told(store, infos, last_action="bad")
+    assert episode["info/a"].tolist() == [0, 1]
+    assert episode["metadata"] == {"info/A": {"0": 5, "1": 6}, "info/b": {"0": None, "1": 1}}
+
+
+def test_an_info_with_a_long_history_gets_a_missing_entry(store, monkeypatch):
+    monkeypatch.setattr(tracks, "BLOCK_BYTES", 64)
+    episode = told(store, [{"a": at} if at != 30 else {} for at in range(40)])
+    assert episode["info/a"].tolist() == [*range(30), None, *range(31, 40)] and episode["metadata"] is None

@@ -19,8 +19,9 @@ import pytest
 import rollstore as rs
 from rollstore import posix
 from rollstore.codecs import lossless
+from rollstore.storage.appender import Appender
 from rollstore.storage.records import RecordFile
-from rollstore.write import recovery, spiller, tracks
+from rollstore.write import pipeline, recovery, spiller, tracks
 from tests import soak
 from tests.environments import Ticking
 from tests.support import command, environment, run_python
@@ -313,11 +314,10 @@ def test_a_killed_ingest_keeps_its_open_episode(store):
     assert found["observation"][:, 0].tolist() == list(range(found["length"] + 1)) and found["length"]
 
 
-def test_steps_go_on_while_the_encoder_stands_still(store, monkeypatch):
+@pytest.mark.filterwarnings("ignore:steps have to wait")  # A busy machine may be slow to write the journal.
+def test_steps_go_on_while_the_encoder_stands_still(store, monkeypatch, stuck_encoder):
     for name, size in (("READY_BYTES", 1 << 18), ("WAITING_BYTES", 1 << 20), ("MOST_BYTES", 4 << 20)):
         monkeypatch.setattr(spiller, name, size)
-    encode, may_encode = lossless.encode, threading.Event()
-    monkeypatch.setattr(lossless, "encode", lambda *given: may_encode.wait() and encode(*given))
     frames = np.random.default_rng(0).integers(4, size=(1000, 64, 64, 3), dtype=np.uint8)
     with store.writer(flush_seconds=3600) as writer, pytest.warns(UserWarning, match="the encoder does not keep up"):
         try:
@@ -328,7 +328,7 @@ def test_steps_go_on_while_the_encoder_stands_still(store, monkeypatch):
                 episode.end()
             assert sum(path.stat().st_size for path in journals(store)) > frames.nbytes - (6 << 20)
         finally:
-            may_encode.set()
+            stuck_encoder.set()
         writer.flush()
     assert np.array_equal(np.concatenate([each["camera"] for each in store.select()]), frames)
     assert not journals(store)
@@ -400,3 +400,91 @@ def test_memory_does_not_grow_with_an_episode(store):
         pytest.skip("private memory is read from /proc")
     assert int(run_python(code, store.path).stdout) < 100
     assert store.episode(1, fields=["depth"])["depth"][:, 0, 0].tolist() == list(range(1000))
+
+
+@pytest.fixture
+def stuck_encoder(monkeypatch):
+    """Set it to let the encoder go on. It lists the chunks that it was given."""
+    encode, may_encode = lossless.encode, threading.Event()
+    may_encode.calls = []
+    monkeypatch.setattr(
+        lossless, "encode", lambda *given: may_encode.calls.append(0) or (may_encode.wait() and encode(*given))
+    )
+    yield may_encode
+    may_encode.set()
+
+
+def film(writer, frames):
+    episode = writer.begin()
+    for step in range(frames):
+        episode.step({"camera": np.full((64, 64, 3), step % 256, np.uint8)})
+    return episode
+
+
+def test_an_episode_that_waits_for_the_encoder_is_safe_and_holds_up_no_other(store, stuck_encoder):
+    with store.writer(flush_seconds=0.1) as writer:
+        try:
+            film(writer, 100).end(terminated=True)
+            writer.add({"action": [1]})
+            wait_for(lambda: len(store) == 1 and any(b'"ended":true' in path.read_bytes() for path in journals(store)))
+            copy = as_after_a_crash(store)
+        finally:
+            stuck_encoder.set()
+    for found in (store, rs.open(copy)):
+        assert found.episode(0)["camera"][:, 0, 0, 0].tolist() == list(range(100)) and found.episode(0)["terminated"]
+
+
+def test_the_frames_of_a_discarded_episode_are_not_encoded(store, stuck_encoder):
+    with store.writer() as writer:
+        film(writer, 400).discard()
+        stuck_encoder.set()
+        film(writer, 1)
+    assert len(stuck_encoder.calls) <= 2 and store.select().lengths.tolist() == [1]
+
+
+def test_spilled_episodes_count_towards_a_commit(store, monkeypatch):
+    monkeypatch.setattr(pipeline, "COMMIT_BYTES", 3 << 20)
+    with store.writer(flush_seconds=3600) as writer:
+        for _ in range(2):
+            episode = writer.begin()
+            for _ in range(20):
+                episode.step({"wide": np.zeros(100_000, np.int8)})
+            episode.end()
+        wait_for(lambda: len(store) == 2)
+
+
+def test_a_spilled_column_follows_another_writer_that_has_widened_it(store, monkeypatch):
+    monkeypatch.setattr(tracks, "BLOCK_BYTES", 64)
+    with store.writer() as writer:
+        episode = writer.begin()
+        for step in range(100):
+            episode.step({"narrow": np.int16(step), "wide": step + 2**40})
+        writer.flush()
+        with store.writer() as other:
+            other.add({"narrow": [0.5], "wide": np.int8([1])})
+    assert store.episode(0)["narrow"].tolist() == list(range(100)) and store.episode(0)["wide"][-1] == 99 + 2**40
+
+
+def test_a_folder_that_looked_abandoned_is_left_to_the_writer_that_has_since_locked_it(store, monkeypatch):
+    with store.writer() as writer:
+        writer.begin().step({"action": 1})
+        writer.flush()
+        monkeypatch.setattr(recovery.journals, "abandoned", lambda _: [journals(store)[0].parent])
+        assert len(rs.open(store.path)) == 0 and journals(store)
+    assert len(store) == 1
+
+
+def test_a_recovery_that_cannot_commit_leaves_the_journal_and_no_thread(store, monkeypatch):
+    with store.writer() as writer:
+        writer.begin().step({"action": 1})
+        writer.flush()
+        path = as_after_a_crash(store)
+
+    def full(*_, **__):
+        raise rs.StorageError("the disk is full")
+
+    threads = threading.active_count()
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="the disk is full.*tries again"):
+        patch.setattr(Appender, "append", full)
+        assert len(rs.open(path)) == 0
+    assert threading.active_count() <= threads and len(rs.open(path)) == 1

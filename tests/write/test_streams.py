@@ -1,5 +1,6 @@
 """Missing entries, ragged entries and clocks, as they are recorded."""
 
+import contextlib
 import threading
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import rollstore as rs
 from rollstore.write import spiller, tracks
+from rollstore.write.catalog import Catalog
 from tests.support import picture
 
 FIELDS = {
@@ -123,7 +125,7 @@ IMU = {"time": [2.0, 2.0], "accel": np.zeros((2, 3))}
         ("extend", {"imu": {"time": [3]}}, "'imu/accel' is missing at entry 2 of the imu axis in episode 0"),
         ("extend", {"imu": IMU | {"gyro": [1, 2]}}, "'imu/gyro' was not in the earlier entries"),
         ("extend", {"imu": IMU | {"accel": np.zeros((2, 4))}}, r"'imu/accel': expected shape \(3,\), got \(4,\)"),
-        ("extend", {"imu": IMU | {"time": 3.0}}, "'imu/time': expected a sequence"),
+        ("extend", {"imu": IMU | {"time": 3.0}}, "'imu/time': expected a sequence.*give it as .3.0."),
         ("extend", {"imu": IMU, "force": [1.0]}, r"'force': it is on the step axis.*Field\(axis="),
     ],
 )
@@ -162,3 +164,78 @@ def test_each_sensor_may_have_a_thread(store, tiny_blocks):
     stored = store.episode(0)
     assert stored["a"].tolist() == stored["b"].tolist() == np.arange(500).repeat(2).tolist()
     assert stored["action"].tolist() == list(range(2000))
+
+
+@pytest.mark.parametrize("finish", ["discard", "end"])
+def test_an_episode_can_be_finished_while_a_sensor_extends_it_and_the_writer_closes(store, finish):
+    def follow(episode):
+        with contextlib.suppress(rs.InputError):
+            while True:
+                episode.extend({"imu": {"time": [0.0]}})
+
+    def run(episodes):
+        for episode in episodes:
+            with contextlib.suppress(rs.InputError):
+                getattr(episode, finish)()
+
+    with store.writer(FIELDS) as writer:
+        episodes = [writer.begin() for _ in range(8)]
+        threads = [threading.Thread(target=follow, args=(each,), daemon=True) for each in episodes]
+        for episode, thread in zip(episodes, threads, strict=True):
+            episode.step({"action": 1})
+            thread.start()
+        threads.append(threading.Thread(target=run, args=(episodes,), daemon=True))
+        threads[-1].start()
+        if finish == "discard":
+            threads[-1].join()
+    for thread in threads:
+        thread.join()
+    assert len(store) == (8 if finish == "end" else 0)
+
+
+def test_nested_fields_lie_on_the_axis_of_their_dict(store):
+    with store.writer(FIELDS | {"imu/accel": rs.Field(dtype="float32")}) as writer:
+        writer.add({"imu": {"time": [0, 1], "accel": [1, 2]}})
+    with store.writer() as writer:
+        writer.begin().extend({"imu": {"time": [0], "gyro": [3]}})
+    assert {field["axis"] for field in store.info()["fields"]} == {"imu"} and not store.select().lengths.any()
+
+
+def test_a_refused_step_does_not_settle_the_type_of_a_field_that_was_none(store):
+    with store.writer() as writer:
+        episode = writer.begin()
+        episode.step({"wrist": None, "action": 0})
+        with pytest.raises(rs.InputError):
+            episode.step({"wrist": [1, 2], "action": "bad"})
+        episode.step({"wrist": [1, 2, 3], "action": 0})
+    assert listed(store.episode(0)["wrist"]) == [None, [1, 2, 3]]
+
+
+def test_a_field_that_is_always_none_does_not_look_at_the_store(store, monkeypatch):
+    with store.writer() as writer, monkeypatch.context() as patch:
+        episode = writer.begin()
+        episode.step({"wrist": None, "action": 0})
+        patch.setattr(Catalog, "refresh", lambda _: pytest.fail("a step waited for the disk"))
+        episode.step({"wrist": None, "action": 0})
+
+
+def test_seconds_since_1970_widen_a_float32_timestamp(store):
+    times = 1.79e9 + np.arange(3) / 30
+    with store.writer() as writer:
+        writer.add({"timestamp": np.float32([0, 1])})
+        with pytest.warns(UserWarning, match="rounded"):
+            writer.add({"timestamp": [0.1]})
+        episode = writer.begin()
+        for time in times.tolist():
+            episode.step({"timestamp": time})
+    assert store.episode(2)["timestamp"].tolist() == times.tolist()
+
+
+def test_a_take_whose_source_key_is_stored_is_warned_of(store):
+    with store.writer() as writer:
+        writer.add({"action": [0]}, source_key="take")
+        with pytest.warns(UserWarning, match="episode 0 has the source_key 'take', so this one will not be stored"):
+            episode = writer.begin(source_key="take")
+        episode.step({"action": 1})
+        with pytest.warns(UserWarning, match="episode 1 is not stored"):
+            assert episode.end() == 0
