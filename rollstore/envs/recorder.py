@@ -143,6 +143,7 @@ class Recorder(_Recording, _Unlisted):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self._sink.check()
+        self._sink.reserve_ids()  # so that the first step does not wait for the disk
         observation, info = self.env.reset(seed=seed, options=options)
         seen = _seen(observation, self.env.render() if self._pixels else None)
         self._begin(0, seen, info, seed)

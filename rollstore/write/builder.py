@@ -1,6 +1,5 @@
 """The episode builder. The writer, the recorder, the importers, the server and the replay buffer all use it."""
 
-import datetime
 import sys
 import threading
 import warnings
@@ -11,19 +10,17 @@ import numpy as np
 
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP, Spec
-from rollstore.schema.sparse import Sparse, is_missing
-from rollstore.schema.values import to_json
-from rollstore.write.blocks import Clips
-from rollstore.write.catalog import Values, default_axis
-from rollstore.write.entries import to_run
-from rollstore.write.fields import Axis, Extension, TrackMaker, Tracks, check_field_name, matched, mismatch
+from rollstore.schema.field import OBSERVATION, STEP
+from rollstore.schema.sparse import is_missing
+from rollstore.write.catalog import Values
+from rollstore.write.fields import Axis, Extension, TrackMaker, Tracks, matched, mismatch
 from rollstore.write.journal import NO_PROGRESS, Progress
 from rollstore.write.lengths import length_of
 from rollstore.write.notes import merge_notes
 from rollstore.write.sink import Sink
 from rollstore.write.sparse import SparseTrack
 from rollstore.write.tracks import Leaves, Track
+from rollstore.write.whole import overlaid, whole_values
 
 
 class EpisodeBuilder:
@@ -83,52 +80,9 @@ class EpisodeBuilder:
 
         takes_none: whether None in a field's list is a missing entry, or else an error.
         """
-        attributes = dict(attributes)
-        if (metadata := attributes.get("metadata")) is not None:
-            try:
-                attributes["metadata"] = to_json(metadata)
-            except InputError as error:
-                raise InputError(f"metadata {error}") from None
-        fields, attributes = names.flatten(fields), names.flatten(attributes)
-        for name in fields:
-            check_field_name(name)
-            if name in attributes:
-                raise InputError(f"the name {name!r} clashes: it is given as a field and as an attribute")
-        converted: dict[str, Values] = {}
-        empty = {}
-        for name, value in (fields | attributes).items():
-            if name in names.RESERVED:
-                names.check_new(name, ())
-            if name in self.tracks or (self._axes and any(name in axis.tracks for axis in self._axes.values())):
-                raise InputError(f"the name {name!r} clashes: it is a field of this episode's steps")
-            if type(value) is list and not value:
-                axis = self._catalog.axis(name, EPISODE if name in attributes else default_axis(name))
-                if axis == EPISODE:
-                    continue
-                empty[name] = axis
-            if value is not None:
-                converted |= self._whole(name, value, name in attributes, takes_none)
-        if "policy_version" in converted and "policy_version" in self.whole:
-            versions = (converted["policy_version"], self.whole["policy_version"])
-            converted["policy_version"] = min(versions, key=lambda values: values.entries[0])
-        self.whole, self.empty = self.whole | converted, self.empty | empty
-
-    def _whole(self, name: str, value: Any, is_attribute: bool, takes_none: bool) -> dict[str, Values]:
-        axis = self._catalog.axis(name, EPISODE if is_attribute else default_axis(name))
-        try:
-            if name == "created_at":
-                return {name: Values(BUILTIN[name], [_timestamp(value)])}
-            is_one = axis == EPISODE and type(value) is not Clips
-            columns = to_run(self._catalog, name, [value] if is_one else value, axis, None, takes_none).columns()
-        except InputError as error:
-            place = "" if self.id is None else f" in episode {self.id}"
-            raise InputError(f"{Spec(name, axis).label}: {error}{place}") from None
-        # Nobody else can change an importer's map, and a field's frames are copied as they are shipped.
-        is_own = not takes_none and isinstance(value.values if isinstance(value, Sparse) else value, np.memmap)
-        values = None if is_own else columns.get(name)
-        if values and isinstance(values.entries, np.ndarray) and (is_attribute or not values.spec.is_image):
-            columns[name] = Values(values.spec, values.entries.copy())
-        return columns
+        taken = [*self.tracks, *(name for axis in self._axes.values() for name in axis.tracks)]
+        converted, empty = whole_values(self._catalog, fields, attributes, takes_none, taken, self.id)
+        self.whole, self.empty = overlaid(self.whole, converted), self.empty | empty
 
     def step(self, values: dict[str, Any], more: dict[str, Any] | None = None) -> None:
         """One more entry for every track. `values` is flat. more: entries for `extend`, all or none with the step."""
@@ -326,9 +280,3 @@ class EpisodeBuilder:
         if self.length:
             filled |= {STEP, OBSERVATION}
         columns |= {name: self.whole[name] for name in self.whole if self.empty.get(name) not in (None, *filled)}
-
-
-def _timestamp(value: Any) -> np.datetime64:
-    if not isinstance(value, datetime.datetime):
-        raise InputError(f"expected a datetime, got {type(value).__name__}")
-    return np.datetime64(value.astimezone(datetime.UTC).replace(tzinfo=None), "us")

@@ -12,15 +12,16 @@ import numpy as np
 from PIL import Image
 
 from rollstore import codecs
-from rollstore.codecs import encoded, pixels, planes
+from rollstore.codecs import encoded, planes
 from rollstore.schema import names
-from rollstore.schema.errors import InputError
-from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, RAW, STEP, TEXT, Field, Spec, numpy_dtype
+from rollstore.schema.errors import InputError, RollstoreError
+from rollstore.schema.field import BUILTIN, EPISODE, IMAGE_CODECS, OBSERVATION, STEP, TEXT, Field, Spec
 from rollstore.schema.values import as_array, as_sequence, as_text, cast
 from rollstore.storage.database import Database
 from rollstore.write import clocks
 from rollstore.write.blocks import Clips, Spilled
 from rollstore.write.fitting import Fitting
+from rollstore.write.inference import typed
 from rollstore.write.pictures import Pictures
 
 _UNDECLARED = Field()
@@ -85,6 +86,9 @@ class Catalog:
                     raise InputError(f"{spec.label} is stored as {spec.describe()}; its {key} cannot change")
             if field.ragged and not spec.ragged:
                 raise InputError(f"{spec.label} is stored as {spec.describe()}; it cannot become ragged")
+        if field.codec in IMAGE_CODECS:
+            with suppress(RollstoreError):  # A missing extra is reported when the codec is used.
+                codecs.codec(field.codec)  # Its library is loaded now, and not in the first step.
         self.declared[name] = field
 
     def suggest(self, name: str, axis: str, labels: Sequence[str] | None = None) -> None:
@@ -113,9 +117,10 @@ class Catalog:
     def axis(self, name: str, default: str) -> str:
         if name in self.known:
             return self.known[name].axis
-        parts = name.split("/")  # A declaration that names no axis leaves that of the dict that it is part of.
-        fields = (self.declared.get("/".join(parts[:depth]), _UNDECLARED) for depth in range(len(parts), 0, -1))
-        return next((field.axis for field in fields if field.axis), self._suggested.get(name, (default,))[0])
+        whole = name  # A declaration that names no axis leaves that of the dict that it is part of.
+        while whole and not self.declared.get(whole, _UNDECLARED).axis:
+            whole = whole.rpartition("/")[0]
+        return self.declared.get(whole, _UNDECLARED).axis or self._suggested.get(name, (default,))[0]
 
     def is_ragged(self, name: str) -> bool:
         spec = self.known.get(name) or self._expected.get(name)
@@ -172,9 +177,8 @@ class Catalog:
             clocks.check_rounding(spec, array)
         if array.dtype == spec.numpy or self.is_strict(spec):
             return Values(spec, cast(array, is_plain, spec.numpy))
-        return Values(
-            *self.fitting.fit(spec, array, is_plain, spec.name in self.known, may_round and not spec.is_clock)
-        )
+        may_round = may_round and not spec.is_clock
+        return Values(*self.fitting.fit(spec, array, is_plain, spec.name in self.known, may_round))
 
     def _groups(self, spec: Spec, entries: Any) -> Values:
         """Integers, until a group is named by text. From then on all are text."""
@@ -200,48 +204,10 @@ class Catalog:
         entries = as_sequence(entries)
         if isinstance(entries, Clips):
             return Spec(name, axis, entries.codec, entries.dtype, entries.shape, ragged=entries.ragged)
-        first = entries[0] if len(entries) else None
         if field.clock:
-            clocks.check_new(name, self.declared, first)
-        may_be_picture = field.codec is None and not field.ragged
-        if field.codec == "encoded" or (may_be_picture and encoded.looks_like_picture(first)):
-            return Spec(name, axis, "encoded", "uint8")
-        if isinstance(first, str):
-            return Spec(name, axis, TEXT, ragged=field.ragged)
-        if isinstance(first, Mapping) or (isinstance(first, list) and first and isinstance(first[0], Mapping)):
-            raise InputError("dicts have no column; give them as text, by json.dumps, or in metadata=")
-        array, plain = as_array(entries)
-        if plain and not array.size and (field.dtype is None or array.ndim == 1):
-            return None
-        dtype, shape = array.dtype, array.shape[1:]
-        if field.dtype is not None:
-            dtype = numpy_dtype(field.dtype)
-        elif field.clock or (plain and name == "reward"):  # The first values are often the integer 0.
-            dtype = np.dtype(np.float64)
-        elif (preferred := self.fitting.preferred.get(name)) is not None:
-            is_frame = pixels.is_frame(dtype, shape) or pixels.is_frame(preferred, shape)
-            dtype = dtype if is_frame else preferred  # Only the values say whether a field is an image.
-        codec = field.codec or RAW
-        if may_be_picture and pixels.is_frame(dtype, shape):
-            codec = self.pictures.codec(name, shape, self.image_codec)
-        if 0 in shape:
-            raise InputError(f"entries of shape {shape} hold nothing")
-        if codec == "lossless" and not shape and not field.ragged:
-            raise InputError("codec 'lossless' takes entries of at least one dimension, got single numbers")
-        if codec in ("jpeg", "video") and (dtype != np.uint8 or len(shape) < 2):
-            raise InputError(f"codec {codec!r} takes uint8 frames, got {dtype.name} of shape {shape}")
-        if codec in ("jpeg", "video") and not pixels.is_picture(shape):
-            raise InputError(f"codec {codec!r} takes grey or RGB frames, got shape {shape}")
-        if codec != RAW:
-            codecs.codec(codec)  # a missing extra is reported now
-        if labels is not None and len(labels) != (shape[-1] if shape else 1):
-            raise InputError(f"{len(labels)} names were declared for entries of shape {shape}")
-        if field.clock and shape:
-            raise InputError(f"a clock has one number an entry, got shape {shape}")
-        if codec == RAW and field.codec is None and axis != EPISODE and len(array):
-            self.pictures.hint(name, array if field.ragged else array[0])
-        spec = Spec(name, axis, codec, dtype.name, shape, labels, field.ragged, is_declared=field.dtype is not None)
-        return dataclasses.replace(spec, is_clock=field.clock)
+            clocks.check_new(name, self.declared, entries[0] if len(entries) else None)
+        column = Spec(name, axis, names=labels, ragged=field.ragged, is_clock=field.clock)
+        return typed(column, entries, field, self.fitting.preferred.get(name), self.pictures, self.image_codec)
 
     def register(self, *episodes: dict[str, Values]) -> None:
         """Give new names their columns, and widen those that are too narrow. Values are cast to their columns."""

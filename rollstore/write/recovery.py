@@ -13,7 +13,7 @@ import numpy as np
 
 from rollstore import posix
 from rollstore.schema.errors import RollstoreError
-from rollstore.schema.field import EPISODE, INTERRUPTED, Spec
+from rollstore.schema.field import EPISODE, INTERRUPTED, Spec, is_interrupted
 from rollstore.storage import journals
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
@@ -202,7 +202,7 @@ def _flag(sink: Sink, episode: EpisodeBuilder) -> None:
     for flag in ("terminated", "truncated"):
         episode.whole.pop(flag, None)
     taken = [spec for name, spec in sink.catalog.known.items() if name.lower() == INTERRUPTED.name]
-    if all(spec.name == INTERRUPTED.name and spec.same_type(INTERRUPTED) for spec in taken):
+    if all(map(is_interrupted, taken)):
         episode.whole[INTERRUPTED.name] = Values(INTERRUPTED, np.ones(1, bool))
     else:
         warnings.warn(

@@ -117,14 +117,18 @@ class Sink:
 
     def next_id(self) -> int:
         with self.lock:
+            self.reserve_ids()
+            given, self._ids = self._ids[0], self._ids[1:]
+            return given
+
+    def reserve_ids(self) -> None:
+        """A reservation is a synced write. A busy writer takes more at once, and `close` returns the rest."""
+        with self.lock:
             if not self._ids:
-                # A reservation is a synced write. A busy writer takes more at once, and `close` returns the rest.
                 busy = time.monotonic() - self._reserved_at < 1
                 self._block = min(self._block * 4, _LARGEST_BLOCK) if busy else max(self._block // 4, 1)
                 first = self._database.reserve("episode", self._block)
                 self._ids, self._reserved_at = range(first, first + self._block), time.monotonic()
-            given, self._ids = self._ids[0], self._ids[1:]
-            return given
 
     def find(self, source_key: str) -> int | None:
         """The id of the episode with this key, among those stored when first asked and those given since."""

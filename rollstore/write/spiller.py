@@ -1,6 +1,7 @@
 """The thread that writes a sink's journals: often enough for `flush_seconds`, and whenever memory fills up."""
 
 import json
+import os
 import shutil
 import threading
 import time
@@ -139,6 +140,8 @@ class Spiller:
                 home = Path(cache.folder(), "scratch")
                 for folder in journals.abandoned(home):
                     journals.tidy(folder, always=True)
+            if home.is_relative_to(cache.folder()):
+                os.makedirs(cache.folder(), 0o700, exist_ok=True)
             self._folder = journals.WriterFolder(home)
         return self._folder.path
 

@@ -6,7 +6,7 @@ To cover a new operation, give `Model` its meaning and add an `@operation` here.
 import itertools
 import shutil
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,14 +15,16 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 import rollstore as rs
+from rollstore.store import database_of
 from tests.model import checks
-from tests.model.model import COLUMNS, POSITION, Model, as_episode, as_fields, axis_length, column, timed
+from tests.model.model import COLUMNS, POSITION, Model, as_episode, as_fields, as_readings, axis_length, column, timed
 
 OPERATIONS = {}
 REACHED = Counter()  # How often each operation has run, over all examples.
 ANNOTATED = [name for name in COLUMNS if name != "action"]
 TIMED = [name for name in ANNOTATED if column(name).axis != "episode"]
 ATTRIBUTES = [name for name in ANNOTATED if name not in TIMED]
+SENSORS = {"imu": rs.Field(axis="imu"), "imu/time": rs.Field(clock=True), "imu/cloud": rs.Field(ragged=True)}
 # An operation makes its smaller choices with this. Hypothesis's own would nearly all be the simplest in a short run.
 RANDOM = st.randoms(use_true_random=True)
 
@@ -61,6 +63,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.store = rs.open(self.folder / "store", create=True)
         self.writer, self.buffer = self.new_writer(), None
         self.unfinished = {}  # The steps of each episode that the writer has begun.
+        self.readings = defaultdict(list)  # By id, what such an episode has on the axis of its sensors.
         self.held, self.turns = [], Counter()
 
     @initialize(random=RANDOM)
@@ -111,7 +114,7 @@ class StoreMachine(RuleBasedStateMachine):
     # Writing
 
     def new_writer(self):
-        return self.store.writer(flush_seconds=3600)  # The model could not tell when a timer commits.
+        return self.store.writer(SENSORS, flush_seconds=3600)  # The model could not tell when a timer commits.
 
     def add_episode(self, random, key):
         with_note = random.random() < 0.5
@@ -159,7 +162,36 @@ class StoreMachine(RuleBasedStateMachine):
         self.step_episode(episode)
         final, attributes = self.entry(POSITION) if random.random() < 0.6 else None, self.new_attributes(random)
         assert episode.end(final and {"position": final}, **attributes) == episode.id
-        self.model.end(as_episode(episode.id, as_fields(self.unfinished.pop(episode), final), attributes))
+        self.model.end(self.as_recorded(episode.id, self.unfinished.pop(episode), final, attributes))
+
+    def as_recorded(self, id, steps, final=None, attributes=None):
+        return as_episode(id, as_fields(steps, final), attributes or {}) | as_readings(self.readings[id])
+
+    @operation(lambda self: self.unfinished)
+    def extend(self, random):
+        """Entries with a clock, of which some are ragged and some are missing. An episode's first is whole."""
+        episode = random.choice(list(self.unfinished))
+        self.step_episode(episode)
+        readings, new = self.readings[episode.id], random.randint(1, 3)
+        for time in itertools.islice(self.numbers, new):
+            whole = {"cloud": np.full((1 + time % 3, 2), float(time)), "force": float(time)}
+            kept = {name: None if readings and random.random() < 0.3 else value for name, value in whole.items()}
+            readings.append({"time": float(time)} | kept)
+        episode.extend({"imu": {name: [each[name] for each in readings[-new:]] for name in readings[0]}})
+
+    @operation(lambda self: self.unfinished)
+    def crash(self, random):
+        """A copy has the files of a killed writer. It gets the open episodes, and this store does not."""
+        self.step(random)
+        self.flush_writer()
+        with database_of(self.store).folder.lock("upkeep"):  # so that no file goes while they are copied
+            copy = shutil.copytree(self.store.path, self.new_path(), ignore=shutil.ignore_patterns("leases"))
+        begun = {episode.id: steps for episode, steps in self.unfinished.items() if steps}
+        interrupted = [self.model.as_stored(self.as_recorded(*each)) | {"interrupted": True} for each in begun.items()]
+        found = rs.open(copy)
+        theirs = listed([-1, *(self.model.used_ids)])  # The replay buffer's open episode may have come back too.
+        episodes = sorted(self.model.episodes() + interrupted, key=lambda episode: episode["id"])
+        checks.snapshot(found.select(f"id in ({theirs})"), episodes)
 
     @operation(lambda self: self.unfinished)
     def discard(self, random):
@@ -177,7 +209,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.writer.close()
         for episode, steps in self.unfinished.items():
             if steps:
-                self.model.end(as_episode(episode.id, as_fields(steps), {}))
+                self.model.end(self.as_recorded(episode.id, steps))
         self.model.flush()
         self.store, self.unfinished = rs.open(self.store.path, check=random.random() < 0.5), {}
         self.writer = self.new_writer()

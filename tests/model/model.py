@@ -78,6 +78,15 @@ def as_fields(steps, final_position=None):
     return fields
 
 
+def as_readings(readings):
+    """The fields of the sensors' axis, as they read once they are stored."""
+    if not readings:
+        return {}
+    times, clouds, forces = ([each[name] for each in readings] for name in ("time", "cloud", "force"))
+    forces = np.ma.masked_invalid(np.array(forces, float)) if None in forces else np.array(forces)
+    return {"imu/time": np.array(times), "imu/cloud": clouds, "imu/force": forces}
+
+
 class Model:
     def __init__(self):
         self.recorded = {}

@@ -19,9 +19,11 @@ import pytest
 import rollstore as rs
 from rollstore import posix
 from rollstore.codecs import lossless
-from rollstore.storage.appender import Appender
+from rollstore.storage.appender import Appender, Stager
 from rollstore.storage.records import RecordFile
 from rollstore.write import pipeline, recovery, spiller, tracks
+from rollstore.write.sink import Sink
+from rollstore.write.writer import Writer
 from tests import soak
 from tests.environments import Ticking
 from tests.support import command, environment, run_python
@@ -215,7 +217,9 @@ def test_a_replay_buffer_goes_on_with_the_steps_of_its_unfinished_episode(store)
 
 KILLED = """
     import os, sys, time, rollstore as rs
-    from tests import soak
+    from rollstore.write.sink import Sink
+from rollstore.write.writer import Writer
+from tests import soak
     writer = rs.open(sys.argv[1]).writer(soak.FIELDS, flush_seconds=float(sys.argv[2]))
     for key in "ab":
         episode = writer.begin(run=key)
@@ -488,3 +492,17 @@ def test_a_recovery_that_cannot_commit_leaves_the_journal_and_no_thread(store, m
         patch.setattr(Appender, "append", full)
         assert len(rs.open(path)) == 0
     assert threading.active_count() <= threads and len(rs.open(path)) == 1
+
+
+def test_a_task_that_would_be_run_again_spills_to_the_cache_and_is_never_recovered(store, cache, monkeypatch):
+    monkeypatch.setattr(tracks, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(spiller, "READY_BYTES", 64)
+    stager = Stager(store._database)
+    with Writer(Sink(store._database, soak.FIELDS, appender=stager, is_live=False)) as writer:
+        record(writer, 200)
+        wait_for(lambda: list(cache.glob("scratch/*/*.journal")))
+        assert not journals(store)
+    assert not list(cache.glob("scratch/*")) and not len(rs.open(store.path))
+    Appender(store._database).commit(stager.staged)
+    soak.check(found := store.episode(0))
+    assert found["length"] == 200
