@@ -6,7 +6,7 @@ import typer
 
 import rollstore as rs
 from rollstore_cli.options import Format, FormatOption, StorePath
-from rollstore_cli.output import axis_of, counted, print_rows, printable, shape_of, size
+from rollstore_cli.output import axis_of, counted, figure, print_rows, printable, shape_of, size
 
 _BINS, _BAR, _DIMENSIONS = 10, 40, 64
 
@@ -85,14 +85,14 @@ def _print_histogram(name: str, values: Any) -> None:
     values = values[np.isfinite(values)]
     if not len(values):
         return
-    print(f"\n{name}: mean {values.mean():.6g}, from {values.min():.6g} to {values.max():.6g}")
+    print(f"\n{name}: mean {figure(values.mean())}, from {figure(values.min())} to {figure(values.max())}")
     distinct, counts = np.unique(values, return_counts=True)
-    labels = [f"{value:.6g}" for value in distinct]
+    labels = [figure(value) for value in distinct]
     if len(distinct) > _BINS:
         is_whole = bool((distinct % 1 == 0).all())
         width = (distinct[-1] - distinct[0]) // _BINS + 1 if is_whole else (distinct[-1] - distinct[0]) / _BINS
         counts = np.bincount(np.minimum((values - distinct[0]) // width, _BINS - 1).astype(int))
         starts = distinct[0] + width * np.arange(len(counts))
-        labels = [f"{start:.5g} to {start + width - is_whole:.5g}" for start in starts]
+        labels = [f"{figure(start, 5)} to {figure(start + width - is_whole, 5)}" for start in starts]
     for label, count in zip(labels, counts, strict=True):
         print(f"  {label:>{max(map(len, labels))}} {'█' * -(-count * _BAR // counts.max())} {count:,}")

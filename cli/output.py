@@ -118,9 +118,16 @@ def _csv_cell(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, list | dict | bool) else value
 
 
+def figure(value: float, digits: int = 6) -> str:
+    """Times since 1970, from seconds to nanoseconds, differ only in their last digits, so they keep them all."""
+    if not 1e9 <= abs(value) < 1e19:
+        return f"{value:.{digits}g}"
+    return f"{value:.0f}" if value % 1 == 0 else str(round(float(value), 6))
+
+
 def cell(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.6g}"
+        return figure(value)
     if isinstance(value, list):
         return f"[{', '.join(map(cell, value[:20]))}{', …' if len(value) > 20 else ''}]"
     if hasattr(value, "strftime") and hasattr(value, "date"):

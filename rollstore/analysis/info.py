@@ -15,6 +15,7 @@ from rollstore.schema.field import BUILTIN, OBSERVATION, RAW, STEP, TEXT, is_int
 from rollstore.schema.sparse import MISSING, SIZE
 
 _TIMED_EPISODES = 16  # A rate is measured on this many, since a bucket takes two requests for each.
+_SAME_RATE = 1.5  # Measured rates within this factor are one rate, with jitter and dropped entries.
 
 
 def describe(selection: Selection, stats: bool = False) -> dict[str, Any]:
@@ -68,19 +69,25 @@ def _missing_and_rows(column: Column) -> tuple[int, int]:
 
 
 def _rate(selection: Selection, axis: str) -> float | None:
-    """Entries a second by the axis's clock, over some episodes from all parts of the selection."""
+    """Entries a second by the axis's clock, over some episodes from all parts of the selection.
+
+    Episodes of differing rates have none, since their mean would be that of no episode.
+    """
+    if axis in (STEP, OBSERVATION) and len(np.unique(selection.rates[selection.rates > 0])) > 1:
+        return None
     name = next((name for name in clocks_of(axis, selection.specs) if name in selection.columns), None)
     if name is None:
         return _frame_rate(selection) if axis in (STEP, OBSERVATION) else None
     clock = existing(selection.column(name))
     timed = np.flatnonzero(clock.counts > 1)
-    periods, seconds = 0, 0.0
+    periods, seconds, rates = 0, 0.0, []
     for position in timed[:: len(timed) // _TIMED_EPISODES + 1].tolist():
         last = int(clock.counts[position]) - 1
-        seconds += clock.run(position, last, last + 1).item() - clock.run(position, 0, 1).item()
-        periods += last
+        span = clock.run(position, last, last + 1).item() - clock.run(position, 0, 1).item()
+        periods, seconds = periods + last, seconds + span
+        rates += [last / span] if span > 0 else []
     clock.check()
-    return float(f"{periods / seconds:.4g}") if seconds > 0 else None
+    return float(f"{periods / seconds:.4g}") if seconds > 0 and max(rates) <= _SAME_RATE * min(rates) else None
 
 
 def _frame_rate(selection: Selection) -> float | None:

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from rollstore.codecs import pixels
+from rollstore.display import alignment
 from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError, require
@@ -47,9 +48,25 @@ def picture(column: Column, position: int, entry: int) -> Image.Image:
     return viewable(np.asarray(frame)) if column.spec.shape else Image.fromarray(frame)
 
 
-def _strips(cameras: list[Column], entries: np.ndarray, height: int) -> Iterator[Image.Image]:
-    for entry in entries.tolist():
-        shown = [picture(each, 0, min(entry, each.counts[0] - 1)).convert("RGB") for each in cameras]
+def _cameras(episode: Selection) -> dict[Column, np.ndarray]:
+    """Each camera's frame at each step. One that no clock places shows its frames in order."""
+    by_clock = {each["name"]: each["entries"] for each in alignment.cameras(episode) if "entries" in each}
+    return {
+        column: by_clock.get(name, np.arange(column.counts[0]))
+        for name, column in episode.columns.items()
+        if pixels.has_pixels(column.spec) and column.counts[0] > 0
+    }
+
+
+def _shown(camera: Column, entry: int) -> Image.Image:
+    """It is black before its first frame."""
+    frame = picture(camera, 0, max(entry, 0))
+    return frame.convert("RGB") if entry >= 0 else Image.new("RGB", frame.size)
+
+
+def _strips(cameras: dict[Column, np.ndarray], steps: np.ndarray, height: int) -> Iterator[Image.Image]:
+    for step in steps.tolist():
+        shown = [_shown(each, int(entries[min(step, len(entries) - 1)])) for each, entries in cameras.items()]
         widths = [max(round(each.width * height / each.height), 1) for each in shown]
         strip = Image.new("RGB", (sum(widths), height))
         for at, (each, width) in enumerate(zip(shown, widths, strict=True)):
@@ -63,10 +80,10 @@ def write(episode: Selection, out: Path) -> None:
     kind = out.suffix.lower()
     if kind not in (".png", ".gif", ".mp4"):
         raise InputError(f"--out takes a name that ends in .png, .gif or .mp4, got {out.name!r}")
-    cameras = [each for each in episode.columns.values() if pixels.has_pixels(each.spec) and each.counts[0] > 0]
+    cameras = _cameras(episode)
     if not cameras:
         raise InputError(f"episode {episode.ids[0]} has no images")
-    count, fps = max(int(each.counts[0]) for each in cameras), episode.playing_rate()
+    count, fps = max(map(len, cameras.values())), episode.playing_rate()
     height = max(*(picture(each, 0, 0).height for each in cameras), 96)
     scratch = out.with_name(f".{os.getpid()}.{out.name}")
     with reported(f"write {out}"):

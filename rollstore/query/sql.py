@@ -70,7 +70,8 @@ def run_sql(
             for view in views.values():
                 if view.failure:
                     raise view.failure from None
-            raise QueryError(_explained(str(error).strip(), views["episodes"].schema.names, bool(axes))) from None
+            message, columns = str(error).strip(), views["episodes"].schema.names
+            raise QueryError(_undecoded(message, scan) or _explained(message, columns, bool(axes))) from None
         finally:
             timer.cancel()
     for name, ids in scan.with_nan.items():
@@ -101,6 +102,18 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(part) for part in value]
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _undecoded(message: str, scan: Scan) -> str | None:
+    """Why a field that the store has is not a column, if that is for its codec."""
+    unknown = re.match(r'Binder Error: (?:Referenced column|.* does not have a column named) "(.+?)"', message)
+    for name, spec in scan.specs.items():
+        if unknown and spec.is_image and name.lower() == unknown[1].lower():
+            return (
+                f"{spec.label} is stored as {spec.codec}, which SQL does not decode, so it is not a column of steps "
+                f"or entries; read it with store.episode(id, fields=[{name!r}]) or a dataset"
+            )
+    return None
 
 
 def _explained(message: str, columns: list[str], has_entries: bool) -> str:

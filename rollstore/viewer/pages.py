@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollstore.codecs.pixels import has_pixels
-from rollstore.display import conversation
+from rollstore.display import alignment, conversation
 from rollstore.query.sql import run_sql
 from rollstore.query.views import episode_rows
 from rollstore.read import groups
@@ -96,14 +96,14 @@ def episode(version: Version, one: Selection) -> dict[str, Any]:
         if column.spec.is_scalar and name not in (*_HIDDEN, *conversation.TEXTS)
     }
     one.check()
-    streams = timeline.streams(one)
+    streams = alignment.streams(one)
     is_language = any(name in columns and columns[name].spec.axis == EPISODE for name in conversation.TEXTS)
     is_rollout = is_language or "tokens" in columns or _pictures(one, 0, streams)
     return {
         "about": about,
         "length": length,
         "fps": one.playing_rate(),
-        "cameras": timeline.cameras(one),
+        "cameras": alignment.cameras(one),
         "plots": timeline.plots(one),
         "texts": timeline.texts(one),
         "rollouts": _rollouts(version, one, streams) if is_rollout else [],

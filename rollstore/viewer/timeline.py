@@ -1,4 +1,4 @@
-"""One episode's cameras and plots, all laid along its steps."""
+"""One episode's plots and texts, laid along its steps."""
 
 import math
 from typing import Any
@@ -7,11 +7,11 @@ import numpy as np
 
 from rollstore.analysis.stats import BLOCK_VALUES
 from rollstore.codecs.pixels import has_pixels
+from rollstore.display.alignment import streams
 from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
-from rollstore.schema.clocks import clocks_of
-from rollstore.schema.field import EPISODE, STEP, TEXT
+from rollstore.schema.field import TEXT
 from rollstore.schema.sparse import MISSING, SIZE
 
 _POINTS, _LINES, _LETTERS = 2000, 32, 2000
@@ -20,35 +20,6 @@ _NOT_PLOTTED = ("tokens", "masks", "input_ids", "timestamp")
 
 def is_missing(column: Column, entry: int) -> bool:
     return isinstance(column, SparseColumn) and column.spans_between(0, entry, entry + 1)[0, SIZE] == MISSING
-
-
-def _times(one: Selection, axis: str) -> np.ndarray | None:
-    """When each entry of an axis was taken, if that is known of all."""
-    name = next((name for name in clocks_of(axis, one.specs) if name in one.columns), None)
-    times = np.arange(one.lengths[0]) / one.rates[0] if axis == STEP else np.zeros(0)
-    if name:
-        times = np.ma.filled(one.value(name, 0).astype(np.float64), np.nan).reshape(-1)
-    return times if len(times) and np.isfinite(times).all() else None
-
-
-def streams(one: Selection) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """For each other axis with a clock: the times of its entries, and those of the steps."""
-    steps = _times(one, STEP)
-    axes = {column.spec.axis for column in one.columns.values() if not column.spec.is_timed} - {EPISODE}
-    return {axis: (times, steps) for axis in axes if steps is not None and (times := _times(one, axis)) is not None}
-
-
-def cameras(one: Selection) -> list[dict[str, Any]]:
-    """One on a clock of its own has `entries`: its latest frame at each step, and -1 before its first."""
-    clocks, found = streams(one), []
-    for name, column in one.columns.items():
-        spec, count = column.spec, int(column.counts[0])
-        if has_pixels(spec) and count > 0 and spec.is_timed:
-            found.append({"name": name, "count": count})
-        elif has_pixels(spec) and count > 0 and spec.axis in clocks:
-            times, steps = clocks[spec.axis]
-            found.append({"name": name, "count": len(steps), "entries": times.searchsorted(steps, "right") - 1})
-    return found
 
 
 def texts(one: Selection) -> dict[str, list[str | None]]:

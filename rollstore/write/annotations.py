@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rollstore.codecs.pixels import has_pixels
 from rollstore.read.loading import axis_counts
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
@@ -137,8 +138,13 @@ def _inferred(catalog: Catalog, name: str, axis: str, given: list[Any]) -> Spec:
 
 
 def _check_kind(spec: Spec) -> None:
-    if spec.is_image:
+    if has_pixels(spec):
         raise InputError("images cannot be annotations")
+    if spec.is_image:
+        raise InputError(
+            f"it is stored as {spec.codec}, and an annotation cannot overlay such a field; "
+            "read it with store.episode or a dataset, and annotate what you derive under another name"
+        )
     if spec.name in BUILTIN and not (spec.is_scalar and (spec.codec == TEXT or spec.same_type(BUILTIN[spec.name]))):
         raise InputError(f"expected {BUILTIN[spec.name].describe()}, got {spec.describe()}")
 

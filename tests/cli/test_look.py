@@ -4,7 +4,7 @@ import json
 
 import av
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageSequence
 
 import rollstore as rs
 from tests.support import cli, fill, ramp_frames
@@ -73,3 +73,33 @@ def test_annotate_takes_a_value_or_a_query(store):
     assert [list(row.values()) for row in rows] == [[None, -0.5, "007", 2], [True, -0.5, "12", 4], [None, -0.5, "a", 6]]
     assert "--where true" in cli("annotate", store.path, "good", "true", code=1).stderr
     assert "did you mean 'length'" in cli("annotate", store.path, "x", "1", "--where", "lenght > 1", code=1).stderr
+
+
+def test_times_since_1970_are_printed_whole(store):
+    with store.writer() as writer:
+        writer.add({"timestamp": 1.79e9 + np.arange(3) / 4, "force": [1 / 3, 1234567.0, np.inf]})
+    for arguments in (["show", 0], ["query", "from steps"], ["info", "--stats"]):
+        printed = cli(arguments[0], store.path, *arguments[1:]).stdout
+        assert {"1790000000", "1790000000.25", "1790000000.5", "0.333333"} <= set(printed.split())
+        assert "1.79e+09" not in printed
+
+
+def test_a_film_lines_cameras_up_by_their_clocks(store, tmp_path):
+    def flat(levels):
+        return np.broadcast_to(np.uint8(levels)[:, None, None, None], (len(levels), 96, 96, 3))
+
+    fields = {"side": rs.Field(axis="side"), "side/time": rs.Field(axis="side", clock=True)}
+    side = {"time": [0.05, 0.08, 0.15, 0.18, 0.25, 0.4], "image": flat([10, 20, 30, 40, 50, 60])}
+    with store.writer(fields, facts={"fps": 10}) as writer:
+        writer.add({"top": flat([100, 110, 120, 130]), "side": side})
+    store.render(0, tmp_path / "film.gif")
+    with Image.open(tmp_path / "film.gif") as film:
+        frames = [np.array(frame.convert("L")) for frame in ImageSequence.Iterator(film)]
+    assert [sorted(frame[0, [0, -1]].tolist()) for frame in frames] == [[0, 100], [20, 110], [40, 120], [50, 130]]
+
+
+def test_info_gives_no_rate_where_episodes_differ(store):
+    with store.writer({"imu/time": rs.Field(axis="imu", clock=True)}) as writer:
+        for fps, hertz in ((30, 200), (25, 100)):
+            writer.add({"timestamp": np.arange(9) / fps, "imu": {"time": np.arange(9) / hertz}}, fps=fps)
+    assert {field["rate"] for field in store.info()["fields"]} == {None}

@@ -203,3 +203,18 @@ def test_entries_are_queried_annotated_and_verified_in_a_bucket(bucket, monkeypa
     expected = [row | {"imu/hits": None} if row["episode_id"] == 0 else row for row in expected]
     monkeypatch.setattr(scan, "_BATCH_BYTES", 900)
     assert (bucket.sql("from entries('imu') order by 1, 2").to_pylist(), bucket.verify()) == (expected, [])
+
+
+def test_a_lossless_point_cloud_is_refused_with_a_way_to_read_it(store):
+    clouds = [np.ones((2, 3), np.float32), np.ones((1, 3), np.float32)]
+    with store.writer({"points": rs.Field(ragged=True, codec="lossless")}) as writer:
+        writer.add({"points": clouds})
+    for query in (
+        "select len(points) from steps",
+        "select s.Points from steps s",
+        "select points from entries('step')",
+    ):
+        with pytest.raises(rs.QueryError, match=r"'points' is stored as lossless.*store\.episode"):
+            store.sql(query)
+    with pytest.raises(rs.InputError, match=r"points.*stored as lossless.*store\.episode"):
+        store.annotate("points", {0: clouds})
