@@ -77,7 +77,8 @@ def clock(episode, axis):
     times = [float(time) for time in episode[name]]
     gaps = [later - earlier for earlier, later in itertools.pairwise(times) if later > earlier]
     if gaps:
-        return times, statistics.median_low(gaps)
+        long = max(sorted(gaps)[: -3 - len(gaps) // 50], default=min(gaps))
+        return times, statistics.median_low(gap for gap in gaps if gap >= long / 20)
     return times, 1 / episode["fps"] if axis == "step" else clock(episode, "step")[1]
 
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from rollstore.codecs import pixels
 from rollstore.read.arrays import ArrayColumn
-from rollstore.read.columns import Column, ImageOptions, ScalarColumn
+from rollstore.read.columns import Column, ImageOptions
 from rollstore.read.frames import has_channels_last, is_layout_guessed
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import existing
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import TEXT, TIMESTAMP, Spec, is_interrupted
+from rollstore.schema.field import TEXT, TIMESTAMP, Spec
 from rollstore.schema.layout import spans, starts_of
 
 BLOCK_VALUES = 1 << 21
@@ -57,8 +57,6 @@ class Stats:
         column = existing(selection.column(name))
         selection.check()
         spec = column.spec
-        if is_interrupted(spec):
-            column = ScalarColumn(spec, selection.scalars(spec.name), np.ones(len(selection), bool))
         if spec.codec == TEXT or spec.dtype == TIMESTAMP:
             raise InputError(f"{spec.label} holds no numbers, so it has no statistics")
         if not (column.counts > 0).any():

@@ -19,6 +19,7 @@ _BLOCK_BYTES = 64 << 20
 
 
 def to_ray(selection: Selection, names: list[str]) -> Any:
+    selection = selection.with_defaults(names)
     masked = [name for name in names if _needs_mask(selection.column(name))]
     if clash := next((name for name in masked if f"{name}_mask" in names), None):
         raise InputError(f"the mask of {clash!r} would take the name of '{clash}_mask'; leave one out of fields=")

@@ -11,13 +11,11 @@ import pyarrow.parquet as pq
 from rollstore.codecs import pixels
 from rollstore.formats.arrow import nested
 from rollstore.formats.interface import Export
-from rollstore.read.columns import Column, ScalarColumn
+from rollstore.read.columns import Column
 from rollstore.read.frames import FrameColumn
-from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn, existing
-from rollstore.schema.field import EPISODE, OBSERVATION, TEXT, Spec, is_interrupted
+from rollstore.schema.field import EPISODE, OBSERVATION, TEXT, Spec
 from rollstore.schema.layout import starts_of
-from rollstore.schema.rates import is_automatic
 from rollstore.schema.sparse import FIRST, MISSING, SIZE
 
 _GROUP_BYTES = 32 << 20
@@ -121,19 +119,8 @@ def _tables(export: Export, position: int, finals: dict[str, str]) -> Iterator[p
         yield pa.table(columns)
 
 
-def _with_defaults(selection: Selection) -> Selection:
-    """The store's own `interrupted` and `fps` are stored only where unusual. As in SQL, every episode gets them."""
-    columns = dict(selection.columns)
-    for name, column in selection.columns.items():
-        if is_interrupted(column.spec):
-            columns[name] = ScalarColumn(column.spec, selection.scalars(name), np.ones(len(selection), bool))
-        elif is_automatic(column.spec):
-            columns[name] = ScalarColumn(column.spec, selection.rates, ~np.isnan(selection.rates))
-    return replace(selection, columns=columns)
-
-
 def write(export: Export) -> None:
-    export = replace(export, selection=_with_defaults(export.selection))
+    export = replace(export, selection=export.selection.with_defaults(export.selection.columns))
     selection = export.selection
     observations = [name for name, spec in export.specs.items() if spec.axis == OBSERVATION]
     ended = [name for name in observations if (selection.columns[name].counts > selection.lengths).any()]

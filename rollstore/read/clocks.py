@@ -1,14 +1,15 @@
 """The time of each entry of an axis, and which entry lies at a given time from a step."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+import warnings
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollstore.read import kernels, matching
 from rollstore.read.arrays import ArrayColumn
 from rollstore.read.columns import HERE, Column
-from rollstore.read.matching import BY_RATE, NO_CLOCK, SOURCE, UNSEEN
+from rollstore.read.episode_set import EpisodeSet
+from rollstore.read.matching import BY_RATE, NO_CLOCK, PACE, PERIOD, SOURCE, START, UNSEEN
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema.clocks import clocks_of
@@ -17,21 +18,9 @@ from rollstore.schema.field import OBSERVATION, STEP, Spec
 from rollstore.schema.rates import unknown_rate
 
 _OTHERWISE = "record each step's time as 'timestamp'"
-
-
-class Clocked(Protocol):
-    """A `Selection`, or a replay buffer's pool, whose episodes grow and change places."""
-
-    @property
-    def ids(self) -> np.ndarray: ...
-    @property
-    def rates(self) -> np.ndarray: ...
-    @property
-    def default_rates(self) -> tuple[float, ...]: ...
-    @property
-    def specs(self) -> Mapping[str, Spec]: ...
-    @property
-    def columns(self) -> Mapping[str, Column]: ...
+_BURST = 20  # A gap this many times shorter than the long ones lies within a burst.
+_OTHER_UNIT = 100  # A clock this many times off the frame rate does not count seconds.
+_OTHER_ZERO = 3600  # seconds. Clocks further apart than this count from different zeros, whatever the tolerance.
 
 
 class Rule(NamedTuple):
@@ -44,7 +33,7 @@ class Rule(NamedTuple):
 class Clock:
     """An episode's times are read whole, and checked, when it is first asked for. Four numbers are kept of them."""
 
-    def __init__(self, episodes: Clocked, axis: str) -> None:
+    def __init__(self, episodes: EpisodeSet, axis: str) -> None:
         self._episodes, self._axis, self.is_timed = episodes, axis, axis in (STEP, OBSERVATION)
         self.columns = [episodes.columns[name] for name in clocks_of(axis, episodes.specs) if name in episodes.columns]
         self._arrays = [_array(column) for column in self.columns]
@@ -53,6 +42,7 @@ class Clock:
         # In a pool: each row's id, rate and counts when it was seen.
         self._seen_as = None if isinstance(episodes, Selection) else np.zeros((0, 2 + len(self.columns)))
         self._jobs: tuple[np.ndarray, list[tuple[ArrayColumn, np.ndarray, np.ndarray]]] | None = None
+        self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_jobs": None}  # They hold addresses.
@@ -94,7 +84,7 @@ class Clock:
         seen_as[episodes] = now
 
     def see(self, episodes: np.ndarray) -> None:
-        for episode in np.unique(episodes[self._known[episodes, SOURCE] == UNSEEN]).tolist():
+        for episode in self.unseen(episodes).tolist():
             source, *timing = self._examine(episode)
             self._known[episode, 1:] = timing
             self._known[episode, SOURCE] = source  # It goes last, since another thread's kernel may be reading.
@@ -109,8 +99,40 @@ class Clock:
         gaps = times[1:] - times[:-1]
         if not len(gaps := gaps[gaps > 0]):
             return source, period, times[0], 0
-        gaps.partition(middle := (len(gaps) - 1) // 2)
-        return source, gaps[middle], times[0], (len(times) - 1) / (times[-1] - times[0])
+        usual = _period(gaps)
+        if self._axis == STEP and period and max(usual / period, period / usual) >= _OTHER_UNIT:
+            self.warn_once(
+                "unit",
+                f"in episode {self._episodes.ids[episode]}, {self.columns[source].spec.label} advances by {usual:g} a "
+                f"step, but the frame rate is {rate:g} a second; a clock counts seconds, so annotate it or fps",
+            )
+        return source, usual, times[0], (len(times) - 1) / (times[-1] - times[0])
+
+    def warn_once(self, kind: str, message: str) -> None:
+        """A dataset has one clock of its steps, which remembers for it."""
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(message, stacklevel=2)
+
+    def extent(self, episode: int) -> tuple[float, float, float]:
+        """The first time, the last, and the period of an episode that has been seen."""
+        known, clock = self._known[episode].tolist(), self.source(episode)
+        count = int((clock.counts if clock else self._episodes.lengths)[episode])
+        return known[START], known[START] + ((count - 1) / known[PACE] if known[PACE] else 0), known[PERIOD]
+
+    def unseen(self, episodes: np.ndarray) -> np.ndarray:
+        return np.unique(episodes[self._known[episodes, SOURCE] == UNSEEN])
+
+    def warn_if_apart(self, steps: "Clock", episode: int, tolerance: float) -> None:
+        if (clock := self.source(episode)) is None or steps.is_missing(episode):
+            return
+        (first, last, period), (start, stop, step) = self.extent(episode), steps.extent(episode)
+        if max(first - stop, start - last) > max(1, period, step, min(tolerance, _OTHER_ZERO)):
+            steps.warn_once(
+                "zero",
+                f"in episode {self._episodes.ids[episode]}, {clock.spec.label} runs from {first:.3f} to {last:.3f} and "
+                f"the steps from {start:.3f} to {stop:.3f}, so they never meet; clocks must count from the same zero",
+            )
 
     def _times(self, source: int, episode: int) -> np.ndarray:
         column, array = self.columns[source], self._arrays[source]
@@ -145,6 +167,14 @@ class Clock:
         return bool(self._known[episode, SOURCE] == NO_CLOCK)
 
 
+def _period(gaps: np.ndarray) -> float:
+    """The median gap, without those inside bursts. The few longest gaps may be pauses, so they set no scale."""
+    gaps.sort()
+    long = gaps[max(len(gaps) - 4 - len(gaps) // 50, 0)]
+    first = int(gaps.searchsorted(long / _BURST))
+    return float(gaps[(first + len(gaps) - 1) // 2])
+
+
 def _array(column: Column) -> ArrayColumn:
     values = column.values if isinstance(column, SparseColumn) else column
     assert isinstance(values, ArrayColumn)
@@ -170,11 +200,17 @@ class Matcher:
         (of_steps, _held), (of_axis, _also_held) = self._steps.ready(episodes), self._axis.ready(episodes)
         arguments = *of_steps, *of_axis, *self._rule, episodes, steps, counts, seconds, scratch, entries, mask
         if matching.match(*arguments) >= 0:
-            self._steps.see(episodes[counts[episodes] > 0])
-            self._axis.see(episodes[counts[episodes] > 0])
+            self._see(episodes[counts[episodes] > 0])
             if (item := matching.match(*arguments)) >= 0:
                 raise self._refusal(int(episodes[item]), int(counts[episodes[item]]))
         return entries, mask
+
+    def _see(self, episodes: np.ndarray) -> None:
+        new = [] if self._axis is self._steps else self._axis.unseen(episodes).tolist()
+        self._steps.see(episodes)
+        self._axis.see(episodes)
+        for episode in new:
+            self._axis.warn_if_apart(self._steps, episode, self._rule[1])
 
     def _refusal(self, episode: int, count: int) -> InputError:
         clock = self._axis.source(episode)

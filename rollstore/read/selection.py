@@ -18,9 +18,9 @@ from rollstore.read.maps import Pages
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, StorageError, suggest
-from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, TIMESTAMP, Spec
+from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, TIMESTAMP, Spec, is_interrupted
 from rollstore.schema.layout import COUNT, Layout
-from rollstore.schema.rates import FPS, holds_rates, only_rate, unknown_rate
+from rollstore.schema.rates import FPS, holds_rates, is_automatic, only_rate, unknown_rate
 from rollstore.storage.checks import EpisodeChecks
 from rollstore.storage.origin import Origin
 
@@ -52,7 +52,22 @@ class Selection:
         name = names.clean(name)
         if name not in self.specs:
             raise InputError(f"no field or attribute {name!r}{suggest(name, self.specs)}")
-        return self.columns.get(name) or absent_column(self.specs[name], len(self))
+        return (
+            self._with_default(self.specs[name]) or self.columns.get(name) or absent_column(self.specs[name], len(self))
+        )
+
+    def _with_default(self, spec: Spec) -> Column | None:
+        """The store's own `interrupted` and `fps` are stored only where unusual. As in SQL, every episode has them."""
+        if is_interrupted(spec):
+            return ScalarColumn(spec, self.scalars(spec.name), np.ones(len(self), bool))
+        if is_automatic(spec):
+            return ScalarColumn(spec, np.nan_to_num(self.rates), ~np.isnan(self.rates))
+        return None
+
+    def with_defaults(self, names: Collection[str]) -> "Selection":
+        """For handing these columns to another tool, which would not know what an absent value stands for."""
+        filled = {name: column for name in names if (column := self._with_default(self.specs[name]))}
+        return replace(self, columns={**self.columns, **filled})
 
     def scalars(self, name: str) -> np.ndarray:
         """A numeric attribute of every episode, with 0 where it is absent."""

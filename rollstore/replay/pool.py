@@ -134,7 +134,7 @@ class Pool:
 
     def put_stored(self, rows: np.ndarray, selection: Selection, fragments: np.ndarray) -> None:
         part = self._last_part = self._last_part + 1
-        origin = selection.origin
+        origin, selection = selection.origin, selection.with_defaults(self.specs.keys() & selection.specs.keys())
         self._leases[part] = None if origin.folder.maps_outlive_files else origin.lease
         for name, spec in self.specs.items():
             column = selection.columns.get(name)

@@ -8,10 +8,11 @@ import numpy as np
 
 from rollstore.read.clocks import Clock, Matcher, Rule
 from rollstore.read.columns import Column
+from rollstore.read.episode_set import EpisodeSet
 from rollstore.read.selection import Selection
 from rollstore.schema.field import STEP
 from rollstore.schema.layout import ramps, spans
-from rollstore.train.fields import BatchField, EpisodeSet, Gathered
+from rollstore.train.fields import BatchField, Gathered
 
 _NOW = np.zeros(1)
 _AT_ONCE = 1 << 18  # entries that are matched at a time when every window is looked at

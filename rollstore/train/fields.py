@@ -1,12 +1,12 @@
 """What a batch can hold: the columns of a set of episodes, and flags that follow from where an episode ends."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from rollstore.read.arrays import ArrayColumn, Window
 from rollstore.read.columns import HERE, Column
+from rollstore.read.episode_set import EpisodeSet
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema.field import EPISODE, INTERRUPTED, RAW, STEP, Spec, is_interrupted
 from rollstore.schema.rates import is_automatic
@@ -14,33 +14,6 @@ from rollstore.schema.rates import is_automatic
 Gathered = dict[str, np.ndarray]
 FLAGS = {name: Spec(name, STEP, RAW, "bool") for name in ("is_first", "is_last", "is_terminal")}
 FLAGS[INTERRUPTED.name] = INTERRUPTED  # for a store that has never recovered an episode, and so has no such column
-
-
-class EpisodeSet(Protocol):
-    """A `Selection`, which describes these, or a replay buffer's pool, whose arrays change as episodes come and go."""
-
-    @property
-    def ids(self) -> np.ndarray: ...
-    @property
-    def lengths(self) -> np.ndarray: ...
-    @property
-    def is_open(self) -> np.ndarray: ...
-    @property
-    def transitions(self) -> np.ndarray: ...
-    @property
-    def terminated(self) -> np.ndarray: ...
-    @property
-    def rates(self) -> np.ndarray: ...
-    @property
-    def default_rates(self) -> tuple[float, ...]: ...
-    @property
-    def specs(self) -> Mapping[str, Spec]: ...
-    @property
-    def columns(self) -> Mapping[str, Column]: ...
-    def column(self, name: str) -> Column: ...
-    def check(self, positions: np.ndarray) -> None: ...
-    def lacks(self, name: str) -> bool: ...
-    def lacks_final(self, name: str) -> bool: ...
 
 
 def readable(episodes: EpisodeSet) -> dict[str, Spec]:

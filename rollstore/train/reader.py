@@ -12,6 +12,7 @@ import torch
 from rollstore.read import faults
 from rollstore.read.clocks import Rule
 from rollstore.read.columns import HERE, Column, ImageOptions
+from rollstore.read.episode_set import EpisodeSet
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema import names
@@ -22,7 +23,6 @@ from rollstore.train.by_time import ByTime
 from rollstore.train.fields import (
     FLAGS,
     BatchField,
-    EpisodeSet,
     FlagColumn,
     Gathered,
     is_interrupted,

@@ -30,7 +30,9 @@ class WindowReader(Reader):
     ) -> None:
         in_seconds = one_of("unit", unit, ("steps", "seconds")) == "seconds"
         is_before = one_of("match", match, ("nearest", "before")) == "before"
-        self._pad, self._rule = pad, Rule(is_before, None if tolerance is None else number("tolerance", tolerance))
+        if tolerance is not None and not (isinstance(tolerance, float | np.floating) and tolerance == np.inf):
+            tolerance = number("tolerance", tolerance)
+        self._pad, self._rule = pad, Rule(is_before, None if tolerance is None else float(tolerance))
         self._given: np.ndarray | dict[str, np.ndarray]
         if isinstance(offsets, Mapping):
             self._given = {name: _checked(each, in_seconds) for name, each in offsets.items()}

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import shutil
 import threading
 import warnings
 
@@ -167,6 +168,14 @@ def test_episodes_keep_their_frame_rate(address, store, tmp_path):
     rs.ingest(store, "CartPole-v1", episodes=4, seed=0, ray=True)
     rs.ingest(target, store, ray=True)
     assert target.sql("select fps from episodes order by fps")["fps"].to_pylist() == [10, 30, 50, 50, 50, 50]
+
+
+def test_to_ray_gives_every_episode_the_stores_own_attributes(address, tmp_path):
+    store = rs.open(shutil.copytree(ROOT / "tests/format/store-2", tmp_path / "store"))
+    for where in ("true", "id = 0"):
+        rows = store.select(where).to_ray(["interrupted", "fps"]).take_all()
+        expected = store.sql(f"select id, interrupted, fps from episodes where {where} order by id").to_pylist()
+        assert sorted(rows, key=lambda row: row["id"]) == expected
 
 
 def test_the_relabelling_example(address, store):

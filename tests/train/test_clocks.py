@@ -202,3 +202,39 @@ def test_errors_point_to_a_way_that_works(store):
     for options, message in (({"match": "after"}, "match must be one of"), ({"tolerance": -1}, "tolerance must be")):
         with pytest.raises(rs.InputError, match=message):
             rs.Windows(snapshot, [0], **options)
+
+
+def test_bursts_mask_nothing_but_a_lost_burst_is_masked(store):
+    times = np.repeat(np.arange(50) * 0.02, 4) + np.tile(np.arange(4) * 2e-5, 50)
+    lost = times[(times < 0.39) | (times > 0.41)]
+    episodes = [{"timestamp": np.arange(28) / 30, "imu": {"time": each, "accel": each}} for each in (times, lost)]
+    batch = everything(rs.Windows(added(store, *episodes), {"imu/accel": [0]}, unit="seconds"))
+    assert np.flatnonzero(~batch["imu/accel_mask"].numpy()).tolist() == [28 + 12]
+
+
+def test_long_pauses_in_a_short_episode_are_masked(store):
+    times = np.array([0, 0.1, 0.2, 0.3, 60, 60.1, 60.2, 120, 120.1])
+    data = rs.Windows(added(store, {"timestamp": times, "action": np.arange(9)}), {"action": [0.1]}, unit="seconds")
+    assert [row[0] for row in shown(everything(data), "action")] == [1, 2, 3, None, 5, 6, None, 8, None]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_infinite_tolerance_gives_the_latest_event_however_old(store):
+    events = ({"time": [-5.0], "said": [7]}, {"time": [0.5, 0.6], "said": [8, 9]})
+    snapshot = added(store, *({"timestamp": [0.0, 1.0, 900.0], "imu": each} for each in events))
+    for match, expected in (("before", [7, 7, 7, None, 9, 9]), ("nearest", [7, 7, 7, 8, 9, 9])):
+        data = rs.Windows(snapshot, {"imu/said": [0]}, unit="seconds", match=match, tolerance=float("inf"))
+        assert [row[0] for row in shown(everything(data), "imu/said")] == expected
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [(1.79e9 + np.arange(6) / 10, r"episode 1.*imu/time.*same zero"), (np.arange(6) * 100.0, r"episode 1.*seconds")],
+)
+def test_a_clock_with_another_zero_or_unit_is_warned_of_once(store, times, message):
+    snapshot = added(store, robot(), *[robot() | {"timestamp": times}] * 2, fps=10)
+    data = rs.Windows(snapshot, {"imu/accel": [0], "action": [0.1]}, unit="seconds")
+    with pytest.warns(UserWarning, match=message) as caught:
+        for item in range(len(data)):
+            data.batch([item])
+    assert len(caught) == 1

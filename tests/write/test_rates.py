@@ -108,3 +108,13 @@ def test_lerobot_datasets_of_several_rates_share_a_store(store, tmp_path):
         rs.export(store.select(), tmp_path / "both", "lerobot")
     notes = rs.export(store.select("fps = 10"), tmp_path / "slow", "lerobot").notes
     assert (json.loads((tmp_path / "slow/meta/info.json").read_text())["fps"], dict(notes)) == (10, {})
+
+
+def test_every_episode_has_the_automatic_attribute(store):
+    snapshot = filled(store, 30, 10).select()
+    batch = rs.Episodes(snapshot, fields=["fps"]).batch([0, 1])
+    assert batch["fps"].tolist() == [30, 10] and "fps_mask" not in batch
+    assert rs.Transitions(store.select("id = 0"), fields=["fps"]).batch([0])["fps"].tolist() == [30]
+    assert snapshot.stats("fps").mean == 20
+    with rs.ReplayBuffer(store, fields=["fps"], seed=0) as replay:
+        assert set(replay.sample(64)["fps"].tolist()) == {30, 10}
