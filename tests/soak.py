@@ -23,6 +23,7 @@ import rollstore as rs
 from rollstore.write import recovery
 
 DOOMED = "source_key like '%7'"
+HAS_WORKED, IS_RECOVERING = range(2)
 FIELDS = {
     "depth": rs.Field(codec="lossless"),
     "points": rs.Field(ragged=True),
@@ -32,7 +33,6 @@ FIELDS = {
 # Loading the modules would take most of a victim's life. The server that they are forked from has never used Lance.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["rollstore.store", "rollstore.query.sql", "rollstore.codecs.lossless"])
-warnings.filterwarnings("ignore", "lance is not fork-safe")
 
 
 def content(key):
@@ -139,32 +139,37 @@ def read(store, acknowledge, name):
         acknowledge(["done:read"])
 
 
-def work(job, path, log, name, is_recovering):
-    """is_recovering: a flag that is up while this process stores a dead one's episode."""
+def work(job, path, log, name, state):
+    """state: whether it has acknowledged anything, and whether it is storing a dead recorder's episode just now."""
     warnings.simplefilter("error", UserWarning)
     warnings.filterwarnings("ignore", ".*a process holds the store's lock")
     random.seed(name)
-    recover = recovery._recover
+    recover, file = recovery._recover, os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
     def flagged(*arguments):
-        is_recovering.value = True
+        state[IS_RECOVERING] = True
         recover(*arguments)
-        is_recovering.value = False
+        state[IS_RECOVERING] = False
+
+    def acknowledge(words):
+        os.write(file, "".join(f"{word}\n" for word in words).encode())
+        state[HAS_WORKED] = True
 
     recovery._recover = flagged
-    file = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-    job(rs.open(path, create=True), lambda words: os.write(file, "".join(f"{word}\n" for word in words).encode()), name)
+    job(rs.open(path, create=True), acknowledge, name)
 
 
-def soak(path, kills, seed=0):
+def soak(path, kills, seed=0, pace=800):
+    """pace: the most bytes of acknowledgements between two kills."""
     rng, log = random.Random(seed), Path(f"{path}.acknowledged")
     jobs = [write] * 8 + [compact, delete, read, read] + [record] * 3
+    weights = [{record: 8, compact: 3}.get(job, 1) for job in jobs]  # These have the most ways to do harm.
     names, done = (f"{seed}.{number}" for number in itertools.count()), Counter()
 
     def start(job):
-        is_recovering = CONTEXT.RawValue("b")
-        process = CONTEXT.Process(target=work, args=(job, path, log, next(names), is_recovering))
-        process.is_recovering = is_recovering
+        state = CONTEXT.RawArray("b", 2)
+        process = CONTEXT.Process(target=work, args=(job, path, log, next(names), state))
+        process.state = state
         process.start()
         return process
 
@@ -173,15 +178,10 @@ def soak(path, kills, seed=0):
         process.kill()
         process.join()
         assert process.exitcode == -9, "a process failed"
-        done.update({"kills": 1, "kills in recovery": process.is_recovering.value})
+        done.update(
+            {"kills": 1, f"kills in {'recovery' if process.state[IS_RECOVERING] else jobs[victim].__name__}": 1}
+        )
         processes[victim] = start(jobs[victim])
-
-    def is_caught_recovering(process):
-        deadline = time.monotonic() + 1
-        while not process.is_recovering.value and time.monotonic() < deadline:
-            time.sleep(0.001)
-        time.sleep(rng.random() ** 2 * 0.3)
-        return process.is_recovering.value
 
     def wait_for_progress(size):
         """Kills are paced by work done, so that they hit working processes on a machine of any speed."""
@@ -190,17 +190,19 @@ def soak(path, kills, seed=0):
             assert all(process.is_alive() for process in processes), "a process failed"
             assert time.monotonic() < deadline, "nothing moves"
             time.sleep(0.02)
+            for victim, process in enumerate(processes):
+                if process.state[IS_RECOVERING] and rng.random() < 0.03 and done["kills"] < kills:
+                    replace(victim)
 
     processes = [start(job) for job in jobs]
     try:
         wait_for_progress(2000)
         while done["kills"] < kills:
-            wait_for_progress(rng.randint(1, 800))
-            # The compactor and the recorders have the most ways to do harm.
-            replace(victim := rng.choice([*range(len(jobs)), 8, 8, *[12, 13, 14] * 3]))
-            is_hunted = jobs[victim] is record and rng.random() < 0.7 and done["kills"] < kills
-            if is_hunted and is_caught_recovering(processes[victim]):
-                replace(victim)
+            wait_for_progress(rng.randint(1, pace))
+            # One that is still starting is seldom hit.
+            odds = [weight * (0.02 + each.state[HAS_WORKED]) for weight, each in zip(weights, processes, strict=True)]
+            if done["kills"] < kills:
+                replace(rng.choices(range(len(jobs)), odds)[0])
     finally:
         for process in processes:
             process.kill()
@@ -240,5 +242,6 @@ if __name__ == "__main__":
     parser.add_argument("store")
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--pace", type=int, default=800)
     arguments = parser.parse_args()
-    print(soak(arguments.store, arguments.kills, arguments.seed))
+    print(soak(arguments.store, arguments.kills, arguments.seed, arguments.pace))

@@ -20,24 +20,34 @@ class EnvEpisode(EpisodeBuilder):
         """observation: flat. info: None unless infos are kept."""
         super().__init__(sink)
         self._infos = None if info is None else InfoTracks(sink.catalog, self._maker)
-        self._info = info  # the latest
+        self._info = {} if info is None else names.flatten({"info": info})  # the latest
         self.set({}, attributes)
         self.observe(observation)
 
     def env_step(self, values: dict[str, Any], reward: Any, terminated: bool, truncated: bool, info: Any) -> None:
-        """values: the flat action, and the observation that followed it."""
+        """values: the flat action, and the observation that followed it. A bad info does not cost the step."""
+        bad_info = self._take_info(info) if self._infos else None
         try:
             if type(reward) is not float and isinstance(reward, Mapping):
                 values |= {name: as_reward(part) for name, part in names.flatten({"reward": reward}).items()}
             else:
                 values["reward"] = as_reward(reward)
-            self._info = info
             self.step(values)
         except InputError:
             self.finish()  # the environment has moved on, so the next step would not follow the last one kept
             raise
+        if bad_info:
+            raise bad_info
         if terminated or truncated:
             self.finish(terminated=bool(terminated), truncated=bool(truncated))
+
+    def _take_info(self, info: Mapping[str, Any]) -> InputError | None:
+        self._info = {}
+        try:
+            self._info = names.flatten({"info": info})
+        except InputError as error:
+            return error
+        return None
 
     def finish(self, terminated: bool = False, truncated: bool = False) -> None:
         """End the episode whatever happens, since the environment cannot go back."""
@@ -55,7 +65,7 @@ class EnvEpisode(EpisodeBuilder):
         """An info goes in once its step is accepted, and before the journal counts that step."""
         super()._put(tracks, values, ahead)
         if self._infos:
-            self._infos.put(self.steps + bool(ahead), self._info or {})
+            self._infos.put(self.steps + bool(ahead), self._info)
 
     def _complete(self, final_observation: Any, attributes: dict[str, Any]) -> None:
         if self._infos:

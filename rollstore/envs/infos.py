@@ -29,9 +29,8 @@ class InfoTracks:
         if self._note_count:
             self._notes.list_leaves(self._note_count, leaves)
 
-    def put(self, at: int, info: Mapping[str, Any]) -> None:
-        """at: the number of the observation that it came with."""
-        values = names.flatten({"info": info})
+    def put(self, at: int, values: Mapping[str, Any]) -> None:
+        """values: a flat info. at: the number of the observation that it came with."""
         self._at_reset = self._at_reset if at else set(values)
         for name in [name for name in self._tracks if name not in values]:
             self._give_up(name, at)

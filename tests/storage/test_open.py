@@ -26,7 +26,7 @@ def test_other_content_is_left_alone(tmp_path, name):
 
 
 def test_a_newer_format_is_refused(store, tmp_path):
-    (tmp_path / "store/rollstore.json").write_text('{"format_version": 2}')
+    (tmp_path / "store/rollstore.json").write_text('{"format_version": 3}')
     with pytest.raises(rs.StorageError, match="upgrade rollstore"):
         rs.open(store.path)
 
