@@ -12,6 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from rollstore import posix
 from rollstore.codecs import container, encoded, mp4, pixels
 from rollstore.codecs.mp4 import FRAME, IS_KEY, SIZE, av
 from rollstore.schema.layout import spans
@@ -37,6 +38,7 @@ def encode(frames: np.ndarray, quality: int | None = None) -> bytes:
     with av.open(file, "w", format="mp4") as target:
         stream = target.add_stream("libx264", 30, options | {"preset": "veryfast", "tune": "fastdecode"})
         stream.width, stream.height = width, height
+        stream.codec_context.thread_count = max(posix.cores() - 1, 1)  # One core is left to whoever takes the steps.
         stream.pix_fmt = "yuv444p" if width % 2 or height % 2 else "yuv420p"
         for frame in frames:
             picture = pixels.to_picture(frame)
