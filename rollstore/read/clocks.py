@@ -9,7 +9,7 @@ from rollstore.read import kernels, matching
 from rollstore.read.arrays import ArrayColumn
 from rollstore.read.columns import HERE, Column
 from rollstore.read.episode_set import EpisodeSet
-from rollstore.read.matching import BY_RATE, NO_CLOCK, PACE, PERIOD, SOURCE, START, UNSEEN
+from rollstore.read.matching import BY_RATE, ITEM, NO_CLOCK, PACE, PERIOD, SOURCE, START, UNSEEN
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema.clocks import clocks_of
@@ -196,9 +196,9 @@ class Matcher:
         counts: int32, by episode, the entries of the field to be read.
         """
         shape = len(episodes), len(seconds)
-        entries, mask, scratch = np.empty(shape, np.int64), np.empty(shape, np.bool_), np.empty((shape[0], 2))
+        entries, mask, items = np.empty(shape, np.int64), np.empty(shape, np.bool_), np.empty(shape[0], ITEM)
         (of_steps, _held), (of_axis, _also_held) = self._steps.ready(episodes), self._axis.ready(episodes)
-        arguments = *of_steps, *of_axis, *self._rule, episodes, steps, counts, seconds, scratch, entries, mask
+        arguments = *of_steps, *of_axis, *self._rule, episodes, steps, counts, seconds, items, entries, mask
         if matching.match(*arguments) >= 0:
             self._see(episodes[counts[episodes] > 0])
             if (item := matching.match(*arguments)) >= 0:

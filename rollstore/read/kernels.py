@@ -1,4 +1,4 @@
-"""Copying from mapped pages into batches. All raw addresses are in this module.
+"""Copying from mapped pages into batches.
 
 A page table has a row for each page: its address and its number of entries. Every copy is checked against it and
 against the size of the output, so a damaged row table gives an error and never a read outside a map.
@@ -8,13 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
 
+from rollstore.read.addresses import int32_at, int64_at, memcpy, memset, prefetch
 from rollstore.schema.compiled import kernel
 
-_BYTES = ir.IntType(8).as_pointer()
 _AHEAD = 12  # items whose memory is on its way while one is copied
 
 
@@ -23,81 +20,27 @@ def page_table(buffers: Sequence[np.ndarray], itemsize: int) -> np.ndarray:
     return np.array([(buffer.ctypes.data, buffer.nbytes // itemsize) for buffer in buffers], np.int64).reshape(-1, 2)
 
 
-@intrinsic
-def _memcpy(_: Any, target: Any, source: Any, size: Any) -> Any:
-    def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
-        cgutils.raw_memcpy(builder, builder.inttoptr(args[0], _BYTES), builder.inttoptr(args[1], _BYTES), args[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), generate
-
-
-@intrinsic
-def _prefetch(_: Any, address: Any) -> Any:
-    def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
-        word = ir.IntType(32)
-        signature = ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], _BYTES), word(0), word(3), word(1)])
-
-    return types.void(types.int64), generate
-
-
-@intrinsic
-def _memset(_: Any, target: Any, byte: Any, size: Any) -> Any:
-    def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
-        cgutils.memset(builder, builder.inttoptr(args[0], _BYTES), args[2], builder.trunc(args[1], ir.IntType(8)))
-
-    return types.void(types.int64, types.int64, types.int64), generate
-
-
-def _loader(bits: int) -> Any:
-    @intrinsic
-    def load(_: Any, address: Any) -> Any:
-        def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
-            value = builder.load(builder.inttoptr(args[0], ir.IntType(bits).as_pointer()))
-            return builder.sext(value, ir.IntType(64)) if bits < 64 else value
-
-        return types.int64(types.int64), generate
-
-    return load
-
-
-def _float_loader(kind: Any) -> Any:
-    @intrinsic
-    def load(_: Any, address: Any) -> Any:
-        def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
-            return builder.fpext(builder.load(builder.inttoptr(args[0], kind.as_pointer()), align=1), ir.DoubleType())
-
-        return types.float64(types.int64), generate
-
-    return load
-
-
-_int32_at, _int64_at = _loader(32), _loader(64)
-_float32_at, _float64_at = _float_loader(ir.FloatType()), _float_loader(ir.DoubleType())
-
-
 @kernel
 def _copy(target: int, source: int, size: int) -> None:
     """A copy of a constant size is an instruction, and any other a call. So a small one is overlapping parts."""
     if size > 256:
-        _memcpy(target, source, size)
+        memcpy(target, source, size)
     elif size >= 32:
-        _memcpy(target, source, 32)
+        memcpy(target, source, 32)
         while size > 32:
-            _memcpy(target + size - 32, source + size - 32, 32)
+            memcpy(target + size - 32, source + size - 32, 32)
             size -= 32
     elif size >= 16:
-        _memcpy(target, source, 16)
-        _memcpy(target + size - 16, source + size - 16, 16)
+        memcpy(target, source, 16)
+        memcpy(target + size - 16, source + size - 16, 16)
     elif size >= 8:
-        _memcpy(target, source, 8)
-        _memcpy(target + size - 8, source + size - 8, 8)
+        memcpy(target, source, 8)
+        memcpy(target + size - 8, source + size - 8, 8)
     elif size >= 4:
-        _memcpy(target, source, 4)
-        _memcpy(target + size - 4, source + size - 4, 4)
+        memcpy(target, source, 4)
+        memcpy(target + size - 4, source + size - 4, 4)
     else:
-        _memcpy(target, source, size)
+        memcpy(target, source, size)
 
 
 @kernel
@@ -106,10 +49,10 @@ def _copy_run(pages: int, page_count: int, page: int, offset: int, count: int, i
     while count > 0:
         if page < 0 or page >= page_count or offset < 0:
             return False
-        entries = _int64_at(pages + 16 * page + 8)
+        entries = int64_at(pages + 16 * page + 8)
         here = min(count, entries - offset)
         if here > 0:
-            _memcpy(target, _int64_at(pages + 16 * page) + offset * itemsize, here * itemsize)
+            memcpy(target, int64_at(pages + 16 * page) + offset * itemsize, here * itemsize)
             target += here * itemsize
             count -= here
             offset += here
@@ -153,7 +96,7 @@ def gather_windows(
         for i in range(batch):
             if not 0 <= episodes[i] < jobs[job, ROW_COUNT]:
                 return job
-            _prefetch(jobs[job, ROWS] + 12 * episodes[i])
+            prefetch(jobs[job, ROWS] + 12 * episodes[i])
     for job in range(len(jobs)):
         _find_runs(jobs[job], episodes, later if jobs[job, IS_LATER] else steps, sources[job * batch :])
     for job in range(len(jobs)):
@@ -161,13 +104,13 @@ def gather_windows(
         size, target = jobs[job, ITEMSIZE] * width, np.int64(outs[jobs[job, OUT]].ctypes.data)
         mask = np.int64(outs[jobs[job, MASK]].ctypes.data) if jobs[job, MASK] >= 0 else 0
         if mask:
-            _memset(mask, 1, batch * width)
+            memset(mask, 1, batch * width)
         for i in range(batch):
             source = sources[job * batch + i]
             coming = sources[job * batch + min(i + 2, batch - 1)]
             if size > 512 and coming:  # the rest of a long window, shortly before its turn
                 for line in range(coming + 512, coming + min(size, 4096), 64):
-                    _prefetch(line)
+                    prefetch(line)
             if source:
                 _copy(target + i * size, source, size)
             elif not _copy_clamped(jobs[job], episodes[i], at[i], target + i * size, mask + i * width if mask else 0):
@@ -179,30 +122,30 @@ def gather_windows(
 def _find_runs(job: np.ndarray, episodes: np.ndarray, steps: np.ndarray, sources: np.ndarray) -> None:
     """The address of each window that is one run of bytes in one page, and 0 for the others."""
     rows, pages, page_count, itemsize, width = job[ROWS], job[PAGES], job[PAGE_COUNT], job[ITEMSIZE], job[WIDTH]
-    shift, is_run, ahead = _int64_at(job[OFFSETS]), job[IS_RUN], min(itemsize * width, 512) - 1
+    shift, is_run, ahead = int64_at(job[OFFSETS]), job[IS_RUN], min(itemsize * width, 512) - 1
     for i in range(len(episodes)):
         row, first, source = rows + 12 * episodes[i], steps[i] + shift, 0
-        page, offset = _int32_at(row), _int32_at(row + 4)
-        fits = is_run and first >= 0 and first + width <= _int32_at(row + 8) and 0 <= page < page_count
-        if fits and 0 <= offset <= _int64_at(pages + 16 * page + 8) - first - width:
-            source = _int64_at(pages + 16 * page) + (offset + first) * itemsize
-            _prefetch(source + ahead)
+        page, offset = int32_at(row), int32_at(row + 4)
+        fits = is_run and first >= 0 and first + width <= int32_at(row + 8) and 0 <= page < page_count
+        if fits and 0 <= offset <= int64_at(pages + 16 * page + 8) - first - width:
+            source = int64_at(pages + 16 * page) + (offset + first) * itemsize
+            prefetch(source + ahead)
             for line in range(source, source + ahead, 64):
-                _prefetch(line)
+                prefetch(line)
         sources[i] = source
 
 
 @kernel
 def _copy_clamped(job: np.ndarray, episode: int, step: int, target: int, mask: int) -> bool:
     row, itemsize = job[ROWS] + 12 * episode, job[ITEMSIZE]
-    page, offset, count = _int32_at(row), _int32_at(row + 4), _int32_at(row + 8)
+    page, offset, count = int32_at(row), int32_at(row + 4), int32_at(row + 8)
     for j in range(job[WIDTH]):
-        wanted = step + _int64_at(job[OFFSETS] + 8 * j)
+        wanted = step + int64_at(job[OFFSETS] + 8 * j)
         entry = min(max(wanted, 0), count - 1)
         if mask and (entry != wanted or count <= 0):
-            _memset(mask + j, 0, 1)
+            memset(mask + j, 0, 1)
         if count <= 0:
-            _memset(target + j * itemsize, 0, itemsize)
+            memset(target + j * itemsize, 0, itemsize)
         elif not _copy_run(job[PAGES], job[PAGE_COUNT], page, offset + entry, 1, itemsize, target + j * itemsize):
             return False
     return True
@@ -215,10 +158,10 @@ def _fill(target: int, count: int, entry: np.ndarray) -> None:
     for byte in entry:
         is_even &= byte == entry[0]
     if is_even:
-        _memset(target, entry[0], count * itemsize)
+        memset(target, entry[0], count * itemsize)
     while not is_even and filled < count:  # one entry, then doubling what is there
         some = min(max(filled, 1), count - filled)
-        _memcpy(target + filled * itemsize, target if filled else np.int64(entry.ctypes.data), some * itemsize)
+        memcpy(target + filled * itemsize, target if filled else np.int64(entry.ctypes.data), some * itemsize)
         filled += some
 
 
@@ -274,7 +217,7 @@ def gather_rows(
         if 0 <= rows[following, 0] < len(pages):  # on its way while this one is copied
             source = pages[rows[following, 0], 0] + rows[following, 1] * itemsize
             for line in range(0, min(rows[following, 2] * itemsize, 4096), 64):
-                _prefetch(source + line)
+                prefetch(source + line)
         _fill(base + done * itemsize, places[i] - done, fill)
         if not _copy_run(table, len(pages), page, offset, count, itemsize, base + places[i] * itemsize):
             return False
@@ -299,9 +242,9 @@ def gather_entries(
                 return False
             source = _in_one_page(rows, pages, itemsize, episodes[coming])
             if source:
-                _prefetch(source + (entries[coming, width - 1] + 1) * itemsize - 1)
+                prefetch(source + (entries[coming, width - 1] + 1) * itemsize - 1)
                 for j in range(width):
-                    _prefetch(source + entries[coming, j] * itemsize)
+                    prefetch(source + entries[coming, j] * itemsize)
         if i < 0:
             continue
         page, offset, count = rows[episodes[i], 0], rows[episodes[i], 1], rows[episodes[i], 2]
@@ -318,7 +261,7 @@ def gather_entries(
             if source and 0 <= entry < count:
                 _copy(target, source + entry * itemsize, itemsize)
             elif entry < 0:
-                _memset(target, 0, itemsize)
+                memset(target, 0, itemsize)
             elif entry >= count or not _copy_run(table, len(pages), page, offset + entry, 1, itemsize, target):
                 return False
             target += itemsize
@@ -331,61 +274,3 @@ def _in_one_page(rows: np.ndarray, pages: np.ndarray, itemsize: int, episode: in
     page, offset, count = rows[episode, 0], rows[episode, 1], rows[episode, 2]
     fits = 0 <= page < len(pages) and 0 <= offset <= pages[page, 1] - count
     return pages[page, 0] + offset * itemsize if fits else 0
-
-
-# An episode's times: their count, the size of one, their address if one page has them all, and else where they lie.
-Times = tuple[int, int, int, int, int, int, int]
-
-
-@kernel
-def open_times(jobs: np.ndarray, job: int, episode: int) -> Times:
-    """jobs: from `window_job`, for columns of float32 or float64. There are no times if there is no such job."""
-    if not 0 <= job < len(jobs) or not 0 <= episode < jobs[job, ROW_COUNT]:
-        return 0, 0, 0, 0, 0, 0, 0
-    row, pages, page_count = jobs[job, ROWS] + 12 * episode, jobs[job, PAGES], jobs[job, PAGE_COUNT]
-    page, offset, count, itemsize = _int32_at(row), _int32_at(row + 4), _int32_at(row + 8), jobs[job, ITEMSIZE]
-    fits = 0 <= page < page_count and 0 <= offset <= _int64_at(pages + 16 * page + 8) - count
-    address = _int64_at(pages + 16 * page) + offset * itemsize if fits else 0
-    return max(count, 0), itemsize, address, pages, page_count, page, offset
-
-
-@kernel
-def stored_time(times: Times, entry: int) -> float:
-    """NaN for an entry that the pages do not have."""
-    count, itemsize, address, pages, page_count, page, offset = times
-    if not 0 <= entry < count:
-        return np.nan
-    if not address:
-        entry += offset
-        while 0 <= page < page_count and entry >= _int64_at(pages + 16 * page + 8):
-            entry, page = entry - _int64_at(pages + 16 * page + 8), page + 1
-        if not 0 <= page < page_count or entry < 0:
-            return np.nan
-        address = _int64_at(pages + 16 * page)
-    return _float64_at(address + 8 * entry) if itemsize == 8 else _float32_at(address + 4 * entry)
-
-
-@kernel
-def times_around(times: Times, guess: int, moment: float) -> tuple[int, float, float]:
-    """The entry before `guess` if that is later than `moment`, and else `guess`; its time; and the next one's.
-
-    They are NaN at the ends, and unless one page has them. It is small enough to be inlined.
-    """
-    count, itemsize, address = times[0], times[1], times[2]
-    if not address or not 0 < guess < count - 1:
-        return guess, np.nan, np.nan
-    if itemsize == 8:
-        entry = guess - (_float64_at(address + 8 * guess) > moment)
-        return entry, _float64_at(address + 8 * entry), _float64_at(address + 8 * entry + 8)
-    entry = guess - (_float32_at(address + 4 * guess) > moment)
-    return entry, _float32_at(address + 4 * entry), _float32_at(address + 4 * entry + 4)
-
-
-@kernel
-def announce_times(times: Times, first: int, last: int) -> None:
-    """Ask for the memory of some entries that will soon be read."""
-    itemsize, address = times[1], times[2]
-    if address:
-        _prefetch(address + last * itemsize)
-        for line in range(first * itemsize, min(last * itemsize, first * itemsize + 1024), 64):
-            _prefetch(address + line)
