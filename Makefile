@@ -26,7 +26,7 @@ tools: .tools/seaweedfs/.ready
 
 soak: .venv/.test
 	rm -rf runs/soak && mkdir -p runs/soak
-	$(BIN)/python -m tests.soak runs/soak/store --kills $(or $(KILLS),200)
+	$(BIN)/python -m tests.soak runs/soak/store --kills 2000 --pace 40
 	$(BIN)/python -m tests.sweep runs/soak/sweep --rounds 2
 	$(BIN)/python -m tests.fuzz --rounds 1000
 

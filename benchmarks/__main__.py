@@ -32,7 +32,7 @@ def draw(path: Path, results: list[tuple[peers.Row, float]]) -> None:
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", help=f"some of {', '.join([*peers.RACES, 'sizes', *OTHERS])}; by default all")
-parser.add_argument("--data", type=Path, default=TOOLS / "bench", help="where the data is kept, about 5 GB")
+parser.add_argument("--data", type=Path, default=TOOLS / "bench", help="where the data is kept, about 12 GB")
 parser.add_argument("--chart", type=Path, help="also draw the ratios into this file")
 arguments = parser.parse_args()
 names, data, results = arguments.names or [*peers.RACES, "sizes", *OTHERS], arguments.data.absolute(), []
