@@ -1,5 +1,6 @@
 """Open episodes survive a crash, and never make a step wait."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -20,6 +21,7 @@ import rollstore as rs
 from rollstore import posix
 from rollstore.codecs import lossless
 from rollstore.storage.appender import Appender, Stager
+from rollstore.storage.backends.folder import Folder
 from rollstore.storage.records import RecordFile
 from rollstore.write import pipeline, recovery, spiller, tracks
 from rollstore.write.sink import Sink
@@ -33,9 +35,20 @@ def journals(store):
     return sorted(path for path in Path(store.path).glob("_rollstore/open/*/*") if path.name != "lock")
 
 
+def said(store, words):
+    """How many journals have these words."""
+    return sum(words in path.read_bytes() for path in journals(store) if path.suffix == ".journal")
+
+
 def as_after_a_crash(store):
-    """A copy has the files as they are, and nobody holds their locks."""
-    return shutil.copytree(store.path, f"{store.path}-{time.monotonic_ns()}", ignore_dangling_symlinks=True)
+    """A copy has the files as they are, and nobody holds their locks. It is made again if they changed meanwhile."""
+    folder = Folder(store.path)
+    while True:
+        before = folder.files()
+        with contextlib.suppress(shutil.Error):
+            copy = shutil.copytree(store.path, f"{store.path}-{time.monotonic_ns()}")
+            if folder.files() == before:
+                return copy
 
 
 def recovered(store):
@@ -110,7 +123,7 @@ def test_an_ended_episode_whose_commit_is_held_up_comes_back_whole(store):
         writer.flush()
         with store._database.folder.lock():
             episode.end(terminated=True, grade="good")
-            wait_for(lambda: b'"ended":true' in b"".join(path.read_bytes() for path in journals(store)[-1:]))
+            wait_for(lambda: said(store, b'"ended":true'))
             copy = as_after_a_crash(store)
     found = rs.open(copy).episode(episode.id)
     assert (found["length"], found["terminated"], found["grade"], "interrupted" in found) == (40, True, "good", False)
@@ -217,9 +230,7 @@ def test_a_replay_buffer_goes_on_with_the_steps_of_its_unfinished_episode(store)
 
 KILLED = """
     import os, sys, time, rollstore as rs
-    from rollstore.write.sink import Sink
-from rollstore.write.writer import Writer
-from tests import soak
+    from tests import soak
     writer = rs.open(sys.argv[1]).writer(soak.FIELDS, flush_seconds=float(sys.argv[2]))
     for key in "ab":
         episode = writer.begin(run=key)
@@ -254,7 +265,7 @@ def count_episodes(path, barrier):
 
 def test_a_kill_without_a_flush_and_several_processes_that_open_at_once(store):
     with start_recorder(store.path, 0.2) as process:
-        wait_for(lambda: [b'"steps":45' in path.read_bytes() for path in journals(store)].count(True) == 2)
+        wait_for(lambda: said(store, b'"steps":45') == 2)
         process.send_signal(signal.SIGSTOP)
         assert len(rs.open(store.path)) == 0, "a suspended writer lives"
         process.kill()
@@ -311,7 +322,7 @@ def test_a_killed_ingest_keeps_its_open_episode(store):
     arguments = command("ingest", store.path, "tests.environments:Ticking-v0", "--episodes", 1)
     with subprocess.Popen(arguments, env=environment(), stderr=subprocess.DEVNULL) as process:
         try:
-            wait_for(lambda: any(b'"mark"' in path.read_bytes() for path in journals(store)))
+            wait_for(lambda: said(store, b'"mark"'))
         finally:
             process.kill()
     (found,) = rs.open(store.path).select("interrupted")
@@ -365,7 +376,7 @@ def test_a_journal_that_is_lost_costs_only_its_own_episode(store, monkeypatch):
     monkeypatch.setattr(tracks, "BLOCK_BYTES", 64)
     with store.writer(soak.FIELDS, flush_seconds=3600) as writer:
         episode = record(writer, 200)
-        wait_for(lambda: writer.flush() or b'"frames"' in journals(store)[-1].read_bytes())
+        wait_for(lambda: writer.flush() or said(store, b'"frames"'))
         journals(store)[-1].write_bytes(b"")
         writer.add({"reward": [1.0]})
         with pytest.raises(rs.StorageError, match=r"journal .* is damaged"):
@@ -430,7 +441,7 @@ def test_an_episode_that_waits_for_the_encoder_is_safe_and_holds_up_no_other(sto
         try:
             film(writer, 100).end(terminated=True)
             writer.add({"action": [1]})
-            wait_for(lambda: len(store) == 1 and any(b'"ended":true' in path.read_bytes() for path in journals(store)))
+            wait_for(lambda: len(store) == 1 and said(store, b'"ended":true'))
             copy = as_after_a_crash(store)
         finally:
             stuck_encoder.set()
