@@ -43,11 +43,6 @@ def sync_path(path: str | os.PathLike[str]) -> None:
         os.close(file)
 
 
-def map_file(file: int) -> mmap.mmap:
-    """Read-only. It outlives the descriptor, and the file's name."""
-    return mmap.mmap(file, 0, access=mmap.ACCESS_READ)
-
-
 def lock(file: int, shared: bool = False, wait: bool = True) -> bool:
     """Whether the lock was taken. It lasts until `unlock`, or until every copy of the descriptor is closed."""
     try:

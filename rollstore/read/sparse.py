@@ -91,10 +91,8 @@ class SparseColumn(Column):
     def window(self, episodes: np.ndarray, steps: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         wanted = steps[:, None] + offsets
         entries = np.minimum(np.maximum(wanted, 0), np.maximum(self.counts_of(episodes), 0)[:, None] - 1)
-        owners = np.repeat(episodes, len(offsets))
-        spans = self.spans_at(owners, entries.reshape(-1))
-        values, exists = self.gather(owners, spans), spans[:, SIZE].reshape(wanted.shape) != MISSING
-        return values.reshape(*wanted.shape, *values.shape[1:]), exists & (entries == wanted)
+        values, exists = self.picked(episodes, entries)
+        return values, exists & (entries == wanted)
 
     def spread(self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0) -> np.ndarray:
         return self.spread_masked(episodes, places, total, fill)[0]

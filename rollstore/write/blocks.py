@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from rollstore import posix
 from rollstore.codecs import container
 from rollstore.schema.field import TEXT, Spec, numpy_dtype
 from rollstore.schema.layout import starts_of
@@ -184,7 +183,7 @@ class Spilled:
                 else:
                     file.write(to_bytes(self.spec, part))
             file.flush()
-            content = posix.map_file(file.fileno()) if file.tell() else b""
+            content = np.memmap(file, np.uint8, "r") if file.tell() else b""
         if is_text:
             offsets = pa.py_buffer(starts_of(np.array(sizes, np.int64)))
             return pa.LargeStringArray.from_buffers(len(sizes), offsets, pa.py_buffer(content))

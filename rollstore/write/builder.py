@@ -113,7 +113,7 @@ class EpisodeBuilder:
     def extend(self, values: dict[str, Any]) -> None:
         """Any number of entries on axes of their own. `values` is flat."""
         with self._extending:
-            self._check_open()
+            self.check_open()
             if extensions := self._extensions(values):
                 self._start()
                 self._apply(extensions)
@@ -128,11 +128,11 @@ class EpisodeBuilder:
         if self not in self._sink.unfinished:
             self.id = self._sink.next_id() if self.id is None else self.id
             with self._extending:
-                self._check_open()
+                self.check_open()
                 self._sink.unfinished[self] = None
                 self._sink.spiller.watch(self.id, self.progress)
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if not self.is_open:
             raise InputError(f"episode {self.id} has already ended")
 
@@ -157,7 +157,7 @@ class EpisodeBuilder:
     def end(self, final_observation: Any = None, /, **attributes: Any) -> int:
         """Hand the episode over, and return its id: that of the stored one, if its `source_key` is known."""
         with self._sink.lock, self._extending:  # in the order in which `close` takes them
-            self._check_open()
+            self.check_open()
             before = self._before_end = self.whole, self.tracks, self._ahead
             try:
                 self._complete(final_observation, attributes)

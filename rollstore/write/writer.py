@@ -93,5 +93,4 @@ class OpenEpisode:
 
     def _check(self) -> None:
         self._sink.check()
-        if not self._episode.is_open:
-            raise InputError(f"episode {self.id} has already ended")
+        self._episode.check_open()
