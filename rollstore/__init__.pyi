@@ -17,6 +17,7 @@ from .train.episode_aware import EpisodeAwareSampler as EpisodeAwareSampler
 from .train.episodes import Episodes as Episodes
 from .train.lerobot import to_lerobot as to_lerobot
 from .train.minibatches import MiniBatchIterator as MiniBatchIterator
+from .train.mixture import Mixture as Mixture
 from .train.padding import Pad as Pad
 from .train.prioritized import PrioritizedSampler as PrioritizedSampler
 from .train.sumtree import SumTree as SumTree

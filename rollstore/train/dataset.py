@@ -11,8 +11,9 @@ from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.collate import Draw, LazyBatch, weights_of
-from rollstore.train.items import Items
+from rollstore.train.items import Items, as_keys
 from rollstore.train.joining import first_item
+from rollstore.train.padding import Joining
 from rollstore.train.reader import Reader
 
 Transform = Callable[[dict[str, Any]], Any] | None
@@ -28,43 +29,75 @@ class DatasetCore(NamedTuple):
     reader: Reader
 
 
-class Dataset(torch.utils.data.Dataset):
+class Batched(torch.utils.data.Dataset):
+    """A dataset or a mixture. A subclass gives `_joining`, `__len__`, `_read` and `_find`."""
+
+    _joining: Joining
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def _read(self, indices: np.ndarray, weights: np.ndarray | None) -> Any:
+        raise NotImplementedError
+
+    def _find(self, keys: np.ndarray) -> np.ndarray:
+        """The index of each key, and -1 for an unknown episode."""
+        raise NotImplementedError
+
+    def batch(self, indices: Indices) -> Any:
+        """The items at `indices`, as a dict of tensors with the batch first."""
+        if type(indices) is Draw and indices.is_as_drawn:
+            return self._read(indices.array, indices.weights)
+        return self._read(_as_indices(indices), weights_of(indices))
+
+    def at(self, keys: Any) -> Any:
+        """The batch with these `[B, 2]` keys: each an episode's id and a step, as in `batch["key"]`."""
+        if not len(keys := as_keys(keys)):
+            raise InputError("expected one or more keys, got none")
+        if ((indices := self._find(keys)) < 0).any():
+            raise InputError(f"the dataset has no episode {keys[indices.argmin(), 0]}")
+        return self.batch(indices)
+
+    def __getitem__(self, index: int) -> Any:
+        if isinstance(index, Draw | slice):
+            raise TypeError(_NOT_ONE)
+        return first_item(self.batch([operator.index(index)]), self._joining)
+
+    def __getitems__(self, indices: Sequence[int]) -> LazyBatch:
+        """What `DataLoader` calls. Nothing is read until the collate function asks for the whole batch."""
+        return LazyBatch(self, self._joining, indices)
+
+
+class Dataset(Batched):
     def __init__(self, snapshot: Snapshot, reader: Reader, transform: Transform) -> None:
         selection = selection_of(snapshot)
-        self.snapshot, self._transform = snapshot, transform
+        self.snapshot, self._transform, self._joining = snapshot, transform, reader.joining
         self._core = DatasetCore(selection, reader.items(selection), reader)
 
     def __len__(self) -> int:
         return self._core.items.total
 
-    def batch(self, indices: Indices) -> Any:
-        """The items at `indices`, as a dict of tensors with the batch first."""
+    def _read(self, indices: np.ndarray, weights: np.ndarray | None) -> Any:
         _, items, reader = self._core
-        if type(indices) is Draw and indices.is_as_drawn:
-            array, weights = indices.array, indices.weights
-        else:
-            array, weights = _as_indices(indices), weights_of(indices)
-        batch = reader.batch(*items.locate(array), weights)
+        batch = reader.batch(*items.locate(indices), weights)
         return self._transform(batch) if self._transform else batch
 
-    def __getitem__(self, index: int) -> Any:
-        if isinstance(index, Draw | slice):
-            raise TypeError(_NOT_ONE)
-        return first_item(self.batch([operator.index(index)]), self._core.reader.joining)
-
-    def __getitems__(self, indices: Sequence[int]) -> LazyBatch:
-        """What `DataLoader` calls. Nothing is read until the collate function asks for the whole batch."""
-        return LazyBatch(self, self._core.reader.joining, indices)
+    def _find(self, keys: np.ndarray) -> np.ndarray:
+        return self._core.items.find(self._core.selection.ids, keys)
 
     def __repr__(self) -> str:
         fields = ", ".join(field.name for field in self._core.reader.fields)
         return f"{type(self).__name__}({len(self):,} items from {len(self.snapshot):,} episodes: {fields})"
 
 
-def core_of(data: Dataset) -> DatasetCore:
+def core_of(data: Batched) -> DatasetCore:
     if not isinstance(data, Dataset):
         raise InputError(f"expected Transitions, Windows or Episodes, got {type(data).__name__}")
     return data._core  # noqa: SLF001
+
+
+def transform_of(data: Dataset) -> Transform:
+    return data._transform  # noqa: SLF001
 
 
 def _as_indices(indices: Indices) -> np.ndarray:

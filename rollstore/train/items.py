@@ -1,10 +1,20 @@
 """Numbering a dataset's items, in memory that grows with episodes and not with steps."""
 
+from typing import Any
+
 import numpy as np
 
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError
 from rollstore.schema.layout import starts_of
+from rollstore.train.sumtree import as_numbers
+
+
+def as_keys(given: Any) -> np.ndarray:
+    keys = as_numbers("keys", given, np.int64)
+    if keys.ndim != 2 or keys.shape[1] != 2:
+        raise InputError(f"keys must be batch['key'], of shape (B, 2), got shape {keys.shape}")
+    return keys
 
 
 @kernel

@@ -8,6 +8,7 @@ from rollstore.read.columns import HERE, Column
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number
 from rollstore.schema.field import RAW
+from rollstore.train.items import as_keys
 from rollstore.train.rng import fill_uniform
 from rollstore.train.sumtree import LARGEST, Tree, as_numbers, descend, set_leaves
 
@@ -45,9 +46,7 @@ def _record(
 
 
 def as_update(keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:
-    keys, values = as_numbers("keys", keys, np.int64), as_numbers("priorities", priorities, np.float64)
-    if keys.ndim != 2 or keys.shape[1] != 2:
-        raise InputError(f"keys must be batch['key'], of shape (B, 2), got shape {keys.shape}")
+    keys, values = as_keys(keys), as_numbers("priorities", priorities, np.float64)
     if values.size != len(keys) or len(values) != len(keys):
         raise InputError(f"expected one priority for each of {len(keys)} keys, got shape {values.shape}")
     return keys, values.reshape(-1)
