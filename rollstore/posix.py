@@ -6,6 +6,7 @@ import fcntl
 import mmap
 import os
 import platform
+import resource
 import signal
 import sys
 from collections.abc import Callable
@@ -15,6 +16,8 @@ import numpy as np
 read_at = os.pread
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_size_t
+# For kernels, which call `madvise` by its address.
+MADVISE, WILL_NEED, PAGE_BYTES = ctypes.cast(_libc.madvise, ctypes.c_void_p).value, mmap.MADV_WILLNEED, mmap.PAGESIZE
 
 
 def write_at(file: int, content: bytes | memoryview, position: int) -> None:
@@ -75,11 +78,18 @@ def physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 
-def advise(mapped: np.ndarray, is_scarce: bool) -> None:
-    """Tune a map. While memory is ample, huge pages speed up random reads. When scarce, read-ahead evicts too much."""
+def use_huge_pages(mapped: np.ndarray, is_wanted: bool) -> None:
+    """They speed up random reads of a map, but each is read from disk whole."""
     if sys.platform == "linux":
-        for advice in (mmap.MADV_NOHUGEPAGE, mmap.MADV_RANDOM) if is_scarce else (mmap.MADV_HUGEPAGE,):
-            _libc.madvise(ctypes.c_void_p(mapped.ctypes.data), ctypes.c_size_t(len(mapped)), advice)
+        advice = mmap.MADV_HUGEPAGE if is_wanted else mmap.MADV_NOHUGEPAGE
+        _libc.madvise(ctypes.c_void_p(mapped.ctypes.data), ctypes.c_size_t(len(mapped)), advice)
+
+
+def disk_reads() -> int:
+    """The bytes that this thread has had read from disk. macOS counts the process's reads, so there it is a guess."""
+    if sys.platform == "linux":
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock * 512
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt * PAGE_BYTES
 
 
 class _SignalAction(ctypes.Structure):

@@ -40,6 +40,19 @@ def memset(_: Any, target: Any, byte: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), generate
 
 
+@intrinsic
+def call(_: Any, function: Any, address: Any, size: Any, number: Any) -> Any:
+    """Call the C function `int function(void *address, size_t size, int number)`, and ignore its result."""
+
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
+        word = ir.IntType(32)
+        signature = ir.FunctionType(word, [_BYTES, ir.IntType(64), word])
+        arguments = [builder.inttoptr(args[1], _BYTES), args[2], builder.trunc(args[3], word)]
+        builder.call(builder.inttoptr(args[0], signature.as_pointer()), arguments)
+
+    return types.void(types.int64, types.int64, types.int64, types.int64), generate
+
+
 def _loader(bits: int) -> Any:
     @intrinsic
     def load(_: Any, address: Any) -> Any:

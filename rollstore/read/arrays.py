@@ -12,7 +12,7 @@ from rollstore.read.columns import HERE, MappedColumn
 from rollstore.read.maps import Piece
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
-from rollstore.schema.layout import spans
+from rollstore.schema.layout import OFFSET, PAGE, runs_in_pages, spans
 
 _BOOL, _BYTE, _ADDRESS = np.dtype(np.bool_), np.dtype(np.uint8), np.dtype(np.int64)
 _UNUSED = np.empty(0, np.uint8)
@@ -37,6 +37,18 @@ class ArrayColumn(MappedColumn):
     @cached_property
     def table(self) -> np.ndarray:
         return _kernels().page_table(self.pages.buffers, self.spec.itemsize)
+
+    def announce(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
+        self.pages.announce(self.ranges(episodes, starts, stops))
+
+    def ranges(
+        self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray, table: np.ndarray | None = None
+    ) -> np.ndarray:
+        """The bytes of these runs of entries, as `Pages.announce` takes them. With a page table, as addresses."""
+        rows, size = self.rows[episodes], self.spec.itemsize
+        origins, entries = (self.pages.places if table is None else table).T
+        pages, offsets, counts = runs_in_pages(entries, rows[:, PAGE], rows[:, OFFSET] + starts, stops - starts)
+        return np.column_stack([pages, origins[pages] + offsets * size, counts * size])
 
     def at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         values, mask = self.window(episodes, entries, HERE)

@@ -8,9 +8,10 @@ import numpy as np
 from rollstore.read.maps import Pages
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
-from rollstore.schema.layout import COUNT, ramps
+from rollstore.schema.layout import COUNT, OFFSET, PAGE, ramps
 
 HERE = np.zeros(1, np.int64)
+Runs = tuple[np.ndarray, np.ndarray, np.ndarray]  # for each run of entries or steps: its episode, start and stop
 
 
 class ImageOptions(NamedTuple):
@@ -46,6 +47,9 @@ class Column:
     def check(self) -> None:
         """Raise if a read of the column's files has faulted."""
         self.pages.check()
+
+    def announce(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
+        """These runs of entries, which lie within their episodes, will be read soon. No value depends on this."""
 
     def viewed(self, images: ImageOptions) -> "Column":
         """The column with its images handed out in this way."""
@@ -126,6 +130,10 @@ class MappedColumn(Column):
 
 
 class TextColumn(MappedColumn):
+    def announce(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
+        rows = self.rows[episodes]
+        self.pages.announce_blobs(np.column_stack([rows[:, PAGE], rows[:, OFFSET] + starts]), stops - starts)
+
     def at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         values = np.full(len(episodes), None, object)
         rows = zip(self.rows[episodes].tolist(), entries.tolist(), strict=True)

@@ -108,6 +108,9 @@ class RemotePages(Pages):
                 fill(wanted)
         return files
 
+    def announce(self, ranges: np.ndarray) -> None:
+        self.fetch([(self.pages[number], position, size) for number, position, size in ranges.tolist()])
+
     def slices(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
         files = self.fetch(pieces)
         return [

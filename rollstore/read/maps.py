@@ -12,7 +12,7 @@ import pyarrow as pa
 from rollstore import posix
 from rollstore.read import faults, memory
 from rollstore.schema.errors import StorageError
-from rollstore.schema.layout import Page
+from rollstore.schema.layout import Page, runs_in_pages
 
 
 class File:
@@ -28,11 +28,10 @@ class File:
         faults.watch(self)
         File.mapped += len(self.bytes)
         weakref.finalize(self, File.forget, len(self.bytes))
-        is_scarce = File.mapped > memory.allowed() // 2
-        posix.advise(self.bytes, is_scarce)
-        if is_scarce and File.mapped - len(self.bytes) <= memory.allowed() // 2:
+        posix.use_huge_pages(self.bytes, not is_scarce())
+        if is_scarce() and File.mapped - len(self.bytes) <= memory.allowed() // 2:
             for other in list(_files.values()):
-                posix.advise(other.bytes, True)
+                posix.use_huge_pages(other.bytes, False)
 
     @staticmethod
     def forget(size: int) -> None:
@@ -40,6 +39,11 @@ class File:
 
 
 _files: weakref.WeakValueDictionary[str, File] = weakref.WeakValueDictionary()
+
+
+def is_scarce() -> bool:
+    """Whether the mapped files may well not stay in memory."""
+    return File.mapped > memory.allowed() // 2
 
 
 Piece = tuple[Page, int, int]  # a position in the page's file, and a size
@@ -79,6 +83,33 @@ class Pages:
         for page in self.pages:
             if not page.remote:
                 self._slice(page.path, page.position, page.size)
+
+    def announce(self, ranges: np.ndarray) -> None:
+        """These bytes will be read soon. ranges: int64 `[n, 3]`: a page's number, a position in its file, a size."""
+        from rollstore.read import advice  # numba takes a second to load
+
+        numbers, positions, sizes = ranges.T
+        advice.will_need(self._addresses[numbers] + positions, sizes)
+
+    @cached_property
+    def _addresses(self) -> np.ndarray:
+        """Where each page's file is mapped."""
+        return np.array([self._slice(page.path, 0, 1).ctypes.data for page in self.pages], np.int64)
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """int64 `[pages, 2]`: each page's position in its file, and its number of entries."""
+        return np.array([(page.position, page.entries) for page in self.pages], np.int64).reshape(-1, 2)
+
+    def announce_blobs(self, places: np.ndarray, counts: np.ndarray | int = 1) -> None:
+        """`counts` texts or chunks from each of `[n, 2]` places on will be read soon. It waits for their offsets."""
+        numbers, firsts, counts = runs_in_pages(self.places[:, 1], places[:, 0], places[:, 1], counts)
+        pages, before = [self.pages[number] for number in numbers.tolist()], np.maximum(firsts - 1, 0)
+        ends = np.array([page.ends for page in pages], np.int64) + 8 * before
+        self.announce(np.column_stack([numbers, ends, 8 * (firsts + counts - before)]))
+        outer = np.column_stack([numbers, firsts, numbers, firsts + counts - 1]).reshape(-1, 2)
+        found = np.array([piece[1:] for piece in self.extents(outer.tolist())], np.int64).reshape(-1, 4)
+        self.announce(np.column_stack([numbers, found[:, 0], found[:, 2] + found[:, 3] - found[:, 0]]))
 
     def check(self) -> None:
         """Call after reading, if `faults.happened`."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.read.advice import will_need
 from rollstore.read.arrays import ArrayColumn
 from rollstore.read.columns import Column, ImageOptions
 from rollstore.read.frames import frames_in_memory
@@ -61,6 +62,9 @@ class PooledArrays(ArrayColumn):
         for row in self._buffers.keys() & rows.tolist():
             del self._buffers[row]
 
+    def announce(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
+        will_need(*self.ranges(episodes, starts, stops, self.table)[:, 1:].T)
+
     def check(self) -> None:
         for column, _ in self._parts.values():
             column.check()
@@ -111,6 +115,12 @@ class PooledColumn(Column):
         self._places[rows] = -1
         for row in self._buffers.keys() & rows.tolist():
             del self._buffers[row]
+
+    def announce(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
+        parts, positions, _ = self._places[episodes].T
+        for part in np.unique(parts[parts >= 0]).tolist():
+            chosen = parts == part
+            self._parts[part].announce(positions[chosen], starts[chosen], stops[chosen])
 
     def check(self) -> None:
         for column in self._parts.values():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollstore.read.arrays import ArrayColumn
-from rollstore.read.columns import Column, ImageOptions, laid_out
+from rollstore.read.columns import Column, ImageOptions, Runs, laid_out
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
 from rollstore.schema.layout import ramps, starts_of
@@ -44,6 +44,17 @@ class SparseColumn(Column):
     def check(self) -> None:
         self.values.check()
         self.spans.check()
+
+    def announce(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
+        self.values.announce(*self.announced_values(episodes, starts, stops))
+
+    def announced_values(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Runs:
+        """The runs of values that these runs of entries have. It announces their spans, and waits for them."""
+        has_spans = self.spans.counts[episodes] >= 0
+        self.spans.announce(episodes[has_spans], starts[has_spans], stops[has_spans])
+        last = self.spans_at(episodes, stops - 1)
+        firsts, stops = self.spans_at(episodes, starts)[:, FIRST], last[:, FIRST] + lengths_in(self.spec, last[:, SIZE])
+        return episodes[stops > firsts], firsts[stops > firsts], stops[stops > firsts]
 
     def longest(self) -> np.ndarray:
         """The size of each episode's largest entry."""

@@ -75,6 +75,24 @@ def ramps(counts: np.ndarray) -> np.ndarray:
     return np.arange(starts[-1]) - np.repeat(starts[:-1], counts)
 
 
+def runs_in_pages(
+    entries: np.ndarray, pages: np.ndarray, offsets: np.ndarray, counts: np.ndarray | int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut runs that begin `offsets` entries after their `pages` begin into runs within one page each.
+
+    entries: how many each page has. Returns the pages, offsets and counts, without what is empty or beyond all pages.
+    """
+    edges = starts_of(entries)
+    firsts = edges[np.clip(pages, 0, len(entries))] + offsets
+    stops = np.minimum(firsts + counts, edges[-1])
+    firsts, stops = firsts[stops > firsts], stops[stops > firsts]
+    first_pages = np.searchsorted(edges, firsts, "right") - 1
+    parts = np.searchsorted(edges, stops) - first_pages
+    pages = np.repeat(first_pages, parts) + ramps(parts)
+    firsts, stops = np.maximum(np.repeat(firsts, parts), edges[pages]), np.repeat(stops, parts)
+    return pages, firsts - edges[pages], np.minimum(stops, edges[pages + 1]) - firsts
+
+
 def spans(sizes: np.ndarray, budget: int) -> list[slice]:
     """Cut items into consecutive groups whose sizes add up to about `budget`, at least one item each."""
     groups = starts_of(sizes)[:-1] // budget
