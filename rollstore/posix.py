@@ -8,8 +8,11 @@ import os
 import platform
 import resource
 import signal
+import stat
 import sys
+import tempfile
 from collections.abc import Callable
+from typing import BinaryIO
 
 import numpy as np
 
@@ -123,3 +126,25 @@ def survive_bus_errors(claim: Callable[[int], bool]) -> object:
     action = _SignalAction(handler=ctypes.cast(handler, ctypes.c_void_p), flags=_SA_SIGINFO)
     _libc.sigaction(signal.SIGBUS, ctypes.byref(action), ctypes.byref(previous))
     return handler
+
+
+def memory_file() -> BinaryIO:
+    """A file without a name, which goes with its last descriptor. On Linux it lies in memory, outside /dev/shm."""
+    if sys.platform == "linux":
+        return open(os.memfd_create("rollstore"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
+
+
+def file_of(process: int, descriptor: int, inode: int) -> BinaryIO:
+    """A `memory_file` of another process. It raises `OSError` if that has closed it, and wherever /proc is lacking."""
+    path = f"/proc/{process}/fd/{descriptor}"
+    # The number may be another file's by now, and merely to open a pipe or a device can have effects.
+    if (found := os.stat(path)).st_ino == inode and stat.S_ISREG(found.st_mode) and not found.st_nlink:
+        file = open(path, "r+b", buffering=0)  # noqa: SIM115
+        if os.path.samestat(found, os.fstat(file.fileno())):
+            return file
+        file.close()
+    raise FileNotFoundError(path)
+
+
+read_into = os.preadv

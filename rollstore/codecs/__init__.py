@@ -25,3 +25,12 @@ def frame_count(name: str, chunk: memoryview) -> int:
     if name == "video":
         return container.count_packets(chunk)
     return 1 if name == "encoded" else container.count(chunk)
+
+
+def together(name: str, chunk: memoryview, frame: int, within: range) -> range:
+    """The frames to decode along with this one. In a video, they are those that need the same key frame."""
+    if name != "video":
+        return within
+    keys = container.key_frames(chunk)
+    start = max((key for key in keys if within.start < key <= frame), default=within.start)
+    return range(start, min((key for key in keys if frame < key < within.stop), default=within.stop))

@@ -49,3 +49,9 @@ def count_packets(chunk: memoryview) -> int:
     if (np.sort(frames) != np.arange(len(table))).any():
         raise ValueError("a video does not have one packet for each frame")
     return len(table)
+
+
+def key_frames(chunk: memoryview) -> list[int]:
+    _, _, frames, is_key = video_parts(chunk)[1].T
+    keys: list[int] = frames[is_key > 0].tolist()
+    return keys

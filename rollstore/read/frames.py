@@ -1,19 +1,19 @@
 """Image columns: each needed frame is decoded once, straight into the batch."""
 
+import hashlib
 import math
-import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from rollstore import codecs, posix
+from rollstore import codecs
 from rollstore.codecs import container, encoded, pixels, planes
-from rollstore.read import memory
+from rollstore.read import decoded, faults, keeping, memory, threads
 from rollstore.read.columns import Column, ImageOptions
 from rollstore.read.maps import Pages
 from rollstore.schema.errors import InputError, RollstoreError, StorageError
@@ -21,19 +21,7 @@ from rollstore.schema.field import Spec
 
 # Below this much decoded output for a chunk, handing it to a thread costs more than it saves.
 _THREAD_BYTES = {"lossless": 1 << 20, "planes": 128 << 10, "jpeg": 32 << 10, "video": 0, "encoded": 16 << 10}
-
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_cores(), "rollstore_decode")
-
-
-@cache
-def _cores() -> int:
-    return min(8, posix.cores())
-
-
-posix.after_fork(_pool.cache_clear)
+VARYING_BYTES = 1 << 20  # what a frame is taken to need where their sizes vary
 
 
 @dataclass(eq=False)
@@ -54,6 +42,7 @@ class FrameColumn(Column):
     clips: np.ndarray
     pages: Pages = field()
     images: ImageOptions = field(default_factory=ImageOptions)
+    numbering: bytes = field(default_factory=partial(os.urandom, 16))  # shared by the columns whose numbers agree
 
     @property
     def counts(self) -> np.ndarray:
@@ -64,6 +53,28 @@ class FrameColumn(Column):
 
     def viewed(self, images: ImageOptions) -> "FrameColumn":
         return replace(self, images=images) if pixels.has_pixels(self.spec) else self
+
+    @cached_property
+    def identity(self) -> int:
+        """The same in every process for columns that decode the same bytes for each number."""
+        view = repr((self.images.size, self.images.is_stored_last)).encode()
+        return int.from_bytes(hashlib.sha256(self.numbering + view).digest()[:8], signed=True)
+
+    @cached_property
+    def frame_bytes(self) -> int:
+        """Of a frame as it is handed out."""
+        shape = _decoded_shape(self.spec, self.images)
+        return math.prod(shape) * self.spec.numpy.itemsize if shape else VARYING_BYTES
+
+    def is_worth_keeping(self, reuse: int) -> bool:
+        """Whether to keep decoded frames, if each is read by this many items."""
+        is_chained = self.spec.codec == "video" or (self.spec.codec == "lossless" and self.spec.format_version == 1)
+        return bool(_decoded_shape(self.spec, self.images)) and (reuse > 1 or is_chained)
+
+    def is_heavy(self, frames: int, tasks: int) -> bool:
+        """Whether threads pay for decoding this many frames in this many calls."""
+        least = _THREAD_BYTES["planes" if self.spec.format_version > 1 else self.spec.codec]
+        return bool(self.images.size) or (not self.spec.ragged and frames * self.frame_bytes >= tasks * least)
 
     def locate(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """`[N, 3]`: the page and offset of each frame's chunk, and its number in the chunk."""
@@ -114,22 +125,49 @@ class FrameColumn(Column):
     def at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         images = self.images
         out, slots = _empty_frames(self.spec, entries, images), np.flatnonzero(entries >= 0)
+        if (window := decoded.current.get()) and out.dtype != object:
+            slots = keeping.fill(window, self, self.bases[episodes[slots]] + entries[slots], slots, out)
+            if not len(slots):
+                return _arranged(self.spec, out, images)
         # chunk -> frame -> the slots that want it
         wanted: dict[tuple[int, int], dict[int, list[int]]] = {}
         places = self.locate(episodes[slots], entries[slots]).tolist()
         for slot, (page, offset, frame) in zip(slots.tolist(), places, strict=True):
             wanted.setdefault((page, offset), {}).setdefault(frame, []).append(slot)
-        tasks = list(zip(self.chunks(wanted), wanted.values(), strict=True))
-
-        def decode(part: Iterator[tuple[memoryview, dict[int, list[int]]]]) -> None:
-            for chunk, frames in part:
-                _decode(self.spec, chunk, frames, out, images)
-
-        least = _THREAD_BYTES["planes" if self.spec.format_version > 1 else self.spec.codec]
-        heavy = (out.dtype == object and not self.spec.ragged) or len(slots) * out[:1].nbytes >= len(tasks) * least
+        chunks = zip(self.chunks(wanted), wanted.values(), strict=True)
+        tasks = [partial(_decode, self.spec, chunk, frames, out, images) for chunk, frames in chunks]
         with _decoding(self.spec):
-            _in_parallel(decode, tasks, _cores() if heavy or images.size else 1)
+            threads.run_all(tasks, self.is_heavy(len(slots), len(tasks)))
         return _arranged(self.spec, out, images)
+
+    def stretches(self, numbers: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> dict[int, keeping.Stretch]:
+        """What to decode along with these frames, each within its bounds, by the first of them that it holds."""
+        clips = np.searchsorted(self.starts, numbers, "right") - 1
+        is_last = clips + 1 == len(self.starts)
+        stops = np.where(is_last, stops, np.minimum(stops, self.starts[clips + ~is_last]))
+        starts, zeros = np.maximum(starts, self.starts[clips]), self.starts[clips] - self.clips[clips, 2]
+        places = list(map(tuple, self.clips[clips, :2].tolist()))
+        distinct = list(dict.fromkeys(places))
+        chunks, found = dict(zip(distinct, self.chunks(distinct), strict=True)), {}
+        bounds, covered = np.stack([numbers, starts, stops, zeros], 1).tolist(), (-1, 0)
+        for at in np.argsort(numbers).tolist():
+            number, start, stop, zero = bounds[at]
+            if (start, number) < covered:
+                continue
+            chunk = chunks[places[at]]
+            with _decoding(self.spec):
+                frames = codecs.together(self.spec.codec, chunk, number - zero, range(start - zero, stop - zero))
+            found[at] = keeping.Stretch(zero + frames.start, zero + frames.stop, partial(self._decoded, chunk, frames))
+            covered = start, found[at].stop
+        return found
+
+    def _decoded(self, chunk: memoryview, frames: range) -> np.ndarray:
+        out = _empty_frames(self.spec, np.arange(len(frames)), self.images)
+        with _decoding(self.spec):
+            _decode(self.spec, chunk, {frame: [slot] for slot, frame in enumerate(frames)}, out, self.images)
+        if faults.happened:
+            self.check()
+        return out
 
 
 @contextmanager
@@ -178,11 +216,18 @@ def _shape(spec: Spec, images: ImageOptions) -> tuple[int, ...]:
     return spec.shape or ((*images.size, 3) if images.size else ())
 
 
+def _decoded_shape(spec: Spec, images: ImageOptions) -> tuple[int, ...]:
+    """Of a frame after it is resized, and none where they vary."""
+    if spec.ragged or not (shape := _shape(spec, images)):
+        return ()
+    return pixels.resized_shape(shape, images.size, has_channels_last(spec, images))
+
+
 def _empty_frames(spec: Spec, entries: np.ndarray, images: ImageOptions) -> np.ndarray:
     """Room for a frame for each entry, with the blank ones filled in."""
-    if spec.ragged or not (shape := _shape(spec, images)):
+    if not (shape := _decoded_shape(spec, images)):
         return np.full(len(entries), None, object)
-    shape = (len(entries), *pixels.resized_shape(shape, images.size, has_channels_last(spec, images)))
+    shape = (len(entries), *shape)
     out = memory.empty_bytes(math.prod(shape) * spec.numpy.itemsize).view(spec.numpy).reshape(shape)
     out[np.flatnonzero(entries < 0)] = 0
     return out
@@ -220,14 +265,3 @@ def _arranged(spec: Spec, frames: np.ndarray, images: ImageOptions) -> np.ndarra
     for slot, picture in enumerate(frames):
         frames[slot] = None if picture is None else pixels.to_channels_first(picture, picture.shape, True)
     return frames
-
-
-def _in_parallel(work: Callable[[Iterator], None], tasks: list, threads: int) -> None:
-    threads = min(threads, len(tasks)) if threading.main_thread().is_alive() else 1  # at exit, pools refuse work
-    shared = iter(tasks)  # each thread takes the next, so none is left with the slow ones
-    futures = [_pool().submit(work, shared) for _ in range(1, threads)]
-    try:
-        work(shared)
-    finally:
-        for future in futures:
-            future.result()
