@@ -1,15 +1,28 @@
 """Putting a batch together from items or smaller batches that were read one by one."""
 
-import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate
 
 from rollstore.schema.errors import InputError
-from rollstore.train.padding import Batch, Item, Joining, Pad, joining_of, mask_name, masks_of, tasks_of
+from rollstore.schema.layout import ramps, starts_of
+from rollstore.train.forms import NUMPY_DTYPES, Entry, Form, Mask, form_of
+from rollstore.train.padding import Batch, Item, Joining, Pad, joining_of, tasks_of
+
+Rows = slice | np.ndarray
+_CPU = torch.device("cpu")
+
+
+class Piece(NamedTuple):
+    """A batch that is like its form's sample number `source`, and the rows that it gets in the joined batch."""
+
+    source: int
+    batch: Mapping[str, Any]
+    rows: Rows
 
 
 def first_item(batch: Any, joining: Joining) -> Any:
@@ -47,78 +60,114 @@ def join_items(items: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 def join(batches: Sequence[Mapping[str, Any]], sizes: Sequence[int]) -> dict[str, Any]:
     """Concatenate batches. What one of them lacks, or has less of, is padded and masked."""
-    joining = joining_of(batches[0])
-    # One batch's `action_mask` may be a padding mask and another's a stored field, so masks are set apart first.
-    values, padding = zip(*map(_values_and_masks, batches), strict=True)
-    keys = dict.fromkeys(key for each in values for key in each)
+    rows = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+    return join_pieces(form_of(batches), list(map(Piece, itertools.count(), batches, rows)), sum(sizes))
+
+
+def join_pieces(form: Form, pieces: Sequence[Piece], count: int) -> dict[str, Any]:
+    """A batch of `count` rows with all of the form's entries, each at least as large as the form says."""
     joined: dict[str, Any] = {}
-    cuts, ragged = dict(joining.cuts), frozenset[str]().union(*(joining_of(batch).ragged for batch in batches))
-    for key in keys:
-        parts = [each.get(key) for each in values]
-        if key in joining.cuts.values():
-            lengths = [torch.zeros(sizes[at]) if part is None else part.diff() for at, part in enumerate(parts)]
-            joined[key] = torch.cat([torch.zeros(1), *lengths]).long().cumsum(0).int()
-            continue
-        cut = joining.cuts.get(key)
-        rows = [int(batch[cut][-1]) if cut in batch else 0 for batch in batches] if cut else sizes
-        masks = [each.get(key) for each in padding]
-        pad = joining.pads.get(key, Pad())
-        if cut and key in ragged:  # Its second dimension is not that of the steps.
-            pad = Pad(pad.value)
-        tensors = [part for part in parts if isinstance(part, torch.Tensor)]
-        is_uneven = len({part.shape[1:2] for part in tensors}) > 1
-        known = max((mask for mask in masks if mask is not None), key=lambda mask: mask.ndim, default=None)
-        rank = known.ndim if known is not None else 1 + is_uneven
-        joined[key] = _concatenate(key, parts, rows, pad, rank)
-        if known is not None or is_uneven or any(part is None for part in parts):
-            masks = [
-                None if part is None else _mask_of(part, mask, rank, known)
-                for part, mask in zip(parts, masks, strict=True)
-            ]
-            if (name := mask_name(key, keys)) in keys:
-                raise InputError(f"{name!r} clashes with the mask of {key!r}; give it another name with fields={{...}}")
-            joined[name] = _concatenate(name, masks, rows, Pad(0, pad.side), rank)
-            cuts |= {name: cut} if cut else {}
-    joining = replace(joining, entries=frozenset(keys) - set(cuts.values()), cuts=cuts, ragged=ragged)
-    tasks = [task for batch, size in zip(batches, sizes, strict=True) for task in tasks_of(batch) or [None] * size]
-    return joined if joining.is_evident and not any(tasks) else Batch.of(joined, joining, tasks if any(tasks) else None)
+    layouts: dict[str | None, tuple[list[Rows], int]] = {None: ([piece.rows for piece in pieces], count)}
+    for cut in dict.fromkeys(form.joining.cuts.values()):
+        places, starts = _packed_rows(pieces, cut, count)
+        layouts[cut], joined[cut] = (places, int(starts[-1])), torch.from_numpy(starts.astype(np.int32))
+    for entry in form.entries:
+        places, total = layouts[entry.cut]
+        found = [(piece, rows) for piece, rows in zip(pieces, places, strict=True) if entry.name in piece.batch]
+        parts = [(piece.batch[entry.name], rows) for piece, rows in found]
+        values = _listed(parts, total) if entry.dtype is None else _stacked(entry, parts, total, len(pieces))
+        joined[entry.name] = values
+        for mask in entry.masks:
+            joined[mask.name] = _mask(entry, mask, values, found)
+    if any(tasks_of(piece.batch) for piece in pieces):
+        tasks = _listed([(own, piece.rows) for piece in pieces if (own := tasks_of(piece.batch))], count)
+        if any(tasks):
+            return Batch.of(joined, form.joining, tasks)
+    return joined if form.is_evident else Batch.of(joined, form.joining)
 
 
-def _values_and_masks(batch: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Both by the name of the values."""
-    masks = masks_of(batch)
-    values = {name: each for name, each in batch.items() if name not in masks.values()}
-    return values, {name: batch[mask] for name, mask in masks.items()}
+def stretched(values: torch.Tensor, dim: int, size: int, pad: Pad) -> torch.Tensor:
+    """`values`, padded to `size` along one dimension."""
+    shape = (*values.shape[1:dim], size, *values.shape[dim + 1 :])
+    if shape == values.shape[1:]:
+        return values
+    return _stacked(Entry("", values.dtype, values.device, shape, pad), [(values, slice(None))], len(values), 1)
 
 
-def _mask_of(part: Any, mask: torch.Tensor | None, rank: int, like: Any) -> torch.Tensor:
-    """A part's mask with `rank` dimensions. Without one, all of the part is real."""
-    if mask is not None and mask.ndim == rank:
-        return mask
-    shape = part.shape[:rank] if isinstance(part, torch.Tensor) else (len(part), *(like.shape[1:] if rank > 1 else ()))
-    real = torch.ones(shape, dtype=torch.bool)
-    return real if mask is None else real & mask.reshape(*mask.shape, *[1] * (real.ndim - mask.ndim))
+def _packed_rows(pieces: Sequence[Piece], cut: str, count: int) -> tuple[list[Rows], np.ndarray]:
+    """The rows of each piece among the entries that go by a cut, and the joined cumulative lengths."""
+    lengths = np.zeros(count, np.int64)
+    for _, batch, rows in pieces:
+        if cut in batch:
+            lengths[rows] = np.diff(batch[cut].cpu().numpy())
+    starts = starts_of(lengths)
+    return [
+        slice(starts[rows.start], starts[rows.stop])
+        if isinstance(rows, slice)
+        else np.repeat(starts[rows], lengths[rows]) + ramps(lengths[rows])
+        for _, _, rows in pieces
+    ], starts
 
 
-def _concatenate(key: str, parts: Sequence[Any], rows: Sequence[int], pad: Pad, rank: int) -> Any:
-    """The second dimension may differ, and so may any other among the first `rank`, which a mask covers."""
-    present = [part for part in parts if part is not None]
-    if not all(isinstance(part, torch.Tensor) for part in present):
-        return [value for at, part in enumerate(parts) for value in ([None] * rows[at] if part is None else part)]
-    if all(part.is_floating_point() for part in present):
-        dtype = functools.reduce(torch.promote_types, (part.dtype for part in present))
-        present = [part.to(dtype) for part in present]
-    first, rank = present[0], max(rank, 2)
-    if len({(part.ndim, part.shape[rank:], part.dtype) for part in present}) > 1:
-        kinds = sorted({f"{part.dtype} {tuple(part.shape[1:])}" for part in present})
-        raise InputError(f"cannot put {key!r} in one batch: it comes as {' and as '.join(kinds)}")
-    shape = tuple(map(max, zip(*(part.shape[1:] for part in present), strict=True)))
-    if len(present) == len(parts) and all(part.shape[1:] == shape for part in present):
-        return torch.cat(present)
-    out = first.new_full((sum(rows), *shape), pad.value)
-    for part, target in zip(parts, out.split(list(rows)), strict=True):
-        if part is not None:
-            for dim, size in enumerate(part.shape[1:], 1):
-                target = target.narrow(dim, shape[0] - size if dim == 1 and pad.side == "left" else 0, size)
-            target.copy_(part)
-    return out
+def _listed(parts: Iterable[tuple[Any, Rows]], total: int) -> list[Any]:
+    values: list[Any] = [None] * total
+    for part, rows in parts:
+        for row, value in zip(range(total)[rows] if isinstance(rows, slice) else rows.tolist(), part, strict=True):
+            values[row] = value
+    return values
+
+
+def _stacked(entry: Entry, parts: Sequence[tuple[torch.Tensor, Rows]], total: int, pieces: int) -> torch.Tensor:
+    """numpy copies rows much faster than PyTorch, so it does the work wherever it can."""
+    shapes = {part.shape[1:] for part, _ in parts}
+    is_even = shapes <= {entry.shape}
+    shape = entry.shape if is_even else tuple(map(max, zip(entry.shape, *shapes, strict=True)))
+    if not is_even and not entry.masks and len(shapes) > 1:
+        raise InputError(f"cannot put {entry.name!r} in one batch: it has no mask, and comes in the shapes {shapes}")
+    is_full = len(parts) == pieces and shapes == {shape}
+    tensors = [part if part.dtype is entry.dtype else part.to(entry.dtype) for part, _ in parts]
+    if is_full and (pieces == 1 or isinstance(parts[0][1], slice)):
+        return tensors[0] if pieces == 1 else torch.cat(tensors)
+    dtype = NUMPY_DTYPES.get(entry.dtype) if entry.device == _CPU else None
+    out: Any
+    if dtype is None or any(part.requires_grad for part in tensors):
+        out, dtype = torch.full((total, *shape), entry.pad.value, dtype=entry.dtype, device=entry.device), None
+    else:
+        out = np.empty((total, *shape), dtype)
+        if not is_full:
+            out.fill(entry.pad.value)
+    for part, (_, rows) in zip(tensors, parts, strict=True):
+        region = rows if is_full else _region(rows, part.shape[1:], shape, entry.pad)
+        out[region] = part if dtype is None else part.numpy()
+    return out if dtype is None else torch.from_numpy(out)
+
+
+def _mask(entry: Entry, mask: Mask, values: Any, found: Sequence[tuple[Piece, Rows]]) -> torch.Tensor:
+    """A piece's own mask may cover fewer dimensions. Without one, all of the piece is real."""
+    owns, is_list = [], entry.dtype is None
+    for (source, batch, _), _ in found:
+        own = entry.own_masks[source]
+        real = batch[own.name].cpu().numpy() if own else None
+        if own and real is not None:
+            real = ~real if own.is_inverse else real
+            real = real.any(tuple(range(mask.rank, real.ndim))) if real.ndim > mask.rank else real
+        owns.append(real)
+    if is_list:
+        shapes = (real.shape[1:] for real in owns if real is not None and real.ndim == mask.rank)
+        shape = tuple(map(max, zip(entry.shape[: mask.rank - 1], *shapes, strict=True)))
+    else:
+        shape = values.shape[1 : mask.rank]
+    out = np.zeros((len(values), *shape), bool)
+    for ((_, batch, _), rows), real in zip(found, owns, strict=True):
+        sizes = batch[entry.name].shape[1 : mask.rank] if not is_list else () if real is None else real.shape[1:]
+        given = True if real is None else real[(..., *[None] * (mask.rank - real.ndim))]
+        out[_region(rows, sizes, shape, entry.pad)] = given
+    joined = torch.from_numpy(~out if mask.is_inverse else out)
+    return joined if entry.device == _CPU else joined.to(entry.device)
+
+
+def _region(rows: Rows, sizes: Sequence[int], shape: Sequence[int], pad: Pad) -> tuple[Rows, ...]:
+    """Only the second dimension, that of the steps, can be padded on the left."""
+    if sizes and pad.side == "left":
+        return rows, slice(shape[0] - sizes[0], None), *map(slice, sizes[1:])
+    return rows, *map(slice, sizes)

@@ -1,14 +1,15 @@
 """`Mixture`: a dataset of datasets."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from rollstore.schema.errors import InputError
+from rollstore.train.blending import Blend, Part, Wanted
 from rollstore.train.dataset import Batched, Dataset, DatasetCore, core_of
-from rollstore.train.joining import join
+from rollstore.train.items import Items
 from rollstore.train.shares import ID_STRIDE, Share, shares_for
 
 
@@ -18,30 +19,75 @@ class Inside(NamedTuple):
 
 
 class Mixture(Batched):
+    """Datasets of one kind as one, just long enough to hold every item with each dataset's share as `weights` says.
+
+    Without weights, each is in it once. `batch["dataset"]` is the number of an item's dataset, and the id in its key
+    is that number times 10 ** 12, plus its episode's id. What a dataset lacks, or has less of, is padded and masked.
+    """
+
     def __init__(self, datasets: Iterable[Dataset], weights: Iterable[float] | None = None) -> None:
-        self.datasets = tuple(datasets)
+        self.datasets = _checked(datasets)
         cores = [core_of(data) for data in self.datasets]
         self._inside = Inside(cores, shares_for([core.items for core in cores], weights))
-        self._stops = np.cumsum([share.size for share in self._inside.shares])
-        self._joining = cores[0].reader.joining
+        self._places = Items(np.array([share.size for share in self._inside.shares]))
+        self._parts = [Part(number, data) for number, data in enumerate(self.datasets)]
+        self._blends: dict[bool, Blend] = {}  # by whether batches have importance weights, which transforms see too
+        try:
+            self._joining = self._blend(False).joining
+        except KeyError as error:
+            if error.args != ("weight",):
+                raise
+            self._joining = self._blend(True).joining
 
     def __len__(self) -> int:
-        return int(self._stops[-1])
+        return self._places.total
+
+    def _blend(self, is_weighted: bool) -> Blend:
+        if is_weighted not in self._blends:
+            self._blends[is_weighted] = Blend(self._parts, is_weighted)
+        return self._blends[is_weighted]
 
     def _read(self, indices: np.ndarray, weights: np.ndarray | None) -> Any:
-        parts, batches = np.searchsorted(self._stops, indices, "right"), []
-        for part in np.unique(parts):
-            batches.append(self.datasets[part].batch(self._inside.shares[part].items_at(indices[parts == part])))
-            batches[-1]["key"][:, 0] += part * ID_STRIDE
-        order = torch.from_numpy(np.argsort(np.argsort(parts, kind="stable")))
-        joined = join(batches, [len(batch["key"]) for batch in batches])
-        rows = {
-            name: [each[at] for at in order] if type(each) is list else each[order] for name, each in joined.items()
-        }
-        return rows | {"dataset": torch.from_numpy(parts)}
+        (numbers, places), wanted = self._places.locate(indices), []
+        for number in np.bincount(numbers).nonzero()[0].tolist():
+            rows = (numbers == number).nonzero()[0]
+            items = self._inside.shares[number].items_at(places[rows])
+            wanted.append(Wanted(number, items, None if weights is None else weights[rows], rows))
+        return self._blend(weights is not None).batch(wanted, numbers)
 
     def _find(self, keys: np.ndarray) -> np.ndarray:
         return find_in_parts(self._inside.cores, keys, [share.start for share in self._inside.shares])
+
+    def __repr__(self) -> str:
+        shares = zip(self._inside.shares, self.datasets, strict=True)
+        parts = ", ".join(f"{share.size / len(self):.1%} from {data!r}" for share, data in shares)
+        return f"Mixture({len(self):,} items: {parts})"
+
+
+def _checked(datasets: Iterable[Dataset]) -> tuple[Dataset, ...]:
+    if isinstance(datasets, Mapping | torch.utils.data.Dataset) or not isinstance(datasets, Iterable):
+        raise InputError(f"a mixture takes a list of datasets, got {type(datasets).__name__}")
+    if not (listed := tuple(datasets)):
+        raise InputError("a mixture needs at least one dataset")
+    for number, data in enumerate(listed):
+        if not isinstance(data, Dataset):
+            advice = "; list its .datasets in its place" if isinstance(data, Mixture) else ""
+            advice = "; Windows gives clips too" if isinstance(data, torch.utils.data.IterableDataset) else advice
+            raise InputError(
+                f"a mixture takes Transitions, Windows or Episodes, but dataset {number} is a "
+                f"{type(data).__name__}{advice}"
+            )
+        if _kind(data) != _kind(listed[0]):
+            raise InputError(
+                f"a mixture's datasets must be of one kind, but dataset 0 is {_kind(listed[0])} "
+                f"and dataset {number} is {_kind(data)}"
+            )
+    return listed
+
+
+def _kind(data: Dataset) -> str:
+    name = next(each.__name__ for each in type(data).__mro__ if each.__module__.startswith("rollstore."))
+    return f"packed {name}" if core_of(data).reader.joining.cuts else name
 
 
 def inside_of(mixture: Mixture) -> Inside:

@@ -114,13 +114,13 @@ def masks_of(batch: Mapping[str, Any]) -> dict[str, str]:
     for name, values in batch.items():
         usual = f"{name}_mask"
         for mask in (mask_name(name, batch), usual) if usual in batch else ():
-            if mask in batch and (mask not in entries if entries else _could_mask(batch[mask], values)):
+            if mask in batch and (mask not in entries if entries else could_mask(batch[mask], values)):
                 masks[name] = mask
                 break
     return masks
 
 
-def _could_mask(mask: Any, values: Any) -> bool:
+def could_mask(mask: Any, values: Any) -> bool:
     if not isinstance(mask, torch.Tensor) or mask.dtype != torch.bool:
         return False
     return not isinstance(values, torch.Tensor) or values.shape[: mask.ndim] == mask.shape

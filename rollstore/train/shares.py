@@ -27,9 +27,8 @@ class Share:
         self.laps, rest = divmod(size, items.total)
         self.rest = Items(spread_evenly(items.counts, rest)) if rest else None
 
-    def items_at(self, indices: np.ndarray) -> np.ndarray:
-        """The part's own index for each of the mixture's."""
-        places = indices - self.start
+    def items_at(self, places: np.ndarray) -> np.ndarray:
+        """The part's own index for each of these places in the share."""
         if self.size == self._items.total:
             return places
         laps, items = np.divmod(places, self._items.total)
