@@ -208,3 +208,24 @@ class Sparse:
             pairs = [items[index][key] for index in indices]
             batch[key], batch[f"{key}_mask"] = self.arrays(key.removeprefix("next_"), pairs)
         return batch
+
+
+def mixed(parts, numbers, indices):
+    """The batch whose rows are item `indices[i]` of part `numbers[i]`. An item's arrays all have their masks."""
+    rows = [parts[number][index] for number, index in zip(numbers, indices, strict=True)]
+    keys = [row["key"] + [number * 10**12, 0] for number, row in zip(numbers, rows, strict=True)]
+    found = {"dataset": np.array(numbers, np.int64), "key": np.stack(keys)}
+    examples = [part[0] for part in parts]
+    for name in {name for item in examples for name in item if name != "key" and not name.endswith("_mask")}:
+        having = [item for item in examples if name in item]
+        shapes = {np.shape(item[name]) for item in having}
+        shape = tuple(map(max, zip(*shapes, strict=True)))
+        rank = len(shape) if len(shapes) > 1 else max(np.ndim(item.get(f"{name}_mask", True)) for item in having)
+        values = np.zeros((len(rows), *shape), np.result_type(*(item[name] for item in having)))
+        mask = np.zeros((len(rows), *shape[:rank]), bool)
+        for at, row in enumerate(rows):
+            own = np.asarray(row.get(f"{name}_mask", True))
+            for place in np.ndindex(np.shape(row[name])) if name in row else ():
+                values[at, *place], mask[at, *place[:rank]] = row[name][place], own[place[: own.ndim]]
+        found[name], found[f"{name}_mask"] = values, mask
+    return found

@@ -14,7 +14,7 @@ from rollstore.train.dataset import Dataset, core_of, transform_of
 from rollstore.train.episodes import EpisodeReader
 from rollstore.train.forms import Entry, form_of, kinds_of
 from rollstore.train.joining import Piece, join_pieces, stretched
-from rollstore.train.padding import Batch, Joining, Pad, joining_of, masks_of, tasks_of
+from rollstore.train.padding import Batch, Joining, Pad, could_mask, joining_of, masks_of, tasks_of
 from rollstore.train.reader import to_tensor
 from rollstore.train.shares import ID_STRIDE
 
@@ -55,7 +55,7 @@ class Part:
         return self.reader.batch(*self._items.locate(items), weights)
 
     def sample(self, is_weighted: bool) -> dict[str, Any]:
-        """Two rows. A short episode is quick to read, but with one step, its packed fields would look like attributes."""
+        """Two rows. A short episode is quick to read, but one of a single step would not show what is packed."""
         item, lengths = 0, self._selection.lengths
         if isinstance(self.reader, EpisodeReader):
             item = int(np.where(lengths > 1, lengths, np.inf).argmin())
@@ -91,6 +91,7 @@ class Part:
         if not self.transform:
             return Batch.of(sample, known)
         masks = {mask for mask in masks_of(dict(sample)).values() if mask not in known.entries}
+        inverses = {name: f"{name}_is_pad" for name in sample if could_mask(sample.get(f"{name}_is_pad"), sample[name])}
         totals = {cut: int(sample[cut][-1]) for cut in known.cuts.values() if cut in sample}
         cuts = {}
         for name, values in sample.items():
@@ -103,8 +104,9 @@ class Part:
                 cuts[name] = fitting[0]
         # A layout is known only as long as the transform has left the frames as they were.
         layouts = {name: each for name, each in joining_of(sample).channels_last.items() if name in sample}
-        entries = frozenset(sample.keys() - masks - totals.keys())
-        return Batch.of(sample, Joining(entries, known.pads, cuts, layouts, known.ragged & entries))
+        pads = {lerobot_name(name, name in self._images): pad for name, pad in self.pads.items()} | dict(self.pads)
+        entries = frozenset(sample.keys() - masks - {*inverses.values()} - totals.keys())
+        return Batch.of(sample, Joining(entries, pads, cuts, layouts, known.ragged & entries, inverses))
 
     def is_image(self, name: str, values: torch.Tensor) -> bool:
         if name in self.reader.joining.ragged:
@@ -189,8 +191,9 @@ def _check(parts: Sequence[Part], samples: Sequence[Batch]) -> None:
         tensors = [(part, each[name]) for part, each in having if isinstance(each[name], torch.Tensor)]
         kinds = {(values.shape[1:][-3:], values.dtype) for _, values in tensors}
         if len(kinds) > 1 and any(part.is_image(name, values) for part, values in tensors):
+            found = kinds_of([values for _, values in tensors])
             raise InputError(
-                f"cannot put the frames of {name!r} in one batch: they come as {kinds_of([each for _, each in tensors])}. "
+                f"cannot put the frames of {name!r} in one batch: they come as {found}. "
                 "Give the datasets the same resize= and channels_first=, or keep them apart with fields={...}"
             )
 
@@ -209,7 +212,8 @@ def _sizes(
 ) -> Sizes:
     """Empty where the entry is always of one size. A fixed size follows the length "", which is always 0."""
     sizes: Sizes = [set() for _ in entry.shape]
-    for sample, grown, mask in zip(samples, longer, entry.own_masks, strict=True):
+    for source, mask in entry.sources.items():
+        sample, grown = samples[source], longer[source]
         name = mask.name if mask and entry.dtype is None else entry.name
         if isinstance(sample.get(name), torch.Tensor):
             for known, size, later in zip(sizes, sample[name].shape[1:], grown[name].shape[1:], strict=False):

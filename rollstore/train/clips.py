@@ -25,12 +25,16 @@ _BLOCK = 1024  # clips drawn at a time
 
 
 class _Start(NamedTuple):
-    """Where a pass begins: after `batches` of `batch_size`, over all workers."""
+    """Where a pass begins: after `batches` of `batch_size`, over all workers.
+
+    resizes: how often the epoch has been resumed with another `world_size`. Each time, all ranks start new streams.
+    """
 
     seed: int
     epoch: int = 0
     batches: int = 0
     batch_size: int = 1
+    resizes: int = 0
 
 
 class _Lane(NamedTuple):
@@ -139,7 +143,8 @@ class ClipStream(torch.utils.data.IterableDataset):
             episodes = episodes[part::parts] if len(episodes) >= parts else episodes
         first, skip = divmod(lane.clips, _BLOCK)
         for block in itertools.count(first):
-            rng = np.random.default_rng([start.seed, start.epoch, self._rank, lane.stream, block + 1])
+            entropy = [start.seed, start.epoch, self._rank, lane.stream, block + 1]
+            rng = np.random.default_rng([*entropy, start.resizes] if start.resizes else entropy)
             chosen = rng.choice(episodes, _BLOCK)
             steps = self._choices[chosen] - 1 if self._only_last else rng.integers(self._choices[chosen])
             for index in (items.starts[chosen] + steps)[skip if block == first else 0 :].tolist():
@@ -164,18 +169,24 @@ class ClipStream(torch.utils.data.IterableDataset):
             "clips": self._start.batches * self._start.batch_size + clips,
             "batch_size": size,
         }
+        if self._start.resizes:
+            state["resizes"] = self._start.resizes
         if torch.utils.data.get_worker_info():
             lane = self._lane or self._first_lane()
             state |= {"stream": lane.stream, "streams": lane.streams, "clips": lane.clips + clips}
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_state(state, self.snapshot.fingerprint, self._settings)
+        world = state.get("settings", {}).get("world_size") if isinstance(state, Mapping) else None
+        check_state(state, self.snapshot.fingerprint, self._settings | {"world_size": world})
         seed, epoch, clips, size = state["seed"], state["epoch"], state["clips"], state["batch_size"]
+        resizes = state.get("resizes", 0)
+        if world != self._world:
+            clips, resizes = 0, resizes + 1
         if "stream" not in state:
-            self._begin_at(_Start(seed, epoch, clips // size, size))
+            self._begin_at(_Start(seed, epoch, clips // size, size, resizes))
         elif state["streams"] == (workers := self._first_lane().streams):
-            self._begin_at(_Start(seed, epoch), _Lane(state["stream"], workers, clips))
+            self._begin_at(_Start(seed, epoch, resizes=resizes), _Lane(state["stream"], workers, clips))
         else:
             raise InputError(f"the state is that of one of {state['streams']} workers, and this loader has {workers}")
         self._loaded = epoch

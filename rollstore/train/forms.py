@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rollstore.schema.errors import InputError
-from rollstore.train.padding import Joining, Pad, could_mask, joining_of, mask_name, masks_of
+from rollstore.train.padding import Joining, Pad, joining_of, mask_name, masks_of
 
 _NAMES = ["bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))]
 NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in (*_NAMES, "float16", "float32", "float64")}
@@ -23,7 +23,10 @@ class Mask(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """dtype: None for a list. shape: of a row, or for a list of its mask's. own_masks: its mask in each sample."""
+    """dtype: None for a list. shape: of a row, or for a list of its mask's.
+
+    sources: the numbers of the samples that have it, with its mask in each.
+    """
 
     name: str
     dtype: torch.dtype | None
@@ -32,7 +35,7 @@ class Entry(NamedTuple):
     pad: Pad
     cut: str | None = None
     masks: tuple[Mask, ...] = ()
-    own_masks: tuple[Mask | None, ...] = ()
+    sources: Mapping[int, Mask | None] = {}
 
 
 class Form(NamedTuple):
@@ -44,10 +47,13 @@ class Form(NamedTuple):
 def form_of(samples: Sequence[Mapping[str, Any]], is_mixture: bool = False) -> Form:
     """Only a mixture may differ in any dimension, and in the dtypes of whatever is not a float."""
     # One batch's `action_mask` may be a padding mask and another's a stored field, so masks are set apart first.
-    masks = [_own_masks(sample, is_mixture) for sample in samples]
+    masks = [_with_ranks(sample, masks_of(sample), False) for sample in samples]
+    inverses = [_with_ranks(sample, joining_of(sample).inverses, True) for sample in samples]
     values = [
-        _without(sample, {mask.name for mask in own.values()}) for sample, own in zip(samples, masks, strict=True)
+        _without(sample, {mask.name for mask in (*own.values(), *inverse.values())})
+        for sample, own, inverse in zip(samples, masks, inverses, strict=True)
     ]
+    masks = [inverse | own for own, inverse in zip(masks, inverses, strict=True)]
     names = dict.fromkeys(name for each in values for name in each)
     joinings = list({id(each): each for each in map(joining_of, samples)}.values())
     pads = {name: pad for each in reversed(joinings) for name, pad in each.pads.items()}
@@ -69,11 +75,10 @@ def form_of(samples: Sequence[Mapping[str, Any]], is_mixture: bool = False) -> F
             sizes = [set(each) for each in zip(*(each[1:] for each in covered if len(each) == rank), strict=True)]
         # A batch without an entry's cut has no rows of it to mask.
         is_lacking = any(name not in each and (cut is None or cut in each) for each in values)
-        made = []
-        if uneven or is_lacking or any(mask and not mask.is_inverse for mask in own):
+        inverse = max((each[name] for each in inverses if name in each), default=None)
+        made = [inverse] if inverse else []
+        if is_lacking or uneven > (inverse.rank if inverse else 0) or any(each and not each.is_inverse for each in own):
             made.append(Mask(mask_name(name, names), max(rank, uneven)))
-        if inverses := [mask for mask in own if mask and mask.is_inverse]:
-            made.append(max(inverses))
         for mask in made:
             if mask.name in names:
                 raise InputError(
@@ -83,8 +88,10 @@ def form_of(samples: Sequence[Mapping[str, Any]], is_mixture: bool = False) -> F
         if is_mixture and uneven and uneven > parts[0].ndim - 3:
             ragged.add(name)
         pad = Pad(pad.value) if cut else pad  # Packed, its second dimension is not that of the steps.
-        entries.append(Entry(name, dtype, device, tuple(map(max, sizes)), pad, cut, tuple(made), own))
-    joining = Joining(frozenset(entry.name for entry in entries), pads, cuts, layouts, frozenset(ragged))
+        sources = {at: own[at] for at, each in enumerate(values) if name in each}
+        entries.append(Entry(name, dtype, device, tuple(map(max, sizes)), pad, cut, tuple(made), sources))
+    inverted = {name: mask.name for each in inverses for name, mask in each.items()}
+    joining = Joining(frozenset(entry.name for entry in entries), pads, cuts, layouts, frozenset(ragged), inverted)
     return Form(entries, joining, joining.is_evident)
 
 
@@ -92,12 +99,8 @@ def _without(entries: Mapping[str, Any], names: Container[str]) -> dict[str, Any
     return {name: each for name, each in entries.items() if name not in names}
 
 
-def _own_masks(sample: Mapping[str, Any], is_mixture: bool) -> dict[str, Mask]:
-    masks = {name: Mask(mask, sample[mask].ndim) for name, mask in masks_of(sample).items()}
-    for name, values in sample.items() if is_mixture else ():
-        if name not in masks and could_mask(is_pad := sample.get(f"{name}_is_pad"), values):
-            masks[name] = Mask(f"{name}_is_pad", is_pad.ndim, is_inverse=True)  # type: ignore[union-attr]
-    return masks
+def _with_ranks(sample: Mapping[str, Any], masks: Mapping[str, str], is_inverse: bool) -> dict[str, Mask]:
+    return {name: Mask(mask, sample[mask].ndim, is_inverse) for name, mask in masks.items() if mask in sample}
 
 
 def _dtype(name: str, parts: Sequence[torch.Tensor], is_mixture: bool, rank: int) -> torch.dtype:

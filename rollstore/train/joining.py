@@ -73,7 +73,7 @@ def join_pieces(form: Form, pieces: Sequence[Piece], count: int) -> dict[str, An
         layouts[cut], joined[cut] = (places, int(starts[-1])), torch.from_numpy(starts.astype(np.int32))
     for entry in form.entries:
         places, total = layouts[entry.cut]
-        found = [(piece, rows) for piece, rows in zip(pieces, places, strict=True) if entry.name in piece.batch]
+        found = [(piece, rows) for piece, rows in zip(pieces, places, strict=True) if piece.source in entry.sources]
         parts = [(piece.batch[entry.name], rows) for piece, rows in found]
         values = _listed(parts, total) if entry.dtype is None else _stacked(entry, parts, total, len(pieces))
         joined[entry.name] = values
@@ -146,7 +146,7 @@ def _mask(entry: Entry, mask: Mask, values: Any, found: Sequence[tuple[Piece, Ro
     """A piece's own mask may cover fewer dimensions. Without one, all of the piece is real."""
     owns, is_list = [], entry.dtype is None
     for (source, batch, _), _ in found:
-        own = entry.own_masks[source]
+        own = entry.sources[source]
         real = batch[own.name].cpu().numpy() if own else None
         if own and real is not None:
             real = ~real if own.is_inverse else real

@@ -47,7 +47,9 @@ class Joining:
     cuts: in a packed batch, for each entry that is concatenated, the entry with its cumulative lengths.
     channels_last: for the images whose shape in the batch would mislead, and all that are not uint8.
         None: it has no dimension for channels.
-    ragged: the entries whose mask also covers a dimension that varies from one step to the next.
+    ragged: the entries whose mask also covers a dimension that varies from one step to the next, or among the parts of
+        a mixture.
+    inverses: in a mixture, the masks that are true for padding, by the name of their entry.
     """
 
     entries: frozenset[str] = frozenset()
@@ -55,6 +57,7 @@ class Joining:
     cuts: Mapping[str, str] = field(default_factory=dict)
     channels_last: Mapping[str, bool | None] = field(default_factory=dict)
     ragged: frozenset[str] = frozenset()
+    inverses: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.cuts:
@@ -64,7 +67,7 @@ class Joining:
                 _known_cuts[boundaries, name].add(cut)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Joining, (self.entries, self.pads, self.cuts, self.channels_last, self.ragged)
+        return Joining, (self.entries, self.pads, self.cuts, self.channels_last, self.ragged, self.inverses)
 
     def is_packed(self, key: str) -> bool:
         return key in self.cuts or key in self.cuts.values()

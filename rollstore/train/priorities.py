@@ -1,5 +1,6 @@
 """Raw priorities and the tree that draws from them. The sampler and the replay buffer share this."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ from rollstore.read.columns import HERE, Column
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number
 from rollstore.schema.field import RAW
+from rollstore.schema.layout import starts_of
 from rollstore.train.items import as_keys
-from rollstore.train.rng import fill_uniform
+from rollstore.train.rng import fill_uniform, key_of
 from rollstore.train.sumtree import LARGEST, Tree, as_numbers, descend, set_leaves
 
 
@@ -106,13 +108,65 @@ class Priorities:
         self.largest = max(self.largest, largest)
         set_leaves(self.tree.nodes, self.tree.levels, slots, powered)
 
+    def total(self) -> float:
+        if not (total := float(self.tree.nodes[-1])):
+            raise InputError("cannot draw: every priority is 0, and so is eps")
+        return total
+
     def draw(self, key: int, position: int, count: int, beta: float) -> tuple[np.ndarray, np.ndarray]:
         """Slots, and their importance weights over the largest among them."""
-        nodes = self.tree.nodes
-        if not (total := float(nodes[-1])):
-            raise InputError("cannot draw: every priority is 0, and so is eps")
+        nodes, total = self.tree.nodes, self.total()
         masses, slots, weights = np.empty(count), np.empty(count, np.int64), np.empty(count, np.float32)
         fill_uniform(key, position, total, masses)
         descend(nodes, self.tree.levels, masses, slots)
         _weigh(nodes, slots, beta, weights)
         return slots, weights
+
+
+class PartPriorities:
+    """Priorities for each part of a mixture, with their slots end to end.
+
+    A part is drawn by its share, and an item of it by its priority, so the mix holds whatever the scale of the errors.
+    """
+
+    def __init__(self, sizes: Sequence[int], shares: Sequence[int], alpha: float, eps: float) -> None:
+        self.starts, self._bounds = starts_of(np.array(sizes)), np.cumsum(shares)
+        self.parts = [Priorities(size, alpha, eps) for size in sizes]
+        self.raw, self.unsaved = np.full(sum(sizes), np.nan), np.zeros(sum(sizes), bool)
+        self._lend()
+
+    def _lend(self) -> None:
+        """A sampler's state refers to one array of each kind, so the parts work on views of it."""
+        for part, start, stop in zip(self.parts, self.starts, self.starts[1:], strict=False):
+            part.raw, part.unsaved = self.raw[start:stop], self.unsaved[start:stop]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._lend()
+
+    def update(self, slots: np.ndarray, values: np.ndarray) -> None:
+        """Slot -1 is skipped."""
+        if len(self.parts) == 1:
+            return self.parts[0].update(slots, values)
+        self.parts[0].update(np.full(len(slots), -1), values)  # It refuses a wrong value before any part has changed.
+        numbers = np.searchsorted(self.starts, slots, "right") - 1
+        for at in np.unique(numbers[numbers >= 0]).tolist():
+            rows = (numbers == at).nonzero()[0]
+            self.parts[at].update(slots[rows] - self.starts[at], values[rows])
+
+    def draw(self, key: int, position: int, count: int, beta: float) -> tuple[np.ndarray, np.ndarray]:
+        """The mixture's indices, and importance weights that undo the priorities and keep the mix."""
+        if len(self.parts) == 1:
+            return self.parts[0].draw(key, position, count, beta)
+        places, fractions = np.empty(count, np.int64), np.empty(count)
+        fill_uniform(key_of(key), position, float(self._bounds[-1]), places)
+        fill_uniform(key, position, 1.0, fractions)
+        numbers = np.searchsorted(self._bounds[:-1], places, "right")
+        indices, favour = np.empty(count, np.int64), np.empty(count)
+        for at in np.bincount(numbers).nonzero()[0].tolist():
+            rows, tree = (numbers == at).nonzero()[0], self.parts[at].tree
+            total, slots = self.parts[at].total(), np.empty(len(rows), np.int64)
+            descend(tree.nodes, tree.levels, fractions[rows] * total, slots)
+            indices[rows] = slots + (self._bounds[at - 1] if at else 0)
+            favour[rows] = tree.nodes[slots] / total * tree.count
+        return indices, ((favour.min() / favour) ** beta).astype(np.float32)

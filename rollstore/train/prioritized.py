@@ -12,9 +12,11 @@ from rollstore.schema import names
 from rollstore.schema.errors import number, whole_number
 from rollstore.schema.layout import ramps
 from rollstore.train.collate import Draw
-from rollstore.train.dataset import Dataset
-from rollstore.train.episodes import Episodes
-from rollstore.train.priorities import Priorities, as_update, stored_priorities
+from rollstore.train.dataset import Batched, DatasetCore
+from rollstore.train.episodes import EpisodeReader
+from rollstore.train.mixture import Mixture, find_in_parts
+from rollstore.train.parts import parts_of, shares_of
+from rollstore.train.priorities import PartPriorities, as_update, stored_priorities
 from rollstore.train.rng import key_of
 from rollstore.train.sampler import Sampler
 
@@ -25,13 +27,14 @@ class PrioritizedSampler(Sampler):
     """Draws with replacement, in proportion to `(abs(priority) + eps) ** alpha`. Batches gain `weight`.
 
     It starts from the snapshot's annotation `name`. Items without a value there start at the largest, or at 1.
+    In a mixture, priorities count within each dataset, which keeps its share of the draws.
     beta: an attribute; set it to anneal.
     num_samples_per_epoch: over all ranks. The default is the number of items.
     """
 
     def __init__(
         self,
-        data: Dataset,
+        data: Batched,
         batch_size: int,
         alpha: float = 0.6,
         beta: float = 0.4,
@@ -48,14 +51,18 @@ class PrioritizedSampler(Sampler):
         self._latest: dict[str, Any] = {"draws": {}}
         self._size, self._name, self.beta = whole_number("batch_size", batch_size, 1), names.clean(name), beta
         super().__init__(data, seed, rank, world_size, batch_size=self._size)
-        self._core.reader.check_keys(["weight"])
-        self._by_episode = isinstance(data, Episodes)
+        self._cores, self._is_mixture = parts_of(data), isinstance(data, Mixture)
+        for core in self._cores:
+            core.reader.check_keys(["weight"])
+        self._by_episode = isinstance(self._cores[0].reader, EpisodeReader)
         samples = len(data) if num_samples_per_epoch is None else num_samples_per_epoch
         self._samples = -(-whole_number("num_samples_per_epoch", samples, 1) // self._world)
-        self._priorities = Priorities(len(data), alpha, eps)
+        sizes = [core.items.total for core in self._cores]
+        self._priorities = PartPriorities(sizes, [share.size for share in shares_of(data)], alpha, eps)
         self._settings |= {"alpha": float(alpha), "eps": float(eps), "num_samples_per_epoch": int(samples)}
-        self._priorities.admit(np.arange(len(data)), self._stored())
-        self._default = self._priorities.default
+        for core, part in zip(self._cores, self._priorities.parts, strict=True):
+            part.admit(np.arange(core.items.total), self._stored(core))
+        self._defaults = [part.default for part in self._priorities.parts]
         self._recent: deque[Draw] = deque(maxlen=_DRAWS_KEPT)
         # Batches that workers had drawn when the loaded state was saved, by epoch and number.
         self._ahead: dict[tuple[int, int], Draw] = {}
@@ -68,8 +75,8 @@ class PrioritizedSampler(Sampler):
     def beta(self, value: float) -> None:
         self._beta = self._latest["beta"] = number("beta", value)
 
-    def _stored(self) -> np.ndarray:
-        selection, items, _ = self._core
+    def _stored(self, core: DatasetCore) -> np.ndarray:
+        selection, items, _ = core
         columns = [selection.columns.get(self._name)]
         if selection.origin.tag is not None:
             from rollstore.write.priorities import saved_at_tag  # it loads Lance, which workers do without
@@ -106,7 +113,11 @@ class PrioritizedSampler(Sampler):
     def update(self, keys: Any, priorities: Any) -> None:
         """Give the items of `batch["key"]` new priorities, all or none. Keys of other episodes are passed over."""
         keys, values = as_update(keys, priorities)
-        self._priorities.update(self._core.items.find(self._core.selection.ids, keys), values)
+        if self._is_mixture:
+            slots = find_in_parts(self._cores, keys, self._priorities.starts.tolist())
+        else:
+            slots = self._cores[0].items.find(self._cores[0].selection.ids, keys)
+        self._priorities.update(slots, values)
 
     def save(self) -> None:
         """Store the priorities that were updated since the last save, as the annotation `name`.
@@ -115,12 +126,14 @@ class PrioritizedSampler(Sampler):
         """
         from rollstore.write.priorities import save_for_snapshot  # it loads Lance, which workers do without
 
-        (selection, items, _), priorities = self._core, self._priorities
-        slots = np.flatnonzero(priorities.unsaved)
-        episodes, steps = items.locate(slots)
-        ids, raw = selection.ids[episodes], priorities.raw[slots]
-        save_for_snapshot(selection.origin, self._name, ids, None if self._by_episode else steps, raw)
-        priorities.unsaved[slots] = False
+        for (selection, items, _), part in zip(self._cores, self._priorities.parts, strict=True):
+            slots = np.flatnonzero(part.unsaved)
+            if self._is_mixture and not len(slots):
+                continue  # Its store may be read-only.
+            episodes, steps = items.locate(slots)
+            ids, raw = selection.ids[episodes], part.raw[slots]
+            save_for_snapshot(selection.origin, self._name, ids, None if self._by_episode else steps, raw)
+            part.unsaved[slots] = False
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """As for any sampler, with this rank's priorities as tensors."""
@@ -132,7 +145,7 @@ class PrioritizedSampler(Sampler):
         return state | {
             "rank": self._rank,
             "beta": self._beta,
-            "default": self._default,
+            "default": list(self._defaults) if self._is_mixture else self._defaults[0],
             "priorities": as_tensor(self._priorities.raw),
             "unsaved": as_tensor(self._priorities.unsaved),
             **({"latest": self._latest} if is_live else {}),
@@ -142,11 +155,13 @@ class PrioritizedSampler(Sampler):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         latest = state.get("latest", state)
-        self.beta, self._default, priorities = latest["beta"], state["default"], self._priorities
-        raw = state["priorities"].cpu().numpy()
-        priorities.largest = self._default
-        for slots in np.flatnonzero(np.isnan(raw)), np.flatnonzero(~np.isnan(raw)):
-            priorities.admit(slots, raw[slots])
+        self.beta, priorities = latest["beta"], self._priorities
+        self._defaults = list(state["default"]) if self._is_mixture else [state["default"]]
+        saved = np.split(state["priorities"].cpu().numpy(), priorities.starts[1:-1])
+        for part, raw, default in zip(priorities.parts, saved, self._defaults, strict=True):
+            part.largest = default
+            for slots in np.flatnonzero(np.isnan(raw)), np.flatnonzero(~np.isnan(raw)):
+                part.admit(slots, raw[slots])
         priorities.unsaved[:] = state["unsaved"].cpu().numpy()
         ahead = latest.get("draws") or dict(enumerate(state["ahead"], self._start))
         self._ahead = {

@@ -3,15 +3,18 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from rollstore.read import groups
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import RAW, STEP
-from rollstore.train.dataset import core_of
-from rollstore.train.episodes import EpisodeReader, Episodes
+from rollstore.schema.layout import starts_of
+from rollstore.train.dataset import Batched
+from rollstore.train.episodes import EpisodeReader
 from rollstore.train.fields import BatchField
 from rollstore.train.packing import Plan, Units, cut, even_out
+from rollstore.train.parts import parts_of, runs_of, units_of
 from rollstore.train.sampler import Sampler
+
+ByAxis = dict[str, np.ndarray]
 
 
 class TokenBudgetSampler(Sampler):
@@ -25,7 +28,7 @@ class TokenBudgetSampler(Sampler):
 
     def __init__(
         self,
-        data: Episodes,
+        data: Batched,
         max_tokens: int,
         by: str | None = None,
         *,
@@ -33,19 +36,24 @@ class TokenBudgetSampler(Sampler):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        if not isinstance(data, Episodes):
-            raise InputError(f"a token budget needs Episodes, got {type(data).__name__}")
-        selection, _, reader = core_of(data)
-        assert isinstance(reader, EpisodeReader)
+        cores = parts_of(data) if isinstance(data, Batched) else []
+        readers = [core.reader for core in cores if isinstance(core.reader, EpisodeReader)]
+        if not readers:
+            raise InputError(f"a token budget needs Episodes, or a mixture of them, got {type(data).__name__}")
+        is_packed = readers[0].packed
         self._budget = whole_number("max_tokens", max_tokens, 1)
-        super().__init__(data, seed, rank, world_size, max_tokens=self._budget, by=by, packed=reader.packed)
-        episodes = np.arange(len(data))
-        self._units = units = Units.of(episodes, episodes if by is None else groups.labels(selection.column(by)))
-        tokens, depths = (each[units.items] for each in _tokens(reader.sequences, selection.lengths))
+        super().__init__(data, seed, rank, world_size, max_tokens=self._budget, by=by, packed=is_packed)
+        items, runs = np.arange(len(data)), runs_of(data)  # Each run is one item.
+        self._units = units = Units.of(items, items) if by is None else units_of(data, items, by)
+        rows = (starts_of(np.array([len(core.selection) for core in cores]))[runs.parts] + runs.episodes)[units.items]
+        counted = [
+            _tokens(reader.sequences, core.selection.lengths) for reader, core in zip(readers, cores, strict=True)
+        ]
+        tokens, depths = (each[rows] for each in _side_by_side(counted))
         self._widths, self._depths = (np.maximum.reduceat(each, units.starts[:-1]) for each in (tokens, depths))
-        self._sizes = np.add.reduceat(tokens if reader.packed else np.ones_like(tokens), units.starts[:-1])
+        self._sizes = np.add.reduceat(tokens if is_packed else np.ones_like(tokens), units.starts[:-1])
         lengths = (self._widths * self._depths).sum(1)
-        if reader.packed:
+        if is_packed:
             self._widths = np.ones_like(self._widths)
         # Units are sorted by these, the last first. Only units that cost the same in any batch are alike in all.
         self._ranking = [self._sizes.sum(1), *self._widths.T, lengths]
@@ -53,7 +61,7 @@ class TokenBudgetSampler(Sampler):
             self._ranking[:0] = [*self._sizes.T, *self._depths.T]
         costs = (self._sizes * self._widths * self._depths).sum(1)
         if costs.max() > self._budget:
-            episode = data.snapshot.ids[units.items[units.starts[costs.argmax()]]]
+            episode = runs.ids[units.items[units.starts[costs.argmax()]]]
             what = f"episode {episode}" if by is None else f"the {by} group of episode {episode}"
             raise InputError(f"{what} takes {costs.max()} tokens, more than max_tokens={self._budget}")
 
@@ -65,8 +73,8 @@ class TokenBudgetSampler(Sampler):
         return Plan(self._units, order, rng.permutation(sliding_window_view(edges, 2)))
 
 
-def _tokens(fields: list[BatchField], lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """int64 `[episodes, axes]`, twice: the entries on each axis, and the tokens in the longest of them."""
+def _tokens(fields: list[BatchField], lengths: np.ndarray) -> tuple[ByAxis, ByAxis]:
+    """For each episode, the entries on each axis, and the tokens in the longest of them."""
     is_timed = any(each.column.spec.is_timed for each in fields)
     axes = {STEP: lengths * is_timed}
     depths: dict[str, np.ndarray] = {}
@@ -77,5 +85,15 @@ def _tokens(fields: list[BatchField], lengths: np.ndarray) -> tuple[np.ndarray, 
             axes[axis] = np.maximum(axes.get(axis, 0), each.column.counts)
             if spec.ragged and isinstance(each.column, SparseColumn):
                 depths[axis] = np.maximum(depths.get(axis, 1), each.column.longest())
-    deepest = [depths.get(axis, np.ones_like(lengths)) for axis in axes]
-    return np.stack(list(axes.values()), 1).astype(np.int64), np.stack(deepest, 1).astype(np.int64)
+    return axes, depths
+
+
+def _side_by_side(parts: list[tuple[ByAxis, ByAxis]]) -> tuple[np.ndarray, np.ndarray]:
+    """Both as int64 `[episodes of all parts, axes]`."""
+    names = list(dict.fromkeys(axis for axes, _ in parts for axis in axes))
+    tokens, deepest = [], []
+    for axes, depths in parts:
+        none = np.zeros(len(axes[STEP]), np.int64)
+        tokens.append(np.stack([axes.get(axis, none) for axis in names], 1))
+        deepest.append(np.stack([depths.get(axis, none + 1) for axis in names], 1))
+    return np.concatenate(tokens).astype(np.int64), np.concatenate(deepest).astype(np.int64)
