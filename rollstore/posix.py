@@ -9,6 +9,7 @@ import platform
 import resource
 import signal
 import stat
+import struct
 import sys
 import tempfile
 from collections.abc import Callable
@@ -47,6 +48,14 @@ def sync_path(path: str | os.PathLike[str]) -> None:
         sync(file)
     finally:
         os.close(file)
+
+
+def punch_hole(file: int, position: int, size: int) -> None:
+    """Free these bytes' space. They read as zeros from now on, in maps too."""
+    if sys.platform == "darwin":
+        fcntl.fcntl(file, 99, struct.pack("IIqq", 0, 0, position, size))  # F_PUNCHHOLE
+    elif _libc.fallocate(file, 3, ctypes.c_int64(position), ctypes.c_int64(size)):  # PUNCH_HOLE and KEEP_SIZE
+        raise OSError("cannot punch a hole")
 
 
 def lock(file: int, shared: bool = False, wait: bool = True) -> bool:

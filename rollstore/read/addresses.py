@@ -76,5 +76,5 @@ def _float_loader(kind: Any) -> Any:
     return load
 
 
-int32_at, int64_at = _loader(32), _loader(64)
+int8_at, int32_at, int64_at = _loader(8), _loader(32), _loader(64)
 float32_at, float64_at = _float_loader(ir.FloatType()), _float_loader(ir.DoubleType())

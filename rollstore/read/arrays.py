@@ -1,9 +1,9 @@
 """Array columns, and gathering windows of several in one kernel call, so that their cache misses overlap."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property, lru_cache
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from rollstore.read.maps import Piece
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
 from rollstore.schema.layout import OFFSET, PAGE, runs_in_pages, spans
+
+Result = TypeVar("Result")
 
 _BOOL, _BYTE, _ADDRESS = np.dtype(np.bool_), np.dtype(np.uint8), np.dtype(np.int64)
 _UNUSED = np.empty(0, np.uint8)
@@ -30,8 +32,18 @@ class ArrayColumn(MappedColumn):
 
     is_remote = False
 
-    def local(self, episodes: np.ndarray) -> "ArrayColumn":
-        """A column from which kernels can gather these episodes."""
+    def fetching(self, reaches: Sequence["Reach"], read: Callable[[list["ArrayColumn"]], Result]) -> Result:
+        """What `read` makes of a column for each reach, from which kernels can gather it. It may be called again.
+
+        If any of the columns is remote, this must be one that is.
+        """
+        return read([reach.column for reach in reaches])
+
+    def whole(self, episodes: np.ndarray) -> "Reach":
+        return Reach(self, episodes, np.zeros(len(episodes), np.int64), np.full(len(episodes), 2**31))
+
+    def lasting(self) -> "ArrayColumn":
+        """A column whose `table` kernels can read at any time."""
         return self
 
     @cached_property
@@ -61,9 +73,9 @@ class ArrayColumn(MappedColumn):
         return out["values"], out["mask"]
 
     def picked(self, episodes: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, None]:
-        spec, local = self.spec, self.local(episodes)
+        spec = self.spec
         out = np.empty(entries.size * spec.itemsize, _BYTE)
-        if not _kernels().gather_entries(local.rows, local.table, spec.itemsize, episodes, entries, out):
+        if not _kernels().gather_entries(self.rows, self.table, spec.itemsize, episodes, entries, out):
             raise self.damaged()
         return np.ndarray(entries.shape + spec.shape, spec.numpy, out), None
 
@@ -102,6 +114,17 @@ class ArrayColumn(MappedColumn):
 
     def damaged(self) -> StorageError:
         return StorageError(f"{self.spec.label} points outside its files; run `rollstore verify`")
+
+
+class Reach(NamedTuple):
+    """In each episode, the entries from `firsts + before` to `lasts + after`, clamped to it. None if last < first."""
+
+    column: ArrayColumn
+    episodes: np.ndarray
+    firsts: np.ndarray
+    lasts: np.ndarray
+    before: int = 0
+    after: int = 0
 
 
 @lru_cache(256)
@@ -155,7 +178,8 @@ class WindowGather:
         self._calls: list[_Call] = []
         # The arrays whose addresses the calls hold. A replay buffer replaces its columns' now and then.
         self._held: list[tuple[ArrayColumn, Any, Any]] = [(each.column, None, None) for each in windows]
-        self._is_remote = any(each.column.is_remote for each in windows)
+        self._remote = next((each.column for each in windows if each.column.is_remote), None)
+        self._extremes = [(int(each.offsets.min()), int(each.offsets.max())) for each in windows] if self._remote else []
         self._local: tuple[list[ArrayColumn], WindowGather | None] = [], None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -167,17 +191,20 @@ class WindowGather:
         self._calls = [_call(self._windows[span]) for span in spans(outputs, most)]
         self._held = [(each.column, each.column.rows, each.column.table) for each in self._windows]
 
-    def _fetched(self, episodes: np.ndarray) -> "WindowGather":
-        local = {column: column.local(episodes) for column in {each.column for each in self._windows}}
-        columns, (known, gather) = [local[each.column] for each in self._windows], self._local
+    def _over(self, columns: list[ArrayColumn]) -> "WindowGather":
+        known, gather = self._local
         if gather is None or columns != known:
-            gather = WindowGather([each._replace(column=local[each.column]) for each in self._windows])
+            gather = WindowGather([each._replace(column=new) for each, new in zip(self._windows, columns, strict=True)])
             self._local = columns, gather
         return gather
 
     def gather(self, out: dict[str, np.ndarray], episodes: np.ndarray, steps: np.ndarray, later: np.ndarray) -> None:
-        if self._is_remote:
-            return self._fetched(episodes).gather(out, episodes, steps, later)
+        if self._remote:
+            reaches = [
+                Reach(each.column, episodes, *((later, later) if each.is_later else (steps, steps)), *extremes)
+                for each, extremes in zip(self._windows, self._extremes, strict=True)
+            ]
+            return self._remote.fetching(reaches, lambda columns: self._over(columns).gather(out, episodes, steps, later))
         for column, rows, table in self._held:
             if column.rows is not rows or column.table is not table:
                 self._plan()

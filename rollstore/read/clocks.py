@@ -36,8 +36,8 @@ class Clock:
     def __init__(self, episodes: EpisodeSet, axis: str) -> None:
         self._episodes, self._axis, self.is_timed = episodes, axis, axis in (STEP, OBSERVATION)
         self.columns = [episodes.columns[name] for name in clocks_of(axis, episodes.specs) if name in episodes.columns]
-        self._arrays = [_array(column) for column in self.columns]
-        self._is_remote = any(array.is_remote for array in self._arrays)
+        self.arrays = [_array(column) for column in self.columns]
+        self._is_remote = any(array.is_remote for array in self.arrays)
         self._known = np.full((len(episodes.ids), 4), float(UNSEEN))
         # In a pool: each row's id, rate and counts when it was seen.
         self._seen_as = None if isinstance(episodes, Selection) else np.zeros((0, 2 + len(self.columns)))
@@ -54,13 +54,12 @@ class Clock:
     def no_rate(self, episode: int) -> InputError:
         return unknown_rate(self._episodes.ids[episode], self._episodes.default_rates, _OTHERWISE)
 
-    def ready(self, episodes: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], object]:
-        """What the kernel takes, and the maps that must be kept while it runs."""
+    def ready(self, episodes: np.ndarray, arrays: list[ArrayColumn]) -> tuple[tuple[np.ndarray, np.ndarray], object]:
+        """What the kernel takes, and the maps that must be kept while it runs. arrays: its own, made local."""
         if self._jobs and self._seen_as is None and not self._is_remote:
             return (self._jobs[0], self._known), self._jobs
         if self._seen_as is not None:
             self._forget_changed(episodes, self._seen_as)
-        arrays = [array.local(episodes) for array in self._arrays] if self._is_remote else self._arrays
         jobs = self._jobs
         for array, (_, rows, table) in zip(arrays, jobs[1] if jobs else (), strict=False):
             if array.rows is not rows or array.table is not table:
@@ -135,7 +134,7 @@ class Clock:
             )
 
     def _times(self, source: int, episode: int) -> np.ndarray:
-        column, array = self.columns[source], self._arrays[source]
+        column, array = self.columns[source], self.arrays[source]
         entries = np.arange(array.counts[episode])[None]
         times = (
             array.picked(np.array([episode]), entries)[0].astype(np.float64).ravel() if entries.size else np.zeros(0)
@@ -186,6 +185,7 @@ class Matcher:
 
     def __init__(self, steps: Clock, axis: Clock, rule: Rule) -> None:
         self._steps, self._axis = steps, axis
+        self._remote = next((array for array in steps.arrays + axis.arrays if array.is_remote), None)
         self._rule = rule.is_before, -1.0 if rule.tolerance is None else rule.tolerance, int(axis.is_timed)
 
     def match(
@@ -197,13 +197,21 @@ class Matcher:
         """
         shape = len(episodes), len(seconds)
         entries, mask, items = np.empty(shape, np.int64), np.empty(shape, np.bool_), np.empty(shape[0], ITEM)
-        (of_steps, _held), (of_axis, _also_held) = self._steps.ready(episodes), self._axis.ready(episodes)
-        arguments = *of_steps, *of_axis, *self._rule, episodes, steps, counts, seconds, items, entries, mask
-        if matching.match(*arguments) >= 0:
+        arguments = *self._rule, episodes, steps, counts, seconds, items, entries, mask
+        if self._run(episodes, arguments) >= 0:
             self._see(episodes[counts[episodes] > 0])
-            if (item := matching.match(*arguments)) >= 0:
+            if (item := self._run(episodes, arguments)) >= 0:
                 raise self._refusal(int(episodes[item]), int(counts[episodes[item]]))
         return entries, mask
+
+    def _run(self, episodes: np.ndarray, arguments: tuple[Any, ...]) -> int:
+        def run(arrays: list[ArrayColumn]) -> int:
+            of_steps, _held = self._steps.ready(episodes, arrays[: len(self._steps.arrays)])
+            of_axis, _also_held = self._axis.ready(episodes, arrays[len(self._steps.arrays) :])
+            return int(matching.match(*of_steps, *of_axis, *arguments))
+
+        arrays = self._steps.arrays + self._axis.arrays
+        return self._remote.fetching([each.whole(episodes) for each in arrays], run) if self._remote else run(arrays)
 
     def _see(self, episodes: np.ndarray) -> None:
         new = [] if self._axis is self._steps else self._axis.unseen(episodes).tolist()

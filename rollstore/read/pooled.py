@@ -52,7 +52,7 @@ class PooledArrays(ArrayColumn):
         self.clear(rows)
         if column:
             assert isinstance(column, ArrayColumn)
-            column = column.local(np.arange(len(rows)))
+            column = column.lasting()
             self._parts[part] = column, len(self.table)
             self.rows[rows] = column.rows + np.array([len(self.table), 0, 0], np.int32)
             self.table = np.concatenate([self.table, column.table])

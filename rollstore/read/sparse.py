@@ -153,7 +153,7 @@ def _at(column: Column, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray
     if not isinstance(column, ArrayColumn):
         return column.at(episodes, entries)
     episodes, counts = np.ascontiguousarray(episodes, np.int64), (entries >= 0).astype(np.int64)
-    return column.local(episodes).runs(episodes, entries * counts, counts, 1, 0)[:, 0]
+    return column.runs(episodes, entries * counts, counts, 1, 0)[:, 0]
 
 
 def _split(rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:

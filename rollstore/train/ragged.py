@@ -24,7 +24,7 @@ class RaggedPlaces(SparseColumn):
         counts = np.maximum(sizes, 0)
         longest = int(counts.max(initial=0))
         if isinstance(self.values, ArrayColumn):
-            values = self.values.local(episodes).runs(episodes, firsts, counts, longest, fill)
+            values = self.values.runs(episodes, firsts, counts, longest, fill)
         else:
             values = np.full((len(counts), longest, *self.spec.shape), fill, self.spec.numpy)
             present = np.flatnonzero(sizes != MISSING)

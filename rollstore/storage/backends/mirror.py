@@ -1,26 +1,26 @@
-"""A remote file's local copy: a sparse file with the same offsets, filled a block at a time.
+"""Fetching blocks of remote files into their copies in the cache.
 
-After the content comes a byte for each block, which is set once the block is on disk. Processes that fetch the
-same block write the same bytes, so they need no lock.
+Processes that fetch the same block write the same bytes, so they need not take turns.
 """
 
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
 from rollstore import posix
 from rollstore.schema.errors import StorageError
-from rollstore.schema.layout import ramps
 from rollstore.storage import cache
-from rollstore.storage.backends.s3 import Client, in_parallel
+from rollstore.storage.backends.s3 import THREADS, Client, in_parallel
+from rollstore.storage.blocks import BLOCK, blocks_of, read_marks, runs_of, write_marks
 
-BLOCK = 4096
-_REQUEST_BLOCKS = 2048
+_REQUEST_BLOCKS = 256, 2048  # A long run is cut into parts of a size between these, so that all threads have work.
+_GAP_BLOCKS = 32  # A longer gap takes more time than another request.
+_OPEN_FILES = 64
 PROGRESS_SECONDS = 5.0
 
 
@@ -45,50 +45,90 @@ class Remote(NamedTuple):
 
     @contextmanager
     def opened(self) -> Iterator[int]:
-        """A descriptor of the copy, which stays good even if the cache drops the file meanwhile."""
+        """A descriptor of the copy. Call it while the cache is held."""
+        file = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            os.makedirs(cache.folder(), 0o700, exist_ok=True)
-            file = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
-            try:
-                if os.fstat(file).st_size < self.blocks * (BLOCK + 1):
-                    os.ftruncate(file, self.blocks * (BLOCK + 1))
-                yield file
-            finally:
-                os.close(file)
-        except OSError as error:
-            raise StorageError(f"cannot fetch {self.uri} into the cache {cache.folder()}: {error}") from None
+            if os.fstat(file).st_size < self.blocks * (BLOCK + 1):
+                os.ftruncate(file, self.blocks * (BLOCK + 1))
+            yield file
+        finally:
+            os.close(file)
 
     def read(self, start: int, stop: int) -> bytes:
-        with self.opened() as file:
-            fill([(self, file, blocks_of(np.array([[start, stop]])))])
+        with fetched({self: blocks_of(np.array([start]), np.array([stop - start]))}), self.opened() as file:
             return posix.read_at(file, stop - start, start)
 
 
-def blocks_of(ranges: np.ndarray) -> np.ndarray:
-    """The blocks, in order, that `[n, 2]` ranges of bytes touch."""
-    first, stop = ranges[:, 0] // BLOCK, -(-ranges[:, 1] // BLOCK)
-    counts = np.where(ranges[:, 1] > ranges[:, 0], stop - first, 0)
-    return np.unique(np.repeat(first, counts) + ramps(counts))
+Wanted = Mapping[Remote, np.ndarray]  # each file's blocks, in order
 
 
-def fill(wanted: list[tuple[Remote, int, np.ndarray]]) -> None:
-    """Fetch those of the blocks that the open copies lack."""
-    requests = []
-    for remote, file, blocks in wanted:
-        if len(blocks):
-            marks = posix.read_at(file, int(blocks[-1] - blocks[0]) + 1, remote.blocks * BLOCK + int(blocks[0]))
-            missing = blocks[np.frombuffer(marks, np.uint8)[blocks - blocks[0]] == 0]
-            edges = np.flatnonzero((np.diff(missing) > 1) | (missing[1:] % _REQUEST_BLOCKS == 0)) + 1
-            requests += [(remote, file, int(run[0]), len(run)) for run in np.split(missing, edges) if len(run)]
-    if not requests:
-        return
-    cache.make_room(BLOCK * sum(count for *_, count in requests))
+class Fetched(NamedTuple):
+    ledger: int  # a descriptor
+    size: int  # the bytes that were lacking
+
+
+@contextmanager
+def fetched(wanted: Wanted) -> Iterator[Fetched]:
+    """Fetch those of the blocks that the cache lacks. All of them stay there during the `with`."""
+    runs: dict[Remote, np.ndarray] = {}
+
+    def lacking() -> int:
+        runs.update(_bridged({remote: runs_of(_missing(remote, blocks)) for remote, blocks in wanted.items()}))
+        return BLOCK * sum(int(np.diff(each).sum()) for each in runs.values())
+
+    with _reported(wanted), cache.held(lacking, BLOCK * (sum(map(len, wanted.values())) * 9 // 8)) as (ledger, mark):
+        remotes = list(wanted)
+        for first in range(0, len(remotes), _OPEN_FILES):
+            with ExitStack() as stack:
+                files = {each: stack.enter_context(each.opened()) for each in remotes[first : first + _OPEN_FILES]}
+                _fill(files, runs)
+                for remote, file in files.items():
+                    write_marks(file, np.concatenate([runs[remote], runs_of(wanted[remote])]), mark)
+        yield Fetched(ledger, BLOCK * sum(int(np.diff(each).sum()) for each in runs.values()))
+
+
+def lacks(wanted: Wanted) -> bool:
+    with _reported(wanted), cache.locked("ledger"):
+        return any(len(_missing(remote, blocks)) for remote, blocks in wanted.items())
+
+
+@contextmanager
+def _reported(wanted: Wanted) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        what = next(iter(wanted)).uri if wanted else "anything"
+        raise StorageError(f"cannot fetch {what} into the cache {cache.folder()}: {error}") from None
+
+
+def _missing(remote: Remote, blocks: np.ndarray) -> np.ndarray:
+    if not len(blocks):
+        return blocks
+    with remote.opened() as file:
+        return blocks[read_marks(file, int(blocks[0]), int(blocks[-1]) + 1)[blocks - blocks[0]] == 0]
+
+
+def _bridged(runs: dict[Remote, np.ndarray]) -> dict[Remote, np.ndarray]:
+    """Runs joined across the smallest gaps, as long as that adds no more than an eighth."""
+    gaps = {remote: each[1:, 0] - each[:-1, 1] for remote, each in runs.items()}
+    sizes = np.bincount(np.concatenate([[0], *(each[each <= _GAP_BLOCKS] for each in gaps.values())]))
+    spare = sum(np.diff(each).sum() for each in runs.values()) // 8
+    widest = np.searchsorted(np.cumsum(sizes * np.arange(len(sizes))), spare, "right") - 1
+    joined = {remote: 2 * np.flatnonzero(each <= widest) for remote, each in gaps.items()}
+    return {remote: np.delete(runs[remote], [at + 1, at + 2]).reshape(-1, 2) for remote, at in joined.items()}
+
+
+def _fill(files: dict[Remote, int], runs: dict[Remote, np.ndarray]) -> None:
+    step = int(np.clip(sum(np.diff(runs[remote]).sum() for remote in files) // (2 * THREADS), *_REQUEST_BLOCKS))
+    requests = [
+        (remote, file, first, min(step, stop - first))
+        for remote, file in files.items()
+        for start, stop in runs[remote].tolist()
+        for first in range(start, stop, step)
+    ]
     _progress.resume()
     in_parallel(_fetch, requests)
-    for file in {file for _, file, _, _ in requests}:
-        posix.sync(file)  # Otherwise a crash could leave marks without their blocks.
-    for remote, file, first, count in requests:
-        posix.write_at(file, b"\1" * count, remote.blocks * BLOCK + first)
+    in_parallel(posix.sync, {file for _, file, _, _ in requests})  # A crash must not leave marks without their blocks.
 
 
 def _fetch(request: tuple[Remote, int, int, int]) -> None:
