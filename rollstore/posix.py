@@ -12,6 +12,7 @@ import stat
 import struct
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from typing import BinaryIO
 
@@ -74,6 +75,11 @@ def unlock(file: int) -> None:
 def after_fork(reset: Callable[[], object]) -> None:
     """Have every forked child call `reset` first."""
     os.register_at_fork(after_in_child=reset)
+
+
+def hold_while_forking(lock: threading.Lock) -> None:
+    """A fork then waits for the thread that has the lock, and so copies none of its work half done."""
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def block_interrupts(blocked: bool) -> None:

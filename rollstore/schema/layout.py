@@ -84,13 +84,19 @@ def runs_in_pages(
     """
     edges = starts_of(entries)
     firsts = edges[np.clip(pages, 0, len(entries))] + offsets
-    stops = np.minimum(firsts + counts, edges[-1])
+    return cut_at(edges, firsts, firsts + counts)
+
+
+def cut_at(edges: np.ndarray, firsts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut ranges at ascending edges that begin with 0. For each piece: the edge before it, its offset and its count."""
+    stops = np.minimum(stops, edges[-1])
     firsts, stops = firsts[stops > firsts], stops[stops > firsts]
-    first_pages = np.searchsorted(edges, firsts, "right") - 1
-    parts = np.searchsorted(edges, stops) - first_pages
-    pages = np.repeat(first_pages, parts) + ramps(parts)
-    firsts, stops = np.maximum(np.repeat(firsts, parts), edges[pages]), np.repeat(stops, parts)
-    return pages, firsts - edges[pages], np.minimum(stops, edges[pages + 1]) - firsts
+    lowest = np.searchsorted(edges, firsts, "right") - 1
+    pieces = np.searchsorted(edges, stops) - lowest
+    which = np.repeat(lowest, pieces) + ramps(pieces)
+    firsts = np.maximum(np.repeat(firsts, pieces), edges[which])
+    counts = np.minimum(np.repeat(stops, pieces), edges[which + 1]) - firsts
+    return which[counts > 0], (firsts - edges[which])[counts > 0], counts[counts > 0]
 
 
 def spans(sizes: np.ndarray, budget: int) -> list[slice]:

@@ -7,13 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from rollstore.read.clocks import Clock, Matcher, Rule
-from rollstore.read.columns import Column
+from rollstore.read.columns import Column, Runs
 from rollstore.read.episode_set import EpisodeSet
 from rollstore.read.selection import Selection
 from rollstore.schema.field import STEP
 from rollstore.schema.layout import ramps, spans
 from rollstore.train.fields import BatchField, Gathered
+from rollstore.train.needs import Need, within
 
+_CLOCK_MARGIN = 256  # entries
 _NOW = np.zeros(1)
 _AT_ONCE = 1 << 18  # entries that are matched at a time when every window is looked at
 
@@ -49,6 +51,23 @@ class ByTime:
 
     def masks(self) -> list[str]:
         return [field.mask for group in self._groups for field in group.fields if field.name not in self._unmasked]
+
+    def has(self, field: BatchField) -> bool:
+        return any(field.name == each.name for group in self._groups for each in group.fields)
+
+    def needs(self, steps: Runs) -> list[Need]:
+        """The clocks have to be read for it, around where an even pace would put the steps."""
+        (episodes, firsts, stops), needs = steps, list[Need]()
+        lengths = np.maximum(self._episodes.lengths[episodes], 1)
+        for clock in self.clocks:
+            start, stop = (step * (clock.counts[episodes] / lengths) for step in (firsts, stops))
+            near = np.stack([start - _CLOCK_MARGIN, stop + _CLOCK_MARGIN], 1).astype(np.int64)
+            clock.announce(*within(clock, episodes, near[:, :1], near[:, 1:]))
+        for group in self._groups:
+            starts, lasts = self._match(group, episodes, firsts)[0], self._match(group, episodes, stops - 1)[0]
+            for field in group.fields:
+                needs.append(Need(field.column, within(field.column, episodes, starts, lasts + 1), starts.shape[1]))
+        return needs
 
     def _is_alike(self, group: _Group, field: BatchField, offsets: np.ndarray | None) -> bool:
         """The counts of a replay buffer's fields can part at any time."""

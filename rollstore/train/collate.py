@@ -12,18 +12,22 @@ import numpy as np
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from rollstore.read.decoded import FrameWindow
 from rollstore.schema.errors import InputError
 from rollstore.train.joining import first_item, join_items
 from rollstore.train.padding import Item, Joining
 
 
 class Draw(list[int]):
-    """What a sampler yields: a list of indices that carries their importance weights through workers."""
+    """What a sampler yields: a list of indices that carries their importance weights through workers.
 
-    def __init__(self, array: np.ndarray, weights: np.ndarray | None = None) -> None:
+    frames: under `memory=`, where the decoded frames of its blocks are kept.
+    """
+
+    def __init__(self, array: np.ndarray, weights: np.ndarray | None = None, frames: FrameWindow | None = None) -> None:
         self._drawn = array.tolist()
         super().__init__(self._drawn)
-        self.array, self.weights = array, weights
+        self.array, self.weights, self.frames = array, weights, frames
         self.sent: list[bool] = []
 
     @property
@@ -33,7 +37,7 @@ class Draw(list[int]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.sent[:] = [True]  # so its sampler knows that workers draw ahead
-        return Draw, (self.array if self.is_as_drawn else np.array(self, np.int64), weights_of(self))
+        return Draw, (self.array if self.is_as_drawn else np.array(self, np.int64), weights_of(self), self.frames)
 
 
 def weights_of(indices: object) -> np.ndarray | None:

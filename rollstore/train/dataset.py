@@ -47,7 +47,10 @@ class Batched(torch.utils.data.Dataset):
     def batch(self, indices: Indices) -> Any:
         """The items at `indices`, as a dict of tensors with the batch first."""
         if type(indices) is Draw and indices.is_as_drawn:
-            return self._read(indices.array, indices.weights)
+            if indices.frames is None:
+                return self._read(indices.array, indices.weights)
+            with indices.frames.in_use():
+                return self._read(indices.array, indices.weights)
         return self._read(_as_indices(indices), weights_of(indices))
 
     def at(self, keys: Any) -> Any:

@@ -2,23 +2,30 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from contextlib import closing
+from functools import partial
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from rollstore.read import groups
-from rollstore.schema.errors import InputError, one_of, whole_number
-from rollstore.schema.layout import find
+from rollstore.schema.errors import InputError, number, one_of, whole_number
+from rollstore.schema.layout import cut_at, ramps, starts_of
+from rollstore.train.ahead import Indices, Kept, Prefetcher
+from rollstore.train.blocks import Blocks
 from rollstore.train.collate import Draw
-from rollstore.train.dataset import Dataset, core_of
-from rollstore.train.episodes import Episodes
+from rollstore.train.dataset import Batched, DatasetCore
+from rollstore.train.episodes import EpisodeReader
+from rollstore.train.footprint import footprint
 from rollstore.train.items import Items
 from rollstore.train.packing import Plan, Units, cut, even_out
+from rollstore.train.parts import Runs, parts_of, runs_of, units_of
 from rollstore.train.rng import key_of, permute
 from rollstore.train.sampler import Sampler
+from rollstore.train.shards import Batching, Shard
 from rollstore.train.sumtree import as_numbers
 
-_BLOCK = 16384  # items worked out at a time
+_AT_ONCE = 16384  # items worked out at a time
+_LEAST_MEMORY = 1024  # A smaller number was surely meant in another unit.
 
 
 class EpisodeAwareSampler(Sampler):
@@ -26,11 +33,12 @@ class EpisodeAwareSampler(Sampler):
     drop_n_first_frames, drop_n_last_frames: steps of each episode at which no item is drawn.
     last: "keep" a short last batch, "drop" it, or "wrap": fill it from the start.
     by: an attribute, such as "group_id", whose groups stay whole. Batches then hold at most `batch_size` items.
+    memory: shuffle within about this many bytes, and read ahead. It is for data beyond memory, or in a bucket.
     """
 
     def __init__(
         self,
-        data: Dataset,
+        data: Batched,
         batch_size: int,
         episodes: Iterable[int] | None = None,
         drop_n_first_frames: int = 0,
@@ -39,6 +47,7 @@ class EpisodeAwareSampler(Sampler):
         last: str = "keep",
         by: str | None = None,
         *,
+        memory: float | None = None,
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
@@ -48,63 +57,116 @@ class EpisodeAwareSampler(Sampler):
         super().__init__(data, seed, rank, world_size, batch_size=self._size, shuffle=self._shuffle, last=last, by=by)
         head = whole_number("drop_n_first_frames", drop_n_first_frames, 0)
         tail = whole_number("drop_n_last_frames", drop_n_last_frames, 0)
-        self._firsts, counts = _eligible(data, episodes, head, tail)
+        cores, runs = parts_of(data), runs_of(data)
+        self._firsts, counts = _eligible(cores, runs, episodes, head, tail)
         self._items = Items(counts)
         self._is_all = self._items.total == len(data)
         self._settings["selection"] = hashlib.sha256(np.stack([self._firsts, counts]).data).hexdigest()[:16]
         if not self._items.total:
             raise InputError("no item is left to draw: no episode was chosen, or all of their steps are dropped")
-        self._units = None if by is None else self._grouped(by)
+        self._units = None if by is None else self._grouped(runs, by)
+        self._memory = None if memory is None else _checked_memory(memory)
+        if self._memory:
+            self._footprint = footprint(cores, runs, counts)
+            self._indices = Indices(cores, starts_of(runs.counts), runs.parts, runs.episodes)
+            self._settings |= {"memory": self._memory, "bytes_to_read": list(self._footprint)}
         if not len(self):
             raise InputError(f"last='drop' leaves no batch: there are only {self._items.total} items")
 
-    def _grouped(self, by: str) -> Units:
-        episodes, offsets = self._items.locate(np.arange(self._items.total))
-        labels = groups.labels(self._core.selection.column(by))[episodes]
-        if (largest := (sizes := np.bincount(labels)).max()) > self._size:
-            episode = self._data.snapshot.ids[episodes[labels == sizes.argmax()][0]]
+    def _grouped(self, runs: Runs, by: str) -> Units:
+        units = units_of(self._data, self._indices_of(np.arange(self._items.total)), by)
+        if (largest := units.sizes.max()) > self._size:
+            run = np.searchsorted(np.cumsum(runs.counts), units.items[units.starts[units.sizes.argmax()]], "right")
             raise InputError(
-                f"the {by} group of episode {episode} has {largest} items, more than a batch of {self._size}"
+                f"the {by} group of episode {runs.ids[run]} has {largest} items, more than a batch of {self._size}"
             )
-        return Units.of(self._firsts[episodes] + offsets, labels)
+        return units
+
+    def _indices_of(self, items: np.ndarray) -> np.ndarray:
+        """From numbers among the items that may be drawn to the dataset's."""
+        if self._is_all:
+            return items
+        runs, offsets = self._items.locate(items)
+        return self._firsts[runs] + offsets
 
     def __len__(self) -> int:
-        if self._units:
-            return super().__len__()
-        rounds, rest = divmod(self._items.total, self._size * self._world)
+        if not self._units:
+            return self._rounds(self._items.total, self._world)
+        return self._shard([]).rounds if self._memory else super().__len__()
+
+    def _rounds(self, total: int, world: int) -> int:
+        rounds, rest = divmod(total, self._size * world)
         return rounds + (rest > 0 and self._last != "drop")
 
     def _batches(self, start: int) -> Iterator[Draw]:
+        if self._memory:
+            return self._block_batches(start)
         return super()._batches(start) if self._units else self._plain_batches(start)
 
     def _plain_batches(self, start: int) -> Iterator[Draw]:
-        size, stride, total, rounds = self._size, self._size * self._world, self._items.total, len(self)
-        key = key_of(self._seed, self._epoch)
-        full = total // stride if self._last == "keep" else rounds
-        if self._last == "keep" and full and 0 < total % stride < self._world:
-            full -= 1  # the last round has too few items to give each rank one, so the last two rounds share theirs
-        step = max(_BLOCK // size, 1)
+        """Ranks take turns, so those of earlier stretches have drawn the first places of the order."""
+        done, size, stride = 0, self._size, self._size * self._world
+        for world, taken in self._earlier:
+            full, tail = self._tail(self._items.total - done, world)
+            drawn = taken * size * world if taken <= full else int(tail[min((taken - full) * world, len(tail) - 1)])
+            done = min(done + drawn, self._items.total)
+        at = partial(self._at, key_of(self._seed, self._epoch), done)
+        (full, tail), step = self._tail(self._items.total - done, self._world), max(_AT_ONCE // size, 1)
         for first in range(start, full, step):
             places = np.arange(first, min(first + step, full))[:, None] * stride + self._rank * size + np.arange(size)
-            yield from map(Draw, self._at(key, places.reshape(-1)).reshape(-1, size))
-        if tail := (rounds - full) * self._world:
-            parts = np.array_split(np.arange(full * stride, max(total, full * stride + tail)), tail)
-            for places in parts[self._rank :: self._world][max(start - full, 0) :]:
-                yield Draw(self._at(key, places))
+            yield from map(Draw, at(places.reshape(-1)).reshape(-1, size))
+        for batch in range(max(start - full, 0) * self._world + self._rank, len(tail) - 1, self._world):
+            yield Draw(at(np.arange(*tail[batch : batch + 2])))
 
-    def _at(self, key: int, places: np.ndarray) -> np.ndarray:
-        """The items at these places of the epoch's order, which goes round."""
-        places = places % self._items.total
+    def _tail(self, total: int, world: int) -> tuple[int, np.ndarray]:
+        """How many rounds have only full batches, and the edges of the batches that follow."""
+        stride, rounds = self._size * world, self._rounds(total, world)
+        full = total // stride if self._last == "keep" else rounds
+        if self._last == "keep" and full and 0 < total % stride < world:
+            full -= 1  # the last round has too few items to give each rank one, so the last two rounds share theirs
+        batches = (rounds - full) * world
+        each, more = divmod(max(total - full * stride, batches), batches or 1)
+        return full, full * stride + starts_of(each + (np.arange(batches) < more))
+
+    def _at(self, key: int, done: int, places: np.ndarray) -> np.ndarray:
+        """The items at these places of the epoch's order after `done`. What is left of it goes round."""
+        places = done + places % (self._items.total - done)
         if self._shuffle:
             permute(key, self._items.total, places)
-        if self._is_all:
-            return places
-        episodes, offsets = self._items.locate(places)
-        return self._firsts[episodes] + offsets
+        return self._indices_of(places)
 
-    def _make_plan(self) -> Plan:
+    def _shard(self, earlier: list[tuple[int, int]]) -> Shard:
+        assert self._memory
+        sizes = self._units.sizes if self._units else None
+        count, first_world = self._items.total if sizes is None else len(sizes), (earlier or [(self._world, 0)])[0][0]
+        block_sizes = self._footprint.sizes(count, self._size * count / self._items.total, self._memory, first_world)
+        blocks = Blocks(count, block_sizes, key_of(self._seed, self._epoch) if self._shuffle else None)
+        return Batching(self._size, self._last, sizes).shard(blocks, earlier, self._rank, self._world)
+
+    def _block_batches(self, start: int) -> Iterator[Draw]:
+        shard, step = self._shard(self._earlier), max(_AT_ONCE // self._size, 1)
+        if start >= shard.rounds:
+            return
+        with closing(Prefetcher(shard, int(shard.edges(np.array(start))), self._announce)) as prefetcher:
+            for first in range(start, shard.rounds, step):
+                edges = shard.edges(np.arange(first, min(first + step, shard.rounds) + 1))
+                units, within = shard.units(int(edges[0]), int(edges[-1])), (edges - edges[0]).tolist()
+                units = units if self._units else self._indices_of(units)
+                for low, high, window in zip(within, within[1:], prefetcher.windows(edges), strict=False):
+                    batch = units[low:high]
+                    yield Draw(self._units.members(batch) if self._units else batch, frames=window)
+
+    def _announce(self, firsts: np.ndarray, stops: np.ndarray) -> Kept:
+        """These ranges of units."""
+        if self._units:
+            items = self._units.members(np.repeat(firsts, stops - firsts) + ramps(stops - firsts))
+            return self._indices.announce(items, items + 1)
+        runs, offsets, counts = cut_at(self._items.starts, firsts, stops)
+        return self._indices.announce(self._firsts[runs] + offsets, self._firsts[runs] + offsets + counts)
+
+    def _make_plan(self, world: int) -> Plan:
         assert self._units
-        sizes, world = self._units.sizes, self._world
+        sizes = self._units.sizes
         order = np.arange(len(sizes))
         if self._shuffle:
             permute(key_of(self._seed, self._epoch), len(order), order)
@@ -121,17 +183,29 @@ class EpisodeAwareSampler(Sampler):
         return Plan(self._units, order, sliding_window_view(edges, 2))
 
 
-def _eligible(data: Dataset, ids: Iterable[int] | None, head: int, tail: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each episode of the snapshot: the first of its items that may be drawn, and how many follow."""
-    snapshot, items, _ = core_of(data)
-    if isinstance(data, Episodes) and (head or tail):
-        raise InputError("frames cannot be dropped from Episodes, whose items are whole episodes")
-    skipped = np.maximum(head - items.first, 0)
-    stops = np.minimum(items.counts, snapshot.lengths - tail - items.first) if tail else items.counts
+def _checked_memory(memory: float) -> int:
+    if (size := number("memory", memory)) < _LEAST_MEMORY:
+        raise InputError(f"memory counts bytes, as in memory=2e9, and must be at least {_LEAST_MEMORY}; got {memory!r}")
+    return int(size)
+
+
+def _eligible(
+    cores: list[DatasetCore], runs: Runs, ids: Iterable[int] | None, head: int, tail: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each run: the first of its items that may be drawn, and how many follow."""
+    skipped, stops = np.zeros(len(runs.counts), np.int64), runs.counts.copy()
+    for part, (selection, items, reader) in enumerate(cores) if head or tail else ():
+        if isinstance(reader, EpisodeReader):
+            raise InputError("frames cannot be dropped from Episodes, whose items are whole episodes")
+        is_own = runs.parts == part
+        first = np.broadcast_to(items.first, len(selection))[runs.episodes[is_own]]
+        skipped[is_own] = np.maximum(head - first, 0)
+        if tail:
+            stops[is_own] = np.minimum(stops[is_own], selection.lengths[runs.episodes[is_own]] - tail - first)
     counts = np.maximum(stops - skipped, 0)
     if ids is not None:
         wanted = as_numbers("episodes", ids if hasattr(ids, "shape") else list(ids), np.int64).reshape(-1)
-        if (unknown := wanted[find(snapshot.ids, wanted) < 0]).size:
+        if (unknown := wanted[~np.isin(wanted, runs.ids)]).size:
             raise InputError(f"there is no episode {unknown[0]} in the snapshot")
-        counts = counts * np.isin(snapshot.ids, wanted)
-    return items.starts[:-1] + skipped, counts
+        counts = counts * np.isin(runs.ids, wanted)
+    return starts_of(runs.counts)[:-1] + skipped, counts

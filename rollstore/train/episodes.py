@@ -89,6 +89,9 @@ class EpisodeReader(Reader):
         others = (each for each in self.sequences if (each.axis, self._pads[each.name].side) == (field.axis, side))
         return next(each.name for each in others if np.array_equal(each.column.counts, field.column.counts))
 
+    def offsets_of(self, field: BatchField) -> None:
+        return None
+
     def items(self, selection: Selection) -> Items:
         return Items(np.ones(len(selection), np.int64))
 

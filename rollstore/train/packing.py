@@ -47,8 +47,13 @@ def cut(
 
 
 def even_out(edges: np.ndarray, world_size: int) -> np.ndarray:
-    """Halve the batches with the most units until every rank gets equally many, as far as that is possible."""
-    while (len(edges) - 1) % world_size and (counts := np.diff(edges)).max() > 1:
+    """Give every rank equally many batches, as far as that is possible."""
+    return halved(edges, -(-(len(edges) - 1) // world_size) * world_size)
+
+
+def halved(edges: np.ndarray, batches: int) -> np.ndarray:
+    """Halve the batches with the most units until there are enough, or each has one."""
+    while len(edges) - 1 < batches and (counts := np.diff(edges)).max() > 1:
         at = len(counts) - 1 - int(counts[::-1].argmax())
         edges = np.insert(edges, at + 1, edges[at] + (counts[at] + 1) // 2)
     return edges
@@ -83,6 +88,13 @@ class Plan(NamedTuple):
 
     def rounds(self, world_size: int) -> int:
         return -(-len(self.spans) // world_size)
+
+    def after(self, batches: int, world_size: int) -> "Plan":
+        """What is left once this many batches have been taken, for another number of ranks."""
+        firsts, stops = self.spans[batches:].T
+        order = self.order[np.repeat(firsts, stops - firsts) + ramps(stops - firsts)]
+        edges = even_out(starts_of(stops - firsts), world_size)
+        return Plan(self.units, order, np.stack([edges[:-1], edges[1:]], 1))
 
     def share(self, rank: int, world_size: int, start: int) -> Iterator[Draw]:
         """A rank that would be left without a last batch repeats one from the start."""

@@ -9,9 +9,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from rollstore.read import faults
+from rollstore import posix
+from rollstore.read import decoded, faults
 from rollstore.read.clocks import Rule
-from rollstore.read.columns import HERE, Column, ImageOptions
+from rollstore.read.columns import HERE, Column, ImageOptions, Runs
 from rollstore.read.episode_set import EpisodeSet
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
@@ -31,7 +32,9 @@ from rollstore.train.fields import (
 )
 from rollstore.train.images import Resize, hidden_layouts, image_options
 from rollstore.train.items import Items, make_keys
+from rollstore.train.needs import Need, around, within
 from rollstore.train.padding import Batch, Joining, Pad, mask_name
+from rollstore.train.pressure import Pressure
 from rollstore.train.ragged import RaggedPlaces
 
 
@@ -73,6 +76,7 @@ class Reader:
         self.joining = replace(self.joining, ragged=frozenset(field.name for field in self._ragged))
         self._tasks = self.step_tasks()
         self._is_plain = self.joining.is_evident and self._tasks is None
+        self._pressure = Pressure()
 
     def choose(self, fields: Iterable[str] | None) -> dict[str, str]:
         """The `sources`. Unasked, the columns that go by steps, and the user's own attributes."""
@@ -112,7 +116,37 @@ class Reader:
         """episodes: by position."""
         raise NotImplementedError
 
+    def offsets_of(self, field: BatchField) -> np.ndarray | None:
+        """Where an item reads a field, from its own step. None stands for the whole episode."""
+        raise NotImplementedError
+
+    def needs(self, steps: Runs) -> list[Need]:
+        """What the items at these runs of steps read. It may have to wait for clocks."""
+        needs, episodes = self.by_time.needs(steps) if self.by_time else [], steps[0]
+        for field in self.fields:
+            column, offsets = field.column, self.offsets_of(field)
+            if offsets is None or field.axis == EPISODE:
+                starts = np.zeros((len(episodes), 1), np.int64)
+                needs.append(Need(column, within(column, episodes, starts, column.counts[episodes, None]), 0))
+            elif not (self.by_time and self.by_time.has(field)):
+                needs.append(Need(column, around(column, steps, offsets), len(offsets)))
+        return needs
+
     def batch(self, episodes: np.ndarray, steps: np.ndarray, weights: np.ndarray | None = None) -> dict[str, Any]:
+        pressure = self._pressure
+        if pressure.unwatched > 0 or decoded.current.get():  # With a window, the sampler has announced the reads.
+            pressure.unwatched -= 1
+            return self._batch(episodes, steps, weights)
+        before = posix.disk_reads()
+        if is_announced := pressure.is_worth_announcing(episodes, steps):
+            self.episodes.check(episodes)
+            for need in self.needs((episodes, steps, steps + 1)):
+                need.announce()
+        batch = self._batch(episodes, steps, weights)
+        pressure.note(posix.disk_reads() - before, is_announced)
+        return batch
+
+    def _batch(self, episodes: np.ndarray, steps: np.ndarray, weights: np.ndarray | None) -> dict[str, Any]:
         self.episodes.check(episodes)
         batch: dict[str, Any] = self.gather(episodes, steps)
         if self.by_time:

@@ -9,8 +9,9 @@ import torch
 
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.train.collate import Draw
-from rollstore.train.dataset import Dataset, core_of
+from rollstore.train.dataset import Batched
 from rollstore.train.packing import Plan
+from rollstore.train.parts import fingerprint_of, parts_of
 
 
 def place_in_job(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -63,42 +64,53 @@ def check_state(state: Mapping[str, Any], fingerprint: str, settings: Mapping[st
             f"the state is of other episodes (fingerprint {state['fingerprint']}, not {fingerprint}). "
             "To resume while the store changes, train on a tag: rollstore.open(path, version=tag)"
         )
-    for name, value in settings.items():
-        if state["settings"].get(name) != value:
-            raise InputError(f"the state was saved with {name}={state['settings'].get(name)!r}, not {value!r}")
+    for name in (*settings, *state["settings"]):
+        if (saved := state["settings"].get(name)) != settings.get(name):
+            raise InputError(f"the state was saved with {name}={saved!r}, not {settings.get(name)!r}")
+
+
+def saved_world_size(state: Mapping[str, Any]) -> Any:
+    return state["settings"].get("world_size") if isinstance(state, Mapping) and "settings" in state else None
 
 
 class Sampler(torch.utils.data.Sampler):
     """A subclass gives `_make_plan`, or else `__len__` and `_batches`. `_settings` has what decides the order."""
 
-    def __init__(self, data: Dataset, seed: int, rank: int | None, world_size: int | None, **settings: Any) -> None:
-        self._data, self._core = data, core_of(data)
+    def __init__(self, data: Batched, seed: int, rank: int | None, world_size: int | None, **settings: Any) -> None:
+        self._data, self._cores = data, parts_of(data)
+        self._core = self._cores[0]
         self._seed = whole_number("seed", seed, 0)
         self._rank, self._world = place_in_job(rank, world_size)
         self._settings = {"sampler": type(self).__name__, "items": len(data), "world_size": self._world} | settings
         self._epoch = self._start = self._position = 0
+        # If this epoch was begun with other world sizes: each of them, and the batches that each of its ranks took.
+        self._earlier: list[tuple[int, int]] = []
         self._begun = False
         self._loaded: int | None = None  # the epoch of a loaded state, until its pass begins
         self._chosen: int | None = None  # the epoch that the program has set, until a batch is drawn
         self._deferred: int | None = None  # the chosen one, once a loader has put its own state in its place
-        self._planned: tuple[tuple[int, int], Plan] | None = None
+        self._planned: tuple[tuple[int, int, int], Plan] | None = None
         self._sent: list[bool] = []  # not empty once a batch has gone to a worker
         self._is_tracked = False  # whether the loader takes a state with every batch that it draws ahead
 
-    def _make_plan(self) -> Plan:
+    def _make_plan(self, world: int) -> Plan:
         raise NotImplementedError
 
-    def _plan(self) -> Plan:
-        if not self._planned or self._planned[0] != (self._seed, self._epoch):
-            self._planned = (self._seed, self._epoch), self._make_plan()
+    def _plan(self, world: int) -> Plan:
+        if not self._planned or self._planned[0] != (self._seed, self._epoch, world):
+            self._planned = (self._seed, self._epoch, world), self._make_plan(world)
         return self._planned[1]
 
     def __len__(self) -> int:
-        return self._plan().rounds(self._world)
+        return self._plan(self._world).rounds(self._world)
 
     def _batches(self, start: int) -> Iterator[Draw]:
         """This rank's batches of this epoch, from number `start` on."""
-        return self._plan().share(self._rank, self._world, start)
+        worlds = [*(world for world, _ in self._earlier), self._world]
+        plan = self._plan(worlds[0])
+        for (world, taken), following in zip(self._earlier, worlds[1:], strict=True):
+            plan = plan.after(taken * world, following)
+        return plan.share(self._rank, self._world, start)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Without it, each pass is the epoch after the last."""
@@ -112,6 +124,7 @@ class Sampler(torch.utils.data.Sampler):
         self._deferred = None
         if epoch != self._epoch or self._begun:
             self._epoch, self._start, self._position, self._begun, self._loaded = epoch, 0, 0, False, None
+            self._earlier = []
 
     def __iter__(self) -> Iterator[Draw]:
         check_sharded_once(self._world)
@@ -140,18 +153,23 @@ class Sampler(torch.utils.data.Sampler):
         if consumed is not None and whole_number("consumed", consumed, 0) > drawn:
             raise InputError(f"consumed is {consumed}, but the current pass has drawn only {drawn} batches")
         return {
-            "fingerprint": self._data.snapshot.fingerprint,
+            "fingerprint": fingerprint_of(self._data),
             "settings": dict(self._settings),
             "seed": self._seed,
             "epoch": self._epoch,
             "position": self._start + (drawn if consumed is None else int(consumed)),
+            **({"earlier": list(map(list, self._earlier))} if self._earlier else {}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass is the rest of the saved epoch."""
-        check_state(state, self._data.snapshot.fingerprint, self._settings)
+        """The next pass is the rest of the saved epoch, also with another `world_size`."""
+        world = saved_world_size(state)
+        check_state(state, fingerprint_of(self._data), self._settings | {"world_size": world})
         self._seed, self._epoch, self._begun, self._sent = state["seed"], state["epoch"], False, []
-        self._start = self._position = state["position"]
+        self._start = self._position = state["position"] if world == self._world else 0
+        self._earlier = [(size, taken) for size, taken in state.get("earlier", ())]
+        if world != self._world and state["position"]:
+            self._earlier.append((world, state["position"]))
         self._loaded, self._deferred = self._epoch, None
 
     def __repr__(self) -> str:

@@ -65,11 +65,11 @@ class TokenBudgetSampler(Sampler):
             what = f"episode {episode}" if by is None else f"the {by} group of episode {episode}"
             raise InputError(f"{what} takes {costs.max()} tokens, more than max_tokens={self._budget}")
 
-    def _make_plan(self) -> Plan:
+    def _make_plan(self, world: int) -> Plan:
         rng = np.random.default_rng([self._seed, self._epoch])
         # Only units that cost the same change places, so every epoch has as many batches.
         order = np.lexsort((rng.random(len(self._sizes)), *self._ranking))
-        edges = even_out(cut(self._sizes[order], self._budget, self._widths[order], self._depths[order]), self._world)
+        edges = even_out(cut(self._sizes[order], self._budget, self._widths[order], self._depths[order]), world)
         return Plan(self._units, order, rng.permutation(sliding_window_view(edges, 2)))
 
 

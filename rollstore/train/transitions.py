@@ -7,6 +7,7 @@ import numpy as np
 
 from rollstore.read.arrays import WindowGather
 from rollstore.read.clocks import Rule
+from rollstore.read.columns import HERE
 from rollstore.read.selection import Selection
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number, suggest, whole_number
@@ -89,6 +90,11 @@ class TransitionReader(Reader):
 
     def outputs(self) -> list[BatchField]:
         return [*self.fields, *self._next.values()]
+
+    def offsets_of(self, field: BatchField) -> np.ndarray:
+        if field.axis == OBSERVATION:
+            return np.concatenate([self._stack, self._stack + len(self._ahead)])
+        return self._ahead if field in self._summed else HERE
 
     def items(self, selection: Selection) -> Items:
         if not selection.transitions.any():

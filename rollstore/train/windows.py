@@ -7,6 +7,7 @@ import numpy as np
 
 from rollstore.read.arrays import WindowGather
 from rollstore.read.clocks import Rule
+from rollstore.read.columns import HERE
 from rollstore.read.selection import Selection
 from rollstore.schema import names
 from rollstore.schema.clocks import clocks_of
@@ -79,6 +80,9 @@ class WindowReader(Reader):
 
     def _is_masked(self, field: BatchField) -> bool:
         return field.masked or (self._pad and field.name in self._offsets)
+
+    def offsets_of(self, field: BatchField) -> np.ndarray:
+        return self._offsets.get(field.name, HERE)
 
     def items(self, selection: Selection) -> Items:
         lengths = selection.lengths

@@ -1,0 +1,84 @@
+"""Drawing a shard's batches, while a thread announces the cohorts that they are about to need."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from rollstore import posix
+from rollstore.read.decoded import FrameFiles, FrameWindow
+from rollstore.read.frames import FrameColumn
+from rollstore.schema.layout import cut_at
+from rollstore.train.blocks import AHEAD
+from rollstore.train.dataset import DatasetCore
+from rollstore.train.needs import is_kept
+from rollstore.train.shards import Shard
+
+Kept = list[tuple[FrameColumn, np.ndarray, np.ndarray, np.ndarray]]
+_announcing = threading.Lock()
+posix.hold_while_forking(_announcing)
+
+
+class Indices(NamedTuple):
+    """A dataset's indices as runs of an episode's items. starts: each run's first index, and then the total."""
+
+    cores: Sequence[DatasetCore]
+    starts: np.ndarray
+    parts: np.ndarray
+    episodes: np.ndarray
+
+    def announce(self, firsts: np.ndarray, stops: np.ndarray) -> Kept:
+        """What the items in these ranges read. Returns the frames among it that are worth keeping."""
+        runs, offsets, counts = cut_at(self.starts, firsts, stops)
+        kept: Kept = []
+        for part in np.unique(self.parts[runs]).tolist():
+            (_, items, reader), is_own = self.cores[part], self.parts[runs] == part
+            episodes, steps = items.locate(items.starts[self.episodes[runs[is_own]]] + offsets[is_own])
+            for need in reader.needs((episodes, steps, steps + counts[is_own])):
+                column, (owners, starts, ends), reuse = need.announce()
+                if isinstance(column, FrameColumn) and is_kept(column, reuse):
+                    kept.append((column, owners, starts, ends))
+        return kept
+
+
+class Prefetcher:
+    """For one pass over a shard, from the position `start` on. announce: takes ranges of units."""
+
+    def __init__(self, shard: Shard, start: int, announce: Callable[[np.ndarray, np.ndarray], Kept]) -> None:
+        self._order, self._announce = shard.order, announce
+        turns = [np.zeros((0, 3), np.int64)]
+        for first, stop in shard.places.between([start], [shard.places.total]).ranges():
+            turns.append(shard.order.cohorts(first, stop) + np.array([0, start - first, start - first]))
+            start += stop - first
+        # Each cohort in its turn, with the positions at which it enters and leaves.
+        self._cohorts, self._enters, self._leaves = np.concatenate(turns).T.copy()
+        self._pool, self._files = ThreadPoolExecutor(1, "rollstore_prefetch"), FrameFiles()
+        self._coming: dict[int, Callable[[], Kept]] = {}
+        self._entered = 0
+
+    def windows(self, edges: np.ndarray) -> Iterator[FrameWindow]:
+        """For each of the batches between these positions, once its reads have been announced."""
+        oldest = np.searchsorted(self._leaves, edges[:-1], "right").tolist()
+        for first, stop in zip(oldest, np.searchsorted(self._enters, edges[1:]).tolist(), strict=True):
+            if stop > self._entered:
+                self._enter(stop)
+            yield self._files.window(range(first, stop))
+
+    def _enter(self, stop: int) -> None:
+        for turn in range(self._entered + len(self._coming), min(stop + AHEAD, len(self._cohorts))):
+            job = partial(self._job, int(self._cohorts[turn]))
+            self._coming[turn] = self._pool.submit(job).result if threading.main_thread().is_alive() else job
+        for turn in range(self._entered, stop):
+            self._files.add(turn, self._coming.pop(turn)())
+        self._entered = stop
+
+    def _job(self, cohort: int) -> Kept:
+        with _announcing:
+            return self._announce(*self._order.blocks.between(*self._order.edges[cohort : cohort + 2].tolist()))
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._files.close()

@@ -1,0 +1,43 @@
+"""Noticing that a reader's batches keep coming from disk."""
+
+import warnings
+
+import numpy as np
+import torch
+
+from rollstore.read import maps, memory
+
+_UNWATCHED = 31  # batches that are not looked at, after one that read nothing from disk
+_CALM = 4  # batches in a row that read nothing from disk, after which none is announced any more
+
+
+class Pressure:
+    """Advice on a map would hold for all of its readers. So a random reader announces its own reads instead."""
+
+    def __init__(self) -> None:
+        self.unwatched = 0  # batches until the next is looked at
+        self._calm = self._read = self._episode = 0
+        self._has_warned = False
+
+    def is_worth_announcing(self, episodes: np.ndarray, steps: np.ndarray) -> bool:
+        """A scan does better with the system's read-ahead, and so does data that will stay once it is read."""
+        onward = np.diff(episodes, prepend=self._episode)
+        self._episode = int(episodes[-1])
+        is_scan = (onward[1:] + (np.diff(steps) == 1) == 1).all() and (len(onward) > 1 or 0 <= onward[0] <= 1)
+        return not is_scan and self._calm < _CALM and (maps.is_scarce() or self._read > maps.File.mapped)
+
+    def note(self, size: int, was_announced: bool) -> None:
+        """size: the bytes that a batch read from disk."""
+        self._calm = 0 if size else self._calm + 1
+        self.unwatched = 0 if self._calm < _CALM else _UNWATCHED
+        self._read += size if was_announced or not maps.is_scarce() else 0
+        if was_announced and not self._has_warned and self._read > min(memory.allowed(), 2 * maps.File.mapped):
+            self._has_warned = True
+            worker = torch.utils.data.get_worker_info()
+            if not worker or worker.id == 0:
+                warnings.warn(
+                    f"random batches have read {self._read / 1e9:.1f} GB from disk, since the data does not stay in "
+                    "memory. EpisodeAwareSampler(..., shuffle=True, memory=) shuffles within that many bytes, "
+                    "and is many times faster here",
+                    stacklevel=2,
+                )
