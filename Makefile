@@ -30,7 +30,7 @@ soak: .venv/.test
 	$(BIN)/python -m tests.sweep runs/soak/sweep --rounds 2
 	$(BIN)/python -m tests.fuzz --rounds 1000
 
-bench: .venv/.bench tools .tools/lerobot/.ready .tools/torchrl/.ready
+bench: .venv/.bench tools .tools/lerobot/.ready .tools/torchrl/.ready .tools/loaders/.ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lerobot-check: .venv/.test .tools/lerobot/.ready
@@ -71,4 +71,11 @@ lowest-check: .venv/.test
 .tools/torchrl/.ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) torch==2.14.1 torchrl==0.15.0
+	touch $@
+
+# These three share one, with zarr to read PushT.
+.tools/loaders/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) torch==2.14.1 torchvision==0.29.1 litdata==0.2.76 mosaicml-streaming==0.13.0 \
+		'stable-worldmodel[format]==0.1.1' 'zarr<3'
 	touch $@

@@ -5,9 +5,10 @@ import importlib
 from pathlib import Path
 
 from benchmarks import peers
-from benchmarks.harness import TOOLS
+from benchmarks.harness import TOOLS, verdict
 
 OTHERS = ("growth", "upkeep", "serving", "bucket", "commits", "check", "clocks", "demonstration")
+OTHERS += ("beyond", "scattered", "video", "pusht", "shuffle")
 
 
 def draw(path: Path, results: list[tuple[peers.Row, float]]) -> None:
@@ -32,7 +33,7 @@ def draw(path: Path, results: list[tuple[peers.Row, float]]) -> None:
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", help=f"some of {', '.join([*peers.RACES, 'sizes', *OTHERS])}; by default all")
-parser.add_argument("--data", type=Path, default=TOOLS / "bench", help="where the data is kept, about 12 GB")
+parser.add_argument("--data", type=Path, default=TOOLS / "bench", help="where the data is kept, about 35 GB")
 parser.add_argument("--chart", type=Path, help="also draw the ratios into this file")
 arguments = parser.parse_args()
 names, data, results = arguments.names or [*peers.RACES, "sizes", *OTHERS], arguments.data.absolute(), []
@@ -44,8 +45,8 @@ for name in (name for name in names if name in peers.RACES):
         print("| Work | rollstore | Peer | Its time | Speed-up | Target |\n|---|--:|---|--:|--:|---|")
     for row, ours, theirs in peers.run(name, data):
         results.append((row, ratio := theirs.over(ours)))
-        verdict = f"{row.target:.2g}x, {'met' if ratio >= row.target else '**missed**'}" if row.target else ""
-        print(f"| {row.work} | {ours} | {row.peer} | {theirs} | {ratio:.3g}x | {verdict} |", flush=True)
+        judged = verdict(f"{row.target:.2g}x", ratio >= row.target) if row.target else ""
+        print(f"| {row.work} | {ours} | {row.peer} | {theirs} | {ratio:.3g}x | {judged} |", flush=True)
 if arguments.chart:
     draw(arguments.chart, results)
 if "sizes" in names:

@@ -17,9 +17,8 @@ import numpy as np
 from PIL import Image
 
 import rollstore as rs
-from benchmarks.harness import ROOT, duration, private_mb, row
+from benchmarks.harness import PUBLIC, duration, private_mb, row
 
-PUBLIC = ROOT.parent / "shared/data/public"
 MINUTES, HZ, JOINTS_HZ = float(os.environ.get("MINUTES", 10)), 30, 200
 FIELDS = {
     "observation/top": rs.Field(codec="video"),

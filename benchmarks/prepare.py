@@ -45,14 +45,12 @@ def atari(folder: Path) -> None:
 
 
 def robot(folder: Path) -> None:
+    harness.script("lerobot", folder)
     python, variables = harness.environment("lerobot")
     convert = [Path(python).with_name("lerobot-lance-convert"), "--root", folder / "lerobot-plain"]
-    for command in (
-        [python, "-m", "benchmarks.contenders.lerobot", folder],
-        [*convert, "--out", folder / "lerobot-lance"],
-    ):
-        if (result := subprocess.run(command, env=variables, capture_output=True, text=True)).returncode:
-            raise SystemExit(result.stderr)
+    convert += ["--out", folder / "lerobot-lance"]
+    if (result := subprocess.run(convert, env=variables, capture_output=True, text=True)).returncode:
+        raise SystemExit(result.stderr)
     rs.ingest(folder / "robot-video", folder / "lerobot-video")
     rs.ingest(folder / "robot-jpeg", folder / "lerobot-video", codec="jpeg")
     rs.ingest(folder / "robot-plain", folder / "lerobot-plain")
@@ -70,3 +68,51 @@ def growth(folder: Path) -> None:
             for episode in range(episodes):
                 action[:, 0] = episode
                 writer.add({"observation": observation, "action": action, "reward": action[:, 1]})
+
+
+def _repeat(path: Path, episodes: list[dict[str, np.ndarray]], **ending: bool) -> None:
+    size = sum(values.nbytes for episode in episodes for values in episode.values())
+    with rs.open(path, create=True).writer() as writer:
+        for episode in episodes * sources.laps(size):
+            writer.add(episode, **ending)
+
+
+def large_steps(folder: Path) -> None:
+    names = ("observation", "action", "reward")
+    episodes = [dict(zip(names, each, strict=True)) for each in zip(*sources.episodes(), strict=True)]
+    _repeat(folder / "steps", episodes, terminated=True)
+
+
+def large_rollouts(folder: Path) -> None:
+    _repeat(folder / "rollouts", sources.rollouts())
+
+
+def large_wide(folder: Path) -> None:
+    _repeat(folder / "steps", [sources.wide_episode()])
+
+
+def shards(folder: Path) -> None:
+    """One lap of each work for litdata and MosaicML Streaming. It is repeated only for as long as it is read."""
+    harness.script("shards", "write", folder)
+
+
+RELEASE = "653b213"
+
+
+def release(folder: Path) -> None:
+    archive = subprocess.run(
+        ["git", "archive", RELEASE, "rollstore"], cwd=harness.ROOT, stdout=subprocess.PIPE, check=True
+    )
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+
+
+def pusht(folder: Path) -> None:
+    harness.script("worldmodel", folder, next((harness.PUBLIC / "zarr-pusht").glob("*.zarr")))
+    for codec in ("lossless", "raw"):
+        with rs.open(folder / codec, create=True).writer({"pixels": rs.Field(codec=codec)}) as writer:
+            for episode in sources.pusht_episodes(folder):
+                writer.add(episode)
+    with rs.open(folder / "small", create=True).writer({"pixels": rs.Field(codec="lossless")}) as writer:
+        for episode in sources.pusht_episodes(folder):
+            pixels = episode["pixels"].reshape(-1, 24, 4, 24, 4, 3).mean((2, 4)).round().astype(np.uint8)
+            writer.add(episode | {"pixels": pixels})

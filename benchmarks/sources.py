@@ -11,7 +11,12 @@ BATCH, WINDOWS, WINDOW = 256, 64, 32
 ROLLOUTS, ROLLOUT_BATCH = 4096, 64
 TOKEN_FIELDS = ("tokens", "masks", "logprobs", "advantages")
 CAMERAS = ("observation.images.top", "observation.images.wrist")
-ROBOT_BATCH, FPS = 16, 30
+ROBOT_BATCH, ROBOT_EPISODES, ROBOT_LENGTH, FPS = 16, 6, 200, 30
+PUSHT_BATCH, PUSHT_FRAMES, PUSHT_SKIP = 64, 4, 5
+PUSHT_FIELDS = ("pixels", "state", "action")
+BATCHES = {"transitions": BATCH, "windows": WINDOWS, "rollouts": ROLLOUT_BATCH}
+LIMIT = 1 << 30  # the memory allowed, where data is to be beyond it
+LARGE = 4 * LIMIT  # Such data repeats its source until it has this many bytes.
 
 
 @cache
@@ -20,6 +25,19 @@ def episodes() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
     rewards = np.arange(EPISODES * LENGTH, dtype=np.float32).reshape(EPISODES, LENGTH)
     return rng.random((EPISODES, LENGTH + 1, 17), np.float32), rng.random((EPISODES, LENGTH, 6), np.float32), rewards
+
+
+@cache
+def wide_episode() -> dict[str, np.ndarray]:
+    """Steps of 376 + 17 floats, as Humanoid's are."""
+    rng = np.random.default_rng(0)
+    observation, action = rng.random((LENGTH + 1, 376), np.float32), rng.random((LENGTH, 17), np.float32)
+    return {"observation": observation, "action": action, "reward": np.arange(LENGTH, dtype=np.float32)}
+
+
+def laps(size: int) -> int:
+    """How many times a source of this many bytes is repeated."""
+    return -(-LARGE // size)
 
 
 def transitions() -> dict[str, np.ndarray]:
@@ -97,3 +115,25 @@ def check_robot(folder: Path, batch: Any, slack: float) -> None:
     for name in robot_offsets(slack > 0):
         error = np.abs(np.asarray(batch[name], np.float32) - expected[name]).mean()
         assert error <= slack * (name in CAMERAS), (name, error)
+
+
+def pusht(folder: Path) -> dict[str, np.ndarray]:
+    return {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in (*PUSHT_FIELDS, "ends")}
+
+
+def pusht_episodes(folder: Path) -> list[dict[str, np.ndarray]]:
+    arrays = pusht(folder)
+    spans = zip([0, *arrays["ends"][:-1]], arrays["ends"], strict=True)
+    return [{name: np.asarray(arrays[name][start:stop]) for name in PUSHT_FIELDS} for start, stop in spans]
+
+
+def check_pusht(folder: Path, batch: Any, keys: Any, slack: float) -> None:
+    """keys: each window's episode and first step. slack: the mean error allowed in a pixel, of 255."""
+    arrays, (episode, step) = pusht(folder), np.asarray(keys).T
+    steps = (np.r_[0, arrays["ends"]][episode] + step)[:, None] + np.arange(PUSHT_FRAMES * PUSHT_SKIP)
+    seen = steps[:, ::PUSHT_SKIP]
+    assert len(steps) == PUSHT_BATCH
+    assert np.array_equal(np.asarray(batch["action"]).reshape(*steps.shape, 2), arrays["action"][steps])
+    assert np.array_equal(batch["state"], arrays["state"][seen])
+    error = np.abs(np.asarray(batch["pixels"], np.float32) - np.moveaxis(arrays["pixels"][seen], -1, 2)).mean()
+    assert error <= slack, error

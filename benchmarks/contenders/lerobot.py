@@ -14,12 +14,14 @@ from torch.utils.data import DataLoader, RandomSampler, default_collate
 from benchmarks import sources
 
 
-def robot(folder: Path, name: str) -> tuple[Callable[[], Any], Callable[[], None]]:
+def robot(folder: Path, name: str, workers: str = "0") -> tuple[Callable[[], Any], Callable[[], None]]:
     cameras = "video" in name
     options = {"delta_timestamps": sources.robot_offsets(cameras), "return_uint8": True, "video_backend": "torchcodec"}
     data = LeRobotDataset("local/robot", root=folder / f"lerobot-{name}", **options)
-    batches = iter(DataLoader(data, sources.ROBOT_BATCH, sampler=RandomSampler(data, True, 10**9)))
-    return batches.__next__, lambda: sources.check_robot(folder, _known(data), 0.01 * cameras)
+    loader = DataLoader(
+        data, sources.ROBOT_BATCH, sampler=RandomSampler(data, num_samples=10**9), num_workers=int(workers)
+    )
+    return iter(loader).__next__, lambda: sources.check_robot(folder, _known(data), 0.01 * cameras)
 
 
 def _known(data: LeRobotDataset) -> dict[str, torch.Tensor]:
@@ -43,13 +45,13 @@ def write(folder: Path) -> None:
     rng = np.random.default_rng(0)
     vectors = {name: {"dtype": "float32", "shape": (14,), "names": None} for name in ("observation.state", "action")}
     video = {"dtype": "video", "shape": (480, 640, 3), "names": ["height", "width", "channels"]}
-    for name, cameras, episodes in (("video", sources.CAMERAS, 6), ("plain", (), 100)):
+    for name, cameras, episodes in (("video", sources.CAMERAS, sources.ROBOT_EPISODES), ("plain", (), 100)):
         features, values = vectors | dict.fromkeys(cameras, video), np.random.default_rng(1)
         root = folder / f"lerobot-{name}"
         data = LeRobotDataset.create("local/robot", sources.FPS, features, root=root, streaming_encoding=bool(cameras))
         for _ in range(episodes):
             scenes = {camera: _scene(rng) for camera in cameras}
-            for step in range(200):
+            for step in range(sources.ROBOT_LENGTH):
                 frames = {
                     camera: scene[step : step + 480, 2 * step : 2 * step + 640].copy()
                     for camera, scene in scenes.items()

@@ -18,8 +18,15 @@ Contender = tuple[Callable[[], Any], Callable[[], None]]
 _TRANSITION = ("observation", "action", "reward", "next_observation", "terminated")
 
 
-def _drawing(data: Any, size: int) -> Callable[[], Any]:
-    draws = _endless(rs.EpisodeAwareSampler(data, size, shuffle=True, last="drop"))
+def _drawing(data: Any, size: int, memory: str = "", workers: str = "0") -> Callable[[], Any]:
+    bound = {"memory": float(memory)} if memory else {}  # The release has no such argument.
+    sampler = rs.EpisodeAwareSampler(data, size, shuffle=True, last="drop", **bound)
+    if int(workers):
+        loader = torch.utils.data.DataLoader(
+            data, batch_sampler=sampler, num_workers=int(workers), persistent_workers=True
+        )
+        return _endless(loader).__next__
+    draws = _endless(sampler)
     return lambda: data.batch(next(draws))
 
 
@@ -36,8 +43,8 @@ def _scratch(folder: Path) -> rs.Store:
     return rs.open(path, create=True)
 
 
-def uniform(folder: Path) -> Contender:
-    return _checking(_drawing(rs.Transitions(rs.open(folder / "steps").select()), sources.BATCH))
+def uniform(folder: Path, memory: str = "") -> Contender:
+    return _checking(_drawing(rs.Transitions(rs.open(folder / "steps").select()), sources.BATCH, memory))
 
 
 def uniform_replay(folder: Path) -> Contender:
@@ -51,7 +58,7 @@ def uniform_loader(folder: Path) -> Contender:
     return _checking(_endless(torch.utils.data.DataLoader(data, batch_sampler=sampler)).__next__)
 
 
-def prioritised(folder: Path) -> Contender:
+def _prioritising(folder: Path) -> Callable[[], Any]:
     data = rs.Transitions(rs.open(folder / "steps").select())
     sampler = rs.PrioritizedSampler(data, sources.BATCH, num_samples_per_epoch=sources.BATCH * 4000)
     draws, errors = _endless(sampler), np.random.default_rng(0).random(sources.BATCH, np.float32)
@@ -61,7 +68,24 @@ def prioritised(folder: Path) -> Contender:
         sampler.update(batch["key"], errors)
         return batch
 
-    return _checking(step)
+    return step
+
+
+def prioritised(folder: Path) -> Contender:
+    return _checking(_prioritising(folder))
+
+
+def prioritised_wide(folder: Path) -> Contender:
+    step = _prioritising(folder)
+
+    def check() -> None:
+        batch, episode = step(), sources.wide_episode()
+        steps = batch["key"][:, 1].numpy()
+        assert len(steps) == sources.BATCH
+        assert all(np.array_equal(batch[name], values[steps]) for name, values in episode.items())
+        assert np.array_equal(batch["next_observation"], episode["observation"][steps + 1])
+
+    return step, check
 
 
 def add(folder: Path) -> Contender:
@@ -79,15 +103,15 @@ def add(folder: Path) -> Contender:
     return step, check
 
 
-def windows(folder: Path) -> Contender:
-    step = _drawing(rs.Windows(rs.open(folder / "steps").select(), range(sources.WINDOW), pad=False), sources.WINDOWS)
+def windows(folder: Path, memory: str = "") -> Contender:
+    data = rs.Windows(rs.open(folder / "steps").select(), range(sources.WINDOW), pad=False)
+    step = _drawing(data, sources.WINDOWS, memory)
     return step, lambda: sources.check_windows(*map(step().get, _TRANSITION[:3]))
 
 
-def rollouts(folder: Path) -> Contender:
-    step = _drawing(
-        rs.Episodes(rs.open(folder / "rollouts").select(), fields=sources.TOKEN_FIELDS), sources.ROLLOUT_BATCH
-    )
+def rollouts(folder: Path, memory: str = "") -> Contender:
+    data = rs.Episodes(rs.open(folder / "rollouts").select(), fields=sources.TOKEN_FIELDS)
+    step = _drawing(data, sources.ROLLOUT_BATCH, memory)
     return step, lambda: sources.check_rollouts(step())
 
 
@@ -121,15 +145,43 @@ def recording(folder: Path) -> Contender:
     return step, check
 
 
-def robot(folder: Path, store: str) -> Contender:
+def robot(folder: Path, store: str, memory: str = "", workers: str = "0") -> Contender:
     offsets = sources.robot_offsets(store != "plain")
     data = rs.Windows(rs.open(folder / f"robot-{store}").select(), offsets, unit="seconds", channels_first=True)
+    step = _drawing(data, sources.ROBOT_BATCH, memory, workers)
 
     def check() -> None:
+        if memory:  # Frames that were kept must be those that are decoded directly, and the latter the source's.
+            drawn = step()
+            assert all(torch.equal(drawn[name], values) for name, values in data.batch(_indices(drawn)).items())
         batch = {name.replace("/", "."): values for name, values in data.batch(np.arange(16) * 37).items()}
         sources.check_robot(folder, batch, {"plain": 0, "video": 0.01, "jpeg": 3}[store])
 
-    return _drawing(data, sources.ROBOT_BATCH), check
+    return step, check
+
+
+def _indices(batch: Any) -> np.ndarray:
+    episode, step = batch["key"].numpy().T
+    return episode * sources.ROBOT_LENGTH + step
+
+
+def pusht(folder: Path, codec: str, memory: str = "", workers: str = "0") -> Contender:
+    steps = range(sources.PUSHT_FRAMES * sources.PUSHT_SKIP)
+    offsets = {"pixels": steps[:: sources.PUSHT_SKIP], "state": steps[:: sources.PUSHT_SKIP], "action": steps}
+    data = rs.Windows(rs.open(folder / codec).select(), offsets, pad=False, channels_first=True)
+    step = _drawing(data, sources.PUSHT_BATCH, memory, workers)
+
+    def check() -> None:
+        batch = step()
+        sources.check_pusht(folder, batch, batch["key"], 0)
+
+    return step, check
+
+
+def started(folder: Path, other: str, name: str, *arguments: str) -> Contender:
+    """The contender `name`, once it has loaded its compiled kernels by a step on the data of another folder."""
+    globals()[name](folder.with_name(other), *arguments)[0]()
+    return globals()[name](folder, *arguments)
 
 
 def growth(folder: Path, name: str) -> Contender:

@@ -1,14 +1,16 @@
-"""TorchRL, in an environment of its own."""
+"""TorchRL, in an environment of its own. Run as a script, it writes a large memory-mapped storage."""
 
 import itertools
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
-from torchrl.data import LazyMemmapStorage, PrioritizedSampler, ReplayBuffer, SliceSampler
+from torchrl.data import LazyMemmapStorage, PrioritizedSampler, ReplayBuffer, SliceSampler, TensorStorage
 
 from benchmarks import sources
 
@@ -67,3 +69,45 @@ def windows(folder: Path) -> Contender:
     sampler = SliceSampler(slice_len=sources.WINDOW, traj_key="episode", cache_values=True, truncated_key=None)
     buffer = _filled(sources.WINDOWS * sources.WINDOW, arrays, sampler=sampler)
     return buffer.sample, lambda: sources.check_windows(*map(buffer.sample().get, _KEYS[:3]))
+
+
+def large(folder: Path, work: str) -> Contender:
+    """A buffer over the files that `write` left."""
+    stored, size = TensorDict.load_memmap(folder), sources.BATCHES[work]
+    if work == "transitions":
+        return _checking(ReplayBuffer(storage=TensorStorage(stored), batch_size=size).sample)
+    if work == "windows":
+        sampler = SliceSampler(slice_len=sources.WINDOW, end_key="done", cache_values=True, truncated_key=None)
+        storage = TensorStorage(stored.exclude("next_obs"))
+        buffer = ReplayBuffer(storage=storage, batch_size=size * sources.WINDOW, sampler=sampler)
+        return buffer.sample, lambda: sources.check_windows(*map(buffer.sample().get, _KEYS[:3]))
+    buffer = ReplayBuffer(storage=TensorStorage(stored), batch_size=size)
+
+    def step() -> Any:
+        batch = buffer.sample()
+        width = int(batch["length"].max())
+        return {name: batch[name][:, :width] for name in sources.TOKEN_FIELDS}
+
+    return step, lambda: sources.check_rollouts(step())
+
+
+def _padded() -> dict[str, np.ndarray]:
+    """Its storages hold items of one shape."""
+    lengths = np.array([len(each["tokens"]) for each in sources.rollouts()])
+    return {"length": lengths} | {
+        name: np.stack([np.pad(each[name], (0, lengths.max() - len(each[name]))) for each in sources.rollouts()])
+        for name in sources.TOKEN_FIELDS
+    }
+
+
+def write(folder: Path, work: str) -> None:
+    arrays = _padded() if work == "rollouts" else sources.transitions()
+    lap = TensorDict({name: torch.tensor(values) for name, values in arrays.items()}).auto_batch_size_(1)
+    laps = sources.laps(lap.bytes())
+    buffer = ReplayBuffer(storage=LazyMemmapStorage(len(lap) * laps, scratch_dir=folder, auto_cleanup=False))
+    for _ in range(laps):
+        buffer.extend(lap)
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]), sys.argv[2])
