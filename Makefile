@@ -73,9 +73,9 @@ lowest-check: .venv/.test
 	$(@D)/bin/python $(PIP) torch==2.14.1 torchrl==0.15.0
 	touch $@
 
-# These three share one, with zarr to read PushT.
+# These three share one. stable-worldmodel imports OpenCV without requiring it, and zarr reads PushT.
 .tools/loaders/.ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) torch==2.14.1 torchvision==0.29.1 litdata==0.2.76 mosaicml-streaming==0.13.0 \
-		'stable-worldmodel[format]==0.1.1' 'zarr<3'
+		'stable-worldmodel[format]==0.1.1' 'opencv-python-headless<4.12' 'zarr<3'
 	touch $@

@@ -47,9 +47,9 @@ def _ours(work: str, data: Path) -> tuple[Stretch, str]:
     return ours, row(label, *times, *rates, verdict("1.5x or 70%", ratio <= 1.5 or rate >= 0.7 * disk))
 
 
-def _cold(name: str, folder: Path) -> Stretch | None:
+def _cold(name: str, folder: Path, limit: int | None = sources.LIMIT) -> Stretch | None:
     forget(folder)
-    return stretch(name, folder, PEER_SECONDS, limit=sources.LIMIT)
+    return stretch(name, folder, PEER_SECONDS, limit=limit)
 
 
 def _loaders(work: str, data: Path) -> dict[str, Stretch | None]:
@@ -58,7 +58,10 @@ def _loaders(work: str, data: Path) -> dict[str, Stretch | None]:
         with tempfile.TemporaryDirectory(dir=data) as folder:
             script("shards", "repeat", laps / f"{peer}-{work}", folder)
             for workers in (0, 2):
-                found[f"{label}, {workers or 'no'} workers"] = _cold(f"shards.{peer}:{work}:{workers}", Path(folder))
+                name, setting = f"shards.{peer}:{work}:{workers}", f"{label}, {workers or 'no'} workers"
+                found[setting] = _cold(name, Path(folder))
+                if not found[setting]:
+                    found[f"{setting}, with no limit"] = _cold(name, Path(folder), None)
     return found
 
 
