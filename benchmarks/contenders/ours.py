@@ -173,6 +173,8 @@ def pusht(folder: Path, codec: str, memory: str = "", workers: str = "0") -> Con
 
     def check() -> None:
         batch = step()
+        if codec == "raw":  # These are plain arrays, which keep their order of axes.
+            batch["pixels"] = batch["pixels"].movedim(-1, 2)
         sources.check_pusht(folder, batch, batch["key"], 0)
 
     return step, check
