@@ -162,4 +162,13 @@ def file_of(process: int, descriptor: int, inode: int) -> BinaryIO:
     raise FileNotFoundError(path)
 
 
-read_into = os.preadv
+def map_shared(file: int, size: int) -> int:
+    """The address of a read-only map, which may be longer than the file. Unlike Python's, it holds no descriptor."""
+    address: int = _libc.mmap(None, ctypes.c_size_t(size), mmap.PROT_READ, mmap.MAP_SHARED, file, ctypes.c_size_t(0))
+    if address == ctypes.c_size_t(-1).value:
+        raise OSError(f"cannot map {size:,} bytes")
+    return address
+
+
+def unmap(address: int, size: int) -> None:
+    _libc.munmap(ctypes.c_void_p(address), ctypes.c_size_t(size))

@@ -11,7 +11,7 @@ from rollstore.read import threads
 from rollstore.read.decoded import FRAMES, MARKERS, OWNER, START, STOP, FrameFile, Frames, FrameWindow
 from rollstore.schema.errors import StorageError
 
-_THREAD_BYTES = 256 << 10  # Below this much for each copy, handing them to threads costs more than it saves.
+_TASK_BYTES = 2 << 20  # Copies are shared among threads in parts of about this size.
 
 
 class Stretch(NamedTuple):
@@ -30,42 +30,51 @@ class Decodable(Frames, Protocol):
 
 def fill(window: FrameWindow, column: Decodable, numbers: np.ndarray, slots: np.ndarray, out: np.ndarray) -> np.ndarray:
     """Put the frames with these numbers into these slots of `out`. Returns the slots that are left to the caller."""
-    is_inside, rows = window.find(column, numbers)
-    if not len(rows):
-        return slots
-    numbers, inside, size = numbers[is_inside], slots[is_inside], column.frame_bytes
-    files, within = window.open(set(rows[:, OWNER].tolist())), numbers - rows[:, START]
-    owners, markers, positions = rows[:, OWNER], rows[:, MARKERS] + within, rows[:, FRAMES] + within * size
-    # Frames that follow each other both in a file and in the batch are one copy.
-    is_next = (inside[1:] - inside[:-1] == 1) & (markers[1:] - markers[:-1] == 1) & (owners[1:] == owners[:-1])
-    edges = np.flatnonzero(np.concatenate([[True], ~is_next, [True]]))
-    firsts, counts = edges[:-1], edges[1:] - edges[:-1]
-    runs = np.stack([owners[firsts], markers[firsts], positions[firsts], inside[firsts], counts], 1).tolist()
-    content, is_done = out.reshape(-1).view(np.uint8).data, [False] * len(runs)
+    from rollstore.read.kernels import copy_each  # numba takes a second to load
 
-    def copy(run: int) -> None:
-        owner, marker, position, slot, count = runs[run]
-        if (file := files.get(owner)) and file.has(marker, count):
-            is_done[run] = file.read(position, content[slot * size : (slot + count) * size])
+    is_kept, rows = window.find(column, numbers)
+    files, size = window.open(set(rows[:, OWNER].tolist())), column.frame_bytes
+    bases = np.array([files[owner].base if owner in files else 0 for owner in range(len(window.addresses))], np.int64)
+    is_kept[is_kept] = is_open = bases[rows[:, OWNER]] != 0
+    rows, numbers, kept = rows[is_open], numbers[is_kept], slots[is_kept]
+    base, within = bases[rows[:, OWNER]], numbers - rows[:, START]
+    markers, sources = base + rows[:, MARKERS] + within, base + rows[:, FRAMES] + within * size
+    targets = out.ctypes.data + kept * size
 
-    is_large = len(rows) * size >= len(runs) * _THREAD_BYTES
-    threads.run_all([partial(copy, run) for run in range(len(runs))], is_large)
-    lacking = [run for run, done in enumerate(is_done) if not done and runs[run][0] in files]
-    if lacking:
-        missed = [at for run in lacking for at in range(edges[run], edges[run + 1])]
-        missed = [at for at in missed if not files[owners[at]].has(markers[at], 1)]
-        tasks, frames, some = [], 0, rows[missed]
-        for at, stretch in column.stretches(numbers[missed], some[:, START], some[:, STOP]).items():
-            owner, start, _, marker, position = some[at].tolist()
-            skipped, frames = stretch.start - start, frames + stretch.stop - stretch.start
-            tasks.append(partial(_keep, stretch, files[owner], marker + skipped, position + skipped * size))
-        threads.run_all(tasks, column.is_heavy(frames, len(tasks)))
-        threads.run_all([partial(copy, run) for run in lacking], is_large)
-    return (
-        slots[:0]
-        if len(rows) == len(slots) and all(is_done)
-        else np.setdiff1d(slots, inside[np.repeat(is_done, counts)])
-    )
+    def marked() -> np.ndarray:
+        is_marked = np.empty(len(markers), bool)
+        copy_each(is_marked.ctypes.data + np.arange(len(markers)), markers, 1)
+        return is_marked
+
+    def copies(is_chosen: np.ndarray) -> list[Callable[[], object]]:
+        chosen, step = np.flatnonzero(is_chosen), max(1, _TASK_BYTES // size)
+        parts = (chosen[at : at + step] for at in range(0, len(chosen), step))
+        return [partial(copy_each, targets[part], sources[part], size) for part in parts]
+
+    was_there = is_there = marked()
+    ready = copies(was_there)
+    if not was_there.all():
+        tasks, frames = _decodings(column, numbers[~was_there], rows[~was_there], files)
+        if column.is_heavy(frames, len(tasks)):
+            threads.run_all(tasks + ready, True)
+        else:  # Light tasks hold the GIL, so they are one thread's, while the others copy.
+            threads.run_all([partial(threads.run_all, tasks, False), *ready], len(ready) > 1)
+        is_there = marked()
+        ready = copies(is_there & ~was_there)
+    threads.run_all(ready, True)
+    return np.concatenate([slots[~is_kept], kept[~is_there]])
+
+
+def _decodings(
+    column: Decodable, numbers: np.ndarray, rows: np.ndarray, files: dict[int, FrameFile]
+) -> tuple[list[Callable[[], object]], int]:
+    """The tasks that put these frames and their neighbours into the files, and how many frames those are."""
+    tasks, frames = list[Callable[[], object]](), 0
+    for at, stretch in column.stretches(numbers, rows[:, START], rows[:, STOP]).items():
+        owner, start, _, marker, position = rows[at].tolist()
+        skipped, frames = stretch.start - start, frames + stretch.stop - stretch.start
+        tasks.append(partial(_keep, stretch, files[owner], marker + skipped, position + skipped * column.frame_bytes))
+    return tasks, frames
 
 
 def _keep(stretch: Stretch, file: FrameFile, marker: int, position: int) -> None:

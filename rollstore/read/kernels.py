@@ -44,6 +44,13 @@ def _copy(target: int, source: int, size: int) -> None:
 
 
 @kernel
+def copy_each(targets: np.ndarray, sources: np.ndarray, size: int) -> None:
+    """Between addresses that the caller has worked out itself, and not from a store's tables."""
+    for at in range(len(targets)):
+        _copy(targets[at], sources[at], size)
+
+
+@kernel
 def _copy_run(pages: int, page_count: int, page: int, offset: int, count: int, itemsize: int, target: int) -> bool:
     """Copy `count` entries, from `offset` entries after the beginning of `page`. pages: the page table's address."""
     while count > 0:
