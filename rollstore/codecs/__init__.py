@@ -34,3 +34,11 @@ def together(name: str, chunk: memoryview, frame: int, within: range) -> range:
     keys = container.key_frames(chunk)
     start = max((key for key in keys if within.start < key <= frame), default=within.start)
     return range(start, min((key for key in keys if frame < key < within.stop), default=within.stop))
+
+
+def bytes_of(name: str, chunk: memoryview, frames: range) -> list[tuple[int, int]]:
+    """The starts and stops of what decoding these frames reads of a chunk that holds several, beside its tables."""
+    if name == "video":
+        return [container.packet_bounds(chunk, frames)]
+    own = container.bounds(chunk, frames[0])[0], container.bounds(chunk, frames[-1])[1]
+    return [own, container.bounds(chunk, 0)] if name == "lossless" else [own]

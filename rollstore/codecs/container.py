@@ -23,7 +23,7 @@ def count(chunk: memoryview) -> int:
     return total
 
 
-def part(chunk: memoryview, index: int) -> memoryview:
+def bounds(chunk: memoryview, index: int) -> tuple[int, int]:
     total = count(chunk)
     if not 0 <= index < total:
         raise ValueError(f"the chunk has {total} frames, not {index + 1}")
@@ -32,6 +32,11 @@ def part(chunk: memoryview, index: int) -> memoryview:
     start, stop = header + (start if index else 0), header + stop
     if not start <= stop <= len(chunk):
         raise ValueError("a frame lies outside its chunk")
+    return start, stop
+
+
+def part(chunk: memoryview, index: int) -> memoryview:
+    start, stop = bounds(chunk, index)
     return chunk[start:stop]
 
 
@@ -55,3 +60,12 @@ def key_frames(chunk: memoryview) -> list[int]:
     _, _, frames, is_key = video_parts(chunk)[1].T
     keys: list[int] = frames[is_key > 0].tolist()
     return keys
+
+
+def packet_bounds(chunk: memoryview, wanted: range) -> tuple[int, int]:
+    """Where in a video chunk the packets lie that these frames need."""
+    positions, sizes, frames, is_key = video_parts(chunk)[1].astype(np.int64).T
+    key = frames[(is_key > 0) & (frames <= wanted.start)].max()
+    is_needed = (key <= frames) & (frames < wanted.stop)
+    start, stop = bounds(chunk, 2)
+    return min(start + positions[is_needed].min(), stop), min(start + (positions + sizes)[is_needed].max(), stop)

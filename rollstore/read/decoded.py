@@ -21,7 +21,7 @@ from typing import BinaryIO, NamedTuple, Protocol
 import numpy as np
 
 from rollstore import posix
-from rollstore.schema.layout import starts_of
+from rollstore.schema.layout import merged, starts_of
 
 OPEN_FILES = 64  # for when nobody reads what is drawn
 # A table's row: the frames' column, the first one's number and the last one's plus one, and where the first one's
@@ -250,11 +250,3 @@ def _plan(needs: Needs) -> _Plan:
     markers = _TABLE + len(rows) * _ROW_BYTES + starts_of(stops - starts)
     frames = -(-markers[-1] // 64) * 64 + starts_of((stops - starts) * sizes)  # Aligned copies are faster.
     return _Plan(np.stack([identities, starts, stops, markers[:-1], frames[:-1]], 1), int(frames[-1]))
-
-
-def merged(runs: np.ndarray) -> np.ndarray:
-    """`[n, 2]` starts and stops, in order, with those that overlap or touch made one, and none empty."""
-    runs = runs[runs[:, 0] < runs[:, 1]]
-    starts, stops = np.sort(runs[:, 0]), np.sort(runs[:, 1])
-    gaps = np.flatnonzero(starts[1:] > stops[:-1])
-    return np.stack([np.append(starts[:1], starts[gaps + 1]), np.append(stops[gaps], stops[-1:])], 1)

@@ -14,10 +14,12 @@ import numpy as np
 from rollstore import codecs
 from rollstore.codecs import container, encoded, pixels, planes
 from rollstore.read import decoded, faults, keeping, memory, threads
+from rollstore.read.announcing import announce_frames
 from rollstore.read.columns import Column, ImageOptions
 from rollstore.read.maps import Pages
 from rollstore.schema.errors import InputError, RollstoreError, StorageError
 from rollstore.schema.field import Spec
+from rollstore.schema.layout import cut_at, merged
 
 # Below this much decoded output for a chunk, handing it to a thread costs more than it saves.
 _THREAD_BYTES = {"lossless": 1 << 20, "planes": 128 << 10, "jpeg": 32 << 10, "video": 0, "encoded": 16 << 10}
@@ -122,6 +124,18 @@ class FrameColumn(Column):
             raise StorageError(f"{self.spec.label} refers to frames that are missing; run `rollstore verify`")
         return self.pages.blobs(places)
 
+    @cached_property
+    def _edges(self) -> np.ndarray:
+        """`starts`, and then a number beyond the last clip."""
+        return np.append(self.starts, (self.bases + self.lengths).max(initial=self.starts.max(initial=0)))
+
+    def announce(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
+        runs = merged(np.stack([starts, stops], 1) + self.bases[episodes, None])
+        clips, skipped, counts = cut_at(self._edges, runs[:, 0], runs[:, 1])
+        places = self.clips[clips] + skipped[:, None] * np.array([0, 0, 1])
+        is_few, exists = 2 * counts < self._edges[clips + 1] - self._edges[clips], places[:, 0] >= 0
+        announce_frames(self.pages, self.spec.codec, places[exists], counts[exists], is_few[exists])
+
     def at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         images = self.images
         out, slots = _empty_frames(self.spec, entries, images), np.flatnonzero(entries >= 0)
@@ -143,9 +157,8 @@ class FrameColumn(Column):
     def stretches(self, numbers: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> dict[int, keeping.Stretch]:
         """What to decode along with these frames, each within its bounds, by the first of them that it holds."""
         clips = np.searchsorted(self.starts, numbers, "right") - 1
-        is_last = clips + 1 == len(self.starts)
-        stops = np.where(is_last, stops, np.minimum(stops, self.starts[clips + ~is_last]))
-        starts, zeros = np.maximum(starts, self.starts[clips]), self.starts[clips] - self.clips[clips, 2]
+        starts, stops = np.maximum(starts, self.starts[clips]), np.minimum(stops, self._edges[clips + 1])
+        zeros = self.starts[clips] - self.clips[clips, 2]  # the number that each chunk's first frame would have
         places = list(map(tuple, self.clips[clips, :2].tolist()))
         distinct = list(dict.fromkeys(places))
         chunks, found = dict(zip(distinct, self.chunks(distinct), strict=True)), {}
@@ -162,7 +175,7 @@ class FrameColumn(Column):
         return found
 
     def _decoded(self, chunk: memoryview, frames: range) -> np.ndarray:
-        out = _empty_frames(self.spec, np.arange(len(frames)), self.images)
+        out = np.empty((len(frames), *_decoded_shape(self.spec, self.images)), self.spec.numpy)
         with _decoding(self.spec):
             _decode(self.spec, chunk, {frame: [slot] for slot, frame in enumerate(frames)}, out, self.images)
         if faults.happened:

@@ -99,6 +99,14 @@ def cut_at(edges: np.ndarray, firsts: np.ndarray, stops: np.ndarray) -> tuple[np
     return which[counts > 0], (firsts - edges[which])[counts > 0], counts[counts > 0]
 
 
+def merged(runs: np.ndarray) -> np.ndarray:
+    """`[n, 2]` starts and stops, in order, with those that overlap or touch made one, and none empty."""
+    runs = runs[runs[:, 0] < runs[:, 1]]
+    starts, stops = np.sort(runs[:, 0]), np.sort(runs[:, 1])
+    gaps = np.flatnonzero(starts[1:] > stops[:-1])
+    return np.stack([np.append(starts[:1], starts[gaps + 1]), np.append(stops[gaps], stops[-1:])], 1)
+
+
 def spans(sizes: np.ndarray, budget: int) -> list[slice]:
     """Cut items into consecutive groups whose sizes add up to about `budget`, at least one item each."""
     groups = starts_of(sizes)[:-1] // budget

@@ -1,16 +1,30 @@
 """Decoded frames that are kept for a block: the same bytes as a direct read, decoded once, shared and let go of."""
 
+import errno
+import multiprocessing
+import os
+import pickle
+import re
+import signal
+import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import rollstore as rs
-from rollstore.read import frames
+from rollstore import posix
+from rollstore.codecs import container
+from rollstore.read import announcing, decoded, faults, frames
 from rollstore.read.columns import ImageOptions
 from rollstore.read.decoded import FrameFiles
 from rollstore.snapshot import selection_of
+from tests import fuzz
 
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="other processes reach the files through /proc")
 LENGTHS = np.array([70, 5, 40])
 CODECS = ["lossless", "depth", "jpeg", "video", "encoded"]
 
@@ -79,3 +93,168 @@ def test_each_frame_of_a_range_is_decoded_once_and_no_other(store, codec, decode
         for batch in np.array_split(np.random.default_rng(0).permutation(len(entries)), 20):
             column.at(episodes[batch], entries[batch])
     assert list(decodes.values()) == [1] * 70
+
+
+def in_child(work):
+    """Run in a forked process, and give its exit code."""
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join()
+    return child.exitcode
+
+
+def read(column, window, *runs):
+    with window.in_use():
+        return column.at(*entries_of(*runs))
+
+
+def memory_files():
+    found = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if "memfd:rollstore" in os.readlink(link):
+                found[link.stat().st_ino] = link.stat().st_blocks * 512
+    return found
+
+
+@on_linux
+def test_processes_share_frames_and_one_killed_before_its_marker_leaves_nothing_wrong(store, decodes):
+    column, files = column_of(store, "lossless"), FrameFiles()
+    files.add(0, needs(column, (0, 0, 20), (2, 0, 20)))
+    window, write = files.window([0]), posix.write_at
+
+    def write_half(file, content, position):
+        write(file, content[: len(content) // 2], position)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def die():
+        posix.write_at = write_half
+        read(column, window, (2, 5, 6))
+
+    def live():
+        assert not memory_files()
+        read(*pickle.loads(pickle.dumps((column, window))), (0, 5, 6))
+        assert not memory_files()
+
+    assert (in_child(die), in_child(live)) == (-signal.SIGKILL, 0)
+    assert np.array_equal(read(column, window, (0, 0, 20)), noise("lossless", 70, 0)[:20])
+    assert not decodes
+    assert np.array_equal(read(column, window, (2, 0, 20)), noise("lossless", 40, 2)[:20])
+
+
+@on_linux
+def test_a_file_serves_a_later_cohort_only_when_nobody_uses_it(store):
+    column, files, expected = column_of(store, "lossless"), FrameFiles(), noise("lossless", 70, 0)
+    windows, before, most = [], len(memory_files()), 0
+    for cohort in range(14):
+        files.add(cohort, needs(column, (0, 5 * cohort, 5 * cohort + 5)))
+        windows.append(files.window(range(max(cohort - 2, 0), cohort + 1)))
+        if cohort == 1:  # One is held as by a thread, and one as by another process.
+            elsewhere = windows[1].addresses[1]._replace(process="self")
+            held = [windows[1].open([0])[0], decoded._reach(elsewhere)]
+        read(column, windows[-1], (0, 5 * cohort, 5 * cohort + 1))
+        most = max(most, len(memory_files()) - before)
+    assert most == 3 + 2 + len(held) == len({each.inode for window in windows for each in window.addresses})
+    for cohort, (file, address) in enumerate(zip(held, windows[1].addresses, strict=True)):
+        size = 5 * column.frame_bytes
+        assert file.read(address.size - size, size) == expected[5 * cohort :][:5].tobytes()
+
+    def read_all():
+        assert all(np.array_equal(read(column, window, (0, 0, 70)), expected) for window in windows)
+
+    assert in_child(read_all) == 0
+    read_all()
+    files.close()
+    del held, file
+    assert len(memory_files()) == before
+    read_all()
+
+
+@on_linux
+def test_files_are_few_and_empty_when_nobody_reads(store):
+    column, files, before = column_of(store, "lossless"), FrameFiles(), memory_files()
+    for cohort in range(200):
+        files.add(cohort, needs(column, (0, 0, 70)))
+        files.window([cohort])
+    sizes = [size for inode, size in memory_files().items() if inode not in before]
+    assert len(sizes) <= decoded.OPEN_FILES + 1 and max(sizes) < 70 * column.frame_bytes
+
+
+def test_threads_read_rightly_while_files_change_hands(store):
+    column, files, expected = column_of(store, "lossless"), FrameFiles(), noise("lossless", 70, 0)
+
+    def check(window, start):
+        return np.array_equal(read(column, window, (0, start, start + 9)), expected[start : start + 9])
+
+    with ThreadPoolExecutor(4) as pool:
+        checks = []
+        for cohort, start in enumerate(np.random.default_rng(0).integers(60, size=150).tolist()):
+            files.add(cohort, needs(column, (0, start, start + 10)))
+            window = files.window(range(max(cohort - 2, 0), cohort + 1))
+            checks += [pool.submit(check, window, start) for _ in range(3)]
+            checks[max(len(checks) - 12, 0)].result()
+        files.close()
+    assert all(each.result() for each in checks)
+
+
+@pytest.mark.parametrize("call", ["memory_file", "write_at"])
+def test_frames_are_decoded_directly_where_they_cannot_be_kept(store, monkeypatch, call):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "full")
+
+    column, files = column_of(store, "lossless"), FrameFiles()
+    files.add(0, needs(column, (1, 0, 5)))
+    if call == "write_at":
+        files.window([0])
+    monkeypatch.setattr(posix, call, refuse)
+    assert np.array_equal(read(column, files.window([0]), (1, 0, 5)), noise("lossless", 5, 1))
+
+
+@pytest.mark.parametrize("codec", ["lossless", "jpeg", "video"])
+def test_a_damaged_frame_fails_only_the_batches_that_ask_for_it(tmp_path, codec):
+    chunk = fuzz.Chunk(tmp_path / "store", codec, lambda seed: noise(codec, 6, seed))
+    column, files, whole = selection_of(chunk.store.select()).column("camera"), FrameFiles(), memoryview(chunk.chunk)
+    expected = column.run(0, 0, 5)
+    # The size of a video's last packet, or else the last frame's first bytes.
+    position = container.bounds(whole, 1)[1] - 12 if codec == "video" else container.bounds(whole, 5)[0]
+    chunk.put(fuzz.spliced(chunk.chunk, position, b"\x7f" * 4))
+    files.add(0, needs(column, (0, 0, 6)))
+    assert np.array_equal(read(column, files.window([0]), (0, 0, 5)), expected)
+    with pytest.raises(rs.StorageError) as direct:
+        column.run(0, 4, 6)
+    with pytest.raises(rs.StorageError, match=re.escape(str(direct.value).partition(" at 0x")[0])):
+        read(column, files.window([0]), (0, 4, 6))
+
+
+def test_what_came_from_a_faulted_map_is_not_kept(store, monkeypatch):
+    column, files = column_of(store, "lossless"), FrameFiles()
+    files.add(0, needs(column, (1, 0, 5)))
+    window = files.window([0])
+    column.pages.map()
+    monkeypatch.setattr(faults, "happened", ["a file"])
+    for file in column.pages.files.values():
+        monkeypatch.setattr(file, "faulted", True)
+    read(column, window, (1, 0, 5))
+    (row,) = window.find(column, column.bases[1:2])[1]
+    assert window.open([0])[0].read(row[decoded.MARKERS], 5) == bytes(5)
+
+
+@pytest.mark.parametrize("large", [0, 1 << 30])
+@pytest.mark.parametrize("codec", CODECS)
+def test_the_announced_bytes_are_enough_to_decode_the_frames(store, monkeypatch, codec, large):
+    column, ranges, runs = column_of(store, codec), [], [(0, 13, 15), (0, 14, 16), (1, 0, 5), (2, 38, 40), (2, 3, 3)]
+    monkeypatch.setattr(announcing, "LARGE_BYTES", large)
+    monkeypatch.setattr(announcing, "_TABLE_BYTES", 2048)
+    monkeypatch.setattr(column.pages, "announce", ranges.extend)
+    column.announce(*np.array(runs).T)
+    column.announce(*np.zeros((3, 0), np.int64))
+    expected, stored = column.at(*entries_of(*runs)), sum(page.size for page in column.pages.pages)
+    (file,) = column.pages.files.values()
+    content = np.zeros_like(file.bytes)
+    for _, position, size in ranges:
+        content[position : position + size] = file.bytes[position : position + size]
+    for page in column.pages.pages:
+        content[page.ends :][: 8 * page.entries] = file.bytes[page.ends :][: 8 * page.entries]
+    monkeypatch.setattr(file, "bytes", content)
+    assert all(map(np.array_equal, column.at(*entries_of(*runs)), expected))
+    assert sum(size for *_, size in ranges) <= stored * (1.01 if large else 0.3)
