@@ -16,15 +16,18 @@ class Pressure:
 
     def __init__(self) -> None:
         self.unwatched = 0  # batches until the next is looked at
-        self._calm = self._read = self._episode = 0
+        self._calm = self._read = 0
+        self._last = 0, -1  # the episode and the step that were read last
         self._has_warned = False
 
     def is_worth_announcing(self, episodes: np.ndarray, steps: np.ndarray) -> bool:
         """A scan does better with the system's read-ahead, and so does data that will stay once it is read."""
-        onward = np.diff(episodes, prepend=self._episode)
-        self._episode = int(episodes[-1])
-        is_scan = (onward[1:] + (np.diff(steps) == 1) == 1).all() and (len(onward) > 1 or 0 <= onward[0] <= 1)
-        return not is_scan and self._calm < _CALM and (maps.is_scarce() or self._read > maps.File.mapped)
+        if self._calm >= _CALM or not (maps.is_scarce() or self._read > maps.File.mapped):
+            return False
+        (episode, step), self._last = self._last, (int(episodes[-1]), int(steps[-1]))
+        onward, ahead = np.diff(episodes, prepend=episode), np.diff(steps, prepend=step)
+        follows = ((onward == 0) & (ahead == 1)) | ((onward == 1) & (ahead <= 0))
+        return bool(follows.mean() < 0.5)
 
     def note(self, size: int, was_announced: bool) -> None:
         """size: the bytes that a batch read from disk."""

@@ -78,7 +78,6 @@ class Sampler(torch.utils.data.Sampler):
 
     def __init__(self, data: Batched, seed: int, rank: int | None, world_size: int | None, **settings: Any) -> None:
         self._data, self._cores = data, parts_of(data)
-        self._core = self._cores[0]
         self._seed = whole_number("seed", seed, 0)
         self._rank, self._world = place_in_job(rank, world_size)
         self._settings = {"sampler": type(self).__name__, "items": len(data), "world_size": self._world} | settings

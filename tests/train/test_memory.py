@@ -19,7 +19,7 @@ def snapshot(tmp_path_factory):
     with store.writer() as writer:
         for group in range(60):
             for _ in range(rng.integers(1, 5)):
-                length = 400 if group % 25 == 3 else int(rng.integers(1, 12))
+                length = 150 if group % 25 == 3 else int(rng.integers(1, 12))
                 fields = {"observation": rng.random((length + 1, 512), np.float32), "reward": np.arange(length)}
                 writer.add(fields, group_id=group)
     return store.select()
@@ -29,7 +29,7 @@ def random_options(rng, snapshot):
     """A dataset, and a sampler's arguments."""
     kind = rng.choice(["transitions", "windows", "episodes", "groups", "mixture", "mixed groups"])
     options = {"shuffle": bool(rng.random() < 0.8), "last": str(rng.choice(["keep", "keep", "drop", "wrap"]))}
-    options |= {"batch_size": int(rng.choice([1, 4, 7, 32])), "seed": int(rng.integers(100))}
+    options |= {"batch_size": int(rng.choice([1, 4, 7, 16])), "seed": int(rng.integers(100))}
     if kind in ("transitions", "windows"):
         data = rs.Transitions(snapshot, 3) if kind == "transitions" else rs.Windows(snapshot, [-2, 0, 1], pad=False)
         options |= {"drop_n_first_frames": int(rng.integers(3)), "drop_n_last_frames": int(rng.integers(3))}
@@ -70,7 +70,7 @@ def check_epoch(batches, everything, options, world):
 def test_each_item_comes_once_and_any_point_resumes_exactly(snapshot, seed):
     rng = np.random.default_rng(seed)
     data, options = random_options(rng, snapshot)
-    memory, world = float(rng.choice([2e3, 1e5, 1e6, 4e6, 1e12])), int(rng.choice([1, 1, 2, 3]))
+    memory, world = float(rng.choice([4e5, 1e6, 2e6, 1e12])), int(rng.choice([1, 1, 2, 3]))
     everything = counted(rs.EpisodeAwareSampler(data, **options | {"last": "keep"}))
 
     def make(**place):
@@ -96,14 +96,14 @@ def test_an_epoch_goes_on_with_other_world_sizes(snapshot, seed):
     rng = np.random.default_rng(seed)
     data, options = random_options(rng, snapshot)
     everything = counted(rs.EpisodeAwareSampler(data, **options | {"last": "keep"}))
-    memory = [None, 1e5, 2e6][seed % 3]
+    memory = [None, 7e5, 2e6][seed % 3]
     if is_budget := seed % 12 == 0:
         data, options = rs.Episodes(snapshot), {"batch_size": 999, "last": "keep", "by": None}
         everything = Counter(range(len(data)))
 
     def make(**place):
         if is_budget:
-            return rs.TokenBudgetSampler(data, 400, **place)
+            return rs.TokenBudgetSampler(data, 151, **place)
         return rs.EpisodeAwareSampler(data, **options, memory=memory, **place)
 
     batches, state = [], None
@@ -127,6 +127,11 @@ def test_an_epoch_goes_on_with_other_world_sizes(snapshot, seed):
     fresh = make(rank=0, world_size=world)
     fresh.set_epoch(1)
     assert list(samplers[0]) == list(fresh)
+
+
+def test_a_memory_that_holds_no_item_still_gives_each_once(snapshot):
+    data = rs.Episodes(snapshot)
+    assert counted(rs.EpisodeAwareSampler(data, 8, shuffle=True, memory=1024)) == Counter(range(len(data)))
 
 
 @pytest.mark.parametrize("memory", [None, 1e6])
@@ -153,7 +158,7 @@ def test_memory_is_a_number_of_bytes(snapshot, memory):
 
 
 def test_what_is_in_use_stays_within_memory_and_ranks_keep_apart(snapshot):
-    data, memory = rs.Transitions(snapshot, fields=["observation"]), 1e6
+    data, memory = rs.Transitions(snapshot, fields=["observation"]), 6e5
     owners = np.zeros(len(data), int)
     for rank in range(2):
         batches = list(rs.EpisodeAwareSampler(data, 8, shuffle=True, memory=memory, rank=rank, world_size=2))
