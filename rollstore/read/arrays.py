@@ -179,9 +179,7 @@ class WindowGather:
         # The arrays whose addresses the calls hold. A replay buffer replaces its columns' now and then.
         self._held: list[tuple[ArrayColumn, Any, Any]] = [(each.column, None, None) for each in windows]
         self._remote = next((each.column for each in windows if each.column.is_remote), None)
-        self._extremes = (
-            [(int(each.offsets.min()), int(each.offsets.max())) for each in windows] if self._remote else []
-        )
+        self._extremes = [(int(each.offsets.min()), int(each.offsets.max())) for each in windows if self._remote]
         self._local: tuple[list[ArrayColumn], WindowGather | None] = [], None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -206,9 +204,7 @@ class WindowGather:
                 Reach(each.column, episodes, *((later, later) if each.is_later else (steps, steps)), *extremes)
                 for each, extremes in zip(self._windows, self._extremes, strict=True)
             ]
-            return self._remote.fetching(
-                reaches, lambda columns: self._over(columns).gather(out, episodes, steps, later)
-            )
+            return self._remote.fetching(reaches, lambda local: self._over(local).gather(out, episodes, steps, later))
         for column, rows, table in self._held:
             if column.rows is not rows or column.table is not table:
                 self._plan()

@@ -51,6 +51,9 @@ class Column:
     def announce(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
         """These runs of entries, which lie within their episodes, will be read soon. No value depends on this."""
 
+    def expect_all(self, reads: int) -> None:
+        """Every entry will be read, so a bucket's column fetches a stretch ahead. reads: the requests that are due."""
+
     def viewed(self, images: ImageOptions) -> "Column":
         """The column with its images handed out in this way."""
         return self

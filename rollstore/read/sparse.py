@@ -48,6 +48,10 @@ class SparseColumn(Column):
     def announce(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
         self.values.announce(*self.announced_values(episodes, starts, stops))
 
+    def expect_all(self, reads: int) -> None:
+        self.spans.expect_all(reads)
+        self.values.expect_all(reads)
+
     def announced_values(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Runs:
         """The runs of values that these runs of entries have. It announces their spans, and waits for them."""
         has_spans = self.spans.counts[episodes] >= 0

@@ -29,6 +29,7 @@ class Indices(NamedTuple):
     starts: np.ndarray
     parts: np.ndarray
     episodes: np.ndarray
+    is_all_cached: bool  # This rank reads nearly everything, and the cache can keep it if it is in a bucket.
 
     def announce(self, firsts: np.ndarray, stops: np.ndarray) -> Kept:
         """What the items in these ranges read. Returns the frames among it that are worth keeping."""
@@ -38,6 +39,8 @@ class Indices(NamedTuple):
             (_, items, reader), is_own = self.cores[part], self.parts[runs] == part
             episodes, steps = items.locate(items.starts[self.episodes[runs[is_own]]] + offsets[is_own])
             for need in reader.needs((episodes, steps, steps + counts[is_own])):
+                if self.is_all_cached:
+                    need.column.expect_all(len(episodes))
                 column, (owners, starts, ends), reuse = need.announce()
                 if isinstance(column, FrameColumn) and is_kept(column, reuse):
                     kept.append((column, owners, starts, ends))

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from rollstore.read.demand import fits
 from rollstore.schema.errors import InputError, number, one_of, whole_number
 from rollstore.schema.layout import cut_at, ramps, starts_of
 from rollstore.train.ahead import Indices, Kept, Prefetcher
@@ -68,7 +69,9 @@ class EpisodeAwareSampler(Sampler):
         self._memory = None if memory is None else _checked_memory(memory)
         if self._memory:
             self._footprint = footprint(cores, runs, counts)
-            self._indices = Indices(cores, starts_of(runs.counts), runs.parts, runs.episodes)
+            shares = np.bincount(runs.parts, counts, len(cores)) / [max(core.items.total, 1) for core in cores]
+            is_all_cached = self._world == 1 and shares.min() >= 0.9 and fits(self._footprint.total)
+            self._indices = Indices(cores, starts_of(runs.counts), runs.parts, runs.episodes, bool(is_all_cached))
             self._settings |= {"memory": self._memory, "bytes_to_read": list(self._footprint)}
         if not len(self):
             raise InputError(f"last='drop' leaves no batch: there are only {self._items.total} items")

@@ -14,6 +14,7 @@ from rollstore.read import decoded, faults
 from rollstore.read.clocks import Rule
 from rollstore.read.columns import HERE, Column, ImageOptions, Runs
 from rollstore.read.episode_set import EpisodeSet
+from rollstore.read.remote_pages import advice_only
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema import names
@@ -140,8 +141,9 @@ class Reader:
         before = posix.disk_reads()
         if is_announced := pressure.is_worth_announcing(episodes, steps):
             self.episodes.check(episodes)
-            for need in self.needs((episodes, steps, steps + 1)):
-                need.announce()
+            with advice_only():
+                for need in self.needs((episodes, steps, steps + 1)):
+                    need.announce()
         batch = self._batch(episodes, steps, weights)
         pressure.note(posix.disk_reads() - before, is_announced)
         return batch
