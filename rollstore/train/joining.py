@@ -9,11 +9,11 @@ import torch
 from torch.utils.data import default_collate
 
 from rollstore.schema.errors import InputError
-from rollstore.schema.layout import ramps, starts_of
+from rollstore.schema.layout import starts_of
 from rollstore.train.forms import NUMPY_DTYPES, Entry, Form, Mask, form_of
 from rollstore.train.padding import Batch, Item, Joining, Pad, joining_of, tasks_of
+from rollstore.train.placing import Rows, place, region
 
-Rows = slice | np.ndarray
 _CPU = torch.device("cpu")
 
 
@@ -91,22 +91,26 @@ def stretched(values: torch.Tensor, dim: int, size: int, pad: Pad) -> torch.Tens
     shape = (*values.shape[1:dim], size, *values.shape[dim + 1 :])
     if shape == values.shape[1:]:
         return values
-    return _stacked(Entry("", values.dtype, values.device, shape, pad), [(values, slice(None))], len(values), 1)
+    return _stacked(
+        Entry("", values.dtype, values.device, shape, pad), [(values, np.arange(len(values)))], len(values), 1
+    )
 
 
 def _packed_rows(pieces: Sequence[Piece], cut: str, count: int) -> tuple[list[Rows], np.ndarray]:
     """The rows of each piece among the entries that go by a cut, and the joined cumulative lengths."""
-    lengths = np.zeros(count, np.int64)
-    for _, batch, rows in pieces:
-        if cut in batch:
-            lengths[rows] = np.diff(batch[cut].cpu().numpy())
+    lengths, places = np.zeros(count, np.int64), list[Rows]()
+    edges = [batch[cut].cpu().numpy() if cut in batch else None for _, batch, _ in pieces]
+    for piece, own in zip(pieces, edges, strict=True):
+        lengths[piece.rows] = 0 if own is None else own[1:] - own[:-1]
     starts = starts_of(lengths)
-    return [
-        slice(starts[rows.start], starts[rows.stop])
-        if isinstance(rows, slice)
-        else np.repeat(starts[rows], lengths[rows]) + ramps(lengths[rows])
-        for _, _, rows in pieces
-    ], starts
+    for (_, _, rows), own in zip(pieces, edges, strict=True):
+        if isinstance(rows, slice):
+            places.append(slice(starts[rows.start], starts[rows.stop]))
+        else:
+            places.append(
+                rows[:0] if own is None else (starts[rows] - own[:-1]).repeat(lengths[rows]) + np.arange(own[-1])
+            )
+    return places, starts
 
 
 def _listed(parts: Iterable[tuple[Any, Rows]], total: int) -> list[Any]:
@@ -118,56 +122,51 @@ def _listed(parts: Iterable[tuple[Any, Rows]], total: int) -> list[Any]:
 
 
 def _stacked(entry: Entry, parts: Sequence[tuple[torch.Tensor, Rows]], total: int, pieces: int) -> torch.Tensor:
-    """numpy copies rows much faster than PyTorch, so it does the work wherever it can."""
-    shapes = {part.shape[1:] for part, _ in parts}
-    is_even = shapes <= {entry.shape}
-    shape = entry.shape if is_even else tuple(map(max, zip(entry.shape, *shapes, strict=True)))
-    if not is_even and not entry.masks and len(shapes) > 1:
-        raise InputError(f"cannot put {entry.name!r} in one batch: it has no mask, and comes in the shapes {shapes}")
-    is_full = len(parts) == pieces and shapes == {shape}
-    tensors = [part if part.dtype is entry.dtype else part.to(entry.dtype) for part, _ in parts]
-    if is_full and (pieces == 1 or isinstance(parts[0][1], slice)):
-        return tensors[0] if pieces == 1 else torch.cat(tensors)
-    dtype = NUMPY_DTYPES.get(entry.dtype) if entry.device == _CPU else None
-    out: Any
-    if dtype is None or any(part.requires_grad for part in tensors):
-        out, dtype = torch.full((total, *shape), entry.pad.value, dtype=entry.dtype, device=entry.device), None
-    else:
-        out = np.empty((total, *shape), dtype)
-        if not is_full:
-            out.fill(entry.pad.value)
-    for part, (_, rows) in zip(tensors, parts, strict=True):
-        region = rows if is_full else _region(rows, part.shape[1:], shape, entry.pad)
-        out[region] = part if dtype is None else part.numpy()
-    return out if dtype is None else torch.from_numpy(out)
+    """pieces: how many there are, with those that lack the entry."""
+    shape, dtype, pad = entry.shape, entry.dtype, entry.pad
+    sizes = [tuple(part.shape)[1:] for part, _ in parts]
+    if sizes.count(shape) < len(sizes):
+        if not entry.masks and len(set(sizes)) > 1:
+            raise InputError(f"cannot put {entry.name!r} in one batch: it has no mask, and has the shapes {set(sizes)}")
+        shape = tuple(map(max, zip(shape, *sizes, strict=True)))
+    is_full = sizes.count(shape) == pieces
+    if is_full and (pieces == 1 or type(parts[0][1]) is slice):
+        return parts[0][0].to(dtype) if pieces == 1 else torch.cat([part.to(dtype) for part, _ in parts])
+    if dtype not in NUMPY_DTYPES or entry.device != _CPU or any(part.requires_grad for part, _ in parts):
+        tensor = torch.full((total, *shape), pad.value, dtype=dtype, device=entry.device)
+        for (part, rows), own in zip(parts, sizes, strict=True):
+            tensor[region(rows, own, shape, pad.side)] = part.to(dtype)
+        return tensor
+    out = (np.empty if is_full or pad.value else np.zeros)((total, *shape), NUMPY_DTYPES[dtype])
+    if pad.value and not is_full:
+        out.fill(pad.value)
+    for (part, rows), own in zip(parts, sizes, strict=True):
+        place(out, (part if part.dtype is dtype else part.to(dtype)).numpy(), rows, own, pad.side)
+    return torch.from_numpy(out)
 
 
 def _mask(entry: Entry, mask: Mask, values: Any, found: Sequence[tuple[Piece, Rows]]) -> torch.Tensor:
     """A piece's own mask may cover fewer dimensions. Without one, all of the piece is real."""
-    owns, is_list = [], entry.dtype is None
-    for (source, batch, _), _ in found:
-        own = entry.sources[source]
-        real = batch[own.name].cpu().numpy() if own else None
-        if own and real is not None:
-            real = ~real if own.is_inverse else real
-            real = real.any(tuple(range(mask.rank, real.ndim))) if real.ndim > mask.rank else real
-        owns.append(real)
-    if is_list:
-        shapes = (real.shape[1:] for real in owns if real is not None and real.ndim == mask.rank)
-        shape = tuple(map(max, zip(entry.shape[: mask.rank - 1], *shapes, strict=True)))
+    reals = [_real(entry, piece, mask.rank) for piece, _ in found]
+    if entry.dtype is None:
+        known = (real.shape[1:] for real in reals if real.ndim == mask.rank)
+        shape = tuple(map(max, zip(entry.shape[: mask.rank - 1], *known, strict=True)))
+        sizes = [real.shape[1:] + shape[real.ndim - 1 :] for real in reals]
     else:
-        shape = values.shape[1 : mask.rank]
-    out = np.zeros((len(values), *shape), bool)
-    for ((_, batch, _), rows), real in zip(found, owns, strict=True):
-        sizes = batch[entry.name].shape[1 : mask.rank] if not is_list else () if real is None else real.shape[1:]
-        given = True if real is None else real[(..., *[None] * (mask.rank - real.ndim))]
-        out[_region(rows, sizes, shape, entry.pad)] = given
+        shape = tuple(values.shape)[1 : mask.rank]
+        sizes = [tuple(piece.batch[entry.name].shape)[1 : mask.rank] for piece, _ in found]
+    out = np.zeros((len(values) if entry.dtype is None else values.shape[0], *shape), bool)
+    for (_, rows), real, own in zip(found, reals, sizes, strict=True):
+        place(out, real, rows, own, entry.pad.side)
     joined = torch.from_numpy(~out if mask.is_inverse else out)
     return joined if entry.device == _CPU else joined.to(entry.device)
 
 
-def _region(rows: Rows, sizes: Sequence[int], shape: Sequence[int], pad: Pad) -> tuple[Rows, ...]:
-    """Only the second dimension, that of the steps, can be padded on the left."""
-    if sizes and pad.side == "left":
-        return rows, slice(shape[0] - sizes[0], None), *map(slice, sizes[1:])
-    return rows, *map(slice, sizes)
+def _real(entry: Entry, piece: Piece, rank: int) -> np.ndarray:
+    """Where a piece's entry is real, in at most `rank` dimensions."""
+    if (own := entry.sources[piece.source]) is None:
+        values = piece.batch[entry.name]
+        return np.ones(len(values) if entry.dtype is None else tuple(values.shape)[: max(rank - 1, 1)], bool)
+    real = piece.batch[own.name].cpu().numpy()
+    real = ~real if own.is_inverse else real
+    return np.any(real, tuple(range(rank, real.ndim))) if real.ndim > rank else real

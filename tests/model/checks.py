@@ -106,6 +106,7 @@ def transitions(found, episodes, n_step, frame_stack):
     indices = next(iter(rs.EpisodeAwareSampler(data, 2, shuffle=True)))
     indices += [0, len(data) - 1]
     _same_batch(data.batch(indices), reference.batch(items, list(indices)))
+    _same_batch(data.at(keys_of(items)[::-1]), reference.batch(items, range(len(items))[::-1]))
 
 
 def windows(found, episodes, offsets):
@@ -113,6 +114,30 @@ def windows(found, episodes, offsets):
     data = rs.Windows(found, offsets, fields=timed(episodes))
     assert len(data) == len(items)
     _same_batch(data.batch(range(len(data))), reference.batch(items, range(len(items))))
+
+
+def mixture(views, weights):
+    """Of the numbers that go by steps in each view, which may be of different times and so have different fields."""
+    names = [[name for name in timed(episodes) if column(name).kind is not str] for _, episodes in views]
+    parts = [rs.Windows(found, [0, 1], fields=own) for (found, _), own in zip(views, names, strict=True)]
+    items = [
+        reference.windows(episodes, dict.fromkeys(own, (0, 1)), pad=True)
+        for (_, episodes), own in zip(views, names, strict=True)
+    ]
+    data = rs.Mixture(parts, weights)
+    places = {
+        (number * 10**12 + id, step): (number, place)
+        for number, own in enumerate(items)
+        for place, (id, step) in enumerate(keys_of(own))
+    }
+    batch = data.batch(range(len(data))[::-1])
+    keys = list(map(tuple, batch["key"].tolist()))
+    assert set(keys) == places.keys()
+    assert np.bincount(batch["dataset"]) / len(data) == pytest.approx(
+        np.divide(weights, sum(weights)), abs=1 / len(data)
+    )
+    _same_batch(batch, reference.mixed(items, *zip(*map(places.get, keys), strict=True)))
+    assert_same(data.at(keys), batch)
 
 
 def clips(found, episodes):

@@ -353,6 +353,7 @@ class StoreMachine(RuleBasedStateMachine):
         checks.windows(*view, offsets=some(random, range(-2, 3)))
         checks.whole_episodes(*view)
         checks.clips(*view)
+        checks.mixture([view, self.any_view(random)], weights=[random.randint(1, 3), 2])
 
     @operation()
     def export(self, random):
