@@ -18,6 +18,7 @@ from rollstore.train.sampler import (
     check_state_is_kept,
     is_accelerate_starting_a_pass,
     place_in_job,
+    saved_world_size,
 )
 from rollstore.train.windows import WindowReader
 
@@ -177,7 +178,8 @@ class ClipStream(torch.utils.data.IterableDataset):
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        world = state.get("settings", {}).get("world_size") if isinstance(state, Mapping) else None
+        """With another `world_size`, the epoch goes on with new random clips."""
+        world = saved_world_size(state)
         check_state(state, self.snapshot.fingerprint, self._settings | {"world_size": world})
         seed, epoch, clips, size = state["seed"], state["epoch"], state["clips"], state["batch_size"]
         resizes = state.get("resizes", 0)

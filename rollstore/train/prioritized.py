@@ -15,10 +15,10 @@ from rollstore.train.collate import Draw
 from rollstore.train.dataset import Batched, DatasetCore
 from rollstore.train.episodes import EpisodeReader
 from rollstore.train.mixture import Mixture, find_in_parts
-from rollstore.train.parts import parts_of, shares_of
+from rollstore.train.parts import shares_of
 from rollstore.train.priorities import PartPriorities, as_update, stored_priorities
 from rollstore.train.rng import key_of
-from rollstore.train.sampler import Sampler
+from rollstore.train.sampler import Sampler, saved_world_size
 
 _DRAWS_KEPT = 256  # more than any loader draws ahead
 
@@ -51,12 +51,12 @@ class PrioritizedSampler(Sampler):
         self._latest: dict[str, Any] = {"draws": {}}
         self._size, self._name, self.beta = whole_number("batch_size", batch_size, 1), names.clean(name), beta
         super().__init__(data, seed, rank, world_size, batch_size=self._size)
-        self._cores, self._is_mixture = parts_of(data), isinstance(data, Mixture)
+        self._is_mixture = isinstance(data, Mixture)
         for core in self._cores:
             core.reader.check_keys(["weight"])
         self._by_episode = isinstance(self._cores[0].reader, EpisodeReader)
         samples = len(data) if num_samples_per_epoch is None else num_samples_per_epoch
-        self._samples = -(-whole_number("num_samples_per_epoch", samples, 1) // self._world)
+        self._samples = whole_number("num_samples_per_epoch", samples, 1)
         sizes = [core.items.total for core in self._cores]
         self._priorities = PartPriorities(sizes, [share.size for share in shares_of(data)], alpha, eps)
         self._settings |= {"alpha": float(alpha), "eps": float(eps), "num_samples_per_epoch": int(samples)}
@@ -94,15 +94,24 @@ class PrioritizedSampler(Sampler):
         return raw
 
     def __len__(self) -> int:
-        return -(-self._samples // self._size)
+        return -(-self._samples // (self._world * self._size))
+
+    def _own_samples(self) -> int:
+        """This rank's share of the draws that ranks of earlier world sizes have left of the epoch."""
+        left = self._samples
+        for world, taken in self._earlier:
+            left = max(left - world * taken * self._size, 0)
+        return -(-left // self._world)
 
     def _batches(self, start: int) -> Iterator[Draw]:
-        key, ahead, self._ahead = key_of(self._seed, self._epoch, self._rank), self._ahead, {}
+        resizes = [len(self._earlier)] if self._earlier else []  # Without it, a rank would repeat its earlier draws.
+        key, samples = key_of(self._seed, self._epoch, self._rank, *resizes), self._own_samples()
+        ahead, self._ahead = self._ahead, {}
         draws = self._latest["draws"] = {}
         self._latest["epoch"] = self._epoch
-        for batch in range(start, len(self)):
+        for batch in range(start, -(-samples // self._size)):
             first = batch * self._size
-            count = min(self._size, self._samples - first)
+            count = min(self._size, samples - first)
             draw = ahead.get((self._epoch, batch)) or Draw(*self._priorities.draw(key, first, count, self._beta))
             self._recent.append(draw)
             if self._is_tracked:
@@ -163,11 +172,12 @@ class PrioritizedSampler(Sampler):
             for slots in np.flatnonzero(np.isnan(raw)), np.flatnonzero(~np.isnan(raw)):
                 part.admit(slots, raw[slots])
         priorities.unsaved[:] = state["unsaved"].cpu().numpy()
+        is_own = (state["rank"], saved_world_size(state)) == (self._rank, self._world)
         ahead = latest.get("draws") or dict(enumerate(state["ahead"], self._start))
         self._ahead = {
             (latest.get("epoch", self._epoch), batch): Draw(items.cpu().numpy(), weights.cpu().numpy())
             for batch, (items, weights) in ahead.items()
-            if state["rank"] == self._rank and batch >= self._start
+            if is_own and batch >= self._start
         }
 
 

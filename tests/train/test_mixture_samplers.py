@@ -120,3 +120,34 @@ def test_a_stream_goes_on_with_new_clips_at_another_world_size(store):
     resumed = rs.ClipStream(snapshot, 2)
     resumed.load_state_dict(state)
     assert clips(resumed).equal(rs.collate(list(itertools.islice(streams[0], 40)))["key"][20:])
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_the_rest_of_a_prioritised_epoch_is_shared_among_other_ranks(store, is_mixed):
+    data = rs.Transitions(fill(store, [5000, 5000]))
+    data = rs.Mixture([data, data], [1, 2]) if is_mixed else data
+
+    def ranks(world, state=None):
+        samplers = [
+            rs.PrioritizedSampler(data, 4, num_samples_per_epoch=96, rank=r, world_size=world) for r in range(world)
+        ]
+        for sampler in samplers if state else ():
+            sampler.load_state_dict(state)
+        return samplers
+
+    state, drawn = None, []
+    for world in (2, 3):
+        samplers = ranks(world, state)
+        for sampler in samplers:
+            drawn += list(itertools.islice(sampler, 5))[:3]  # Workers had drawn two more.
+        samplers[0].update([[0, world]], [2])
+        state = samplers[0].state_dict(consumed=3)
+    assert len(list(ranks(3, state)[0])) == 3
+    last = ranks(2, state)
+    rest = [list(sampler) for sampler in last]
+    assert [list(map(len, each)) for each in rest] == [[4, 4, 4, 4, 2]] * 2
+    indices = [index for draw in [*drawn, *rest[0], *rest[1]] for index in draw]
+    assert len(indices) == 96
+    assert len(set(indices)) > 93
+    assert last[1].state_dict()["priorities"][2:4].tolist() == [2, 2]
+    assert list(map(len, last[0])) == [4] * 12
