@@ -23,6 +23,7 @@ _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_size_t
 # For kernels, which call `madvise` by its address.
 MADVISE, WILL_NEED, PAGE_BYTES = ctypes.cast(_libc.madvise, ctypes.c_void_p).value, mmap.MADV_WILLNEED, mmap.PAGESIZE
+LOAD, COLD = (22, 20) if sys.platform == "linux" else (None, None)  # MADV_POPULATE_READ and MADV_COLD
 
 
 def write_at(file: int, content: bytes | memoryview, position: int) -> None:

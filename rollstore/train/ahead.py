@@ -1,6 +1,7 @@
 """Drawing a shard's batches, while a thread announces the cohorts that they are about to need."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollstore import posix
+from rollstore.read import advice
 from rollstore.read.decoded import FrameFiles, FrameWindow
 from rollstore.read.frames import FrameColumn
 from rollstore.schema.layout import cut_at
@@ -61,6 +63,7 @@ class Prefetcher:
         self._pool, self._files = ThreadPoolExecutor(1, "rollstore_prefetch"), FrameFiles()
         self._coming: dict[int, Callable[[], Kept]] = {}
         self._entered = 0
+        self._loaded: deque[tuple[int, advice.Ranges]] = deque()  # Only the thread uses it.
 
     def windows(self, edges: np.ndarray) -> Iterator[FrameWindow]:
         """For each of the batches between these positions, once its reads have been announced."""
@@ -72,15 +75,20 @@ class Prefetcher:
 
     def _enter(self, stop: int) -> None:
         for turn in range(self._entered + len(self._coming), min(stop + AHEAD, len(self._cohorts))):
-            job = partial(self._job, int(self._cohorts[turn]))
+            job = partial(self._job, turn)
             self._coming[turn] = self._pool.submit(job).result if threading.main_thread().is_alive() else job
         for turn in range(self._entered, stop):
             self._files.add(turn, self._coming.pop(turn)())
         self._entered = stop
 
-    def _job(self, cohort: int) -> Kept:
+    def _job(self, turn: int) -> Kept:
         with _announcing:
-            return self._announce(*self._order.blocks.between(*self._order.edges[cohort : cohort + 2].tolist()))
+            while self._loaded and self._leaves[self._loaded[0][0]] <= self._enters[max(turn - AHEAD, 0)]:
+                advice.release(self._loaded.popleft()[1])
+            start, stop = self._order.edges[self._cohorts[turn] :][:2].tolist()
+            with advice.loading() as ranges:
+                self._loaded.append((turn, ranges))
+                return self._announce(*self._order.blocks.between(start, stop))
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
