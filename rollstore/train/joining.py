@@ -116,7 +116,8 @@ def _packed_rows(pieces: Sequence[Piece], cut: str, count: int) -> tuple[list[Ro
 def _listed(parts: Iterable[tuple[Any, Rows]], total: int) -> list[Any]:
     values: list[Any] = [None] * total
     for part, rows in parts:
-        for row, value in zip(range(total)[rows] if isinstance(rows, slice) else rows.tolist(), part, strict=True):
+        listed = part.tolist() if getattr(part, "ndim", 0) == 1 else part  # numbers, beside another piece's text
+        for row, value in zip(range(total)[rows] if isinstance(rows, slice) else rows.tolist(), listed, strict=True):
             values[row] = value
     return values
 

@@ -279,3 +279,45 @@ def test_at_takes_keys_in_any_form(robots, kind):
         ]:
             with pytest.raises(rs.InputError, match=message):
                 each.at(keys)
+
+
+def test_stored_masks_step_tasks_and_unusual_values(tmp_path):
+    legal = [[True, False], [False, True]]
+    halves = torch.tensor([[1.5], [2.5]], dtype=torch.bfloat16)
+    first = {"action": [[1, 2], [3, 4]], "action_mask": legal, "step_task": ["reach", "lift"], "half": halves}
+    snapshots = [
+        stored(tmp_path / "a", first, task="both", group_id="x"),
+        stored(tmp_path / "b", {"action": [[5]], "half": halves.T}, task="push", group_id=7),
+    ]
+    fields = [["action", "action_mask", "half", "task", "group_id"], ["action", "half", "task", "group_id"]]
+    for transform in (None, dict):
+        mix = rs.Mixture(
+            [
+                rs.Windows(each, [0], fields=own, transform=transform)
+                for each, own in zip(snapshots, fields, strict=True)
+            ]
+        )
+        batch = mix.batch([1, 2, 0])
+        assert batch["action_mask"][:, 0].tolist() == [legal[1], [False, False], legal[0]]
+        assert batch["action_valid_mask"].sum((1, 2)).tolist() == [2, 1, 2]
+        assert batch["action_mask_mask"].tolist() == [[True], [False], [True]]
+        assert (batch["half"].dtype, batch["half"][:, 0].tolist()) == (torch.bfloat16, [[2.5, 0], [1.5, 2.5], [1.5, 0]])
+        assert [(type(each), each) for each in batch["group_id"]] == [(str, "x"), (int, 7), (str, "x")]
+        assert transform or rs.to_lerobot(batch)["task"] == ["lift", "push", "reach"]
+
+
+def test_parts_at_different_rates_meet_in_seconds(tmp_path):
+    slow, fast = (stored(tmp_path / str(fps), {"action": np.arange(9)}, fps=fps) for fps in (10, 30))
+    mix = rs.Mixture([rs.Windows(each, {"action": [0, 0.1, 0.2]}, unit="seconds") for each in (slow, fast)])
+    assert mix.at([[STRIDE, 1], [0, 1]])["action"].tolist() == [[1, 4, 7], [1, 2, 3]]
+    batch = rs.Mixture([rs.Windows(slow, range(1)), rs.Windows(fast, range(3))]).batch([4, 9])
+    assert batch["action"].tolist() == [[4, 0, 0], [0, 1, 2]]
+    assert batch["action_mask"].sum(1).tolist() == [1, 3]
+
+
+def test_several_dimensions_may_differ(tmp_path):
+    shapes = [(1, 3), (2, 2)]
+    snapshots = [stored(tmp_path / str(at), {"x": np.ones((2, *shape))}) for at, shape in enumerate(shapes)]
+    batch = rs.Mixture([rs.Windows(each, [0, 1]) for each in snapshots]).batch([2, 1])
+    assert batch["x"][:, 0].tolist() == [[[1, 1, 0], [1, 1, 0]], [[1, 1, 1], [0, 0, 0]]]
+    assert batch["x_mask"].sum((2, 3)).tolist() == [[4, 4], [3, 0]]
