@@ -182,7 +182,7 @@ def pusht(folder: Path, codec: str, memory: str = "", workers: str = "0") -> Con
 
 def started(folder: Path, other: str, name: str, *arguments: str) -> Contender:
     """The contender `name`, once it has loaded its compiled kernels by a step on the data of another folder."""
-    globals()[name](folder.with_name(other), *arguments)[0]()
+    globals()[name](folder.with_name(other), *arguments[:2])[0]()  # The third is workers, which must inherit them.
     return globals()[name](folder, *arguments)
 
 
