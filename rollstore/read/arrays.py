@@ -3,18 +3,16 @@
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, lru_cache
 from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollstore.read import memory
 from rollstore.read.columns import HERE, MappedColumn
-from rollstore.read.maps import Piece
+from rollstore.read.maps import Piece, Result
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
 from rollstore.schema.layout import OFFSET, PAGE, runs_in_pages, spans
-
-Result = TypeVar("Result")
 
 _BOOL, _BYTE, _ADDRESS = np.dtype(np.bool_), np.dtype(np.uint8), np.dtype(np.int64)
 _UNUSED = np.empty(0, np.uint8)

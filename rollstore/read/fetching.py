@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from rollstore.read.arrays import ArrayColumn, Reach
 from rollstore.read.columns import MappedColumn, Runs, TextColumn
 from rollstore.read.demand import Demand, Strides
 from rollstore.read.frames import FrameColumn
-from rollstore.read.maps import File, Pages
+from rollstore.read.maps import File, Pages, Result
 from rollstore.read.remote_pages import Copies, RemotePages, blocks_by_file
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import TEXT, Spec
@@ -20,7 +20,6 @@ from rollstore.schema.layout import OFFSET, PAGE, Layout, Page, spans, starts_of
 from rollstore.storage import cache
 from rollstore.storage.backends.mirror import Wanted, fetched, lacks
 
-Result = TypeVar("Result")
 ColumnRuns = tuple[ArrayColumn, np.ndarray, np.ndarray, np.ndarray]
 _AHEAD = "ahead"  # A lock. Workers decide to fetch ahead at the same time, and only the first has to do it.
 

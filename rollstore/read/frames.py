@@ -16,7 +16,7 @@ from rollstore.codecs import container, encoded, pixels, planes
 from rollstore.read import decoded, faults, keeping, memory, threads
 from rollstore.read.announcing import announce_frames
 from rollstore.read.columns import Column, ImageOptions
-from rollstore.read.maps import Pages
+from rollstore.read.maps import Pages, Piece
 from rollstore.schema.errors import InputError, RollstoreError, StorageError
 from rollstore.schema.field import Spec
 from rollstore.schema.layout import cut_at, merged
@@ -120,9 +120,12 @@ class FrameColumn(Column):
                 yield from map(encoded.to_bytes if self.spec.dtype == "uint8" else encoded.deep_file, pictures)
 
     def chunks(self, places: Collection[tuple[int, int]]) -> list[memoryview]:
+        return [each.data for each in self.pages.slices(self._extents(places))]
+
+    def _extents(self, places: Collection[tuple[int, int]]) -> list[Piece]:
         if any(page < 0 for page, _ in places):
             raise StorageError(f"{self.spec.label} refers to frames that are missing; run `rollstore verify`")
-        return self.pages.blobs(places)
+        return self.pages.extents(places)
 
     @cached_property
     def _edges(self) -> np.ndarray:
@@ -148,10 +151,14 @@ class FrameColumn(Column):
         places = self.locate(episodes[slots], entries[slots]).tolist()
         for slot, (page, offset, frame) in zip(slots.tolist(), places, strict=True):
             wanted.setdefault((page, offset), {}).setdefault(frame, []).append(slot)
-        chunks = zip(self.chunks(wanted), wanted.values(), strict=True)
-        tasks = [partial(_decode, self.spec, chunk, frames, out, images) for chunk, frames in chunks]
-        with _decoding(self.spec):
-            threads.run_all(tasks, self.is_heavy(len(slots), len(tasks)))
+
+        def decode(chunks: list[np.ndarray]) -> None:
+            pairs = zip(chunks, wanted.values(), strict=True)
+            tasks = [partial(_decode, self.spec, chunk.data, frames, out, images) for chunk, frames in pairs]
+            with _decoding(self.spec):
+                threads.run_all(tasks, self.is_heavy(len(slots), len(tasks)))
+
+        self.pages.lend(self._extents(wanted), decode)
         return _arranged(self.spec, out, images)
 
     def stretches(self, numbers: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> dict[int, keeping.Stretch]:

@@ -2,9 +2,9 @@
 
 import struct
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -46,6 +46,7 @@ def is_scarce() -> bool:
     return File.mapped > memory.allowed() // 2
 
 
+Result = TypeVar("Result")
 Piece = tuple[Page, int, int]  # a position in the page's file, and a size
 
 
@@ -69,6 +70,10 @@ class Pages:
 
     def slices(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
         return [self._slice(page.path, position, size) for page, position, size in pieces]
+
+    def lend(self, pieces: Sequence[Piece], use: Callable[[list[np.ndarray]], Result]) -> Result:
+        """What `use` makes of the slices, which are never copied. It must not keep them, and may be called again."""
+        return use(self.slices(pieces))
 
     @cached_property
     def buffers(self) -> list[np.ndarray]:

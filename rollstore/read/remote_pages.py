@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
@@ -11,7 +11,8 @@ from functools import cached_property
 import numpy as np
 
 from rollstore.read.demand import warn_of_thrashing
-from rollstore.read.maps import File, Pages, Piece
+from rollstore.read.maps import File, Pages, Piece, Result
+from rollstore.schema.errors import StorageError
 from rollstore.schema.layout import Page
 from rollstore.storage import cache
 from rollstore.storage.backends.mirror import Remote, Wanted, fetched
@@ -114,19 +115,26 @@ class RemotePages(Pages):
         addresses = np.array([copies.address(self.pages[number]) for number in numbers.tolist()], np.int64)[which]
         will_need((addresses + ranges[:, 1])[addresses > 0], ranges[addresses > 0, 2])
 
-    def slices(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
-        """They are copies, since the cache can take back what is mapped."""
+    def lend(self, pieces: Sequence[Piece], use: Callable[[list[np.ndarray]], Result]) -> Result:
         copies = self.copies
         evictions = copies.evictions[0]
         if all(copies.has(*piece) for piece in pieces):
-            contents = [each.copy() for each in copies.slices(pieces)]
-            if copies.evictions[0] == evictions:
-                return contents
+            try:
+                result = use(copies.slices(pieces))
+                if copies.evictions[0] == evictions:
+                    return result
+            except StorageError:
+                if copies.evictions[0] == evictions:  # Otherwise a hole has passed for damage.
+                    raise
         remote = ((page.remote, np.array([rest])) for page, *rest in pieces if isinstance(page.remote, Remote))
         with fetched(wanted := blocks_by_file(remote)) as (ledger, size):
-            contents = [each.copy() for each in self.mapped(ledger, wanted).slices(pieces)]
+            result = use(self.mapped(ledger, wanted).slices(pieces))
         self.note_miss(size)
-        return contents
+        return result
+
+    def slices(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
+        """They are copies, since the cache can take back what is mapped."""
+        return self.lend(pieces, lambda views: [each.copy() for each in views])
 
     def note_miss(self, size: int) -> None:
         self.missed += size

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import rollstore as rs
 from rollstore import posix
-from rollstore.read import demand, kernels
+from rollstore.read import demand, frames, kernels
 from rollstore.read.remote_pages import Copies
 from rollstore.snapshot import selection_of
 from rollstore.storage import cache as caching
@@ -150,6 +150,26 @@ def test_an_eviction_in_the_middle_of_a_read_gives_no_zeros(snapshot, data, fetc
         assert (read() == 3001).all() and fetched() and not armed
 
 
+@pytest.mark.parametrize("codec", ["lossless", "jpeg", "video"])
+def test_nor_does_it_spoil_frames(s3, store, codec, monkeypatch):
+    def decoding(*arguments):
+        if armed:
+            armed.clear()
+            evict_all()
+        decode(*arguments)
+
+    pictures = np.random.default_rng(0).integers(256, size=(8, 64, 64, 3), dtype=np.uint8)
+    with store.writer(fields={"camera": rs.Field(codec=codec)}) as writer:
+        writer.add({"camera": pictures, "reward": np.zeros(8)})
+    here, there = (rs.Windows(each.select(), [0], fields=["camera"]) for each in (store, upload(s3, store)))
+    expected, decode, armed = here.batch([1, 5]), frames._decode, []
+    monkeypatch.setattr(frames, "_decode", decoding)
+    there.batch([1, 5])
+    armed.append(True)
+    assert_same(there.batch([1, 5]), expected)
+    assert not armed
+
+
 def test_random_readers_keep_the_bound_with_a_file_of_twenty_times_it_and_warn_once(data, cache, monkeypatch):
     limit_to(monkeypatch, SIZE // 10)
     sizes, lock = [], threading.Lock()
@@ -236,9 +256,9 @@ def test_a_rank_fetches_its_own_blocks_and_a_single_one_all_in_few_requests(data
 def test_frames_and_ragged_fields_are_fetched_ahead_without_the_other_camera(s3, store, fetched):
     rng = np.random.default_rng(0)
     with store.writer(fields={"points": rs.Field(ragged=True)}) as writer:
-        for frames in rng.integers(256, size=(8, 2, 256, 32, 32, 3), dtype=np.uint8):
+        for cameras in rng.integers(256, size=(8, 2, 256, 32, 32, 3), dtype=np.uint8):
             points = [rng.random((size, 3), np.float32) for size in rng.integers(1, 9, 256)]
-            writer.add({"left": frames[0], "right": frames[1], "points": points, "reward": np.zeros(256)})
+            writer.add({"left": cameras[0], "right": cameras[1], "points": points, "reward": np.zeros(256)})
     here, there = (rs.Windows(each.select(), [0], fields=["left", "points"]) for each in (store, upload(s3, store)))
     camera = 8 * 256 * 32 * 32 * 3
 
