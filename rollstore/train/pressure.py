@@ -9,6 +9,7 @@ from rollstore.read import maps, memory
 
 _UNWATCHED = 31  # batches that are not looked at, after one that read nothing from disk
 _CALM = 4  # batches in a row that read nothing from disk, after which none is announced any more
+_SLACK = 256 << 20  # A batch can read other things from disk too, such as a library at its first use.
 
 
 class Pressure:
@@ -22,7 +23,7 @@ class Pressure:
 
     def is_worth_announcing(self, episodes: np.ndarray, steps: np.ndarray) -> bool:
         """A scan does better with the system's read-ahead, and so does data that will stay once it is read."""
-        if self._calm >= _CALM or not (maps.is_scarce() or self._read > maps.File.mapped):
+        if self._calm >= _CALM or not (maps.is_scarce() or self._read > maps.File.mapped + _SLACK):
             return False
         (episode, step), self._last = self._last, (int(episodes[-1]), int(steps[-1]))
         onward, ahead = np.diff(episodes, prepend=episode), np.diff(steps, prepend=step)
@@ -34,7 +35,11 @@ class Pressure:
         self._calm = 0 if size else self._calm + 1
         self.unwatched = 0 if self._calm < _CALM else _UNWATCHED
         self._read += size if was_announced or not maps.is_scarce() else 0
-        if was_announced and not self._has_warned and self._read > min(memory.allowed(), 2 * maps.File.mapped):
+        if (
+            was_announced
+            and not self._has_warned
+            and self._read > min(memory.allowed(), 2 * (maps.File.mapped + _SLACK))
+        ):
             self._has_warned = True
             worker = torch.utils.data.get_worker_info()
             if not worker or worker.id == 0:

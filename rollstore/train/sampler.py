@@ -84,7 +84,7 @@ class Sampler(torch.utils.data.Sampler):
         self._epoch = self._start = self._position = 0
         # If this epoch was begun with other world sizes: each of them, and the batches that each of its ranks took.
         self._earlier: list[tuple[int, int]] = []
-        self._begun = False
+        self._begun = self._is_drawing = False
         self._loaded: int | None = None  # the epoch of a loaded state, until its pass begins
         self._chosen: int | None = None  # the epoch that the program has set, until a batch is drawn
         self._deferred: int | None = None  # the chosen one, once a loader has put its own state in its place
@@ -135,11 +135,13 @@ class Sampler(torch.utils.data.Sampler):
         elif self._begun and not is_resumed:
             self._go_to(self._epoch + 1)
         self._begun, self._sent, self._loaded = True, [], None
+        self._is_drawing = True
         for draw in self._batches(self._start):
             self._chosen = self._deferred = None
             draw.sent = self._sent
             self._position += 1
             yield draw
+        self._is_drawing = False
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Where to go on. consumed: how many batches the training loop has taken in the current pass.
@@ -147,7 +149,7 @@ class Sampler(torch.utils.data.Sampler):
         Give it whenever the loader has workers, since they draw ahead of the loop. A `StatefulDataLoader` sees to that.
         """
         drawn = self._position - self._start
-        if consumed is None and self._sent and not self._is_tracked and self._position < len(self):
+        if consumed is None and self._sent and self._is_drawing and not self._is_tracked and self._position < len(self):
             warnings.warn("workers draw ahead, so this state skips batches: pass state_dict(consumed=n)", stacklevel=2)
         if consumed is not None and whole_number("consumed", consumed, 0) > drawn:
             raise InputError(f"consumed is {consumed}, but the current pass has drawn only {drawn} batches")
