@@ -74,8 +74,9 @@ lowest-check: .venv/.test
 	touch $@
 
 # These three share one. stable-worldmodel imports OpenCV without requiring it, and zarr reads PushT.
+# Streaming takes a file lock for each sample, which costs four times as much with filelock 4.
 .tools/loaders/.ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) torch==2.14.1 torchvision==0.29.1 litdata==0.2.76 mosaicml-streaming==0.13.0 \
-		'stable-worldmodel[format]==0.1.1' 'opencv-python-headless<4.12' 'zarr<3'
+		'stable-worldmodel[format]==0.1.1' 'opencv-python-headless<4.12' 'zarr<3' filelock==3.18.0
 	touch $@

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import rollstore as rs
 from benchmarks import prepare, sources
-from benchmarks.harness import Stretch, duration, forget, header, load, race, row, script, stretch, verdict
+from benchmarks.harness import Stretch, duration, forget, header, load, row, script, stretch, verdict
 
 MEMORY = 400e6  # The process itself takes about as much of the limit again.
 SECONDS, PEER_SECONDS = 20, 4
@@ -30,19 +30,29 @@ def _epoch(work: str, folder: Path) -> tuple[int, int]:
     return items // sources.BATCHES[work], size
 
 
+def _in_memory(contender: str, folder: Path) -> float:
+    """Seconds for a fully shuffled batch. A stretch that went to the disk would flatter `memory=`, and is void."""
+    for _ in range(3):
+        measured = stretch(f"ours.warmed:{contender}", folder, 3)
+        if measured.read < 1e6:
+            return measured.mean
+        load(folder)
+    raise SystemExit(f"{folder} does not stay in the page cache")
+
+
 def _ours(work: str, data: Path) -> tuple[Stretch, str]:
     label, contender, make = _WORKS[work]
     folder, small = prepare.once(data, make), prepare.once(data, prepare.arrays).name
     batches, size = _epoch(work, folder)
     forget(folder)
     disk = load(folder)
-    (within,) = race([f"ours.{contender}"], folder, turns=12).values()
+    within = _in_memory(contender, folder)
     forget(folder)
     ours = stretch(f"ours.started:{small}:{contender}:{MEMORY}", folder, SECONDS, batches, sources.LIMIT)
     if not ours:
         raise SystemExit(f"rollstore ran out of memory on {label}")
-    ratio, rate = ours.mean / within.median, size / batches / ours.mean
-    times = within, duration(ours.mean), f"{ratio:.2f}x", duration(ours.first)
+    ratio, rate = ours.mean / within, size / batches / ours.mean
+    times = duration(within), duration(ours.mean), f"{ratio:.2f}x", duration(ours.first)
     rates = f"{ours.read / 1e9:.1f} GB", f"{rate / 1e9:.2f} GB/s", f"{disk / 1e9:.2f} GB/s"
     return ours, row(label, *times, *rates, verdict("1.5x or 70%", ratio <= 1.5 or rate >= 0.7 * disk))
 

@@ -160,8 +160,8 @@ def stretch(
     python, variables = environment(name.partition(".")[0])
     command = [python, "-m", "benchmarks.harness", name, str(folder), str(seconds), str(steps)]
     with _limited(limit) if limit else nullcontext() as group:
-        enter = group and (lambda: (group / "cgroup.procs").write_text(str(os.getpid())))
-        result = subprocess.run(command, env=variables, cwd=code, capture_output=True, text=True, preexec_fn=enter)
+        enter = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', group / "cgroup.procs"] if group else []
+        result = subprocess.run([*enter, *command], env=variables, cwd=code, capture_output=True, text=True)
     if limit and (result.returncode == -signal.SIGKILL or "killed by signal: Killed" in result.stderr):
         return None
     if result.returncode:

@@ -4,6 +4,7 @@ import atexit
 import itertools
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -195,5 +196,15 @@ def growth(folder: Path, name: str) -> Contender:
         assert torch.equal(batch["action"].long(), batch["key"])
 
     for _ in range(20_000):  # until most pages have been touched
+        step()
+    return step, check
+
+
+def warmed(folder: Path, name: str) -> Contender:
+    """The contender `name`, once it has touched most of its pages."""
+    step, check = globals()[name](folder)
+    step()
+    stop = time.perf_counter() + 3
+    while time.perf_counter() < stop:
         step()
     return step, check

@@ -1,6 +1,7 @@
 """litdata and MosaicML Streaming, in an environment of their own. Run as a script, it writes their shards.
 
 Both pay for each field of each sample, so a sample is one run of bytes, and a batch is cut into fields at once.
+litdata reads these faster than it reads the same rows with its `TokensLoader`.
 Samples are shuffled before they are written, as both advise, and windows are cut beforehand, without overlap.
 """
 
@@ -24,7 +25,7 @@ _TOKEN_TYPES = (np.int64, np.int64, np.float32, np.float32)
 _SHARD = 64 << 20  # the size that both advise
 
 
-def _samples(work: str) -> Any:
+def _samples(work: str) -> list[bytes]:
     rng = np.random.default_rng(0)
     if work == "rollouts":
         return [b"".join(values.tobytes() for values in each.values()) for each in sources.rollouts()]
@@ -32,10 +33,10 @@ def _samples(work: str) -> Any:
     if work == "windows":
         whole = sources.LENGTH // sources.WINDOW * sources.WINDOW
         rows = rows.reshape(sources.EPISODES, sources.LENGTH, -1)[:, :whole]
-    return rng.permutation(rows.reshape(-1, _FLOATS[work]))
+    return [row.tobytes() for row in rng.permutation(rows.reshape(-1, _FLOATS[work]))]
 
 
-def _collate(work: str, samples: list[Any]) -> Any:
+def _collate(work: str, samples: list[bytes]) -> Any:
     if work != "rollouts":
         return np.frombuffer(bytearray().join(samples), np.float32).reshape(-1, sum(_WIDTHS[work]))
     lengths = [len(sample) // 24 for sample in samples]
@@ -67,10 +68,9 @@ def _options(work: str, workers: str) -> dict[str, Any]:
 
 
 def litdata(folder: Path, work: str, workers: str) -> Contender:
-    from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
+    from litdata import StreamingDataLoader, StreamingDataset
 
-    items = TokensLoader(_FLOATS[work]) if work in _FLOATS else None
-    data = StreamingDataset(str(folder), item_loader=items, shuffle=True)
+    data = StreamingDataset(str(folder), shuffle=True)
     return _contender(work, StreamingDataLoader(data, collate_fn=partial(_collate, work), **_options(work, workers)))
 
 
@@ -86,21 +86,20 @@ def mosaic(folder: Path, work: str, workers: str) -> Contender:
 
 
 def write(folder: Path) -> None:
-    from litdata import TokensLoader
     from litdata.streaming import Cache
     from streaming import MDSWriter
 
     for work in sources.BATCHES:
-        samples, flat = _samples(work), work in _FLOATS
+        samples = _samples(work)
         (path := folder / f"litdata-{work}").mkdir()
-        cache = Cache(str(path), chunk_bytes=_SHARD, item_loader=TokensLoader() if flat else None)
-        for at, item in enumerate(samples.reshape(sources.EPISODES, -1) if flat else samples):
-            cache[at] = item
+        cache = Cache(str(path), chunk_bytes=_SHARD)
+        for at, sample in enumerate(samples):
+            cache[at] = sample
         cache.done()
         cache.merge()
         with MDSWriter(out=str(folder / f"mosaic-{work}"), columns={"data": "bytes"}, size_limit=_SHARD) as writer:
             for sample in samples:
-                writer.write({"data": bytes(sample)})
+                writer.write({"data": sample})
 
 
 def repeat(lap: Path, folder: Path) -> None:
