@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from rollstore.read import threads
-from rollstore.read.decoded import FRAMES, MARKERS, OWNER, START, STOP, FrameFile, Frames, FrameWindow
+from rollstore.read.decoded import FRAMES, MARKERS, OWNER, START, STOP, Frames, FrameWindow, has, put
+from rollstore.read.sharing import SharedFile
 from rollstore.schema.errors import StorageError
 
 _TASK_BYTES = 2 << 20  # Copies are shared among threads in parts of about this size.
@@ -66,7 +67,7 @@ def fill(window: FrameWindow, column: Decodable, numbers: np.ndarray, slots: np.
 
 
 def _decodings(
-    column: Decodable, numbers: np.ndarray, rows: np.ndarray, files: dict[int, FrameFile]
+    column: Decodable, numbers: np.ndarray, rows: np.ndarray, files: dict[int, SharedFile]
 ) -> tuple[list[Callable[[], object]], int]:
     """The tasks that put these frames and their neighbours into the files, and how many frames those are."""
     tasks, frames = list[Callable[[], object]](), 0
@@ -77,8 +78,8 @@ def _decodings(
     return tasks, frames
 
 
-def _keep(stretch: Stretch, file: FrameFile, marker: int, position: int) -> None:
+def _keep(stretch: Stretch, file: SharedFile, marker: int, position: int) -> None:
     """What fails here is decoded frame by frame, so damage stops only the batches that ask for it."""
     with suppress(StorageError, OSError):
-        if not file.has(marker, stretch.stop - stretch.start):  # Another worker may have done it by now.
-            file.write(marker, position, stretch.decode())
+        if not has(file, marker, stretch.stop - stretch.start):  # Another worker may have done it by now.
+            put(file, marker, position, stretch.decode())

@@ -18,7 +18,7 @@ import pytest
 import rollstore as rs
 from rollstore import posix
 from rollstore.codecs import container
-from rollstore.read import announcing, decoded, faults, frames
+from rollstore.read import announcing, decoded, faults, frames, sharing
 from rollstore.read.columns import ImageOptions
 from rollstore.read.decoded import FrameFiles
 from rollstore.snapshot import selection_of
@@ -151,7 +151,7 @@ def test_a_file_serves_a_later_cohort_only_when_nobody_uses_it(store):
         windows.append(files.window(range(max(cohort - 2, 0), cohort + 1)))
         if cohort == 1:  # One is held as by a thread, and one as by another process.
             elsewhere = windows[1].addresses[1]._replace(process="self")
-            held = [windows[1].open([0])[0], decoded._reach(elsewhere)]
+            held = [windows[1].open([0])[0], sharing.reach(elsewhere)]
         read(column, windows[-1], (0, 5 * cohort, 5 * cohort + 1))
         most = max(most, len(memory_files()) - before)
     assert most == 3 + 2 + len(held) == len({each.inode for window in windows for each in window.addresses})
@@ -168,6 +168,21 @@ def test_a_file_serves_a_later_cohort_only_when_nobody_uses_it(store):
     del held, file
     assert len(memory_files()) == before
     read_all()
+
+
+@on_linux
+@pytest.mark.parametrize("is_in_use", [False, True])
+def test_an_idle_workers_map_holds_no_memory_after_the_pass(store, is_in_use):
+    column, files = column_of(store, "lossless"), FrameFiles()
+    files.add(0, needs(column, (1, 0, 5)))
+    read(column, window := files.window([0]), (1, 0, 5))
+    (address,) = window.addresses
+    with open(f"/proc/self/fd/{address.descriptor}", "rb") as watched:
+        held = [sharing.reach(address._replace(process="self"))][:is_in_use]
+        files.close()
+        assert os.fstat(watched.fileno()).st_size == is_in_use * address.size
+        held.clear()
+        assert os.fstat(watched.fileno()).st_blocks == 0
 
 
 @on_linux
@@ -258,3 +273,15 @@ def test_the_announced_bytes_are_enough_to_decode_the_frames(store, monkeypatch,
     monkeypatch.setattr(file, "bytes", content)
     assert all(map(np.array_equal, column.at(*entries_of(*runs)), expected))
     assert sum(size for *_, size in ranges) <= stored * (1.01 if large else 0.3)
+
+
+@pytest.mark.parametrize("codec", ["lossless", "video"])
+def test_clips_that_share_a_chunk_are_kept_apart(store, codec):
+    whole, files = column_of(store, codec), FrameFiles()
+    clips = whole.clips[[0, 0, 0]] + np.array([[0, 0, 9], [0, 0, 2], [0, 0, 20]], np.int32)
+    column = frames.FrameColumn(
+        whole.spec, np.array([0, 8]), np.array([8, 14]), np.array([0, 8, 18]), clips, whole.pages
+    )
+    files.add(0, needs(column, (0, 0, 8), (1, 0, 14)))
+    kept = read(column, files.window([0]), (1, 0, 14), (0, 0, 8))
+    assert np.array_equal(kept, whole.at(*entries_of((0, 2, 12), (0, 20, 24), (0, 9, 17))))

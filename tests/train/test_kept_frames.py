@@ -38,7 +38,7 @@ def cameras(store):
 )
 def test_batches_equal_direct_reads(store, options, context):
     names = ("video", "jpeg", "depth", "sometimes", "screen", "wrist/frame")
-    data = rs.Windows(cameras(store), dict.fromkeys(names, [-0.25, 0, 0.125]), unit="seconds", **options)
+    data = rs.Windows(cameras(store), dict.fromkeys(names, (-0.25, 0, 0.125)), unit="seconds", **options)
     sampler = rs.EpisodeAwareSampler(data, 8, shuffle=True, memory=2 << 20)
     workers = {"num_workers": 1, "multiprocessing_context": context} if context else {}
     batches = list(DataLoader(data, batch_sampler=sampler, **workers))
