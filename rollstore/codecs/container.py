@@ -23,7 +23,7 @@ def count(chunk: memoryview) -> int:
     return total
 
 
-def bounds(chunk: memoryview, index: int) -> tuple[int, int]:
+def part(chunk: memoryview, index: int) -> memoryview:
     total = count(chunk)
     if not 0 <= index < total:
         raise ValueError(f"the chunk has {total} frames, not {index + 1}")
@@ -32,12 +32,14 @@ def bounds(chunk: memoryview, index: int) -> tuple[int, int]:
     start, stop = header + (start if index else 0), header + stop
     if not start <= stop <= len(chunk):
         raise ValueError("a frame lies outside its chunk")
-    return start, stop
-
-
-def part(chunk: memoryview, index: int) -> memoryview:
-    start, stop = bounds(chunk, index)
     return chunk[start:stop]
+
+
+def bounds(chunk: memoryview, index: int) -> tuple[int, int]:
+    """Where a part begins and ends."""
+    size = len(part(chunk, index))
+    stop = 4 * (count(chunk) + 1) + _ENDS.unpack_from(chunk, 4 * index)[1]
+    return stop - size, stop
 
 
 def video_parts(chunk: memoryview) -> tuple[bytes, np.ndarray, memoryview]:
