@@ -30,13 +30,16 @@ def _epoch(work: str, folder: Path) -> tuple[int, int]:
     return items // sources.BATCHES[work], size
 
 
-def _in_memory(contender: str, folder: Path) -> float:
-    """Seconds for a fully shuffled batch. A stretch that went to the disk would flatter `memory=`, and is void."""
-    for _ in range(3):
-        measured = stretch(f"ours.warmed:{contender}", folder, 3)
+def _in_memory(contender: str, folder: Path) -> tuple[float, str]:
+    """Seconds for a fully shuffled batch, and a note.
+
+    A stretch that went to the disk would flatter `memory=`, and is void. Some virtual machines take back their page
+    cache unasked, and there one lap stands in, which is faster than the whole and so harder to match.
+    """
+    for place, note in ((folder, ""), (folder, ""), (folder.with_name(prepare.arrays.__name__), " (one lap)")):
+        measured = stretch(f"ours.warmed:{contender}", place, 3)
         if measured.read < 1e6:
-            return measured.mean
-        load(folder)
+            return measured.mean, note
     raise SystemExit(f"{folder} does not stay in the page cache")
 
 
@@ -46,13 +49,13 @@ def _ours(work: str, data: Path) -> tuple[Stretch, str]:
     batches, size = _epoch(work, folder)
     forget(folder)
     disk = load(folder)
-    within = _in_memory(contender, folder)
+    within, note = _in_memory(contender, folder)
     forget(folder)
     ours = stretch(f"ours.started:{small}:{contender}:{MEMORY}", folder, SECONDS, batches, sources.LIMIT)
     if not ours:
         raise SystemExit(f"rollstore ran out of memory on {label}")
     ratio, rate = ours.mean / within, size / batches / ours.mean
-    times = duration(within), duration(ours.mean), f"{ratio:.2f}x", duration(ours.first)
+    times = duration(within) + note, duration(ours.mean), f"{ratio:.2f}x", duration(ours.first)
     rates = f"{ours.read / 1e9:.1f} GB", f"{rate / 1e9:.2f} GB/s", f"{disk / 1e9:.2f} GB/s"
     return ours, row(label, *times, *rates, verdict("1.5x or 70%", ratio <= 1.5 or rate >= 0.7 * disk))
 
@@ -67,10 +70,13 @@ def _loaders(work: str, data: Path) -> dict[str, Stretch | None]:
     for peer, label in _LOADERS.items():
         with tempfile.TemporaryDirectory(dir=data) as folder:
             script("shards", "repeat", laps / f"{peer}-{work}", folder)
+            limit = sources.LIMIT
             for workers in (0, 2):
                 name, setting = f"shards.{peer}:{work}:{workers}", f"{label}, {workers or 'no'} workers"
-                found[setting] = _cold(name, Path(folder))
-                if not found[setting]:
+                if limit:
+                    found[setting] = _cold(name, Path(folder))
+                    limit = limit if found[setting] else None
+                if not limit:
                     found[f"{setting}, with no limit"] = _cold(name, Path(folder), None)
     return found
 
@@ -90,7 +96,7 @@ def _beside(work: str, ours: Stretch, peer: str, theirs: Stretch | None, target:
     ratio = theirs.later / ours.mean
     judged = verdict(f"{target}x", ratio >= target) if target else ""
     times = duration(theirs.later), duration(theirs.first)
-    return row(_WORKS[work][0], duration(ours.mean), peer, *times, f"{ratio:.3g}x", judged)
+    return row(_WORKS[work][0], duration(ours.mean), peer, *times, f"{ratio:,.1f}x", judged)
 
 
 def run(data: Path) -> Iterator[str]:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import rollstore as rs
-from benchmarks import sources
+from benchmarks import harness, sources
 
 Contender = tuple[Callable[[], Any], Callable[[], None]]
 _TRANSITION = ("observation", "action", "reward", "next_observation", "terminated")
@@ -201,9 +201,10 @@ def growth(folder: Path, name: str) -> Contender:
 
 
 def warmed(folder: Path, name: str) -> Contender:
-    """The contender `name`, once it has touched most of its pages."""
+    """The contender `name`, once its files are in the page cache and it has touched most of their pages."""
     step, check = globals()[name](folder)
     step()
+    harness.load(folder)
     stop = time.perf_counter() + 3
     while time.perf_counter() < stop:
         step()
