@@ -44,6 +44,12 @@ def sync(file: int) -> None:
     os.fsync(file)
 
 
+def begin_sync(file: int, position: int, size: int) -> None:
+    """Start writing these bytes to disk, so that `sync` has less to wait for."""
+    if sys.platform == "linux":
+        _libc.sync_file_range(file, ctypes.c_int64(position), ctypes.c_int64(size), 2)  # SYNC_FILE_RANGE_WRITE
+
+
 def sync_path(path: str | os.PathLike[str]) -> None:
     file = os.open(path, os.O_RDONLY)
     try:

@@ -177,7 +177,10 @@ class WindowGather:
         # The arrays whose addresses the calls hold. A replay buffer replaces its columns' now and then.
         self._held: list[tuple[ArrayColumn, Any, Any]] = [(each.column, None, None) for each in windows]
         self._remote = next((each.column for each in windows if each.column.is_remote), None)
-        self._extremes = [(int(each.offsets.min()), int(each.offsets.max())) for each in windows if self._remote]
+        self._extremes = [
+            (each.column, each.is_later, int(each.offsets.min()), int(each.offsets.max()))
+            for each in (windows if self._remote else ())
+        ]
         self._local: tuple[list[ArrayColumn], WindowGather | None] = [], None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -199,8 +202,8 @@ class WindowGather:
     def gather(self, out: dict[str, np.ndarray], episodes: np.ndarray, steps: np.ndarray, later: np.ndarray) -> None:
         if self._remote:
             reaches = [
-                Reach(each.column, episodes, *((later, later) if each.is_later else (steps, steps)), *extremes)
-                for each, extremes in zip(self._windows, self._extremes, strict=True)
+                Reach(column, episodes, (around := later if is_later else steps), around, before, after)
+                for column, is_later, before, after in self._extremes
             ]
             return self._remote.fetching(reaches, lambda local: self._over(local).gather(out, episodes, steps, later))
         for column, rows, table in self._held:

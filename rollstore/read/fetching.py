@@ -3,7 +3,10 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from functools import cache as once
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,7 +16,7 @@ from rollstore.read.columns import MappedColumn, Runs, TextColumn
 from rollstore.read.demand import Demand, Strides
 from rollstore.read.frames import FrameColumn
 from rollstore.read.maps import File, Pages, Result
-from rollstore.read.remote_pages import Copies, RemotePages, blocks_by_file
+from rollstore.read.remote_pages import Copies, RemotePages, advice_only, blocks_by_file
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import TEXT, Spec
 from rollstore.schema.layout import OFFSET, PAGE, Layout, Page, spans, starts_of
@@ -24,25 +27,39 @@ ColumnRuns = tuple[ArrayColumn, np.ndarray, np.ndarray, np.ndarray]
 _AHEAD = "ahead"  # A lock. Workers decide to fetch ahead at the same time, and only the first has to do it.
 
 
+@once
+def _marks() -> ModuleType:
+    from rollstore.read import marks  # numba takes a second to load
+
+    return marks
+
+
 class _Local(ArrayColumn):
     """A remote column as kernels read it."""
 
     pages: Copies
+    _whole_at = -1  # the number of evictions at which every episode was seen to be there
+    _calls = 0
 
     def has(self, reach: Reach) -> bool:
-        return self._are_marked(self.rows, self.pages.marks, self.spec.itemsize, *reach[1:])
+        if (evictions := self.pages.evictions[0]) == self._whole_at:
+            return True
+        self._calls += 1
+        # Looking at every episode takes long, so it is done ever more seldom.
+        is_due = self._calls >= 16 and self._calls.bit_count() == 1
+        if is_due and self._are_marked(self.whole(np.arange(len(self.rows)))):
+            self._whole_at = evictions
+        return self._are_marked(reach)
 
-    @cached_property
-    def _are_marked(self) -> Callable[..., bool]:
-        from rollstore.read.marks import are_marked  # numba takes a second to load
-
-        return are_marked
+    def _are_marked(self, reach: Reach) -> bool:
+        return bool(_marks().are_marked(self.rows, self.pages.marks, self.spec.itemsize, *reach[1:]))
 
 
 class RemoteArrays(ArrayColumn):
     pages: RemotePages
     is_remote = True
     _local: _Local | None = None
+    _first_evictions: int | None = None
 
     def over(self, copies: Copies) -> _Local:
         if (local := self._local) is None or local.pages is not copies:
@@ -59,7 +76,10 @@ class RemoteArrays(ArrayColumn):
                     return self._fetch_and_read(reaches, read)
             columns.append(column)
         result = read(columns)
-        return result if all(now[0] == then for now, then in evictions) else self._fetch_and_read(reaches, read)
+        for now, then in evictions:
+            if now[0] != then:
+                return self._fetch_and_read(reaches, read)
+        return result
 
     def _fetch_and_read(self, reaches: Sequence[Reach], read: Callable[[list[ArrayColumn]], Result]) -> Result:
         remote = [reach for reach in reaches if reach.column.is_remote]
@@ -94,6 +114,16 @@ class RemoteArrays(ArrayColumn):
     @cached_property
     def _demands(self) -> dict[tuple[int, ...], Demand]:
         return {}
+
+    def announce(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
+        """Blocks that are there need no newer marks, until the cache has begun to evict."""
+        copies = self.pages.copies
+        if self._first_evictions is None and copies.ledger:
+            self._first_evictions = copies.evictions[0]
+        is_calm = copies.evictions[0] == self._first_evictions
+        is_there = is_calm and self.over(copies).has(Reach(self, episodes, starts, stops - 1))
+        with advice_only() if is_there else nullcontext():
+            super().announce(episodes, starts, stops)
 
     def expect_all(self, reads: int) -> None:
         if len(ahead := self._strides.next(reads)):

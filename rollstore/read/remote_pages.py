@@ -24,7 +24,7 @@ _may_fetch = ContextVar("may_fetch", default=True)
 
 @contextmanager
 def advice_only() -> Iterator[None]:
-    """For a batch that announces itself. It fetches better by reading: all columns at once, and with what follows."""
+    """Announce without fetching. A batch fetches better by reading: all columns at once, and with what follows."""
     token = _may_fetch.set(False)
     try:
         yield

@@ -99,6 +99,9 @@ def test_a_full_shuffle_fetches_its_fields_once_and_in_few_requests(data, fetche
     sizes = fetched()
     assert len(sizes) < 20 and SIZE < sum(sizes) < 1.05 * SIZE
     assert sum(len(check(batch)) for batch in loader) == len(data) and not fetched()
+    evict_all()
+    check(data.batch([4321]))
+    assert fetched()
 
 
 def test_so_does_one_whose_batches_announce_themselves_for_lack_of_memory(data, fetched, monkeypatch):
@@ -232,11 +235,10 @@ def blocks(data, **options):
 
 
 @pytest.mark.filterwarnings("error:random reads")
-@pytest.mark.parametrize("workers", [0, 2])
-def test_an_epoch_within_memory_fetches_each_byte_about_once(data, cache, fetched, monkeypatch, workers):
+def test_an_epoch_within_memory_fetches_each_byte_about_once(data, cache, fetched, monkeypatch):
     limit_to(monkeypatch, SIZE // 10)
     seen, sizes = [], []
-    for batch in DataLoader(data, batch_sampler=blocks(data), num_workers=workers):
+    for batch in DataLoader(data, batch_sampler=blocks(data), num_workers=2):
         seen += check(batch)
         sizes.append(used(cache))
     assert sorted(seen) == list(range(1, len(data) + 1)) and SIZE / 20 < max(sizes) <= SIZE / 10

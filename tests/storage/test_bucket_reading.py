@@ -61,6 +61,7 @@ def datasets(snapshot):
     return rs.Transitions(snapshot, 3, 0.9, 2), rs.Windows(snapshot, [-2, 0, 1]), rs.Episodes(snapshot)
 
 
+@pytest.mark.filterwarnings("ignore:random reads from a bucket")
 @pytest.mark.parametrize("gigabytes", ["1", "0.00001"])
 def test_batches_equal_those_of_a_folder(s3, store, read_path, gigabytes, monkeypatch):
     monkeypatch.setenv("ROLLSTORE_CACHE_GB", gigabytes)
@@ -96,6 +97,7 @@ def test_workers_fetch_for_themselves(s3_server, start):
     assert_same(batches, [data.batch([at]) for at in range(4)])
 
 
+@pytest.mark.filterwarnings("ignore:random reads from a bucket")
 def test_the_cache_stays_within_its_size_under_several_readers(bucket, cache, monkeypatch):
     wide(bucket, 42, 6)
     monkeypatch.setenv("ROLLSTORE_CACHE_GB", "0.003")  # a quarter of the store

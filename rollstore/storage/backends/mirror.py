@@ -138,6 +138,7 @@ def _fetch(request: tuple[Remote, int, int, int]) -> None:
     if len(content) != stop - start:
         raise StorageError(f"{remote.uri} is cut short; run `rollstore verify`")
     posix.write_at(file, content, start)
+    posix.begin_sync(file, start, len(content))
     _progress.add(len(content), remote)
 
 
