@@ -157,11 +157,12 @@ def memory_file() -> BinaryIO:
     return tempfile.TemporaryFile(buffering=0)
 
 
-def file_of(process: int, descriptor: int, inode: int) -> BinaryIO:
+def file_of(process: int, descriptor: int, device: int, inode: int) -> BinaryIO:
     """A `memory_file` of another process. It raises `OSError` if that has closed it, and wherever /proc is lacking."""
     path = f"/proc/{process}/fd/{descriptor}"
     # The number may be another file's by now, and merely to open a pipe or a device can have effects.
-    if (found := os.stat(path)).st_ino == inode and stat.S_ISREG(found.st_mode) and not found.st_nlink:
+    found = os.stat(path)
+    if (found.st_dev, found.st_ino) == (device, inode) and stat.S_ISREG(found.st_mode) and not found.st_nlink:
         file = open(path, "r+b", buffering=0)  # noqa: SIM115
         if os.path.samestat(found, os.fstat(file.fileno())):
             return file

@@ -24,6 +24,7 @@ class Address(NamedTuple):
     token: bytes
     process: int
     descriptor: int
+    device: int
     inode: int
     size: int
 
@@ -79,7 +80,8 @@ class SharedFiles:
         posix.write_at(handle.descriptor, token + content, 0)
         os.ftruncate(handle.descriptor, size)
         posix.unlock(handle.descriptor)
-        address = Address(token, os.getpid(), handle.descriptor, os.fstat(handle.descriptor).st_ino, size)
+        found = os.fstat(handle.descriptor)
+        address = Address(token, os.getpid(), handle.descriptor, found.st_dev, found.st_ino, size)
         file = _own[token] = SharedFile(address, handle, mapped)
         weakref.finalize(file, self._spare.append, (handle, mapped)).atexit = False
         return file
@@ -113,7 +115,7 @@ def reach(address: Address) -> SharedFile | None:
     if address.process == os.getpid():
         return _own.get(address.token)
     with suppress(OSError):
-        handle = _Handle(posix.file_of(address.process, address.descriptor, address.inode), False)
+        handle = _Handle(posix.file_of(address.process, address.descriptor, address.device, address.inode), False)
         is_locked = posix.lock(handle.descriptor, shared=True, wait=False)
         if is_locked and posix.read_at(handle.descriptor, HEAD, 0) == address.token:
             mapped = _maps[address] = _maps.get(address) or _Map(handle.descriptor, address.size)

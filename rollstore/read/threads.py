@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 
 from rollstore import posix
@@ -26,11 +26,14 @@ def run_all(tasks: Sequence[Callable[[], object]], is_heavy: bool) -> None:
     is_shared = is_heavy and threading.main_thread().is_alive()  # At exit, pools refuse work.
     shared = iter(tasks)  # Each thread takes the next, so none is left with the slow ones.
     futures = [_pool().submit(_work, shared) for _ in range(1, min(_cores(), len(tasks)) if is_shared else 1)]
+    if not futures:
+        return _work(shared)
     try:
         _work(shared)
     finally:
-        for future in futures:
-            future.result()
+        wait(futures)  # Tasks write to bare addresses, so none may outlast the call, even if another has failed.
+    for future in futures:
+        future.result()
 
 
 def _work(tasks: Iterator[Callable[[], object]]) -> None:

@@ -55,6 +55,14 @@ class ByTime:
     def has(self, field: BatchField) -> bool:
         return any(field.name == each.name for group in self._groups for each in group.fields)
 
+    def reach(self, field: BatchField, episode: int) -> int:
+        """How many entries lie between the first and the last that an item of this episode reads."""
+        group = next(group for group in self._groups if any(field.name == each.name for each in group.fields))
+        episodes, last = np.full(3, episode), self._episodes.lengths[episode] - 1
+        self._episodes.check(episodes)
+        entries, _ = self._match(group, episodes, np.array([0, last // 2, last], np.int64))
+        return int(np.ptp(np.maximum(entries, 0), 1).max())
+
     def needs(self, steps: Runs) -> list[Need]:
         """The clocks have to be read for it, around where an even pace would put the steps."""
         (episodes, firsts, stops), needs = steps, list[Need]()

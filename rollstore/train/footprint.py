@@ -7,8 +7,10 @@ import numpy as np
 
 from rollstore.train.blocks import COHORTS, Sizes
 from rollstore.train.dataset import DatasetCore
+from rollstore.train.fields import BatchField
 from rollstore.train.needs import entry_bytes, episode_bytes, is_kept
 from rollstore.train.parts import Runs
+from rollstore.train.reader import Reader
 
 _BLOCKS = 1024  # in memory, at least, so that the items of a batch seldom share one
 _BLOCKS_AN_ITEM = 4  # for a larger batch
@@ -43,15 +45,17 @@ def footprint(cores: Sequence[DatasetCore], runs: Runs, counts: np.ndarray) -> F
         for field in (field for field in reader.fields if entry_bytes(field.column)):
             size, offsets = float((episode_bytes(field.column) * laps).sum()), reader.offsets_of(field)
             reuse = 0 if offsets is None else len(offsets)
-            beyond = _reach(offsets) * entry_bytes(field.column)
+            beyond = _reach(reader, field, drawn) * entry_bytes(field.column)
             kept = _KEPT_ITEMS * size / counts.sum() if is_kept(field.column, reuse) else 0
             total, margin = total + size, margin + share * (beyond + _PAGE_BYTES)
             least += max(share * max(_READ_BYTES, _MARGINS * beyond), kept)
     return Footprint(round(total), round(margin), round(least))
 
 
-def _reach(offsets: np.ndarray | None) -> int:
-    """About how many entries a block reads besides those of its own steps."""
-    if offsets is None:
+def _reach(reader: Reader, field: BatchField, drawn: np.ndarray) -> int:
+    """About how many entries a block reads besides those of its own steps. drawn: items, by episode."""
+    if (offsets := reader.offsets_of(field)) is None or len(offsets) == 1 or not drawn.any():
         return 0
-    return len(offsets) - 1 if offsets.dtype.kind == "f" else int(np.ptp(offsets))
+    if reader.by_time and reader.by_time.has(field):  # Only clocks tell how many entries a second has.
+        return reader.by_time.reach(field, int(np.where(drawn > 0, field.column.counts, -2).argmax()))
+    return int(np.ptp(offsets))

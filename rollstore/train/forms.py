@@ -107,9 +107,9 @@ def _dtype(name: str, parts: Sequence[torch.Tensor], is_mixture: bool, rank: int
     """One that holds every value of each part exactly. Outside a mixture, only `rank` dimensions may differ."""
     dtypes = {part.dtype for part in parts}
     dtype: torch.dtype | None = None
-    if len(dtypes) == 1 or all(each.is_floating_point for each in dtypes):
+    if len(dtypes) == 1 or all(each.is_floating_point or each.is_complex for each in dtypes):
         dtype = functools.reduce(torch.promote_types, dtypes)
-    elif is_mixture:
+    elif is_mixture and not any(each.is_complex for each in dtypes):
         given = [NUMPY_DTYPES.get(each, np.dtype("float32")) for each in dtypes]
         wider = np.result_type(*given)
         if wider.kind != "f" or not any(each.kind in "iu" and each.itemsize == 8 for each in given):

@@ -7,6 +7,9 @@ import pickle
 import re
 import signal
 import sys
+import tempfile
+import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -18,7 +21,7 @@ import pytest
 import rollstore as rs
 from rollstore import posix
 from rollstore.codecs import container
-from rollstore.read import announcing, decoded, faults, frames, sharing
+from rollstore.read import announcing, decoded, faults, frames, sharing, threads
 from rollstore.read.columns import ImageOptions
 from rollstore.read.decoded import FrameFiles
 from rollstore.snapshot import selection_of
@@ -285,3 +288,35 @@ def test_clips_that_share_a_chunk_are_kept_apart(store, codec):
     files.add(0, needs(column, (0, 0, 8), (1, 0, 14)))
     kept = read(column, files.window([0]), (1, 0, 14), (0, 0, 8))
     assert np.array_equal(kept, whole.at(*entries_of((0, 2, 12), (0, 20, 24), (0, 9, 17))))
+
+
+@on_linux
+def test_a_file_of_another_device_with_the_same_numbers_is_left_alone():
+    """PyTorch passes batches as nameless files in /dev/shm, whose inodes are numbered apart from memory files'."""
+    own = sharing.SharedFiles().take(64, b"")
+    with tempfile.TemporaryFile(buffering=0) as other:
+        other.write(bytes(64))
+        numbers = {"descriptor": other.fileno(), "inode": os.fstat(other.fileno()).st_ino}
+        assert sharing.reach(own.address._replace(process="self", **numbers)) is None
+        assert os.fstat(other.fileno()).st_size == 64
+
+
+def test_no_task_runs_on_after_another_has_failed(monkeypatch):
+    """Copies go to bare addresses, in a batch that is freed with the error."""
+    monkeypatch.setattr(threads, "_cores", lambda: 3)
+    begun, ended = threading.Barrier(3), []
+
+    def task():
+        begun.wait(30)
+        if threading.current_thread() is first:
+            raise MemoryError
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(0.1)
+            ended.append(True)
+
+    with ThreadPoolExecutor(1) as failing, ThreadPoolExecutor(1) as slow:
+        first, pools = failing.submit(threading.current_thread).result(), iter([failing, slow])
+        monkeypatch.setattr(threads, "_pool", pools.__next__)
+        with pytest.raises(MemoryError):
+            threads.run_all([task] * 3, True)
+        assert ended == [True]

@@ -1,5 +1,6 @@
 """Under `memory=`, frames are what a direct read gives, and each is decoded about once, by whichever worker."""
 
+import os
 import sys
 from collections import Counter
 
@@ -67,3 +68,16 @@ def test_frames_are_decoded_about_once(store, tmp_path, monkeypatch, workers):
     counts = Counter((tmp_path / "decoded").read_text().split())
     # Each would be decoded four times without keeping. Blocks overlap, and workers can miss a frame at one moment.
     assert len(counts) == EPISODES * STEPS <= counts.total() < (1.9 if workers else 1.3) * len(counts)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the files are measured through /proc")
+def test_frames_that_are_seconds_apart_stay_within_memory(store):
+    with store.writer({"camera": rs.Field(codec="jpeg")}) as writer:
+        for _ in range(4):
+            writer.add({"camera": np.zeros((400, *SHAPE), np.uint8), "timestamp": np.arange(400) / 30})
+    data, memory = rs.Windows(store.select(), {"camera": [-3, -2, -1, 0]}, unit="seconds"), 600 * np.prod(SHAPE).item()
+    most = 0
+    for draw in rs.EpisodeAwareSampler(data, 16, shuffle=True, memory=memory):
+        data.batch(draw)
+        most = max(most, sum(os.fstat(each.descriptor).st_blocks * 512 for each in draw.frames.addresses))
+    assert memory / 4 < most <= memory

@@ -225,6 +225,17 @@ def test_dtypes_are_widened_only_where_nothing_is_lost(tmp_path, first, second, 
     assert mix.batch([0, 1])["x"].tolist() == [each.tolist() for each in given]
 
 
+def test_a_transforms_complex_numbers_stay_whole(tmp_path):
+    snapshot = stored(tmp_path, {"x": np.array([2], np.float32)})
+    turned, plain, whole = (
+        rs.Windows(snapshot, [0], transform=lambda batch, change=change: {"x": change(batch["x"])})
+        for change in (lambda x: x * 1j, torch.Tensor.double, torch.Tensor.int)
+    )
+    assert rs.Mixture([turned, plain]).batch([0, 1])["x"].tolist() == [[2j], [2]]
+    with pytest.raises(rs.InputError, match="cannot put 'x' in one batch"):
+        rs.Mixture([turned, whole])
+
+
 @pytest.mark.parametrize(
     "weights",
     [[1], [1, 2, 3], [1, -1], [1, 0], [1, np.nan], [1, np.inf], 3, "12", ["a", 1], [1, 1e-12], [1e300, 1e-300]],
