@@ -1,6 +1,7 @@
 """Drawing a shard's batches, while a thread announces the cohorts that they are about to need."""
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -61,6 +62,8 @@ class Prefetcher:
         # Each cohort in its turn, with the positions at which it enters and leaves.
         self._cohorts, self._enters, self._leaves = np.concatenate(turns).T.copy()
         self._pool, self._files = ThreadPoolExecutor(1, "rollstore_prefetch"), FrameFiles()
+        # A pass that is left unfinished closes at exit, while the modules that it needs are still whole.
+        self.close = weakref.finalize(self, _close, self._pool, self._files)
         self._coming: dict[int, Callable[[], Kept]] = {}
         self._entered = 0
         self._loaded: deque[tuple[int, advice.Ranges]] = deque()  # Only the thread uses it.
@@ -90,6 +93,7 @@ class Prefetcher:
                 self._loaded.append((turn, ranges))
                 return self._announce(*self._order.blocks.between(start, stop))
 
-    def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        self._files.close()
+
+def _close(pool: ThreadPoolExecutor, files: FrameFiles) -> None:
+    pool.shutdown(wait=False, cancel_futures=True)
+    files.close()

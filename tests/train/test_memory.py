@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import rollstore as rs
+from tests.support import fill, run_python
 
 
 @pytest.fixture(scope="module")
@@ -198,3 +199,16 @@ def test_batches_equal_those_read_without_a_window(snapshot, workers):
     sampler = rs.EpisodeAwareSampler(data, 100, shuffle=True, memory=1e6)
     for batch, indices in zip(DataLoader(data, batch_sampler=sampler, num_workers=workers), batches, strict=True):
         torch.testing.assert_close(batch, data.batch(list(indices)), rtol=0, atol=0)
+
+
+def test_a_program_may_end_within_a_pass(store):
+    fill(store, [50] * 4)
+    code = """
+import sys, rollstore as rs
+from torch.utils.data import DataLoader
+data = rs.Transitions(rs.open(sys.argv[1]).select())
+batches = iter(DataLoader(data, batch_sampler=rs.EpisodeAwareSampler(data, 4, shuffle=True, memory=1e4)))
+print(len(next(batches)["key"]))
+"""
+    result = run_python(code, str(store.path))
+    assert (result.stdout, result.stderr) == ("4\n", "")
