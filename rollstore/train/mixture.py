@@ -77,6 +77,11 @@ def _checked(datasets: Iterable[Dataset]) -> tuple[Dataset, ...]:
                 f"a mixture takes Transitions, Windows or Episodes, but dataset {number} is a "
                 f"{type(data).__name__}{advice}"
             )
+        if type(data).batch is not Batched.batch:
+            raise InputError(
+                f"dataset {number} is a {type(data).__name__} with a batch method of its own, "
+                "which a mixture would not call; give that code as transform="
+            )
         if _kind(data) != _kind(listed[0]):
             raise InputError(
                 f"a mixture's datasets must be of one kind, but dataset 0 is {_kind(listed[0])} "

@@ -225,6 +225,15 @@ def test_dtypes_are_widened_only_where_nothing_is_lost(tmp_path, first, second, 
     assert mix.batch([0, 1])["x"].tolist() == [each.tolist() for each in given]
 
 
+def test_a_part_whose_own_batch_method_would_be_passed_over_is_refused(tmp_path):
+    class Doubled(rs.Windows):
+        def batch(self, indices):
+            return {"x": 2 * super().batch(indices)["x"]}
+
+    with pytest.raises(rs.InputError, match=r"dataset 0 is a Doubled with a batch method.*transform="):
+        rs.Mixture([Doubled(stored(tmp_path, {"x": np.ones(2)}), [0])])
+
+
 def test_a_transforms_complex_numbers_stay_whole(tmp_path):
     snapshot = stored(tmp_path, {"x": np.array([2], np.float32)})
     turned, plain, whole = (
