@@ -13,6 +13,7 @@ from rollstore.read.maps import Piece, Result
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
 from rollstore.schema.layout import OFFSET, PAGE, runs_in_pages, spans
+from rollstore.storage.blocks import BLOCK
 
 _BOOL, _BYTE, _ADDRESS = np.dtype(np.bool_), np.dtype(np.uint8), np.dtype(np.int64)
 _UNUSED = np.empty(0, np.uint8)
@@ -170,6 +171,14 @@ def _call(windows: Sequence[Window]) -> _Call:
     return _Call(np.array(jobs, np.int64), outputs, windows)
 
 
+def _clusters(window: Window) -> list[tuple[int, int]]:
+    """The first and last of each group of offsets. Between two groups lies a block or more that need not be fetched."""
+    offsets = np.unique(window.offsets)
+    is_apart = (np.diff(offsets) - 1) * window.column.spec.itemsize >= BLOCK
+    firsts, lasts = offsets[np.append(True, is_apart)], offsets[np.append(is_apart, True)]
+    return list(zip(firsts.tolist(), lasts.tolist(), strict=True))
+
+
 class WindowGather:
     def __init__(self, windows: Sequence[Window]) -> None:
         self._windows = windows
@@ -177,10 +186,11 @@ class WindowGather:
         # The arrays whose addresses the calls hold. A replay buffer replaces its columns' now and then.
         self._held: list[tuple[ArrayColumn, Any, Any]] = [(each.column, None, None) for each in windows]
         self._remote = next((each.column for each in windows if each.column.is_remote), None)
-        self._extremes = [
-            (each.column, each.is_later, int(each.offsets.min()), int(each.offsets.max()))
-            for each in (windows if self._remote else ())
-        ]
+        self._extremes: list[tuple[ArrayColumn, bool, int, int]] = []
+        self._places: list[int] = []  # where each window's extremes begin
+        for each in windows if self._remote else ():
+            self._places.append(len(self._extremes))
+            self._extremes += [(each.column, each.is_later, *extremes) for extremes in _clusters(each)]
         self._local: tuple[list[ArrayColumn], WindowGather | None] = [], None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -195,7 +205,8 @@ class WindowGather:
     def _over(self, columns: list[ArrayColumn]) -> "WindowGather":
         known, gather = self._local
         if gather is None or columns != known:
-            gather = WindowGather([each._replace(column=new) for each, new in zip(self._windows, columns, strict=True)])
+            places = zip(self._windows, self._places, strict=True)
+            gather = WindowGather([each._replace(column=columns[place]) for each, place in places])
             self._local = columns, gather
         return gather
 

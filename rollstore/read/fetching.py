@@ -67,11 +67,13 @@ class RemoteArrays(ArrayColumn):
         return local
 
     def fetching(self, reaches: Sequence[Reach], read: Callable[[list[ArrayColumn]], Result]) -> Result:
-        evictions, columns = [], []
+        evictions, columns, over = [], [], dict[ArrayColumn, _Local]()
         for reach in reaches:
             if isinstance(column := reach.column, RemoteArrays):
-                column = column.over(copies := column.pages.copies)
-                evictions.append((copies.evictions, copies.evictions[0]))
+                if column not in over:  # A column's reaches must share its maps, which another thread may replace.
+                    over[column] = column.over(copies := column.pages.copies)
+                    evictions.append((copies.evictions, copies.evictions[0]))
+                column = over[column]
                 if not column.has(reach):
                     return self._fetch_and_read(reaches, read)
             columns.append(column)
@@ -88,10 +90,11 @@ class RemoteArrays(ArrayColumn):
         if lacks(wanted):  # Otherwise another process has fetched it, or it was announced.
             wanted = self._widened(remote, runs)
         with fetched(wanted) as (ledger, size):
-            columns = [
-                column.over(column.pages.mapped(ledger, wanted)) if isinstance(column, RemoteArrays) else column
-                for column, *_ in reaches
-            ]
+            over = {
+                column: column.over(column.pages.mapped(ledger, wanted)) if isinstance(column, RemoteArrays) else column
+                for column in {reach.column for reach in reaches}
+            }
+            columns = [over[reach.column] for reach in reaches]
             for column, reach in zip(columns, reaches, strict=True):
                 if isinstance(column, _Local) and not column.has(reach):
                     raise StorageError(f"the cache {cache.folder()} was removed while {column.spec.label} was read")

@@ -19,11 +19,13 @@ from rollstore.schema.errors import InputError
 from rollstore.storage import blocks
 
 DEFAULT_GB = 50
-MIRROR, DECODED = ".2.mirror", ".arrow"
-_OLD_MIRROR = ".mirror"  # Its readers expect no holes, so it can only be removed whole.
+MIRROR, DECODED = ".blocks", ".arrow"
+# Older versions remove any file of this name at any time. They expect no holes, so theirs can only be removed whole.
+_OLD_MIRROR = ".mirror"
 _SPARED_SECONDS = 86400  # A snapshot cannot make a decoded file again, so those are spared for a while.
 _TICKS = 64  # of the clock, while as much is added as the cache holds
 _LEDGER = struct.Struct("=qqqd")
+_descriptors: set[int] = set()  # those that may hold a lock
 
 
 def folder() -> str:
@@ -68,11 +70,22 @@ def locked(name: str) -> Iterator[int]:
 @contextmanager
 def _opened(path: str, flags: int = os.O_RDWR) -> Iterator[int]:
     file = os.open(path, flags, 0o666)
+    _descriptors.add(file)
     try:
         yield file
     finally:
-        posix.unlock(file)  # Closing is not enough if a child was forked meanwhile.
+        posix.unlock(file)  # Closing is not enough while a child that was just forked has a copy.
+        _descriptors.discard(file)
         os.close(file)
+
+
+def _close_inherited() -> None:
+    """A child's copies would keep the locks of a parent that is killed, and every reader of the host would wait."""
+    while _descriptors:
+        os.close(_descriptors.pop())
+
+
+posix.after_fork(_close_inherited)
 
 
 @contextmanager
@@ -123,7 +136,7 @@ def _files(*suffixes: str) -> dict[str, os.stat_result]:
 
 
 def _used() -> int:
-    return sum(stat.st_blocks * 512 for stat in _files(_OLD_MIRROR, DECODED).values())
+    return sum(stat.st_blocks * 512 for stat in _files(MIRROR, _OLD_MIRROR, DECODED).values())
 
 
 def _can_go_whole(path: str, stat: os.stat_result) -> bool:
@@ -136,9 +149,10 @@ def _evict(file: int, ledger: Ledger, size: int) -> Ledger:
     usable = ledger.limit * 63 // 64  # The rest is for the marks, and for the file system's own records.
     if (excess := _used() + size - usable) > 0:
         excess += ledger.limit // 16
-        for path, stat in sorted(_files(_OLD_MIRROR, DECODED).items(), key=lambda each: each[1].st_mtime):
+        for path, stat in sorted(_files(MIRROR, _OLD_MIRROR, DECODED).items(), key=lambda each: each[1].st_mtime):
             if _can_go_whole(path, stat) and (excess > 0 or not stat.st_blocks):
-                os.unlink(path)
+                with suppress(FileNotFoundError):  # An older version may have been first.
+                    os.unlink(path)
                 excess -= stat.st_blocks * 512
     if excess > 0:
         ledger = _evict_blocks(file, ledger, excess)

@@ -3,6 +3,8 @@
 import os
 import pickle
 import re
+import subprocess
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +16,11 @@ from torch.utils.data import DataLoader
 
 import rollstore as rs
 from rollstore import posix
-from rollstore.read import demand, frames, kernels
+from rollstore.read import demand, frames, kernels, threads
 from rollstore.read.remote_pages import Copies
 from rollstore.snapshot import selection_of
 from rollstore.storage import cache as caching
+from rollstore.storage.backends import mirror
 from rollstore.storage.backends.s3 import Client
 from rollstore.train.pressure import Pressure
 from tests.storage.test_bucket_reading import upload
@@ -201,7 +204,7 @@ def test_a_file_system_without_holes_loses_whole_files(data, cache, monkeypatch)
     monkeypatch.setattr(posix, "punch_hole", refuse)
     check(data.batch([1, 5000]))
     evict_all()
-    assert not list(cache.glob("*.mirror"))
+    assert not list(cache.glob(f"*{caching.MIRROR}"))
     check(data.batch([1, 5000, 7000]))
 
 
@@ -211,6 +214,79 @@ def test_a_released_version_s_copies_get_no_holes(data, cache, monkeypatch):
     with open(cache / "old.mirror", "rb") as file:
         check(data.batch([5000]))
         assert not (cache / "old.mirror").exists() and file.read() == content
+
+
+def remove_within_the_next_fetch(monkeypatch, cache, pattern):
+    def removing(runs):
+        monkeypatch.setattr(mirror, "_bridged", bridged)
+        for path in cache.glob(pattern):
+            path.unlink()
+        return bridged(runs)
+
+    bridged = mirror._bridged
+    monkeypatch.setattr(mirror, "_bridged", removing)
+
+
+def test_a_copy_that_is_removed_within_a_fetch_gives_no_zeros(snapshot, cache, monkeypatch):
+    column, expected = selection_of(snapshot).column("action"), np.arange(1, 101)[:, None]
+    column.run(0, 0, 8)
+    remove_within_the_next_fetch(monkeypatch, cache, "*.mirror")  # as the released version does, without a lock
+    assert (column.run(0, 0, 40) == expected[:40]).all()
+    remove_within_the_next_fetch(monkeypatch, cache, f"*{caching.MIRROR}")
+    with pytest.raises(rs.StorageError, match="into the cache"):
+        column.run(0, 0, 100)
+    assert (column.run(0, 0, 100) == expected).all()
+
+
+KILLED_WITH_A_CHILD = """
+import os, threading
+from rollstore.storage import cache
+
+def hold():
+    with cache.held(lambda: 1, 1):
+        holding.set()
+        threading.Event().wait()
+
+holding = threading.Event()
+threading.Thread(target=hold).start()
+holding.wait()
+if os.fork():
+    os.kill(os.getpid(), 9)
+print(flush=True)
+os.read(0, 1)
+os._exit(0)
+"""
+
+
+def test_the_child_of_a_killed_reader_does_not_keep_its_lock(cache):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", KILLED_WITH_A_CHILD], **pipes) as parent:
+        assert parent.stdout.readline() and parent.wait() == -9
+        home = os.open(cache, os.O_RDONLY)
+        is_free = posix.lock(home, wait=False)
+        os.close(home)
+    assert is_free
+
+
+def test_no_thread_still_decodes_when_a_failure_is_raised(monkeypatch):
+    """A read that has met a hole is done again into the same batch."""
+
+    def task():
+        together.wait()
+        if threading.current_thread().name.endswith("_0"):
+            raise ValueError
+        if threading.current_thread().name.endswith("_1"):
+            raised.wait(0.2)
+            late.append(raised.is_set())
+
+    together, raised, late = threading.Barrier(3), threading.Event(), []
+    with ThreadPoolExecutor(2) as pool:
+        monkeypatch.setattr(threads, "_cores", lambda: 3)
+        monkeypatch.setattr(threads, "_pool", lambda: pool)
+        with pytest.raises(ValueError):
+            threads.run_all([task] * 3, True)
+        raised.set()
+    assert late == [False]
 
 
 def test_a_replay_buffer_and_clocks_outlast_evictions(bucket, store):
@@ -253,6 +329,16 @@ def test_a_rank_fetches_its_own_blocks_and_a_single_one_all_in_few_requests(data
     for batch in DataLoader(data, batch_sampler=blocks(data)):
         check(batch)
     assert len(sizes := fetched()) < 20 and sum(sizes) < 1.05 * SIZE
+
+
+def test_a_rank_does_not_fetch_what_lies_between_distant_offsets(snapshot, fetched):
+    data = rs.Windows(snapshot, [0, 500, -1], fields=["action", "reward"])
+    for indices in blocks(data, rank=1, world_size=16):
+        batch = data.batch(indices)
+        episodes, steps = batch["key"].numpy().T[:, :, None]
+        numbers = episodes * STEPS + np.clip(steps + np.array([0, 500, -1]), 0, STEPS - 1) + 1
+        assert (batch["action"].numpy() == numbers[..., None]).all() and (batch["reward"].numpy() == numbers).all()
+    assert SIZE / 16 < sum(fetched()) < 3 * SIZE / 16
 
 
 def test_frames_and_ragged_fields_are_fetched_ahead_without_the_other_camera(s3, store, fetched):

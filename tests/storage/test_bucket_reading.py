@@ -115,7 +115,7 @@ def test_the_cache_stays_within_its_size_under_several_readers(bucket, cache, mo
         check(data.batch(indices))
         sizes.append(used(cache))
     assert 2e6 < max(sizes) < 3.3e6
-    assert Path("/proc/self/maps").read_text().count(".mirror (deleted)") <= 4
+    assert Path("/proc/self/maps").read_text().count(".blocks (deleted)") <= 4
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(read, range(3)))
     for batch, _ in zip(DataLoader(data, 2, shuffle=True, num_workers=2), range(60), strict=False):

@@ -44,9 +44,12 @@ class Remote(NamedTuple):
         return os.path.join(cache.folder(), cache.name_of(f"{self.uri} {self.size}") + cache.MIRROR)
 
     @contextmanager
-    def opened(self) -> Iterator[int]:
-        """A descriptor of the copy. Call it while the cache is held."""
-        file = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+    def opened(self, create: bool = False) -> Iterator[int]:
+        """A descriptor of the copy. Call it while the cache is held.
+
+        create: only for a first look at the marks. Later, a new file would pass for the one that had the blocks.
+        """
+        file = os.open(self.path, os.O_RDWR | (os.O_CREAT if create else 0), 0o666)
         try:
             if os.fstat(file).st_size < self.blocks * (BLOCK + 1):
                 os.ftruncate(file, self.blocks * (BLOCK + 1))
@@ -102,9 +105,9 @@ def _reported(wanted: Wanted) -> Iterator[None]:
 
 
 def _missing(remote: Remote, blocks: np.ndarray) -> np.ndarray:
-    if not len(blocks):
-        return blocks
-    with remote.opened() as file:
+    with remote.opened(create=True) as file:
+        if not len(blocks):
+            return blocks
         return blocks[read_marks(file, int(blocks[0]), int(blocks[-1]) + 1)[blocks - blocks[0]] == 0]
 
 
