@@ -9,51 +9,51 @@ import numpy as np
 from rollstore import posix
 from rollstore.read.addresses import call
 from rollstore.schema.compiled import kernel
+from rollstore.schema.layout import merged
 
 _PIECE = 128 << 10  # Linux reads no more for one call than the disk's read-ahead, which by default is this.
-Ranges = list[tuple[np.ndarray, np.ndarray]]  # addresses, ascending within each pair, and their stops
+_LARGE_PIECE = 1 << 30
+Ranges = list[tuple[np.ndarray, np.ndarray]]  # the addresses at which they start and stop
 _noted: ContextVar[Ranges | None] = ContextVar("announced", default=None)
 
 
 def will_need(addresses: np.ndarray, sizes: np.ndarray) -> None:
     """It returns once the reads have been started."""
-    order = np.argsort(addresses)
-    ranges = addresses[order] & -posix.PAGE_BYTES, (addresses + sizes)[order]
-    _advise(posix.MADVISE, posix.WILL_NEED, *ranges)
+    firsts, stops = merged(np.stack([addresses & -posix.PAGE_BYTES, addresses + sizes], 1)).T.copy()
+    ranges = firsts, stops
+    _advise(posix.MADVISE, posix.WILL_NEED, _PIECE, *ranges)
     if (noted := _noted.get()) is not None:
         noted.append(ranges)
 
 
 @contextmanager
-def loading() -> Iterator[Ranges]:
-    """What is announced inside is in memory afterwards, and counts as used. Else it would be the first to go."""
+def noting() -> Iterator[Ranges]:
+    """Collects what is announced inside."""
     previous = _noted.set(noted := Ranges())
     try:
         yield noted
     finally:
         _noted.reset(previous)
+
+
+def load(noted: Ranges) -> None:
+    """Wait for these, and have them count as used. Else they would be the first to go when memory is short."""
     _advise_all(posix.LOAD, noted)
 
 
 def release(noted: Ranges) -> None:
     """These may go first when memory is short. That changes no value, whatever is mapped there by now."""
-    _advise_all(posix.COLD, noted)
+    for firsts, stops in noted:  # The pages at either end are also those of other blocks.
+        _advise_all(posix.COLD, [(firsts + posix.PAGE_BYTES, stops & -posix.PAGE_BYTES)])
 
 
 def _advise_all(advice: int | None, noted: Ranges) -> None:
     for ranges in noted if advice else ():
-        _advise(posix.MADVISE, advice, *ranges)
+        _advise(posix.MADVISE, advice, _LARGE_PIECE, *ranges)
 
 
 @kernel
-def _advise(madvise: int, advice: int, firsts: np.ndarray, stops: np.ndarray) -> None:
-    """firsts: ascending. Ranges that touch are joined."""
-    at = 0
-    while at < len(firsts):
-        first, stop = firsts[at], stops[at]
-        at += 1
-        while at < len(firsts) and firsts[at] <= stop:
-            stop = max(stop, stops[at])
-            at += 1
-        for piece in range(first, stop, _PIECE):
-            call(madvise, piece, min(stop - piece, _PIECE), advice)
+def _advise(madvise: int, advice: int, most: int, firsts: np.ndarray, stops: np.ndarray) -> None:
+    for at in range(len(firsts)):
+        for piece in range(firsts[at], stops[at], most):
+            call(madvise, piece, min(stops[at] - piece, most), advice)

@@ -89,9 +89,12 @@ class Prefetcher:
             while self._loaded and self._leaves[self._loaded[0][0]] <= self._enters[max(turn - AHEAD, 0)]:
                 advice.release(self._loaded.popleft()[1])
             start, stop = self._order.edges[self._cohorts[turn] :][:2].tolist()
-            with advice.loading() as ranges:
-                self._loaded.append((turn, ranges))
-                return self._announce(*self._order.blocks.between(start, stop))
+            with advice.noting() as ranges:
+                kept = self._announce(*self._order.blocks.between(start, stop))
+            if self._loaded:  # The disk has work to do while this waits for the cohort before.
+                advice.load(self._loaded[-1][1])
+            self._loaded.append((turn, ranges))
+            return kept
 
 
 def _close(pool: ThreadPoolExecutor, files: FrameFiles) -> None:
