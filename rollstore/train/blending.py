@@ -10,6 +10,7 @@ import torch
 from rollstore.codecs import pixels
 from rollstore.schema.errors import InputError
 from rollstore.schema.names import lerobot_name
+from rollstore.train.alignment import check_offsets
 from rollstore.train.dataset import Dataset, core_of, transform_of
 from rollstore.train.episodes import EpisodeReader
 from rollstore.train.forms import Entry, form_of, kinds_of
@@ -17,9 +18,9 @@ from rollstore.train.joining import Piece, join_pieces, stretched
 from rollstore.train.padding import Batch, Joining, Pad, could_mask, joining_of, masks_of, tasks_of
 from rollstore.train.reader import to_tensor
 from rollstore.train.shares import ID_STRIDE
+from rollstore.train.sizing import Lengths, agreed_dims, as_given, levelled, sized, sizes_of
 
 _NESTED = "\x1f"  # between the names of dicts within dicts, while a transform's batch is flat
-Lengths = dict[str, int]  # of the dimensions that vary from batch to batch: an axis's, or a ragged field's
 
 
 class Wanted(NamedTuple):
@@ -34,9 +35,10 @@ class Wanted(NamedTuple):
 class Part:
     def __init__(self, number: int, data: Dataset) -> None:
         self.number, self.transform = number, transform_of(data)
-        self._selection, self._items, self.reader = core_of(data)
+        self.core = core_of(data)
+        self._selection, self._items, self.reader = self.core
         reader, outputs = self.reader, self.reader.outputs()
-        is_padded = isinstance(reader, EpisodeReader) and not reader.packed
+        self._is_padded = is_padded = isinstance(reader, EpisodeReader) and not reader.packed
         # For each dimension that varies: what it is the length of, the field, its mask, and which of the mask's it is.
         self._varying = [
             (each.axis, each.name, each.mask, 1) for each in outputs if is_padded and each.name in self.pads
@@ -85,6 +87,17 @@ class Part:
             raise self.error("changes 'key', which must name the rows in their order; it may leave it out")
         return Batch.of(kept | flat | {"key": kept["key"]}, joining_of(result), tasks_of(result))
 
+    def tried(self, sample: dict[str, Any], lengths: Lengths) -> dict[str, Any]:
+        try:
+            return self.finished(sample, lengths)
+        except Exception as error:
+            error.add_note(f"The mixture was trying the transform of dataset {self.number} on two items.")
+            raise
+
+    def may_have_steps(self, name: str) -> bool:
+        """Whether an entry's second dimension may be that of a whole episode's steps."""
+        return self._is_padded and (name in self.pads or name not in self.reader.joining.entries)
+
     def described(self, sample: dict[str, Any]) -> Batch:
         """A finished sample with all that can be known of it. Only names and sizes tell of a transform's entries."""
         known = self.reader.joining
@@ -128,23 +141,34 @@ class Blend:
         lengths: Lengths = {}
         for part, batch in zip(parts, read, strict=True):
             part.measure(batch, lengths)
-        samples = longer = [part.finished(each.copy(), lengths) for part, each in zip(parts, read, strict=True)]
+        samples = longer = [part.tried(each.copy(), lengths) for part, each in zip(parts, read, strict=True)]
         # Each varying length grows by an amount of its own, which shows the dimensions that follow it.
         by_growth = dict(enumerate(lengths, 1))
         if lengths:
             grown = {length: lengths[length] + growth for growth, length in by_growth.items()}
-            longer = [part.finished(part.sample(is_weighted), grown) for part in parts]
+            longer = [part.tried(part.sample(is_weighted), grown) for part in parts]
         described = [part.described(sample) for part, sample in zip(parts, samples, strict=True)]
         _check(parts, described)
+        check_offsets([part.core for part in parts], read, samples)
+        self._pads = [sample.joining.pads for sample in described]
         self._kinds = [_kinds(sample) for sample in samples]
         self._cuts = [sample.joining.cuts for sample in described]
         form = form_of(described, is_mixture=True)
         self.joining = replace(form.joining, entries=form.joining.entries | {"dataset"})
         self._form = form._replace(joining=self.joining, is_evident=self.joining.is_evident)
-        self._sizes = [_sizes(entry, samples, longer, lengths, by_growth) for entry in form.entries]
+        self._sizes = [sizes_of(entry, samples, longer, lengths, by_growth) for entry in form.entries]
+        # For the entries that come out of a transform: the dimensions that go by its output, and if one is the steps.
+        self._open: dict[int, tuple[set[int], bool]] = {}
+        for at, entry in enumerate(form.entries if lengths else ()):
+            having = [parts[source] for source in entry.sources]
+            if entry.shape and any(part.transform for part in having):
+                has_steps = any(part.may_have_steps(entry.name) for part in having)
+                self._open[at] = agreed_dims(entry, samples, longer) | ({0} if has_steps else set()), has_steps
         self._is_nested = any(_NESTED in name for name in self.joining.entries)
         # The joiner pads as well as a part does, unless the part has a transform or padding of its own.
-        self._is_ready = [not each.transform and each.pads.items() <= self.joining.pads.items() for each in parts]
+        self._is_ready = [
+            not (each.transform or self._open) and each.pads.items() <= self.joining.pads.items() for each in parts
+        ]
 
     def batch(self, wanted: Sequence[Wanted], numbers: np.ndarray) -> dict[str, Any]:
         """numbers: the part of each row."""
@@ -154,15 +178,21 @@ class Blend:
             self._parts[part].measure(batch, lengths)
         pieces = [each if self._is_ready[each.source] else self._finished(each, lengths) for each in pieces]
         form = self._form
-        if any(self._sizes):
-            entries = zip(form.entries, self._sizes, strict=True)
-            form = form._replace(
-                entries=[_sized(entry, sizes, lengths) if sizes else entry for entry, sizes in entries]
-            )
+        if self._open or any(self._sizes):
+            form = form._replace(entries=self._entries(pieces, lengths))
         joined = join_pieces(form, pieces, len(numbers))
         joined["key"].numpy()[:, 0] += numbers * ID_STRIDE
         joined["dataset"] = torch.from_numpy(numbers)
         return _nested(joined) if self._is_nested else joined
+
+    def _entries(self, pieces: Sequence[Piece], lengths: Lengths) -> list[Entry]:
+        known = zip(self._form.entries, self._sizes, strict=True)
+        entries = [sized(entry, sizes, lengths) if sizes else entry for entry, sizes in known]
+        for at, (dims, has_steps) in self._open.items():
+            entries[at] = as_given(entries[at], dims, pieces)
+            if has_steps and entries[at].dtype is not None:
+                entries[at] = levelled(entries[at], pieces, self._pads)
+        return entries
 
     def _finished(self, piece: Piece, lengths: Lengths) -> Piece:
         number, part = piece.source, self._parts[piece.source]
@@ -196,35 +226,6 @@ def _check(parts: Sequence[Part], samples: Sequence[Batch]) -> None:
                 f"cannot put the frames of {name!r} in one batch: they come as {found}. "
                 "Give the datasets the same resize= and channels_first=, or keep them apart with fields={...}"
             )
-
-
-Sizes = list[
-    set[tuple[str, int]]
-]  # For each dimension, the varying lengths that it follows, and by how much it differs.
-
-
-def _sizes(
-    entry: Entry,
-    samples: Sequence[Mapping[str, Any]],
-    longer: Sequence[Mapping[str, Any]],
-    lengths: Lengths,
-    by_growth: Mapping[int, str],
-) -> Sizes:
-    """Empty where the entry is always of one size. A fixed size follows the length "", which is always 0."""
-    sizes: Sizes = [set() for _ in entry.shape]
-    for source, mask in entry.sources.items():
-        sample, grown = samples[source], longer[source]
-        name = mask.name if mask and entry.dtype is None else entry.name
-        if isinstance(sample.get(name), torch.Tensor):
-            for known, size, later in zip(sizes, sample[name].shape[1:], grown[name].shape[1:], strict=False):
-                length = by_growth.get(later - size, "")
-                known.add((length, size - lengths.get(length, 0) if length or later == size else 0))
-    return sizes if any(length for known in sizes for length, _ in known) else []
-
-
-def _sized(entry: Entry, sizes: Sizes, lengths: Lengths) -> Entry:
-    shape = [max(0, *(lengths.get(length, 0) + more for length, more in known)) for known in sizes]
-    return entry._replace(shape=tuple(shape))
 
 
 def _kinds(batch: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from rollstore.train.episodes import EpisodeReader
 from rollstore.train.footprint import footprint
 from rollstore.train.items import Items
 from rollstore.train.packing import Plan, Units, cut, even_out
-from rollstore.train.parts import Runs, parts_of, runs_of, units_of
+from rollstore.train.parts import Runs, check_shares, parts_of, runs_of, units_of
 from rollstore.train.rng import key_of, permute
 from rollstore.train.sampler import Sampler
 from rollstore.train.shards import Batching, Shard
@@ -65,6 +65,7 @@ class EpisodeAwareSampler(Sampler):
         self._settings["selection"] = hashlib.sha256(np.stack([self._firsts, counts]).data).hexdigest()[:16]
         if not self._items.total:
             raise InputError("no item is left to draw: no episode was chosen, or all of their steps are dropped")
+        check_shares(data, runs, counts)
         self._units = None if by is None else self._grouped(runs, by)
         self._memory = None if memory is None else _checked_memory(memory)
         if self._memory:

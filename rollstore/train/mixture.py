@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from rollstore.schema.errors import InputError
+from rollstore.train.alignment import warn_of_rates
 from rollstore.train.blending import Blend, Part, Wanted
 from rollstore.train.dataset import Batched, Dataset, DatasetCore, core_of
 from rollstore.train.items import Items
@@ -16,6 +17,7 @@ from rollstore.train.shares import ID_STRIDE, Share, shares_for
 class Inside(NamedTuple):
     cores: list[DatasetCore]
     shares: list[Share]
+    has_weights: bool
 
 
 class Mixture(Batched):
@@ -28,7 +30,7 @@ class Mixture(Batched):
     def __init__(self, datasets: Iterable[Dataset], weights: Iterable[float] | None = None) -> None:
         self.datasets = _checked(datasets)
         cores = [core_of(data) for data in self.datasets]
-        self._inside = Inside(cores, shares_for([core.items for core in cores], weights))
+        self._inside = Inside(cores, shares_for([core.items for core in cores], weights), weights is not None)
         self._places = Items(np.array([share.size for share in self._inside.shares]))
         self._parts = [Part(number, data) for number, data in enumerate(self.datasets)]
         self._blends: dict[bool, Blend] = {}  # by whether batches have importance weights, which transforms see too
@@ -38,6 +40,7 @@ class Mixture(Batched):
             if error.args != ("weight",):
                 raise
             self._joining = self._blend(True).joining
+        warn_of_rates(cores)
 
     def __len__(self) -> int:
         return self._places.total

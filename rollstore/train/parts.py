@@ -1,6 +1,7 @@
 """What samplers need to know of a dataset or a mixture. To them, a plain dataset is a mixture of one part."""
 
 import hashlib
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +37,9 @@ def shares_of(data: Batched) -> list[Share]:
 def fingerprint_of(data: Batched) -> str:
     if not isinstance(data, Mixture):
         return core_of(data).selection.fingerprint
-    parts = [(core.selection.fingerprint, share.size) for core, share in zip(*inside_of(data), strict=True)]
+    parts = [
+        (core.selection.fingerprint, share.size) for core, share in zip(parts_of(data), shares_of(data), strict=True)
+    ]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
@@ -51,6 +54,22 @@ def runs_of(data: Batched) -> Runs:
             laps = np.append(laps, np.full(len(chosen), share.laps))
         pieces.append((np.full(len(laps), part), episodes, counts, selection.ids[episodes] + part * ID_STRIDE, laps))
     return Runs(*(np.concatenate(arrays) for arrays in zip(*pieces, strict=True)))
+
+
+def check_shares(data: Batched, runs: Runs, counts: np.ndarray) -> None:
+    """Warn if drawing only `counts` items of each run loses a part, or moves a weighted share by over a tenth of it."""
+    if not isinstance(data, Mixture):
+        return
+    meant = np.array([share.size for share in shares_of(data)]) / len(data)
+    drawn = np.bincount(runs.parts, counts, len(meant)) / counts.sum()
+    if not drawn.all() or (inside_of(data).has_weights and (np.abs(drawn / meant - 1) > 0.1).any()):
+        got, wanted = (", ".join(f"{share:.1%}" for share in each) for each in (drawn, meant))
+        warnings.warn(
+            f"after episodes= and dropped frames, the datasets' shares are {got}, where the mixture has {wanted}. "
+            "An id in episodes= is the dataset's number times 10**12, plus the id in its store. "
+            "To keep the shares, select episodes before mixing, or adjust the weights",
+            stacklevel=3,
+        )
 
 
 def units_of(data: Batched, items: np.ndarray, by: str) -> Units:

@@ -10,6 +10,7 @@ import torch
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.train.collate import Draw
 from rollstore.train.dataset import Batched
+from rollstore.train.mixture import Mixture
 from rollstore.train.packing import Plan
 from rollstore.train.parts import fingerprint_of, parts_of
 
@@ -56,9 +57,16 @@ def check_sharded_once(world_size: int) -> None:
         )
 
 
-def check_state(state: Mapping[str, Any], fingerprint: str, settings: Mapping[str, Any]) -> None:
+def check_state(
+    state: Mapping[str, Any], fingerprint: str, settings: Mapping[str, Any], is_mixture: bool = False
+) -> None:
     if not isinstance(state, Mapping) or not {"fingerprint", "settings", "seed", "epoch"} <= state.keys():
         raise InputError("expected what state_dict() returned")
+    if state["fingerprint"] != fingerprint and is_mixture:
+        raise InputError(
+            "the state is of a mixture with other weights, another order of datasets, or other episodes. "
+            "Make the mixture as it was; only if a store has changed does that need a tag"
+        )
     if state["fingerprint"] != fingerprint:
         raise InputError(
             f"the state is of other episodes (fingerprint {state['fingerprint']}, not {fingerprint}). "
@@ -66,7 +74,8 @@ def check_state(state: Mapping[str, Any], fingerprint: str, settings: Mapping[st
         )
     for name in (*settings, *state["settings"]):
         if (saved := state["settings"].get(name)) != settings.get(name):
-            raise InputError(f"the state was saved with {name}={saved!r}, not {settings.get(name)!r}")
+            cause = ": the dataset's fields, offsets or sizes have changed" if name == "bytes_to_read" else ""
+            raise InputError(f"the state was saved with {name}={saved!r}, not {settings.get(name)!r}{cause}")
 
 
 def saved_world_size(state: Mapping[str, Any]) -> Any:
@@ -165,7 +174,8 @@ class Sampler(torch.utils.data.Sampler):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass is the rest of the saved epoch, also with another `world_size`."""
         world = saved_world_size(state)
-        check_state(state, fingerprint_of(self._data), self._settings | {"world_size": world})
+        settings = self._settings | {"world_size": world}
+        check_state(state, fingerprint_of(self._data), settings, isinstance(self._data, Mixture))
         self._seed, self._epoch, self._begun, self._sent = state["seed"], state["epoch"], False, []
         self._start = self._position = state["position"] if world == self._world else 0
         self._earlier = [(size, taken) for size, taken in state.get("earlier", ())]

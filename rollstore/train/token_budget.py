@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import RAW, STEP
-from rollstore.schema.layout import starts_of
+from rollstore.schema.layout import ramps, starts_of
 from rollstore.train.dataset import Batched
 from rollstore.train.episodes import EpisodeReader
 from rollstore.train.fields import BatchField
@@ -46,6 +46,7 @@ class TokenBudgetSampler(Sampler):
         items, runs = np.arange(len(data)), runs_of(data)  # Each run is one item.
         self._units = units = Units.of(items, items) if by is None else units_of(data, items, by)
         rows = (starts_of(np.array([len(core.selection) for core in cores]))[runs.parts] + runs.episodes)[units.items]
+        self._copy, self._copies = _among_equals(rows[units.starts[:-1]])  # A mixture repeats units.
         counted = [
             _tokens(reader.sequences, core.selection.lengths) for reader, core in zip(readers, cores, strict=True)
         ]
@@ -69,8 +70,34 @@ class TokenBudgetSampler(Sampler):
         rng = np.random.default_rng([self._seed, self._epoch])
         # Only units that cost the same change places, so every epoch has as many batches.
         order = np.lexsort((rng.random(len(self._sizes)), *self._ranking))
-        edges = even_out(cut(self._sizes[order], self._budget, self._widths[order], self._depths[order]), world)
+        layers = self._layers(order)
+        order, starts = order[layers.argsort(kind="stable")], starts_of(np.bincount(layers))
+        cuts = [
+            start + cut(self._sizes[own], self._budget, self._widths[own], self._depths[own])[:-1]
+            for start, own in zip(starts[:-1], np.split(order, starts[1:-1]), strict=True)
+        ]
+        edges = even_out(np.concatenate([*cuts, starts[-1:]]), world)
         return Plan(self._units, order, rng.permutation(sliding_window_view(edges, 2)))
+
+    def _layers(self, order: np.ndarray) -> np.ndarray:
+        """Sorting would put a unit's copies in one batch, so each goes to another layer, and no batch spans two.
+
+        Units with fewer copies than there are layers are shared out among them by length.
+        """
+        if (count := int(self._copies.max())) == 1:
+            return np.zeros(len(order), np.int64)
+        copy, copies = self._copy[order], self._copies[order]
+        low, high = copy * count // copies, (copy + 1) * count // copies
+        rank, total = _among_equals(copies * count + copy)
+        return low + rank * (high - low) // total
+
+
+def _among_equals(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each value, how many equal ones come before it, and how many there are in all."""
+    order, counts = values.argsort(kind="stable"), np.unique(values, return_counts=True)[1]
+    before, total = np.empty((2, len(values)), np.int64)
+    before[order], total[order] = ramps(counts), counts.repeat(counts)
+    return before, total
 
 
 def _tokens(fields: list[BatchField], lengths: np.ndarray) -> tuple[ByAxis, ByAxis]:

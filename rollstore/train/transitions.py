@@ -85,6 +85,8 @@ class TransitionReader(Reader):
                 windows.append(following.window(stack, following.masked, is_later=True))
             elif field.is_array:
                 windows.append(field.window(self._ahead if field in self._summed else None, field.masked))
+        stacked = () if stack is None else (*self._next, *observed)
+        self.asked = dict.fromkeys(stacked, self._stack)  # the offsets of the entries with a dimension of time
         self._stacked_masks = [each.mask for each in windows if each.mask and each.offsets is stack]
         self._arrays = WindowGather(windows)
 

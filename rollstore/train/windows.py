@@ -56,6 +56,7 @@ class WindowReader(Reader):
         return {name: known[name] for name in self._offsets} | chosen
 
     def plan(self) -> None:
+        self.asked = dict(self._offsets)  # in the unit that they were given in
         self._count_in_steps()
         fields = self.plan_by_time(self._offsets, self._rule)
         self._whole = self.by_time.keep_whole_windows() if self.by_time and not self._pad else None

@@ -341,3 +341,74 @@ def test_several_dimensions_may_differ(tmp_path):
     batch = rs.Mixture([rs.Windows(each, [0, 1]) for each in snapshots]).batch([2, 1])
     assert batch["x"][:, 0].tolist() == [[[1, 1, 0], [1, 1, 0]], [[1, 1, 1], [0, 0, 0]]]
     assert batch["x_mask"].sum((2, 3)).tolist() == [[4, 4], [3, 0]]
+
+
+@pytest.fixture(scope="module")
+def texts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("texts")
+    return [stored(folder / str(n), *({"ids": np.arange(1, size + 1)} for size in (2, n))) for n in (9, 5)]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda ids: ids[:, :4],
+        lambda ids: ids[:, -4:],
+        lambda ids: torch.nn.functional.pad(ids, (0, -ids.shape[1] % 4), value=-100),
+    ],
+)
+def test_a_transform_that_cuts_or_pads_episodes_has_the_last_word(texts, change):
+    parts = [rs.Episodes(each, {"ids": -100}, transform=lambda b: {"labels": change(b["ids"])}) for each in texts]
+    mix = rs.Mixture(parts)
+    for index in range(4):
+        assert mix.batch([index])["labels"].equal(parts[index // 2].batch([index % 2])["labels"])
+    assert mix.batch([1, 2])["labels"].equal(change(torch.tensor([[*range(1, 10)], [1, 2] + [-100] * 7])))
+
+
+def test_outputs_of_different_lengths_take_their_own_pad_or_are_refused(texts):
+    def mixed(name):
+        first = rs.Episodes(texts[0], transform=lambda b: {name: b["ids"][:, :4]})
+        second = rs.Episodes(texts[1], {"ids": rs.Pad(-1, "left")}, transform=lambda b: {name: b["ids"][:, -1:]})
+        return rs.Mixture([first, second])
+
+    batch = mixed("ids").batch([1, 3])
+    assert batch["ids"].tolist() == [[1, 2, 3, 4], [-1, -1, -1, 5]]
+    assert batch["ids_mask"].int().tolist() == [[1, 1, 1, 1], [0, 0, 0, 1]]
+    assert mixed("labels").batch([3])["labels"].tolist() == [[5]]
+    with pytest.raises(rs.InputError, match="dataset 1 makes 'labels' of length 1 where another dataset has 4"):
+        mixed("labels").batch([1, 3])
+
+
+def test_histories_that_padding_would_misalign_are_refused(robots):
+    for transform in (None, rs.to_lerobot):
+        for parts in (
+            [rs.Windows(robots[0], offsets, transform=transform) for offsets in ([-2, -1, 0], [-1, 0])],
+            [rs.Transitions(robots[0], frame_stack=count, transform=transform) for count in (3, 2)],
+        ):
+            with pytest.raises(rs.InputError, match=r"\[-1, 0\] in dataset 1 and \[-2, -1, 0\] in dataset 0"):
+                rs.Mixture(parts)
+
+
+def test_offsets_in_steps_at_different_rates_get_one_warning(tmp_path):
+    slow, fast = (stored(tmp_path / str(fps), {"action": np.arange(9)}, fps=fps) for fps in (10, 30))
+    with pytest.warns(UserWarning, match="dataset 0 is at 10 fps and dataset 1 at 30") as caught:
+        rs.Mixture([rs.Windows(each, [0, 1]) for each in (slow, fast, fast)])
+    assert len(caught) == 1
+    mix = rs.Mixture([rs.Windows(slow, [0, 0.1], unit="seconds"), rs.Windows(fast, [0, 0.1, 0.2], unit="seconds")])
+    assert mix.batch([1, 9])["action"].tolist() == [[1, 2, 0], [0, 3, 6]]
+
+
+def test_a_transform_that_fails_is_named(texts):
+    with pytest.raises(KeyError, match="transform of dataset 1"):
+        rs.Mixture([rs.Episodes(texts[0]), rs.Episodes(texts[1], transform=lambda batch: batch["nothing"])])
+
+
+def test_a_transforms_entry_is_masked_at_clamped_steps_only_by_its_own_mask(robots):
+    def masks(transform):
+        batch = rs.Mixture([rs.Windows(each, [0, 1], transform=transform) for each in robots]).batch([2])
+        return {name: each[0].int().tolist() for name, each in batch.items() if name.endswith("mask")}
+
+    assert masks(lambda b: {"x": b["action"]}) == {"x_mask": [[1, 1, 0], [1, 1, 0]]}
+    assert masks(lambda b: {"x": b["action"], "x_mask": b["action_mask"]}) == {"x_mask": [[1, 1, 0], [0, 0, 0]]}
+    unfit = masks(lambda b: {"x": b["action"][:, 0], "x_mask": b["action_mask"][:, :1]})
+    assert unfit == {"x_valid_mask": [1, 1, 0], "x_mask": [1]}

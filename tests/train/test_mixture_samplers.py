@@ -151,3 +151,31 @@ def test_the_rest_of_a_prioritised_epoch_is_shared_among_other_ranks(store, is_m
     assert len(set(indices)) > 93
     assert last[1].state_dict()["priorities"][2:4].tolist() == [2, 2]
     assert list(map(len, last[0])) == [4] * 12
+
+
+@pytest.mark.parametrize("by", [None, "id"])
+def test_a_token_budget_keeps_copies_apart(store, tmp_path, by):
+    snapshots = fill(store, [2, 3]), fill(rs.open(tmp_path / "many", create=True), [2, 3, 4] * 3)
+    mix = rs.Mixture([rs.Episodes(each, fields=["action"]) for each in snapshots], [1, 1])
+    batches = [mix.batch(draw)["key"][:, 0].tolist() for draw in rs.TokenBudgetSampler(mix, 100, by)]
+    assert (len(batches), sum(map(len, batches))) == (5, 18)
+    assert all(len(set(ids)) == len(ids) for ids in batches)
+
+
+def test_a_sampler_that_shifts_the_mix_warns(stores):
+    with pytest.warns(UserWarning, match="shares are 100.0%, 0.0%, where the mixture has 75.0%, 25.0%"):
+        rs.EpisodeAwareSampler(mixture(stores), 4, episodes=[0, 1])
+    with pytest.warns(UserWarning, match="shares are 68.2%, 31.8%"):
+        rs.EpisodeAwareSampler(mixture(stores), 4, drop_n_last_frames=1)
+
+
+def test_a_state_of_other_weights_says_so(stores):
+    mix = mixture(stores)
+    with pytest.raises(rs.InputError, match="other weights, another order"):
+        rs.EpisodeAwareSampler(rs.Mixture(mix.datasets), 4).load_state_dict(rs.EpisodeAwareSampler(mix, 4).state_dict())
+
+
+def test_a_state_of_other_fields_says_so(stores):
+    state = rs.EpisodeAwareSampler(mixture(stores), 4, memory=1e6).state_dict()
+    with pytest.raises(rs.InputError, match="fields, offsets or sizes have changed"):
+        rs.EpisodeAwareSampler(mixture(stores, fields=["reward"]), 4, memory=1e6).load_state_dict(state)
