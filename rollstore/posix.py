@@ -111,10 +111,9 @@ def use_huge_pages(mapped: np.ndarray, is_wanted: bool) -> None:
 
 
 def disk_reads() -> int:
-    """The bytes that this thread has had read from disk. macOS counts the process's reads, so there it is a guess."""
-    if sys.platform == "linux":
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock * 512
-    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt * PAGE_BYTES
+    """The bytes that this process has had read from disk. On macOS it is a guess."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_inblock * 512 if sys.platform == "linux" else usage.ru_majflt * PAGE_BYTES
 
 
 class _SignalAction(ctypes.Structure):

@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 
 import numpy as np
 
 from rollstore import posix
+from rollstore.read import threads
 from rollstore.read.addresses import call
 from rollstore.schema.compiled import kernel
 from rollstore.schema.layout import merged
 
 _PIECE = 128 << 10  # Linux reads no more for one call than the disk's read-ahead, which by default is this.
 _LARGE_PIECE = 1 << 30
+_SMALL_BYTES, _TASK_RANGES = 16 << 10, 128
 Ranges = list[tuple[np.ndarray, np.ndarray]]  # the addresses at which they start and stop
 _noted: ContextVar[Ranges | None] = ContextVar("announced", default=None)
 
@@ -21,7 +24,7 @@ def will_need(addresses: np.ndarray, sizes: np.ndarray) -> None:
     """It returns once the reads have been started."""
     firsts, stops = merged(np.stack([addresses & -posix.PAGE_BYTES, addresses + sizes], 1)).T.copy()
     ranges = firsts, stops
-    _advise(posix.MADVISE, posix.WILL_NEED, _PIECE, *ranges)
+    _advise_all(posix.WILL_NEED, [ranges], _PIECE)
     if (noted := _noted.get()) is not None:
         noted.append(ranges)
 
@@ -43,13 +46,18 @@ def load(noted: Ranges) -> None:
 
 def release(noted: Ranges) -> None:
     """These may go first when memory is short. That changes no value, whatever is mapped there by now."""
-    for firsts, stops in noted:  # The pages at either end are also those of other blocks.
-        _advise_all(posix.COLD, [(firsts + posix.PAGE_BYTES, stops & -posix.PAGE_BYTES)])
+    # The pages at either end are also those of other blocks.
+    _advise_all(posix.COLD, [(firsts + posix.PAGE_BYTES, stops & -posix.PAGE_BYTES) for firsts, stops in noted])
 
 
-def _advise_all(advice: int | None, noted: Ranges) -> None:
-    for ranges in noted if advice else ():
-        _advise(posix.MADVISE, advice, _LARGE_PIECE, *ranges)
+def _advise_all(advice: int | None, noted: Ranges, most: int = _LARGE_PIECE) -> None:
+    """Small ranges keep the processor busy and not the disk, so threads share them."""
+    if advice is None or not noted:
+        return
+    firsts, stops = map(np.concatenate, zip(*noted, strict=True))
+    parts = (slice(at, at + _TASK_RANGES) for at in range(0, len(firsts), _TASK_RANGES))
+    tasks = [partial(_advise, posix.MADVISE, advice, most, firsts[part], stops[part]) for part in parts]
+    threads.run_all(tasks, (stops - firsts).sum() < len(firsts) * _SMALL_BYTES)
 
 
 @kernel

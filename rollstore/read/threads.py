@@ -1,4 +1,4 @@
-"""The threads that decode and copy frames."""
+"""The threads that decode and copy frames, and announce scattered reads."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence

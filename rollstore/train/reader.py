@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rollstore import posix
-from rollstore.read import decoded, faults
+from rollstore.read import advice, decoded, faults
 from rollstore.read.clocks import Rule
 from rollstore.read.columns import HERE, Column, ImageOptions, Runs
 from rollstore.read.episode_set import EpisodeSet
@@ -141,9 +141,10 @@ class Reader:
         before = posix.disk_reads()
         if is_announced := pressure.is_worth_announcing(episodes, steps):
             self.episodes.check(episodes)
-            with advice_only():
+            with advice_only(), advice.noting() as ranges:
                 for need in self.needs((episodes, steps, steps + 1)):
                     need.announce()
+            advice.load(ranges)
         batch = self._batch(episodes, steps, weights)
         pressure.note(posix.disk_reads() - before, is_announced)
         return batch
