@@ -1,12 +1,11 @@
 """`rollstore annotate`"""
 
-import json
 from typing import Annotated, Any
 
 import typer
 
 import rollstore as rs
-from rollstore_cli.options import StorePath, Where, chosen
+from rollstore_cli.options import StorePath, Where, chosen, literal
 from rollstore_cli.output import counted, printable
 
 
@@ -32,15 +31,9 @@ def annotate(
         ids = chosen(opened, where or "")["id"].to_pylist()
         columns = opened.sql("select * from episodes limit 0").schema
         is_text = name in columns.names and "string" in str(columns.field(name).type)
-        values = dict.fromkeys(ids, _parsed(value, is_text))
+        values = dict.fromkeys(ids, literal(value, is_text))
     if not (count := opened.annotate(name, values)):
         raise rs.InputError("no episode matches")
     print(printable(f"annotated {counted(count, 'episode')} with {name}"))
 
 
-def _parsed(text: str, is_text: bool) -> Any:
-    try:
-        value = json.loads(text.lower() if text.lower() in ("true", "false", "null") else text)
-    except (ValueError, RecursionError):
-        return text
-    return text if isinstance(value, list | dict) or (is_text and not isinstance(value, str | None)) else value

@@ -1,12 +1,13 @@
 """`rollstore ingest`"""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import rollstore as rs
-from rollstore_cli.options import StorePath
+from rollstore_cli.options import Format, StorePath, literal
+from rollstore_cli.output import print_rows, printable, shape_of
 from rollstore_cli.progress import print_summary, progress_bar, totals
 
 
@@ -16,7 +17,7 @@ def ingest(
         str,
         typer.Argument(
             metavar="SOURCE",
-            help="A Gymnasium id such as ALE/Pong-v5, or a path: LeRobot, Minari, Atropos, verl, TRL or a store.",
+            help="A Gymnasium id such as ALE/Pong-v5, or a dataset, a log or a store to import.",
         ),
     ],
     episodes: Annotated[int | None, typer.Option(help="How many to play. Without it and --steps: 10.")] = None,
@@ -36,13 +37,27 @@ def ingest(
     ] = None,
     only: Annotated[str | None, typer.Option(metavar="1,29,40-49", help="Import only these episodes.")] = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Report bad records and go on.")] = False,
-    codec: Annotated[str | None, typer.Option(help="Store frames as lossless, jpeg or video.")] = None,
+    codec: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[FIELD=]CODEC", help="Store frames as lossless, jpeg or video. Repeatable."),
+    ] = None,
     reward: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME[=WEIGHT]", help="A column of a TRL or verl log to add to total_reward. Repeatable."),
     ] = None,
+    map: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=PATTERN", help="Make a field of these columns, as in action=act_*. Repeatable."),
+    ] = None,
+    without: Annotated[list[str] | None, typer.Option(metavar="FIELD", help="Leave this out. Repeatable.")] = None,
+    attribute: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Label every imported episode. Repeatable.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be imported, and store nothing.")] = False,
 ) -> None:
     """Record or import episodes. The store is made if it is missing."""
+    for_all = [each for each in codec or () if "=" not in each]
+    codecs = _pairs("--codec", [each for each in codec or () if "=" in each])
     with progress_bar("{} kept") as progress:
         summary = rs.ingest(
             store,
@@ -57,11 +72,35 @@ def ingest(
             ray=ray or ray is not None,
             only=None if only is None else _numbers(only),
             skip_bad=skip_bad,
-            codec=codec,
+            codec=for_all[-1] if for_all else None,
+            fields={name: rs.Field(codec=each) for name, each in codecs.items()},
             progress=progress,
             rewards=dict(map(_weighted, reward)) if reward else None,
+            map=_pairs("--map", map) or None,
+            without=without or None,
+            attributes={name: literal(text) for name, text in _pairs("--attribute", attribute).items()} or None,
+            dry_run=dry_run,
         )
-    print_summary(f"added {totals(summary)} to {store}", summary)
+    if dry_run:
+        print(printable(f"layout: {', '.join(summary.layouts)}"))
+        print_rows(("field", "from", "axis", "dtype", "shape", "codec"), [_row(each) for each in summary.fields], Format.table)
+    print_summary(f"{'would add' if dry_run else 'added'} {totals(summary)} to {store}", summary)
+
+
+def _row(field: dict[str, Any]) -> tuple[str, ...]:
+    columns = field["columns"]
+    origin = ", ".join(columns) if len(columns) < 4 else f"{columns[0]} to {columns[-1]} ({len(columns)})"
+    return field["name"], origin, field["axis"], field["dtype"], shape_of(field), field["codec"]
+
+
+def _pairs(flag: str, given: list[str] | None) -> dict[str, str]:
+    pairs = {}
+    for text in given or ():
+        name, is_pair, value = text.partition("=")
+        if not (name and is_pair) or name in pairs:
+            raise rs.InputError(f"{flag} takes NAME=VALUE, with each name once; got {text!r}")
+        pairs[name] = value
+    return pairs
 
 
 def with_ray_address(arguments: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Arguments and options that several commands take."""
 
+import json
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -29,3 +30,12 @@ def chosen(store: "rs.Store", where: str) -> Any:
     if store.sql(f"select ({where}\n) from episodes limit 0").column(0).type != "bool":
         raise rs.QueryError(f"expected a condition that is true or false, such as 'id = 3', got {where!r}")
     return store.sql(f"select id, length from episodes where ({where}\n) order by id")
+
+
+def literal(text: str, is_text: bool = False) -> Any:
+    """true, false, null, a number, or else text. is_text: the column holds text."""
+    try:
+        value = json.loads(text.lower() if text.lower() in ("true", "false", "null") else text)
+    except (ValueError, RecursionError):
+        return text
+    return text if isinstance(value, list | dict) or (is_text and not isinstance(value, str | None)) else value

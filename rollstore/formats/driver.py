@@ -3,12 +3,17 @@
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from rollstore.formats.frames import Encoded, to_clips
-from rollstore.formats.interface import WHOLE, Candidate, Episode, Record, Request, Source
+from rollstore.formats.interface import WHOLE, Candidate, Episode, Record, Request, Shard, Source
+from rollstore.formats.mapping import RequestError
+from rollstore.formats.rollout import rename
+from rollstore.formats.rows import Rows
+from rollstore.formats.large import in_blocks
 from rollstore.formats.progress import ALREADY_THERE, BAD_RECORD, Progress
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, TEXT, Field, Spec
@@ -20,16 +25,19 @@ from rollstore.write.catalog import default_axis
 from rollstore.write.sink import Sink
 
 Reader = Callable[[Request], Source]
+Adder = Callable[[Sink, Sequence[Episode], Progress], object]
 _WARNINGS = 20
 
 
-def run_import(readers: Sequence[Reader], request: Request, sink: Sink) -> None:
+def run_import(readers: Sequence[Reader], request: Request, sink: Sink, add: Adder | None = None) -> None:
     """Store every record and close the sink. If `request.progress` is stopped, it ends between two records."""
-    sources = []
+    sources, (number, total) = [], request.shard
     with closing(sink):
         for at, read in enumerate(readers):
-            sources.append(source := read(request))
+            # Shards take turns at coming first, since each file may hold only one episode.
+            sources.append(source := read(replace(request, shard=Shard((number + at) % total, total))))
             sink.facts = source.facts
+            request.progress.layouts += {source.layout}.difference(request.progress.layouts)
             for spec in source.specs:
                 sink.catalog.expect(spec)
                 if spec.is_clock:
@@ -38,7 +46,7 @@ def run_import(readers: Sequence[Reader], request: Request, sink: Sink) -> None:
                 for record in source.records:
                     if request.progress.is_stopped:
                         return
-                    _add_record(sink, record, request)
+                    _add_record(sink, record, request, add or add_episodes)
                     request.progress.report((at + record.done) / len(readers))
     if request.shard == WHOLE:
         for source in sources:
@@ -59,18 +67,34 @@ def _adopt_clock(sink: Sink, spec: Spec, request: Request) -> None:
         note(f"{spec.label} is a clock in the source, so it is now one for all episodes of the store")
 
 
-def _add_record(sink: Sink, record: Record, request: Request) -> None:
+def _add_record(sink: Sink, record: Record, request: Request, add: Adder) -> None:
     progress = request.progress
     sink.check()
     try:
         if not _is_stored(sink, record.source_key, progress):
-            add_episodes(sink, record.load(), progress)
+            add(sink, [_as_requested(episode, request) for episode in record.load()], progress)
+    except RequestError as error:
+        raise InputError(f"{record.place}: {error}") from None
     except InputError as error:
         if not request.skip_bad:
             raise InputError(f"{record.place}: {error} (--skip-bad goes on without such records)") from None
         progress.note(BAD_RECORD)
         if progress.notes[BAD_RECORD] <= _WARNINGS:
             warnings.warn(f"skipped {record.place}: {error}", stacklevel=3)
+
+
+def _as_requested(episode: Episode, request: Request) -> Episode:
+    """With the user's attributes, and the user's map unless the reader has applied it."""
+    if request.field_map and not episode.origins:
+        unwanted = [name for name in episode.extras if request.field_map.leaves_out(name)]
+        episode.extras = {name: value for name, value in episode.extras.items() if name not in unwanted}
+        episode.candidates = [each for each in episode.candidates if each.replaces not in unwanted]
+        rename(episode, request.field_map.plan({name: name for name in episode.fields}, unwanted))
+    for name, value in request.attributes.items():
+        if episode.attributes.get(name) not in (None, value):
+            episode.notes.append(f"episode's own {name!r} was replaced")
+        episode.attributes[name] = value
+    return episode
 
 
 def add_episodes(sink: Sink, episodes: Sequence[Episode], progress: Progress) -> dict[int, EpisodeBuilder]:
@@ -108,6 +132,8 @@ def _build(sink: Sink, episode: Episode, progress: Progress) -> EpisodeBuilder:
 def _entries(sink: Sink, name: str, value: Any, progress: Progress) -> Any:
     if isinstance(value, Sparse):
         return Sparse(_entries(sink, name, value.values, progress), value.spans)
+    if isinstance(value, Rows):
+        return in_blocks(sink, name, value)
     return to_clips(sink, name, value, progress) if isinstance(value, Encoded) else value
 
 

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -18,6 +18,7 @@ from rollstore.schema.errors import InputError
 
 MAX_LINE = 128 << 20  # characters
 MAX_NESTING = 64
+Name = TypeVar("Name", Path, str)
 
 
 class Line(NamedTuple):
@@ -155,6 +156,6 @@ def confined(root: Path, name: str | Path) -> Path:
     return path
 
 
-def in_order(paths: Iterable[Path]) -> list[Path]:
+def in_order(paths: Iterable[Name]) -> list[Name]:
     """By name, with 9 before 10."""
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)))

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollstore.formats.files import reading
+from rollstore.formats.mapping import FieldMap
 from rollstore.formats.progress import Progress
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
@@ -48,6 +51,7 @@ class Episode:
     axes: dict[str, str] = field(default_factory=dict)  # for new fields, unless the user has declared them
     dimension_names: dict[str, Sequence[str] | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # for the summary, if the episode is stored
+    origins: dict[str, list[str]] = field(default_factory=dict)  # each field's columns, once the user's map is applied
 
     def metadata(self, leftovers: dict[str, Any]) -> dict[str, Any] | None:
         """The attribute `metadata`, given the extras that got no column."""
@@ -75,6 +79,7 @@ class Source:
     facts: dict[str, Any] = field(default_factory=dict)
     specs: Sequence[Spec] = ()  # columns whose types are known, and so are not inferred from their values
     finish: Callable[[], None] = lambda: None  # called once the records of all shards are committed
+    layout: str = ""  # what was recognised, if there is more to say than the format's name
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,8 @@ class Request:
     skip_bad: bool = False
     shard: Shard = WHOLE
     rewards: dict[str, float] | None = None  # the weight of each column that counts towards `total_reward`
+    field_map: FieldMap = field(default_factory=FieldMap)
+    attributes: dict[str, Any] = field(default_factory=dict)  # for every episode
 
     def is_mine(self, number: int) -> bool:
         return number % self.shard.total == self.shard.number
@@ -101,6 +108,17 @@ class Request:
     def chosen(self, numbers: Iterable[int], source: object) -> list[int]:
         """Those that this shard takes."""
         return list(filter(self.is_mine, self.asked_for(numbers, source)))
+
+    def records(self, numbers: Iterable[int], source: object, load: Callable[[int], Episode]) -> Records:
+        """A record for each of a source's numbered episodes that this shard takes."""
+        chosen = self.chosen(numbers, source)
+        for done, number in enumerate(chosen, 1):
+            yield Record(f"{source}, episode {number}", partial(_one, load, number), done / len(chosen))
+
+
+def _one(load: Callable[[int], Episode], number: int) -> list[Episode]:
+    with reading("the episode"):
+        return [load(number)]
 
 
 @dataclass(frozen=True)
@@ -157,3 +175,5 @@ class Format(NamedTuple):
     write: Callable[[Export], None] | None = None
     is_numbered: bool = False  # whether its episodes have numbers, for `only`
     has_reward_columns: bool = False  # whether it takes `rewards`
+    roles: tuple[str, ...] = ()  # those of `mapping.ROLES` that it takes
+    suffixes: tuple[str, ...] = ()  # of the files that are imported one by one from a folder

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 # The notes that count what an import did not store.
 ALREADY_THERE = "episode was already there"
@@ -17,11 +18,16 @@ NOT_FOUND = "episode is listed but missing"
 
 @dataclass
 class Summary:
-    """episodes, steps: how many were written. notes: what else happened, and how often."""
+    """episodes, steps: how many were written. notes: what else happened, and how often.
+
+    A dry run also gives `layouts`, which it has recognised, and `fields`: a dict for each that it would store.
+    """
 
     episodes: int = 0
     steps: int = 0
     notes: Counter[str] = field(default_factory=Counter)
+    layouts: list[str] = field(default_factory=list)
+    fields: list[dict[str, Any]] = field(default_factory=list)
 
 
 ProgressCallback = Callable[[Summary, float | None], None]
@@ -52,7 +58,7 @@ class Progress(Summary):
         return not is_any_good and any(self.notes[each] for each in (BAD_RECORD, FILES_MISSING, NOT_FOUND))
 
     def summary(self) -> Summary:
-        return Summary(self.episodes, self.steps, self.notes)
+        return Summary(self.episodes, self.steps, self.notes, self.layouts, self.fields)
 
     @contextmanager
     def stopped_by_signals(self) -> Iterator[None]:

@@ -3,10 +3,11 @@
 from functools import partial
 from pathlib import Path
 
-from rollstore.formats import atropos, dumps, parquet, store
+from rollstore.formats import atropos, dumps, parquet, plugins, store
 from rollstore.formats.driver import Reader
 from rollstore.formats.files import in_order
-from rollstore.formats.interface import Format
+from rollstore.formats.interface import Format, Request, Source
+from rollstore.formats.mapping import ROLES, FieldMap
 from rollstore.formats.lerobot import reader as lerobot_reader
 from rollstore.formats.lerobot import writer as lerobot_writer
 from rollstore.formats.minari import reader as minari_reader
@@ -16,27 +17,30 @@ from rollstore.schema.errors import InputError
 from rollstore.storage.database import MARKER
 from rollstore.store import Store
 
-# The first that detects a path reads it.
+_JSONL = ".jsonl", ".jsonl.gz"
+# The first that detects a path reads it, and those of other packages come before these.
 FORMATS = (
     Format("lerobot", lerobot_reader.detect, lerobot_reader.read, lerobot_writer.write, is_numbered=True),
     Format("minari", minari_reader.detect, minari_reader.read, minari_writer.write, is_numbered=True),
-    Format("trl", dumps.detect_trl, dumps.read_trl, has_reward_columns=True),
-    Format("atropos", atropos.detect, atropos.read, atropos.write),
-    Format("verl", dumps.detect_verl, dumps.read_verl, has_reward_columns=True),
+    Format("trl", dumps.detect_trl, dumps.read_trl, has_reward_columns=True, suffixes=(".parquet",)),
+    Format("atropos", atropos.detect, atropos.read, atropos.write, suffixes=_JSONL),
+    Format("verl", dumps.detect_verl, dumps.read_verl, has_reward_columns=True, suffixes=_JSONL),
     Format("parquet", write=parquet.write),
     Format("rollstore", write=store.write),  # It is read as a `Store`, since it need not be a local path.
 )
+SUFFIXES = tuple(dict.fromkeys(suffix for each in FORMATS for suffix in each.suffixes))
 _NO_REWARDS = "--reward picks columns of TRL's and verl's logs; this source is neither"
 
 
-def readers_for(source: Path | Store, needs_numbers: bool, needs_rewards: bool) -> list[Reader]:
-    """One reader, or one for each file of a folder of logs."""
+def readers_for(source: Path | Store, needs_numbers: bool, needs_rewards: bool, field_map: FieldMap) -> list[Reader]:
+    """One reader, or one for each file of a folder."""
     if isinstance(source, Store):
-        if needs_rewards:
-            raise InputError(_NO_REWARDS)
-        return [partial(store.read, source)]
-    found = _format_of(source)
-    formats = {source: found} if found else {path: _format_of(path) for path in _logs(source)}
+        if needs_rewards or field_map:
+            raise InputError(_NO_REWARDS if needs_rewards else "a store is merged whole, without --map or --without")
+        return [partial(_named, "rollstore", partial(store.read, source))]
+    known = [*plugins.installed(), *FORMATS]
+    found = _format_of(source, known)
+    formats = {source: found} if found else {path: _format_of(path, known) for path in _files(source)}
     readers: list[Reader] = []
     for path, found in formats.items():
         if not found or not found.read:
@@ -44,23 +48,33 @@ def readers_for(source: Path | Store, needs_numbers: bool, needs_rewards: bool) 
         if needs_rewards and not found.has_reward_columns:
             raise InputError(_NO_REWARDS)
         if needs_numbers and not found.is_numbered:
-            raise InputError("--only picks episodes of LeRobot and Minari datasets and of stores; this source has none")
-        readers.append(partial(found.read, path))
+            raise InputError(f"--only picks episodes by their numbers, and this {found.name} source has none")
+        if needs_numbers and len(formats) > 1:
+            raise InputError(f"--only picks episodes of one file, and {source} has {len(formats)}")
+        for role in (role for role in ROLES if field_map.role(role) and role not in found.roles):
+            raise InputError(f"--map {role}= does not apply to {path}: a {found.name} source has its own {role}s")
+        readers.append(partial(_named, found.name, partial(found.read, path)))
     return readers
 
 
-def _format_of(path: Path) -> Format | None:
+def _named(name: str, read: Reader, request: Request) -> Source:
+    source = read(request)
+    source.layout = source.layout or name
+    return source
+
+
+def _format_of(path: Path, known: list[Format]) -> Format | None:
     refuse_pointer(path)
-    return next((each for each in FORMATS if each.detect and each.detect(path)), None)
+    return next((each for each in known if each.detect and each.detect(path)), None)
 
 
-def _logs(folder: Path) -> list[Path]:
-    """A folder's JSONL files, and then its Parquet files."""
-    found = [path for path in folder.glob("[!.]*") if path.name.lower().endswith((".jsonl", ".jsonl.gz", ".parquet"))]
+def _files(folder: Path) -> list[Path]:
+    """Those of a folder that some format may read. Its Parquet files come last."""
+    found = [path for path in folder.glob("[!.]*") if path.name.lower().endswith(SUFFIXES)]
     if not found:
         raise InputError(
             f"{folder} is no LeRobot dataset (meta/info.json), Minari dataset (data/metadata.json) or store "
-            f"({MARKER}), and holds no JSONL or Parquet files"
+            f"({MARKER}), and holds no files that end in {', '.join(SUFFIXES)}"
         )
     filled = in_order(path for path in found if path.stat().st_size or len(found) == 1)
     return sorted(filled, key=lambda path: path.suffix.lower() == ".parquet")

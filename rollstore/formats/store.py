@@ -1,6 +1,5 @@
 """Another store, whose episodes are copied with their frames as they are and their annotations apart."""
 
-import tempfile
 from functools import partial
 from typing import Any
 
@@ -8,6 +7,8 @@ import numpy as np
 
 from rollstore.formats.driver import run_import
 from rollstore.formats.frames import Encoded, group_id
+from rollstore.formats.large import through_file
+from rollstore.formats.rows import Rows
 from rollstore.formats.interface import WHOLE, Episode, Export, Record, Records, Request, Source
 from rollstore.read import groups
 from rollstore.read.columns import Column
@@ -21,7 +22,6 @@ from rollstore.schema.layout import spans
 from rollstore.schema.sparse import Sparse
 from rollstore.storage import annotations
 from rollstore.storage.database import Database
-from rollstore.storage.failures import reported
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
 from rollstore.store import Store, database_of, open
@@ -146,23 +146,15 @@ def _as_stored(column: Column, position: int) -> Any:
         spec = column.spec
         return Encoded(spec.codec, spec.shape, partial(column.parts, position), spec.dtype, spec.ragged)
     if column.spec.axis != EPISODE and column.spec.codec != TEXT and count * column.spec.itemsize > _HELD_BYTES:
-        return _through_file(column, position, count)
+        spec = column.spec
+        values = through_file(Rows(partial(column.run, position), count, spec.shape, spec.numpy, spec.label))
+        column.check()
+        return values
     entries = column.run(position, 0, count)
     column.check()
     if column.spec.name in BUILTIN or entries.dtype == object:
         return plain(column.spec, entries)
     return entries[0] if column.spec.axis == EPISODE else entries
-
-
-def _through_file(column: Column, position: int, count: int) -> np.memmap:
-    """Lance takes a row only in one piece, so a large one is put together in a file that has no name, and mapped."""
-    spec, most = column.spec, max(_HELD_BYTES // column.spec.itemsize, 1)
-    with reported(f"copy {spec.label} through {tempfile.gettempdir()}"), tempfile.TemporaryFile() as file:
-        for start in range(0, count, most):
-            file.write(column.run(position, start, min(start + most, count)).reshape(-1).view(np.uint8).data)
-        column.check()
-        file.flush()
-        return np.memmap(file, spec.numpy, "r", shape=(count, *spec.shape))
 
 
 def _copy_annotations(version: Version, index: Index, keys: list[str], target: Store) -> None:

@@ -8,6 +8,9 @@ from typing import Any
 
 from rollstore import codecs
 from rollstore.envs.play import EnvRunner
+from rollstore.formats.mapping import FieldMap
+from rollstore.formats.registry import SUFFIXES
+from rollstore.schema import names
 from rollstore.formats.progress import Progress, ProgressCallback, Summary
 from rollstore.formats.recognition import refuse_pointer
 from rollstore.formats.rewards import checked_weights
@@ -39,11 +42,17 @@ def ingest(
     fields: Mapping[str, Field] | None = None,
     progress: ProgressCallback | None = None,
     rewards: Mapping[str, float] | Iterable[str] | None = None,
+    map: Mapping[str, str] | None = None,
+    without: str | Iterable[str] | None = None,
+    attributes: Mapping[str, Any] | None = None,
+    dry_run: bool = False,
 ) -> Summary:
     """Play a Gymnasium id or import a path into a store, which is made if it is missing.
 
     For environments: `episodes`, `steps`, `seed`, `policy`, `pixels`, `infos`.
     For imports: `only` (the source's episode numbers) and `skip_bad`. Running one again doubles nothing.
+    map: for each field, a pattern of the source's columns, such as {"observation": "obs_*"}. without: what to leave out.
+    attributes: for every imported episode. dry_run: store nothing, and say in the summary what would be stored.
     rewards: for TRL's and verl's logs, the columns that add up to `total_reward`, or a dict of their weights.
     codec: "lossless", "jpeg" or "video", for every new field of frames. Imports otherwise keep them as they come.
     workers: how many processes play; by default one, or with `ray` one for each of the cluster's CPUs.
@@ -56,7 +65,8 @@ def ingest(
     workers = None if workers is None else whole_number("workers", workers, 1)
     job: EnvRunner | Import
     if (found := _stored(source)) is None:
-        _refuse({"only": only, "skip_bad": skip_bad, "reward": rewards}, "imports, and this is no path")
+        importing = {"only": only, "skip_bad": skip_bad, "reward": rewards, "map": map, "without": without}
+        _refuse(importing | {"attribute": attributes, "dry_run": dry_run}, "imports, and this is no path")
         job = EnvRunner.checked(str(source), **options, codec=codec, fields=fields)  # type: ignore[arg-type]
     else:
         _refuse(options, "environments; an import takes --only")
@@ -66,8 +76,10 @@ def ingest(
         numbers = None if only is None else {whole_number("only", number, 0) for number in only}
         weights = None if rewards is None else checked_weights(rewards)
         found = found.absolute() if ray and isinstance(found, Path) else found
-        job = Import(found, numbers, skip_bad, codec, fields, weights)
+        job = Import(found, numbers, skip_bad, codec, fields, weights, FieldMap(map, without), _checked(attributes))
         job.readers()  # An unknown format is refused before a store is made.
+        if dry_run:
+            return _preview(store, job, Progress(progress))
     if ray:
         require("ray", "ray")
     counted = Progress(progress)
@@ -83,6 +95,24 @@ def ingest(
         notes = "; ".join(f"{count:,} x {note}" for note, count in counted.notes.items())
         raise InputError(f"nothing was imported, since every record is bad ({notes})")
     return counted.summary()
+
+
+def _checked(attributes: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(attributes, Mapping | None):
+        raise InputError(f"attributes takes a dict from name to value, got {attributes!r}")
+    for name in (flat := names.flatten(attributes or {})):
+        names.check_new(name, ())
+        if name.partition("/")[0] in ("source_key", "metadata"):
+            raise InputError(f"an import fills in {name!r} itself; choose another name")
+    return flat
+
+
+def _preview(store: Store | str | os.PathLike[str], job: Import, progress: Progress) -> Summary:
+    if not isinstance(store, Store) and (is_url(store) or (Path(store).expanduser() / MARKER).exists()):
+        store = open(store)
+    with progress.stopped_by_signals():
+        job.preview(store if isinstance(store, Store) else None, progress)
+    return progress.summary()
 
 
 def _ingest_here(target: Store, job: EnvRunner | Import, progress: Progress) -> None:
@@ -113,7 +143,7 @@ def _stored(source: Store | str | os.PathLike[str]) -> Path | Store | None:
                 refuse_pointer(file)
         return open(path)
     is_id = isinstance(source, str) and source.count("/") <= 1 and not source.startswith(("/", ".", "~"))
-    if not is_id or path.suffix in (".jsonl", ".gz", ".parquet", ".hdf5", ".json"):
+    if not is_id or path.name.endswith((*SUFFIXES, ".gz", ".json")):
         raise InputError(f"there is no file or folder {source}")
     return None
 

@@ -1,20 +1,23 @@
 """What one process does of an ingest: all of it, or else a share of the episodes or a shard of an import."""
 
 import multiprocessing
+import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rollstore.envs.play import EnvRunner
 from rollstore.formats.driver import Reader, run_import
 from rollstore.formats.interface import WHOLE, Request, Shard
+from rollstore.formats.mapping import FieldMap
+from rollstore.formats.preview import Preview
 from rollstore.formats.progress import Progress
 from rollstore.formats.registry import readers_for
-from rollstore.schema.field import Field
+from rollstore.schema.field import BUILTIN, Field
 from rollstore.storage.appender import Stager
-from rollstore.store import Store, database_of
+from rollstore.store import Store, database_of, open
 from rollstore.write.sink import FLUSH_SECONDS, Sink
 
 
@@ -26,19 +29,35 @@ class Import:
     codec: str | None = None
     fields: dict[str, Field] = field(default_factory=dict)
     rewards: dict[str, float] | None = None
+    field_map: FieldMap = field(default_factory=FieldMap)
+    attributes: dict[str, Any] = field(default_factory=dict)
 
     def readers(self) -> list[Reader]:
-        return readers_for(self.source, self.only is not None, self.rewards is not None)
+        return readers_for(self.source, self.only is not None, self.rewards is not None, self.field_map)
 
     def run(self, target: Store, progress: Progress, shard: Shard = WHOLE, stager: Stager | None = None) -> None:
-        readers = self.readers()
-        sink = _sink(target, self, stager)
-        run_import(readers, Request(target, progress, self.only, self.skip_bad, shard, self.rewards), sink)
+        run_import(self.readers(), self._request(target, progress, shard), _sink(target, self, stager))
+
+    def _request(self, target: Store, progress: Progress, shard: Shard = WHOLE) -> Request:
+        options = self.rewards, self.field_map, self.attributes
+        return Request(target, progress, self.only, self.skip_bad, shard, *options)
+
+    def preview(self, target: Store | None, progress: Progress) -> None:
+        """Nothing is written but a scratch store, which has the target's columns."""
+        with tempfile.TemporaryDirectory(prefix="rollstore-") as folder:
+            scratch, keys = open(Path(folder) / "preview", create=True), []
+            if target is not None:
+                specs = database_of(target).episodes.latest().specs.values()
+                database_of(scratch).register([spec for spec in specs if spec.name not in BUILTIN])
+                keys = target.sql("select source_key from episodes")["source_key"].drop_null().to_pylist()
+            preview = Preview(keys)
+            run_import(self.readers(), self._request(scratch, progress), _sink(scratch, self, None), preview.add)
+            progress.fields = preview.fields(scratch.info()["fields"])
 
     def finish(self, target: Store) -> None:
         """What is left to do once every shard is committed."""
         for read in self.readers():
-            read(Request(target, Progress(), self.only, self.skip_bad)).finish()
+            read(self._request(target, Progress())).finish()
 
 
 class Block(NamedTuple):
