@@ -35,5 +35,3 @@ def annotate(
     if not (count := opened.annotate(name, values)):
         raise rs.InputError("no episode matches")
     print(printable(f"annotated {counted(count, 'episode')} with {name}"))
-
-

@@ -75,7 +75,7 @@ def ingest(
             codec=for_all[-1] if for_all else None,
             fields={name: rs.Field(codec=each) for name, each in codecs.items()},
             progress=progress,
-            rewards=dict(map(_weighted, reward)) if reward else None,
+            rewards=dict(_weighted(each) for each in reward) if reward else None,
             map=_pairs("--map", map) or None,
             without=without or None,
             attributes={name: literal(text) for name, text in _pairs("--attribute", attribute).items()} or None,
@@ -83,7 +83,9 @@ def ingest(
         )
     if dry_run:
         print(printable(f"layout: {', '.join(summary.layouts)}"))
-        print_rows(("field", "from", "axis", "dtype", "shape", "codec"), [_row(each) for each in summary.fields], Format.table)
+        print_rows(
+            ("field", "from", "axis", "dtype", "shape", "codec"), [_row(each) for each in summary.fields], Format.table
+        )
     print_summary(f"{'would add' if dry_run else 'added'} {totals(summary)} to {store}", summary)
 
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from rollstore.formats.frames import Encoded, to_clips
 from rollstore.formats.interface import WHOLE, Candidate, Episode, Record, Request, Shard, Source
+from rollstore.formats.large import in_blocks
 from rollstore.formats.mapping import RequestError
+from rollstore.formats.progress import ALREADY_THERE, BAD_RECORD, Progress
 from rollstore.formats.rollout import rename
 from rollstore.formats.rows import Rows
-from rollstore.formats.large import in_blocks
-from rollstore.formats.progress import ALREADY_THERE, BAD_RECORD, Progress
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, TEXT, Field, Spec
 from rollstore.schema.sparse import Sparse

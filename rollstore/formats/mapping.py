@@ -58,7 +58,9 @@ class FieldMap:
         for column, name in usual.items():
             if column not in taken:
                 chosen[aside(column) if name in chosen else name] = [column]
-        kept = {name: [each for each in found if not self.leaves_out(each, usual[each])] for name, found in chosen.items()}
+        kept = {
+            name: [each for each in found if not self.leaves_out(each, usual[each])] for name, found in chosen.items()
+        }
         return {name: columns for name, columns in kept.items() if columns and not self.leaves_out(name)}
 
 
@@ -68,7 +70,7 @@ def aside(column: str) -> str:
 
 
 def matching(pattern: str, columns: Collection[str]) -> dict[str, str]:
-    """The columns that a pattern finds, in its order, each with the rest of its name if it was found as part of a dict."""
+    """The columns that a pattern finds, in its order. A part of a dict comes with the rest of its name."""
     for spell in (str, lambda name: names.clean(name).strip("/").casefold()):
         whole = spell(pattern)
         if found := [each for each in columns if spell(each) == whole]:

@@ -7,9 +7,9 @@ from rollstore.formats import atropos, dumps, parquet, plugins, store
 from rollstore.formats.driver import Reader
 from rollstore.formats.files import in_order
 from rollstore.formats.interface import Format, Request, Source
-from rollstore.formats.mapping import ROLES, FieldMap
 from rollstore.formats.lerobot import reader as lerobot_reader
 from rollstore.formats.lerobot import writer as lerobot_writer
+from rollstore.formats.mapping import ROLES, FieldMap
 from rollstore.formats.minari import reader as minari_reader
 from rollstore.formats.minari import writer as minari_writer
 from rollstore.formats.recognition import refuse_pointer

@@ -1,4 +1,4 @@
-"""From an episode's columns, under the source's own names, to an episode with the names and the ends that datasets expect.
+"""From columns under the source's own names to an episode with the names and the ends that datasets expect.
 
 Every layout of arrays, tables or topics ends here, so that all of them follow the same rules.
 """
@@ -107,7 +107,7 @@ def rename(episode: Episode, plan: Mapping[str, list[str]]) -> None:
 def _gathered(
     name: str, columns: list[str], fields: Mapping[str, Any], labels: Mapping[str, Sequence[str] | None]
 ) -> tuple[np.ndarray, list[str]]:
-    parts, found = [], list[str]()
+    parts, found = list[np.ndarray](), list[str]()
     for column in columns:
         values = fields[column]
         values = values.between(0, len(values)) if isinstance(values, Rows) and len(values.shape) < 2 else values

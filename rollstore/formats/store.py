@@ -7,9 +7,9 @@ import numpy as np
 
 from rollstore.formats.driver import run_import
 from rollstore.formats.frames import Encoded, group_id
+from rollstore.formats.interface import WHOLE, Episode, Export, Record, Records, Request, Source
 from rollstore.formats.large import through_file
 from rollstore.formats.rows import Rows
-from rollstore.formats.interface import WHOLE, Episode, Export, Record, Records, Request, Source
 from rollstore.read import groups
 from rollstore.read.columns import Column
 from rollstore.read.frames import FrameColumn

@@ -9,13 +9,13 @@ from typing import Any
 from rollstore import codecs
 from rollstore.envs.play import EnvRunner
 from rollstore.formats.mapping import FieldMap
-from rollstore.formats.registry import SUFFIXES
-from rollstore.schema import names
 from rollstore.formats.progress import Progress, ProgressCallback, Summary
 from rollstore.formats.recognition import refuse_pointer
+from rollstore.formats.registry import SUFFIXES
 from rollstore.formats.rewards import checked_weights
 from rollstore.jobs.scheduler import ingest_on_workers
 from rollstore.jobs.tasks import Block, Budget, Import, collect
+from rollstore.schema import names
 from rollstore.schema.errors import InputError, one_of, require, whole_number
 from rollstore.schema.field import Field
 from rollstore.storage.backends.bucket import is_url
@@ -51,7 +51,8 @@ def ingest(
 
     For environments: `episodes`, `steps`, `seed`, `policy`, `pixels`, `infos`.
     For imports: `only` (the source's episode numbers) and `skip_bad`. Running one again doubles nothing.
-    map: for each field, a pattern of the source's columns, such as {"observation": "obs_*"}. without: what to leave out.
+    map: for each field, a pattern of the source's columns, such as {"observation": "obs_*"}.
+    without: the fields to leave out.
     attributes: for every imported episode. dry_run: store nothing, and say in the summary what would be stored.
     rewards: for TRL's and verl's logs, the columns that add up to `total_reward`, or a dict of their weights.
     codec: "lossless", "jpeg" or "video", for every new field of frames. Imports otherwise keep them as they come.

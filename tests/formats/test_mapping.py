@@ -10,7 +10,7 @@ import pytest
 
 import rollstore as rs
 from rollstore.formats import rows
-from tests.support import run
+from tests.support import cli
 
 PLUGIN = Path(__file__).with_name("plugin")
 
@@ -43,7 +43,9 @@ def steps(count=3, **more):
 
 
 def test_the_docs_show_the_plugin_that_is_tested():
-    assert (PLUGIN / "rollstore_npy.py").read_text() in (Path(__file__).parents[2] / "docs/adding-a-format.md").read_text()
+    assert (PLUGIN / "rollstore_npy.py").read_text() in (
+        Path(__file__).parents[2] / "docs/adding-a-format.md"
+    ).read_text()
 
 
 def test_usual_names_ends_and_the_final_observation(source, tmp_path):
@@ -120,7 +122,11 @@ def test_a_dry_run_stores_nothing_and_tells_what_the_import_then_does(source, tm
     planned = rs.ingest(tmp_path / "store", path, dry_run=True)
     assert sorted((tmp_path / "store").rglob("*.lance")) == before
     done = rs.ingest(tmp_path / "store", path)
-    assert (planned.episodes, planned.steps, planned.notes) == (done.episodes, done.steps, done.notes) and done.steps == 9
+    assert (planned.episodes, planned.steps, planned.notes) == (
+        done.episodes,
+        done.steps,
+        done.notes,
+    ) and done.steps == 9
     origins = {each["name"]: each["columns"] for each in planned.fields}
     assert (planned.layouts, origins["reward"], origins["extra"]) == (["npy"], ["rewards"], ["extra"])
 
@@ -130,9 +136,9 @@ def test_the_flags(source, site, tmp_path, monkeypatch):
     frames = np.zeros((3, 32, 32, 3), np.uint8)
     path, store = source(steps(left=frames, right=frames, x=[1, 2, 3])), tmp_path / "store"
     flags = ["--map", "observation=x,obs", "--without", "rewards", "--attribute", "lab=7", "--codec", "left=jpeg"]
-    shown = [line.split() for line in run("ingest", store, path, *flags, "--dry-run").stdout.splitlines()]
+    shown = [line.split() for line in cli("ingest", store, path, *flags, "--dry-run").stdout.splitlines()]
     assert ["layout:", "npy"] in shown and ["left", "left", "step", "uint8", "32x32x3", "jpeg"] in shown
     assert shown[-1][:6] == ["would", "add", "1", "episode,", "3", "steps"] and not store.exists()
-    run("ingest", store, path, *flags)
+    cli("ingest", store, path, *flags)
     codecs = {each["name"]: each["codec"] for each in rs.open(store).info()["fields"]}
     assert (codecs["left"], codecs["right"], rs.open(store).episode(0)["lab"]) == ("jpeg", "lossless", 7)
