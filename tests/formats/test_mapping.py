@@ -131,14 +131,13 @@ def test_a_dry_run_stores_nothing_and_tells_what_the_import_then_does(source, tm
     assert (planned.layouts, origins["reward"], origins["extra"]) == (["npy"], ["rewards"], ["extra"])
 
 
-def test_the_flags(source, site, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", f"{site}:{Path(rs.__file__).parents[1]}")
+def test_the_flags(source, site, tmp_path):
     frames = np.zeros((3, 32, 32, 3), np.uint8)
     path, store = source(steps(left=frames, right=frames, x=[1, 2, 3])), tmp_path / "store"
     flags = ["--map", "observation=x,obs", "--without", "rewards", "--attribute", "lab=7", "--codec", "left=jpeg"]
-    shown = [line.split() for line in cli("ingest", store, path, *flags, "--dry-run").stdout.splitlines()]
+    shown = [line.split() for line in cli("ingest", store, path, *flags, "--dry-run", cwd=site).stdout.splitlines()]
     assert ["layout:", "npy"] in shown and ["left", "left", "step", "uint8", "32x32x3", "jpeg"] in shown
     assert shown[-1][:6] == ["would", "add", "1", "episode,", "3", "steps"] and not store.exists()
-    cli("ingest", store, path, *flags)
+    cli("ingest", store, path, *flags, cwd=site)
     codecs = {each["name"]: each["codec"] for each in rs.open(store).info()["fields"]}
     assert (codecs["left"], codecs["right"], rs.open(store).episode(0)["lab"]) == ("jpeg", "lossless", 7)
