@@ -17,7 +17,7 @@ import rollstore as rs
 from benchmarks import prepare, s3, sources
 from benchmarks.harness import duration, header, row
 
-TURNS, TARGET = 5, 1.5
+TURNS, TARGET = 3, 1.5
 TUNINGS = [(threads, megabytes << 20) for threads in (8, 16, 32) for megabytes in (2, 8)]
 
 
