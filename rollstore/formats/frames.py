@@ -1,13 +1,15 @@
 """Frames that come encoded, and keys that follow from a source's content."""
 
 import hashlib
+import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollstore import codecs
-from rollstore.codecs import container, encoded, jpeg, pixels
+from rollstore.codecs import container, encoded, jpeg, lossless, pixels
 from rollstore.formats.progress import Progress
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import Spec
@@ -38,6 +40,20 @@ def from_files(files: Sequence[bytes]) -> Encoded:
     size = jpeg.chunk_frames(int(np.prod(shape)))
     groups = [files[start : start + size] for start in range(0, len(files), size)]
     return Encoded("jpeg", shape, lambda: ((container.pack(each), len(each), 0, len(each)) for each in groups))
+
+
+def exact_frames(label: str, shape: tuple[int, ...], dtype: np.dtype, frames: Callable[[], Iterable[Any]]) -> Encoded:
+    """Frames are decoded and encoded a chunk at a time, so a long episode is never whole in memory."""
+
+    def parts() -> Iterator[Part]:
+        source, size = iter(frames()), lossless.chunk_frames(dtype.itemsize * math.prod(shape))
+        try:
+            while block := list(itertools.islice(source, size)):
+                yield lossless.encode(np.stack(block)), len(block), 0, len(block)
+        except Exception as error:  # FFmpeg and Pillow each have many exceptions for damage.
+            raise InputError(f"{label} cannot be decoded: {error}") from None
+
+    return Encoded("lossless", shape, parts, dtype.name)
 
 
 def digest(*values: Any) -> str:

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from rollstore.schema.errors import InputError
 
-IMPORTABLE = "what can be imported is a LeRobot or Minari folder, a store, Atropos or verl JSONL, and TRL's Parquet"
+IMPORTABLE = (
+    "what can be imported is a LeRobot, Minari or RLDS folder, a store, Atropos or verl JSONL, and TRL's Parquet"
+)
 POINTER_ADVICE = "run `git lfs pull` in its repository"
 _POINTER = re.compile(rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)\.github\.com/spec/")
 _POINTER_BYTES = 1024  # Git LFS keeps every pointer below this size.
@@ -28,7 +30,7 @@ _SIGNATURES = {
     rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF.{4}WEBP": "a picture",
     rb"%PDF": "a PDF document",
     rb".{4}\0{4}\{\x22": "a safetensors file",
-    rb".{4}\0{4}.{4}\n": "a TFRecord file",
+    rb".{4}\0{4}.{4}\n": "a TFRecord file (only RLDS shards are read, under their own names, beside features.json)",
 }
 
 

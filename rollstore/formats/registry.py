@@ -13,6 +13,7 @@ from rollstore.formats.mapping import ROLES, FieldMap
 from rollstore.formats.minari import reader as minari_reader
 from rollstore.formats.minari import writer as minari_writer
 from rollstore.formats.recognition import refuse_pointer
+from rollstore.formats.rlds import reader as rlds_reader
 from rollstore.schema.errors import InputError
 from rollstore.storage.database import MARKER
 from rollstore.store import Store
@@ -21,6 +22,7 @@ _JSONL = ".jsonl", ".jsonl.gz"
 # The first that detects a path reads it, and those of other packages come before these.
 FORMATS = (
     Format("lerobot", lerobot_reader.detect, lerobot_reader.read, lerobot_writer.write, is_numbered=True),
+    Format("rlds", rlds_reader.detect, rlds_reader.read, is_numbered=True),
     Format("minari", minari_reader.detect, minari_reader.read, minari_writer.write, is_numbered=True),
     Format("trl", dumps.detect_trl, dumps.read_trl, has_reward_columns=True, suffixes=(".parquet",)),
     Format("atropos", atropos.detect, atropos.read, atropos.write, suffixes=_JSONL),

@@ -51,6 +51,7 @@ class Rollout:
     dimension_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     unread: Collection[str] = ()  # what the reader has left out because it was not wanted
+    key: str | None = None  # the `source_key`, if the source has a checksum that spares hashing the columns
 
 
 def usual_name(column: str) -> str:
@@ -63,10 +64,11 @@ def usual_name(column: str) -> str:
 def to_episode(rollout: Rollout, field_map: FieldMap) -> Episode:
     """The flags `terminated` and `truncated` become attributes, and `next_observation` the final observation."""
     columns = {name: each.if_small() if isinstance(each, Rows) else each for name, each in rollout.columns.items()}
-    key = f"{rollout.layout}:{digest(*sorted(columns), *(_sample(columns[name]) for name in sorted(columns)))}"
+    samples = (_sample(columns[name]) for name in sorted(columns))
+    key = rollout.key or f"{rollout.layout}:{digest(*sorted(columns), *samples)}:{rollout.label}"
     usual = {column: rollout.names.get(column) or usual_name(column) for column in columns}
     axes = {column: axis for column, axis in rollout.axes.items() if column in columns}
-    episode = Episode(columns, {"source_key": f"{key}:{rollout.label}"}, rollout.extras, axes=axes, notes=rollout.notes)
+    episode = Episode(columns, {"source_key": key}, rollout.extras, axes=axes, notes=rollout.notes)
     episode.dimension_names |= rollout.dimension_names
     rename(episode, field_map.plan(usual, rollout.unread))
     episode.attributes |= rollout.attributes

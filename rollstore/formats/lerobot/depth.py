@@ -1,17 +1,16 @@
 """LeRobot's depth: video of quantised levels, and pictures of 16-bit integers or floats."""
 
 import io
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from rollstore import codecs
-from rollstore.codecs import encoded, lossless, pixels
-from rollstore.formats.frames import Encoded, Part
+from rollstore.codecs import encoded, pixels
+from rollstore.formats.frames import Encoded, exact_frames
 from rollstore.formats.lerobot.metadata import is_depth
 from rollstore.schema.errors import InputError, number, one_of
 from rollstore.schema.field import Spec
@@ -49,20 +48,6 @@ def imports(facts: Mapping[str, Any], name: str) -> list[Mapping[str, Any]]:
     return [found for each in datasets if isinstance(each, dict) and (found := each.get("features", {}).get(name))]
 
 
-def _lossless(label: str, shape: tuple[int, ...], dtype: np.dtype, frames: Callable[[], Iterable[Any]]) -> Encoded:
-    """Frames are decoded and encoded a chunk at a time, so a long episode is never whole in memory."""
-
-    def parts() -> Iterator[Part]:
-        source, size = iter(frames()), lossless.chunk_frames(dtype.itemsize * math.prod(shape))
-        try:
-            while block := list(itertools.islice(source, size)):
-                yield lossless.encode(np.stack(block)), len(block), 0, len(block)
-        except Exception as error:  # FFmpeg and Pillow each have many exceptions for damage.
-            raise InputError(f"{label} cannot be decoded: {error}") from None
-
-    return Encoded("lossless", shape, parts, dtype.name)
-
-
 def from_video(camera: str, video: Encoded, bits: int, feature: Mapping[str, Any], notes: list[str]) -> Encoded:
     """One channel `[H, W]`, as the distances that its levels stand for, or else as the levels themselves."""
     if is_depth(feature) and bits == _BITS:
@@ -77,7 +62,7 @@ def from_video(camera: str, video: Encoded, bits: int, feature: Mapping[str, Any
         for chunk, _, first, count in video.parts():
             yield from map(table.take, codecs.codec("video").levels(memoryview(chunk), first, count))
 
-    return _lossless(f"field {camera!r}", video.shape[:2], table.dtype, frames)
+    return exact_frames(f"field {camera!r}", video.shape[:2], table.dtype, frames)
 
 
 def _distances(info: Mapping[str, Any]) -> np.ndarray:
@@ -122,7 +107,7 @@ def from_pictures(feature: str, files: Sequence[bytes]) -> Encoded | None:
         raise InputError(f"the picture is {shape[1]}x{shape[0]}, over the limit of {encoded.MAX_PIXELS:,} pixels")
     if (odd := next((at for at, file in enumerate(files) if _kind(file) != kind), None)) is not None:
         raise InputError(f"frame {odd} is not a picture of {dtype} and shape {shape}, as the first one is")
-    return _lossless(
+    return exact_frames(
         f"field {feature!r}", shape, np.dtype(dtype), lambda: (np.asarray(_opened(file), dtype) for file in files)
     )
 
