@@ -6,6 +6,7 @@ from pathlib import Path
 from rollstore.formats import atropos, dumps, parquet, plugins, store
 from rollstore.formats.driver import Reader
 from rollstore.formats.files import in_order
+from rollstore.formats.hdf5 import reader as hdf5
 from rollstore.formats.interface import Format, Request, Source
 from rollstore.formats.lerobot import reader as lerobot_reader
 from rollstore.formats.lerobot import writer as lerobot_writer
@@ -23,6 +24,7 @@ _JSONL = ".jsonl", ".jsonl.gz"
 FORMATS = (
     Format("lerobot", lerobot_reader.detect, lerobot_reader.read, lerobot_writer.write, is_numbered=True),
     Format("rlds", rlds_reader.detect, rlds_reader.read, is_numbered=True),
+    Format("hdf5", hdf5.detect, hdf5.read, is_numbered=True, roles=("episode",), suffixes=hdf5.SUFFIXES),
     Format("minari", minari_reader.detect, minari_reader.read, minari_writer.write, is_numbered=True),
     Format("trl", dumps.detect_trl, dumps.read_trl, has_reward_columns=True, suffixes=(".parquet",)),
     Format("atropos", atropos.detect, atropos.read, atropos.write, suffixes=_JSONL),

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tarfile
 
-import h5py
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -31,7 +30,7 @@ def tar_gz(file):
 @pytest.mark.parametrize(
     ("save", "kind"),
     [
-        (lambda file: h5py.File(file, "w").close(), "an HDF5 file"),
+        (lambda file: file.write(gzip.compress(b"\x89HDF\r\n\x1a\n" + bytes(99))), "a gzipped HDF5 file"),
         (lambda file: np.savez(file, a=[1]), "a NumPy .npz file"),
         (lambda file: np.save(file, [1]), "a NumPy .npy file"),
         (lambda file: pickle.dump([1], file), "a pickle"),

@@ -15,46 +15,59 @@ from rollstore.envs.spaces import compacted, leaf_spaces
 from rollstore.formats.arrow import entries
 from rollstore.formats.files import blaming, in_order, inside, parse, read_json, reading
 from rollstore.formats.frames import Encoded, digest, from_files
+from rollstore.formats.hdf5.file import opened, plain
 from rollstore.formats.interface import Candidate, Episode, Record, Records, Request, Source
 from rollstore.formats.progress import NOT_FOUND
 from rollstore.schema import names
 from rollstore.schema.arrow import one_array
-from rollstore.schema.errors import InputError, require
+from rollstore.schema.errors import InputError
 from rollstore.schema.field import OBSERVATION, STEP
 from rollstore.schema.values import to_json
 
 ROOTS = {"observations": "observation", "actions": "action", "rewards": "reward", "infos": "info"}
+_HDF5 = "main_data.hdf5"
 _DERIVED = re.compile(r"id|total_steps|rewards_(sum|mean|std|min|max)")
 Loaded = tuple[dict[str, Any], dict[str, Any]]  # entries by flat name, and what Minari notes about the episode
 
 
 def _data_folder(path: Path) -> Path | None:
     """path: the dataset's folder, its `data` folder, or a file in that."""
-    for folder in (path / "data", path, *([path.parent] if path.name in ("main_data.hdf5", "metadata.json") else [])):
-        if (folder / "metadata.json").is_file():
-            return folder
-    return None
+    folders = (path / "data", path, *([path.parent] if path.name in (_HDF5, "metadata.json") else []))
+    return next((each for name in ("metadata.json", _HDF5) for each in folders if (each / name).is_file()), None)
 
 
 def detect(path: Path) -> bool:
     return _data_folder(path) is not None
 
 
+def _described(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """The dataset's metadata, and the file that has it. Before Minari 0.5 that is the HDF5 file itself."""
+    if (folder / "metadata.json").is_file():
+        return folder / "metadata.json", read_json(inside(folder, "metadata.json"))
+    with opened(inside(folder, _HDF5), "minari") as root, blaming(folder / _HDF5):
+        described = {name: plain(value) for name, value in root.attributes().items()}
+    if "total_episodes" not in described:
+        raise InputError(f"{folder} has no metadata.json, and its {_HDF5} has no metadata as before Minari 0.5")
+    return folder / _HDF5, parse(to_json(described))
+
+
 def read(path: Path, request: Request) -> Source:
     folder = _data_folder(path) or path
-    described = read_json(inside(folder, "metadata.json"))
+    place, described = _described(folder)
+    is_old = place.name == _HDF5
     facts: dict[str, Any] = {"minari": {key: value for key, value in described.items() if not key.endswith("_space")}}
     spaces: dict[str, Any] = {}
-    with reading(folder / "metadata.json"):
+    with reading(place):
         for name in ("observation", "action"):
             if given := described.get(f"{name}_space"):
-                with blaming(f"{folder / 'metadata.json'}: {name}_space"):
+                with blaming(f"{place}: {name}_space"):
                     facts[f"{name}_space"] = space = compacted(parse(given) if isinstance(given, str) else given)
                 spaces |= leaf_spaces(name, space)
     source = str(described.get("dataset_id") or folder.resolve().parent.name)
 
     def records() -> Records:
-        with (_hdf5 if (folder / "main_data.hdf5").exists() else _tables)(folder) as (numbers, load):
+        with (_hdf5 if (folder / _HDF5).exists() else _tables)(folder) as (numbers, load):
+            load = partial(_before_0_5, load) if is_old else load
             total = described.get("total_episodes")
             missing = max(total - len(numbers), 0) if isinstance(total, int) else 0
             if missing and request.only is None and not request.skip_bad:
@@ -65,7 +78,7 @@ def read(path: Path, request: Request) -> Source:
                 episode = partial(_episode, load, number, spaces, source)
                 yield Record(f"{folder}, episode {number}", episode, done / len(chosen))
 
-    return Source(records(), facts)
+    return Source(records(), facts, layout="Minari before 0.5 (HDF5)" if is_old else "")
 
 
 def _name(path: list[str]) -> str:
@@ -74,35 +87,23 @@ def _name(path: list[str]) -> str:
 
 @contextmanager
 def _hdf5(folder: Path) -> Iterator[tuple[list[int], Callable[[int], Loaded]]]:
-    h5py = require("h5py", "minari")
-
-    def child(group: Any, key: str) -> Any:
-        found = group[key] if isinstance(group.get(key, getlink=True), h5py.HardLink) else None
-        if found is None or (isinstance(found, h5py.Dataset) and (found.external or found.is_virtual)):
-            raise InputError(f"{group.name}/{key} is a link, which could lead outside the dataset's folder")
-        return found
-
-    def walk(group: Any, path: list[str]) -> Iterator[tuple[str, Any]]:
-        if len(path) > names.MAX_DEPTH:
-            raise InputError(f"{path[0]!r} is nested more than {names.MAX_DEPTH} levels deep")
-        for key in group:
-            if isinstance(part := child(group, key), h5py.Group):
-                yield from walk(part, [*path, key])
-            elif part.size * part.dtype.itemsize > 2000 * part.id.get_storage_size() + (1 << 26):
-                raise InputError(f"field {_name([*path, key])!r} claims far more values than the file holds")
-            else:
-                is_text = h5py.check_string_dtype(part.dtype)
-                yield _name([*path, key]), np.asarray(part.asstr()[()]).tolist() if is_text else part[()]
-
     def load(number: int) -> Loaded:
-        group = child(file, f"episode_{number}")
-        return dict(walk(group, [])), dict(group.attrs)
+        group = root.child(keys[number])
+        arrays = {path: member for path, member in group.walk().items() if not member.is_group}
+        return {_name(path.split("/")): array.whole() for path, array in arrays.items()}, group.attributes()
 
-    with reading(folder / "main_data.hdf5"):
-        file = h5py.File(inside(folder, "main_data.hdf5"), "r", locking=False)
-        numbers = [int(found[1]) for key in file if (found := re.fullmatch(r"episode_(\d+)", key))]
-    with file:
-        yield numbers, load
+    with opened(inside(folder, _HDF5), "minari") as root:
+        with blaming(folder / _HDF5):
+            keys = root.numbered("episode_")
+        yield list(keys), load
+
+
+def _before_0_5(load: Callable[[int], Loaded], number: int) -> Loaded:
+    """Those versions write "None" for no seed, and some of them a reward as a vector of one."""
+    given, notes = load(number)
+    if np.shape(given.get("reward"))[1:] == (1,):
+        given["reward"] = given["reward"][:, 0]
+    return given, {name: value for name, value in notes.items() if (name, str(value)) != ("seed", "None")}
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""The layouts of HDF5 files."""
