@@ -12,7 +12,7 @@ from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.collate import LazyItem
 from rollstore.train.dataset import Dataset, Transform, core_of
 from rollstore.train.images import Resize
-from rollstore.train.sampler import (
+from rollstore.train.samplers.sampler import (
     check_sharded_once,
     check_state,
     check_state_is_kept,

@@ -115,6 +115,10 @@ def windows(found, episodes, offsets):
     assert len(data) == len(items)
     _same_batch(data.batch(range(len(data))), reference.batch(items, range(len(items))))
 
+    (drawn,) = rs.EpisodeAwareSampler(data, len(data), shuffle=True, memory=1e6)
+    assert sorted(drawn) == list(range(len(data)))
+    _same_batch(data.batch(drawn), reference.batch(items, list(drawn)))
+
 
 def mixture(views, weights):
     """Of the numbers that go by steps in each view, which may be of different times and so have different fields."""

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollstore.train.blocks import COHORTS, Sizes
 from rollstore.train.dataset import DatasetCore
 from rollstore.train.fields import BatchField
 from rollstore.train.needs import entry_bytes, episode_bytes, is_kept
-from rollstore.train.parts import Runs
 from rollstore.train.reader import Reader
+from rollstore.train.samplers.blocks import COHORTS, Sizes
+from rollstore.train.samplers.parts import Runs
 
 _BLOCKS = 1024  # in memory, at least, so that the items of a batch seldom share one
 _BLOCKS_AN_ITEM = 4  # for a larger batch

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rollstore.schema.layout import cut_at, starts_of
-from rollstore.train.blocks import Blocks, WindowOrder
-from rollstore.train.packing import cut, halved
+from rollstore.train.samplers.blocks import Blocks, WindowOrder
+from rollstore.train.samplers.packing import cut, halved
 
 Edges = Callable[[np.ndarray], np.ndarray]
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from rollstore.read import groups
 from rollstore.train.dataset import Batched, DatasetCore, core_of
-from rollstore.train.mixture import Mixture, inside_of
-from rollstore.train.packing import Units
-from rollstore.train.shares import ID_STRIDE, Share, spread_evenly
+from rollstore.train.mixing.mixture import Mixture, inside_of
+from rollstore.train.mixing.shares import ID_STRIDE, Share, spread_evenly
+from rollstore.train.samplers.packing import Units
 
 
 class Runs(NamedTuple):

@@ -10,9 +10,9 @@ from rollstore.schema.layout import ramps, starts_of
 from rollstore.train.dataset import Batched
 from rollstore.train.episodes import EpisodeReader
 from rollstore.train.fields import BatchField
-from rollstore.train.packing import Plan, Units, cut, even_out
-from rollstore.train.parts import parts_of, runs_of, units_of
-from rollstore.train.sampler import Sampler
+from rollstore.train.samplers.packing import Plan, Units, cut, even_out
+from rollstore.train.samplers.parts import parts_of, runs_of, units_of
+from rollstore.train.samplers.sampler import Sampler
 
 ByAxis = dict[str, np.ndarray]
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from rollstore.schema.errors import InputError
-from rollstore.train.alignment import warn_of_rates
-from rollstore.train.blending import Blend, Part, Wanted
 from rollstore.train.dataset import Batched, Dataset, DatasetCore, core_of
 from rollstore.train.items import Items
-from rollstore.train.shares import ID_STRIDE, Share, shares_for
+from rollstore.train.mixing.alignment import warn_of_rates
+from rollstore.train.mixing.blending import Blend, Part, Wanted
+from rollstore.train.mixing.shares import ID_STRIDE, Share, shares_for
 
 
 class Inside(NamedTuple):

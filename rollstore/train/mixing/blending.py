@@ -10,15 +10,15 @@ import torch
 from rollstore.codecs import pixels
 from rollstore.schema.errors import InputError
 from rollstore.schema.names import lerobot_name
-from rollstore.train.alignment import check_offsets
 from rollstore.train.dataset import Dataset, core_of, transform_of
 from rollstore.train.episodes import EpisodeReader
 from rollstore.train.forms import Entry, form_of, kinds_of
 from rollstore.train.joining import Piece, join_pieces, stretched
+from rollstore.train.mixing.alignment import check_offsets
+from rollstore.train.mixing.shares import ID_STRIDE
+from rollstore.train.mixing.sizing import Lengths, agreed_dims, as_given, levelled, sized, sizes_of
 from rollstore.train.padding import Batch, Joining, Pad, could_mask, joining_of, masks_of, tasks_of
 from rollstore.train.reader import to_tensor
-from rollstore.train.shares import ID_STRIDE
-from rollstore.train.sizing import Lengths, agreed_dims, as_given, levelled, sized, sizes_of
 
 _NESTED = "\x1f"  # between the names of dicts within dicts, while a transform's batch is flat
 

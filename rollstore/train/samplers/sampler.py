@@ -10,9 +10,9 @@ import torch
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.train.collate import Draw
 from rollstore.train.dataset import Batched
-from rollstore.train.mixture import Mixture
-from rollstore.train.packing import Plan
-from rollstore.train.parts import fingerprint_of, parts_of
+from rollstore.train.mixing.mixture import Mixture
+from rollstore.train.samplers.packing import Plan
+from rollstore.train.samplers.parts import fingerprint_of, parts_of
 
 
 def place_in_job(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -11,18 +11,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 from rollstore.read.demand import fits
 from rollstore.schema.errors import InputError, number, one_of, whole_number
 from rollstore.schema.layout import cut_at, ramps, starts_of
-from rollstore.train.ahead import Indices, Kept, Prefetcher
-from rollstore.train.blocks import Blocks
 from rollstore.train.collate import Draw
 from rollstore.train.dataset import Batched, DatasetCore
 from rollstore.train.episodes import EpisodeReader
-from rollstore.train.footprint import footprint
 from rollstore.train.items import Items
-from rollstore.train.packing import Plan, Units, cut, even_out
-from rollstore.train.parts import Runs, check_shares, parts_of, runs_of, units_of
 from rollstore.train.rng import key_of, permute
-from rollstore.train.sampler import Sampler
-from rollstore.train.shards import Batching, Shard
+from rollstore.train.samplers.ahead import Indices, Kept, Prefetcher
+from rollstore.train.samplers.blocks import Blocks
+from rollstore.train.samplers.footprint import footprint
+from rollstore.train.samplers.packing import Plan, Units, cut, even_out
+from rollstore.train.samplers.parts import Runs, check_shares, parts_of, runs_of, units_of
+from rollstore.train.samplers.sampler import Sampler
+from rollstore.train.samplers.shards import Batching, Shard
 from rollstore.train.sumtree import as_numbers
 
 _AT_ONCE = 16384  # items worked out at a time

@@ -15,10 +15,10 @@ from rollstore.read import advice
 from rollstore.read.decoded import FrameFiles, FrameWindow
 from rollstore.read.frames import FrameColumn
 from rollstore.schema.layout import cut_at
-from rollstore.train.blocks import AHEAD
 from rollstore.train.dataset import DatasetCore
 from rollstore.train.needs import is_kept
-from rollstore.train.shards import Shard
+from rollstore.train.samplers.blocks import AHEAD
+from rollstore.train.samplers.shards import Shard
 
 Kept = list[tuple[FrameColumn, np.ndarray, np.ndarray, np.ndarray]]
 _announcing = threading.Lock()

@@ -1,0 +1,1 @@
+"""`Mixture`: one dataset made of several."""

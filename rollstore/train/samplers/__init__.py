@@ -1,0 +1,1 @@
+"""Batch samplers: which items come in what order, for each rank."""
