@@ -17,9 +17,9 @@ _LISTED = 30
 _ESSENTIAL = ("observation", NEXT, "action", "reward", *ENDS)
 
 
-def read_ahead(rows: Rows, unit: int = 1) -> Rows:
+def read_ahead(rows: Rows, unit: int = 1, least: int = _AHEAD_BYTES) -> Rows:
     """The same entries, read in blocks of a multiple of `unit`. The last block is kept for the next episode."""
-    size = max(_AHEAD_BYTES // max(rows.entry_bytes * unit, 1), 1) * unit
+    size = max(least // max(rows.entry_bytes * unit, 1), 1) * unit
     kept: dict[int, np.ndarray] = {}
 
     def read(start: int, stop: int) -> np.ndarray:
@@ -92,7 +92,7 @@ class Flat:
         self.edges = edges_after(self._lasts(), count)
         for column in self._roles.get("reward", ()):
             if (rows := self._columns[column]).shape == (1,) and len(self._roles["reward"]) == 1:
-                self._columns[column] = _as_numbers(rows)
+                self._columns[column] = as_numbers(rows)
 
     def _lasts(self) -> Iterator[np.ndarray]:
         if pattern := self._field_map.role("episode"):
@@ -147,7 +147,7 @@ def _entries(rows: Rows) -> Rows | list[str]:
     return rows.between(0, len(rows)).tolist() if rows.dtype.kind in "OU" else rows
 
 
-def _as_numbers(rows: Rows) -> Rows:
+def as_numbers(rows: Rows) -> Rows:
     """Some files keep rewards as a column of a matrix, which would be a vector to the store."""
     return replace(rows, read=lambda start, stop: rows.between(start, stop)[:, 0], shape=())
 

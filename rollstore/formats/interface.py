@@ -115,6 +115,15 @@ class Request:
         for done, number in enumerate(chosen, 1):
             yield Record(f"{source}, episode {number}", partial(_one, load, number), done / len(chosen))
 
+    def bad(self, place: object, error: InputError) -> Records:
+        """A bad record, in the first shard, for a part of a source that could not be opened."""
+
+        def fail() -> list[Episode]:
+            raise error
+
+        if self.is_mine(0):
+            yield Record(str(place), fail, 0)
+
 
 def _one(load: Callable[[int], Episode], number: int) -> list[Episode]:
     with reading("the episode"):

@@ -6,7 +6,8 @@ from pathlib import Path
 from rollstore.schema.errors import InputError
 
 IMPORTABLE = (
-    "what can be imported is a LeRobot, Minari or RLDS folder, a store, HDF5, Atropos or verl JSONL, and TRL's Parquet"
+    "what can be imported is a LeRobot, Minari or RLDS folder, a store, HDF5, npz, zarr, "
+    "Atropos or verl JSONL, and TRL's Parquet"
 )
 POINTER_ADVICE = "run `git lfs pull` in its repository"
 _POINTER = re.compile(rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)\.github\.com/spec/")
@@ -14,7 +15,6 @@ _POINTER_BYTES = 1024  # Git LFS keeps every pointer below this size.
 _ARCHIVE = "which must be unpacked first"
 _SIGNATURES = {
     rb"\x89HDF": f"a gzipped HDF5 file, {_ARCHIVE}",
-    rb"PK\x03\x04.{26}[^\0]*?\.npy": "a NumPy .npz file",
     rb"PK\x03\x04.{26}[^\0]*?\.pkl": "a PyTorch file, which holds a pickle and so is never loaded",
     rb"PK\x03\x04": f"a zip archive, {_ARCHIVE}",
     rb".{257}ustar": f"a tar archive, {_ARCHIVE}",

@@ -13,8 +13,10 @@ from rollstore.formats.lerobot import writer as lerobot_writer
 from rollstore.formats.mapping import ROLES, FieldMap
 from rollstore.formats.minari import reader as minari_reader
 from rollstore.formats.minari import writer as minari_writer
+from rollstore.formats.npz import reader as npz_reader
 from rollstore.formats.recognition import refuse_pointer
 from rollstore.formats.rlds import reader as rlds_reader
+from rollstore.formats.zarr import reader as zarr_reader
 from rollstore.schema.errors import InputError
 from rollstore.storage.database import MARKER
 from rollstore.store import Store
@@ -26,6 +28,8 @@ FORMATS = (
     Format("rlds", rlds_reader.detect, rlds_reader.read, is_numbered=True),
     Format("hdf5", hdf5.detect, hdf5.read, is_numbered=True, roles=("episode",), suffixes=hdf5.SUFFIXES),
     Format("minari", minari_reader.detect, minari_reader.read, minari_writer.write, is_numbered=True),
+    Format("npz", npz_reader.detect, npz_reader.read, is_numbered=True, roles=("episode",), suffixes=(".npz",)),
+    Format("zarr", zarr_reader.detect, zarr_reader.read, is_numbered=True, suffixes=(".zarr", ".zarr.zip")),
     Format("trl", dumps.detect_trl, dumps.read_trl, has_reward_columns=True, suffixes=(".parquet",)),
     Format("atropos", atropos.detect, atropos.read, atropos.write, suffixes=_JSONL),
     Format("verl", dumps.detect_verl, dumps.read_verl, has_reward_columns=True, suffixes=_JSONL),

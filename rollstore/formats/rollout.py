@@ -61,6 +61,18 @@ def usual_name(column: str) -> str:
     return aside(name) if is_taken else name
 
 
+def observed_names(columns: Collection[str], others: Collection[str]) -> dict[str, str]:
+    """For a source with no group of observations: they are all that is not known, or said here, to be another thing."""
+    found = {}
+    for column in columns:
+        root = (name := usual_name(column)).partition("/")[0]
+        is_other = root in (*_SYNONYMS, "source", *others) or "action" in root.casefold().split("_")
+        found[column] = name if is_other else f"observation/{name}"
+    if any(name.startswith("observation/") for name in found.values()):
+        found |= {column: f"{name}/obs" for column, name in found.items() if name in ("observation", NEXT)}
+    return found
+
+
 def to_episode(rollout: Rollout, field_map: FieldMap) -> Episode:
     """The flags `terminated` and `truncated` become attributes, and `next_observation` the final observation."""
     columns = {name: each.if_small() if isinstance(each, Rows) else each for name, each in rollout.columns.items()}

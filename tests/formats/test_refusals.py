@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import zipfile
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -22,6 +23,11 @@ POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\n
 SOURCES = ROOT / "tests/released/sources"
 
 
+def zipped(file):
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.write(__file__, "a.py")
+
+
 def tar_gz(file):
     with tarfile.open(fileobj=file, mode="w:gz") as archive:
         archive.add(__file__, "a.py")
@@ -31,7 +37,7 @@ def tar_gz(file):
     ("save", "kind"),
     [
         (lambda file: file.write(gzip.compress(b"\x89HDF\r\n\x1a\n" + bytes(99))), "a gzipped HDF5 file"),
-        (lambda file: np.savez(file, a=[1]), "a NumPy .npz file"),
+        (zipped, "a zip archive"),
         (lambda file: np.save(file, [1]), "a NumPy .npy file"),
         (lambda file: pickle.dump([1], file), "a pickle"),
         (tar_gz, "a tar archive"),

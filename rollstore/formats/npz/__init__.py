@@ -1,0 +1,1 @@
+"""NumPy's .npz files, in the layouts of several libraries."""

@@ -1,0 +1,1 @@
+"""Diffusion Policy's replay buffer, which UMI uses too."""
