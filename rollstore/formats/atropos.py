@@ -253,12 +253,15 @@ def to_group(selection: Selection, positions: Iterable[int]) -> dict[str, Any]:
             metadata[LAYOUT] = layout["shadowed"]
         rollout = {name: metadata.pop(name) for name in layout["own"]}
         for name in set(layout["each"]) - rollout.keys():
+            if name != "scores" and episode.get(name) is None:  # The import left it out.
+                rollout |= {name: _native(episode)[name]} if name == "masks" else {}
+                continue
             value = episode["total_reward" if name == "scores" else name]
             is_json = name == "messages" and not layout["plain"]
             rollout[name] = json.loads(value) if is_json else value.tolist() if name in PER_TOKEN else value
         if episode["total_reward"] is not None and "scores" in layout["own"]:
             rollout["scores"] = episode["total_reward"]  # an annotation has scored it since
-        rollouts.append({name: rollout[name] for name in layout["each"]})
+        rollouts.append({name: rollout[name] for name in layout["each"] if name in rollout})
         group |= metadata
     for name in dict.fromkeys(name for rollout in rollouts for name in rollout):
         group[name] = [rollout.get(name) for rollout in rollouts]

@@ -13,7 +13,7 @@ from rollstore.formats.interface import WHOLE, Candidate, Episode, Record, Reque
 from rollstore.formats.large import in_blocks
 from rollstore.formats.mapping import RequestError
 from rollstore.formats.progress import ALREADY_THERE, BAD_RECORD, Progress
-from rollstore.formats.rollout import rename
+from rollstore.formats.rollout import apply_map
 from rollstore.formats.rows import Rows
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, TEXT, Field, Spec
@@ -42,11 +42,13 @@ def run_import(readers: Sequence[Reader], request: Request, sink: Sink, add: Add
                 sink.catalog.expect(spec)
                 if spec.is_clock:
                     _adopt_clock(sink, spec, request)
+            name = request.source_name and f"{request.source_name}/{source.file}".rstrip("/")
+            named = replace(request, source_name=name)
             with closing(source.records):
                 for record in source.records:
                     if request.progress.is_stopped:
                         return
-                    _add_record(sink, record, request, add or add_episodes)
+                    _add_record(sink, record, named, add or add_episodes)
                     request.progress.report((at + record.done) / len(readers))
     if request.shard == WHOLE:
         for source in sources:
@@ -85,11 +87,10 @@ def _add_record(sink: Sink, record: Record, request: Request, add: Adder) -> Non
 
 def _as_requested(episode: Episode, request: Request) -> Episode:
     """With the user's attributes, and the user's map unless the reader has applied it."""
-    if request.field_map and not episode.origins:
-        unwanted = [name for name in episode.extras if request.field_map.leaves_out(name)]
-        episode.extras = {name: value for name, value in episode.extras.items() if name not in unwanted}
-        episode.candidates = [each for each in episode.candidates if each.replaces not in unwanted]
-        rename(episode, request.field_map.plan({name: name for name in episode.fields}, unwanted))
+    if (request.field_map or episode.source_names) and not episode.origins:
+        apply_map(episode, request.field_map)
+    if request.source_name:
+        episode.attributes["source"] = request.source_name
     for name, value in request.attributes.items():
         if episode.attributes.get(name) not in (None, value):
             episode.notes.append(f"episode's own {name!r} was replaced")

@@ -150,7 +150,9 @@ def inside(root: Path, name: str | Path) -> Path:
 def confined(root: Path, name: str | Path) -> Path:
     """A path in a dataset. Links are followed within the folder, and to the blobs of a Hugging Face cache."""
     root, path = root.resolve(), root / name
-    homes = [root, *(parent.parent / "blobs" for parent in root.parents if parent.name == "snapshots")]
+    repositories = [parent.parent for parent in root.parents if parent.name == "snapshots"]
+    caches = [each.parent for each in repositories if each.name.startswith("datasets--")]  # Some blobs are shared.
+    homes = [root, *(each / "blobs" for each in (*repositories, *caches))]
     if "\0" in str(name) or not any(path.resolve().is_relative_to(home) for home in homes):
         raise InputError(f"the path {str(name)!r} leads outside the dataset's folder {root}")
     return path

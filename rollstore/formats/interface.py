@@ -52,6 +52,7 @@ class Episode:
     dimension_names: dict[str, Sequence[str] | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # for the summary, if the episode is stored
     origins: dict[str, list[str]] = field(default_factory=dict)  # each field's columns, once the user's map is applied
+    source_names: dict[str, str] = field(default_factory=dict)  # of the fields and extras that the reader has renamed
 
     def metadata(self, leftovers: dict[str, Any]) -> dict[str, Any] | None:
         """The attribute `metadata`, given the extras that got no column."""
@@ -80,6 +81,7 @@ class Source:
     specs: Sequence[Spec] = ()  # columns whose types are known, and so are not inferred from their values
     finish: Callable[[], None] = lambda: None  # called once the records of all shards are committed
     layout: str = ""  # what was recognised, if there is more to say than the format's name
+    file: str = ""  # its name, if it is one of a folder's files; the registry fills it in
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,10 @@ class Request:
     rewards: dict[str, float] | None = None  # the weight of each column that counts towards `total_reward`
     field_map: FieldMap = field(default_factory=FieldMap)
     attributes: dict[str, Any] = field(default_factory=dict)  # for every episode
+    source_name: str | None = None  # the attribute `source`, if the path does not tell it
+    fetch: Callable[[Iterable[Path]], None] = lambda _: (
+        None
+    )  # downloads files, or patterns with `*`, if they are remote
 
     def is_mine(self, number: int) -> bool:
         return number % self.shard.total == self.shard.number

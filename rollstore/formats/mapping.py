@@ -37,7 +37,7 @@ class FieldMap:
 
     def leaves_out(self, *spellings: str) -> bool:
         """Whether a column that goes by any of these names is not wanted."""
-        return any(matching(pattern, spellings) for pattern in self._without)
+        return any(matching(part.strip(), spellings) for each in self._without for part in {each, *each.split(",")})
 
     def plan(self, usual: Mapping[str, str], unread: Collection[str] = ()) -> dict[str, list[str]]:
         """Each field's columns. usual: the name that each column gets unless the user says otherwise.

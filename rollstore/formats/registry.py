@@ -61,13 +61,13 @@ def readers_for(source: Path | Store, needs_numbers: bool, needs_rewards: bool, 
             raise InputError(f"--only picks episodes of one file, and {source} has {len(formats)}")
         for role in (role for role in ROLES if field_map.role(role) and role not in found.roles):
             raise InputError(f"--map {role}= does not apply to {path}: a {found.name} source has its own {role}s")
-        readers.append(partial(_named, found.name, partial(found.read, path)))
+        readers.append(partial(_named, found.name, partial(found.read, path), file="" if path == source else path.name))
     return readers
 
 
-def _named(name: str, read: Reader, request: Request) -> Source:
+def _named(name: str, read: Reader, request: Request, file: str = "") -> Source:
     source = read(request)
-    source.layout = source.layout or name
+    source.layout, source.file = source.layout or name, file
     return source
 
 

@@ -15,7 +15,7 @@ from rollstore.formats.mapping import FieldMap, aside
 from rollstore.formats.rows import Rows
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import BUILTIN, OBSERVATION, STEP
+from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP
 from rollstore.schema.sparse import MISSING, Sparse
 
 NEXT, ENDS = "next_observation", ("terminated", "truncated")
@@ -89,6 +89,33 @@ def to_episode(rollout: Rollout, field_map: FieldMap) -> Episode:
     _take_final_observation(episode)
     _place_on_axes(episode)
     return episode
+
+
+def apply_map(episode: Episode, field_map: FieldMap) -> None:
+    """For an episode that its reader has named itself. A pattern finds those names and the source's."""
+
+    def spelled(name: str) -> str:
+        return episode.source_names.get(name, name)
+
+    timed = {each.column: each for each in episode.candidates if each.axis != EPISODE}
+    others = [*episode.extras, *episode.attributes, *(each.column for each in episode.candidates)]
+    unwanted = {name for name in others if name != "source_key" and field_map.leaves_out(name, spelled(name))}
+    unwanted |= {each.replaces for each in episode.candidates if each.replaces and each.column in unwanted}
+    plan = field_map.plan({spelled(name): name for name in [*episode.fields, *timed]}, unwanted)
+    untouched = [name for name in timed if plan.get(name) == [spelled(name)]]
+    for name in timed.keys() - untouched:  # What the user has mapped must become a field.
+        episode.fields[name] = timed[name].value
+        episode.axes |= {name: OBSERVATION} if timed[name].axis == OBSERVATION else {}
+        unwanted |= {name, timed[name].replaces or name}
+    episode.extras = {name: value for name, value in episode.extras.items() if name not in unwanted}
+    episode.attributes = {name: value for name, value in episode.attributes.items() if name not in unwanted}
+    episode.candidates = [each for each in episode.candidates if unwanted.isdisjoint((each.column, each.replaces))]
+    episode.fields = {spelled(name): values for name, values in episode.fields.items()}
+    episode.axes = {spelled(name): axis for name, axis in episode.axes.items()}
+    episode.dimension_names = {spelled(name): labels for name, labels in episode.dimension_names.items()}
+    rename(episode, {name: columns for name, columns in plan.items() if name not in untouched})
+    episode.origins |= plan
+    _take_ends(episode)
 
 
 def count_of(values: Any) -> int:

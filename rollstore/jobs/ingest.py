@@ -8,6 +8,7 @@ from typing import Any
 
 from rollstore import codecs
 from rollstore.envs.play import EnvRunner
+from rollstore.formats import hub
 from rollstore.formats.mapping import FieldMap
 from rollstore.formats.progress import Progress, ProgressCallback, Summary
 from rollstore.formats.recognition import refuse_pointer
@@ -47,7 +48,7 @@ def ingest(
     attributes: Mapping[str, Any] | None = None,
     dry_run: bool = False,
 ) -> Summary:
-    """Play a Gymnasium id or import a path into a store, which is made if it is missing.
+    """Play a Gymnasium id or import a path or `hf://datasets/OWNER/NAME` into a store, made if it is missing.
 
     For environments: `episodes`, `steps`, `seed`, `policy`, `pixels`, `infos`.
     For imports: `only` (the source's episode numbers) and `skip_bad`. Running one again doubles nothing.
@@ -124,7 +125,7 @@ def _ingest_here(target: Store, job: EnvRunner | Import, progress: Progress) -> 
             job.run(target, progress)
 
 
-def _stored(source: Store | str | os.PathLike[str]) -> Path | Store | None:
+def _stored(source: Store | str | os.PathLike[str]) -> Path | Store | hub.HubSource | None:
     """The source, unless it is an environment's id."""
     if isinstance(source, Store):
         return source
@@ -133,6 +134,8 @@ def _stored(source: Store | str | os.PathLike[str]) -> Path | Store | None:
         raise InputError(
             f"expected a Gymnasium id, a path or a store, got {kind}; rollstore.record wraps an environment"
         )
+    if os.fspath(source).startswith("hf:/"):
+        return hub.find(os.fspath(source))
     if is_url(source):
         return open(source)
     path = Path(source).expanduser()

@@ -4,12 +4,14 @@ import multiprocessing
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollstore.envs.play import EnvRunner
 from rollstore.formats.driver import Reader, run_import
+from rollstore.formats.hub import HubSource
 from rollstore.formats.interface import WHOLE, Request, Shard
 from rollstore.formats.mapping import FieldMap
 from rollstore.formats.preview import Preview
@@ -23,7 +25,7 @@ from rollstore.write.sink import FLUSH_SECONDS, Sink
 
 @dataclass(frozen=True)
 class Import:
-    source: Path | Store
+    source: Path | Store | HubSource
     only: set[int] | None = None
     skip_bad: bool = False
     codec: str | None = None
@@ -33,14 +35,18 @@ class Import:
     attributes: dict[str, Any] = field(default_factory=dict)
 
     def readers(self) -> list[Reader]:
-        return readers_for(self.source, self.only is not None, self.rewards is not None, self.field_map)
+        source = self.source.local() if isinstance(self.source, HubSource) else self.source
+        return readers_for(source, self.only is not None, self.rewards is not None, self.field_map)
 
     def run(self, target: Store, progress: Progress, shard: Shard = WHOLE, stager: Stager | None = None) -> None:
         run_import(self.readers(), self._request(target, progress, shard), _sink(target, self, stager))
 
     def _request(self, target: Store, progress: Progress, shard: Shard = WHOLE) -> Request:
         options = self.rewards, self.field_map, self.attributes
-        return Request(target, progress, self.only, self.skip_bad, shard, *options)
+        request = Request(target, progress, self.only, self.skip_bad, shard, *options)
+        if isinstance(self.source, HubSource) and not self.source.is_store:
+            return replace(request, source_name=self.source.name, fetch=partial(self.source.fetch, progress=progress))
+        return request
 
     def preview(self, target: Store | None, progress: Progress) -> None:
         """Nothing is written but a scratch store, which has the target's columns."""

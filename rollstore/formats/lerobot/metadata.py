@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,16 +23,17 @@ _KNOWN = re.compile(r"info\.json|episodes|(episodes|tasks|subtasks)\.(jsonl|parq
 
 
 class Metadata:
-    """episodes: the metadata's row for each episode index."""
+    """episodes: the metadata's row for each episode index. fetch: called with files outside `meta` before their use."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, fetch: Callable[[Iterable[Path]], None]) -> None:
+        self.root, self.fetch = root, fetch
         self.info = info = read_json(inside(root, "meta/info.json"))
         with reading(root / "meta/info.json"):
             version = str(info["codebase_version"])
             if version not in ("v2.0", "v2.1", "v3.0"):
                 raise InputError(f"{root} is LeRobot {version}; v2.0, v2.1 and v3.0 can be read")
             self.is_v3, self.fps = version == "v3.0", number(f"the fps of {root}", info["fps"], 1e-6)
+            self.layout = f"LeRobot {version}"
             self.features: dict[str, Any] = dict(info["features"])
             self.cameras = [name for name, feature in self.features.items() if feature["dtype"] == "video"]
             self.sounds = [name for name, feature in self.features.items() if feature["dtype"] == "audio"]
@@ -96,12 +98,28 @@ class Metadata:
     def first_frame(self, episode: int, camera: str) -> int:
         return round(self.episodes[episode][f"videos/{camera}/from_timestamp"] * self.fps) if self.is_v3 else 0
 
-    def missing_file(self, episode: int) -> Path | None:
+    def open_video(self, episode: int, camera: str) -> IO[bytes]:
+        return self.video_path(episode, camera).open("rb")
+
+    def fetch_rows(self, episodes: Sequence[int]) -> None:
+        self.fetch(self._path("data_path", episode, "data") for episode in episodes)
+
+    def fetch_videos(self, episodes: Sequence[int], cameras: Sequence[str]) -> None:
+        self.fetch(self.video_path(episode, camera) for episode in episodes for camera in cameras)
+
+    def columns(self, episodes: Sequence[int]) -> list[str]:
+        """Those of the first data file that can be read. It may have more than the metadata declares."""
+        for episode in episodes:
+            with suppress(InputError), reading("its rows"):  # It is reported with its episode.
+                return list(pq.read_schema(self.locate(episode)[0]).names)
+        return []
+
+    def missing_file(self, episode: int, cameras: Sequence[str]) -> Path | None:
         """One of an episode's files that is absent, or is only a Git LFS pointer."""
         data = self._path("data_path", episode, "data")
         if not _is_there(data) and not (self.is_v3 and episode in self._holders):
             return data
-        return next((path for camera in self.cameras if not _is_there(path := self.video_path(episode, camera))), None)
+        return next((path for camera in cameras if not _is_there(path := self.video_path(episode, camera))), None)
 
     def _index(self, path: Path) -> dict[str, np.ndarray]:
         if not self._indexed or self._indexed[0] != path:
@@ -112,16 +130,20 @@ class Metadata:
                 self._indexed = path, {name: table[name].to_numpy() for name in table.column_names}
         return self._indexed[1]
 
-    def _data_files(self) -> list[Path]:
+    def _data_files(self, fetch: bool) -> list[Path]:
         with reading(f"data_path in {self.root / 'meta/info.json'}"):
-            pattern = re.sub(r"\*+", "*", _PLACEHOLDER.sub("*", self.info["data_path"]))
-            return in_order(self.root.glob(str(confined(self.root, pattern).relative_to(self.root))))
+            pattern = confined(self.root, re.sub(r"\*+", "*", _PLACEHOLDER.sub("*", self.info["data_path"])))
+            self.fetch([pattern] * fetch)
+            return in_order(self.root.glob(str(pattern.relative_to(self.root))))
 
     @cached_property
     def _holders(self) -> dict[int, list[Path]]:
         """The data files that have rows of each episode, whatever the metadata says."""
+        return self._holders_among(self._data_files(fetch=True))
+
+    def _holders_among(self, paths: Iterable[Path]) -> dict[int, list[Path]]:
         found = defaultdict(list)
-        for path in self._data_files():
+        for path in paths:
             try:
                 for episode in np.unique(self._index(inside(self.root, path.relative_to(self.root)))["episode_index"]):
                     found[int(episode)].append(path)
@@ -152,11 +174,12 @@ class Metadata:
             yield named
         yield from self._holders.get(episode, ()) if self.is_v3 else ()
 
-    def unlisted(self) -> int:
-        """How many episodes have rows but no metadata."""
+    def unlisted(self, fetch: bool) -> int:
+        """How many episodes have rows but no metadata. fetch: whether to look in files that are still remote."""
+        paths = self._data_files(fetch)
         if self.is_v3:
-            return len(self._holders.keys() - self.episodes.keys())
-        return max(len(self._data_files()) - len(self.episodes), 0)
+            return len(self._holders_among(paths).keys() - self.episodes.keys())
+        return max(len(paths) - len(self.episodes), 0)
 
     def table(self, path: Path, rows: np.ndarray) -> pa.Table:
         """Reads only the row groups that are needed, and keeps those for the next episode."""

@@ -1,7 +1,8 @@
 """Reading LeRobot datasets, v2.0 to v3.0."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,10 @@ from rollstore.formats.files import blaming, inside, reading
 from rollstore.formats.frames import Encoded, digest, from_files
 from rollstore.formats.interface import Candidate, Episode, Record, Records, Request, Source
 from rollstore.formats.lerobot import depth
+from rollstore.formats.lerobot.lance_layout import LanceMetadata, is_lance
 from rollstore.formats.lerobot.metadata import Metadata, dimension_names
 from rollstore.formats.lerobot.videos import Videos
+from rollstore.formats.mapping import FieldMap
 from rollstore.formats.progress import FILES_MISSING
 from rollstore.formats.recognition import POINTER_ADVICE, is_pointer
 from rollstore.schema import names
@@ -23,6 +26,7 @@ from rollstore.schema.errors import InputError, ranges
 from rollstore.schema.field import BUILTIN
 
 _COUNTERS = ("episode_index", "frame_index", "index", "task_index")
+_ATTRIBUTES = ("task", "success", "terminated", "truncated", "episode_index", "source")
 _PLACES = re.compile(r"episode_index|length|dataset_(from|to)_index|(data|videos|meta|stats)/.*")
 
 
@@ -31,19 +35,38 @@ def detect(path: Path) -> bool:
 
 
 def read(path: Path, request: Request) -> Source:
-    meta = Metadata(path)
-    depth.check_units(meta.features, request.target.facts)
-    return Source(_records(meta, request), {"fps": meta.fps, "lerobot": meta.info})
+    meta = (LanceMetadata if is_lance(path) else Metadata)(path, request.fetch)
+    wanted = {name: each for name, each in meta.features.items() if not request.field_map.leaves_out(name)}
+    depth.check_units(wanted, request.target.facts)
+    return Source(_records(meta, request), {"fps": meta.fps, "lerobot": meta.info}, layout=meta.layout)
+
+
+def _unwanted(meta: Metadata, episodes: Sequence[int], field_map: FieldMap) -> set[str]:
+    """The features to leave out. A pattern that finds nothing is refused here, before any video is fetched."""
+    if not field_map or not episodes:
+        return set()
+    features = [*meta.features, *meta.columns(episodes)]
+    usual = {feature: _name(feature, meta.features) for feature in features if feature not in _COUNTERS}
+    made = {name: name for name in ("step_task", "subtask") if name not in usual}
+    plan = field_map.plan(usual | made, [*_COUNTERS, *_ATTRIBUTES, *meta.episodes[episodes[0]]])
+    return set(usual).difference(*plan.values())
 
 
 def _records(meta: Metadata, request: Request) -> Records:
     root, note = meta.root, request.progress.note
     chosen = request.chosen(meta.episodes, root)
-    missing = {episode: path for episode in chosen if (path := meta.missing_file(episode))}
+    meta.fetch_rows(chosen)
+    unwanted = _unwanted(meta, chosen, request.field_map)
+    cameras = [camera for camera in meta.cameras if camera not in unwanted]
+    meta.fetch_videos(chosen, cameras)
+    missing = {episode: path for episode in chosen if (path := meta.missing_file(episode, cameras))}
     pointers = [path for path in missing.values() if is_pointer(path)]
     if missing and not request.skip_bad:
         rest = [episode for episode in chosen if episode not in missing]
         advice = f"--only {ranges(rest, None).replace(' ', '')} takes the rest" if rest else "none is whole"
+        if not any(meta.missing_file(episode, ()) for episode in missing):
+            lacking = [camera for camera in cameras if any(meta.missing_file(each, [camera]) for each in missing)]
+            advice += f", and --without {','.join(lacking)} takes all without those videos"
         if pointers:
             advice += f". {pointers[0].relative_to(root)} is a Git LFS pointer; {POINTER_ADVICE}"
         raise InputError(
@@ -66,9 +89,11 @@ def _records(meta: Metadata, request: Request) -> Records:
     for episode in chosen:
         if episode not in missing:
             yield Record(f"{root}, episode {episode}", partial(locate, episode), 0)
-    note("episode has rows but is not listed, so it was left out", request.is_mine(0) and meta.unlisted())
+    if request.is_mine(0):
+        note("episode has rows but is not listed, so it was left out", meta.unlisted(fetch=request.only is None))
     for done, episode in enumerate(located, 1):
-        yield Record(f"{root}, episode {episode}", partial(_episode, meta, videos, episode), done / len(located))
+        load = partial(_episode, meta, videos, episode, unwanted)
+        yield Record(f"{root}, episode {episode}", load, done / len(located))
 
 
 def _name(feature: str, features: Any) -> str:
@@ -80,7 +105,9 @@ def _name(feature: str, features: Any) -> str:
 
 def _pictures(meta: Metadata, feature: str, column: pa.ChunkedArray, notes: list[str]) -> tuple[Encoded, Encoded]:
     """The frames to store, and the files that the episode's key is made of."""
-    files = [each.get("bytes") or inside(meta.root, each["path"]).read_bytes() for each in column.to_pylist()]
+    cells = column.to_pylist()
+    meta.fetch(meta.root / each["path"] for each in cells if not each.get("bytes"))
+    files = [each.get("bytes") or inside(meta.root, each["path"]).read_bytes() for each in cells]
     if deep := depth.from_pictures(feature, files):
         return deep, Encoded("encoded", deep.shape, lambda: ((file, 1, 0, 1) for file in files))
     if files[0].startswith(b"\x89PNG") and files[0][24:25] == b"\x10":
@@ -145,10 +172,11 @@ def _times(meta: Metadata, table: pa.Table) -> np.ndarray:
     )
 
 
-def _episode(meta: Metadata, videos: Videos, episode: int) -> list[Episode]:
+def _episode(meta: Metadata, videos: Videos, episode: int, unwanted: Collection[str]) -> list[Episode]:
     fields: dict[str, Any] = {}
     keyed: dict[str, Any] = {}  # What the key is made of must stay as it is, or an import would double episodes.
     labels: dict[str, Sequence[str] | None] = {}
+    source_names: dict[str, str] = {}
     notes: list[str] = []
     with reading("its rows"):
         table = _rows(meta, episode, notes)
@@ -158,11 +186,18 @@ def _episode(meta: Metadata, videos: Videos, episode: int) -> list[Episode]:
             continue
         name, described = _name(feature, meta.features), meta.features.get(feature, {})
         is_struct = feature in table.column_names and pa.types.is_struct(table[feature].type)
+        is_picture = is_struct and described.get("dtype", "image") == "image"
+        source_names[name] = feature
         with blaming(f"field {feature!r}"), reading("its values"):
-            if feature in meta.cameras:
+            if feature in unwanted:
+                # Frames are not read. Any other column still counts for the key and the ends, if it is sound.
+                if feature in table.column_names and feature not in meta.cameras and not is_picture:
+                    with suppress(InputError):
+                        fields[name] = keyed[name] = _values(table[feature], described)
+            elif feature in meta.cameras:
                 fields[name], keyed[name], remarks = videos.footage(episode, feature, _times(meta, table))
                 notes += remarks
-            elif is_struct and described.get("dtype", "image") == "image":
+            elif is_picture:
                 fields[name], keyed[name] = _pictures(meta, feature, table[feature], notes)
             elif feature in table.column_names:
                 fields[name] = keyed[name] = _values(table[feature], described)
@@ -190,4 +225,6 @@ def _episode(meta: Metadata, videos: Videos, episode: int) -> list[Episode]:
     candidates = [Candidate(name, value, replaces=name) for name, value in extras.items()]
     if "next/success" in fields:
         candidates.append(Candidate("success", bool(np.any(fields["next/success"]))))
-    return [Episode(fields, attributes, extras, candidates, dimension_names=labels, notes=notes)]
+    return [
+        Episode(fields, attributes, extras, candidates, dimension_names=labels, notes=notes, source_names=source_names)
+    ]

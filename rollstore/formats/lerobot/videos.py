@@ -58,7 +58,7 @@ class Videos:
         path, first = meta.video_path(episode, camera), meta.first_frame(episode, camera)
         with blaming(path.relative_to(meta.root)):
             if self._last.get(camera, (None,))[0] != path:
-                with path.open("rb") as file:
+                with meta.open_video(episode, camera) as file:
                     self._last[camera] = path, video.mp4.listing(file), describe_stream(file)
             _, listing, stream = self._last[camera]
             shown, notes = np.rint(listing.seconds * meta.fps), []
@@ -78,7 +78,7 @@ class Videos:
 
         def encoded(numbers: np.ndarray) -> Encoded:
             def parts() -> Iterator[Part]:
-                with reading(path), path.open("rb") as file:
+                with reading(path), meta.open_video(episode, camera) as file:
                     for run in np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1):
                         yield from video.excerpt(file, listing.packets, int(run[0]), len(run))
 

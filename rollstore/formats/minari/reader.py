@@ -78,11 +78,17 @@ def read(path: Path, request: Request) -> Source:
                 episode = partial(_episode, load, number, spaces, source)
                 yield Record(f"{folder}, episode {number}", episode, done / len(chosen))
 
-    return Source(records(), facts, layout="Minari before 0.5 (HDF5)" if is_old else "")
+    layout = f"Minari {described.get('minari_version') or ''!s:.20}".strip()
+    return Source(records(), facts, layout="Minari before 0.5 (HDF5)" if is_old else layout)
 
 
 def _name(path: list[str]) -> str:
     return names.clean("/".join([ROOTS.get(path[0], path[0]), *(part.removeprefix("_index_") for part in path[1:])]))
+
+
+def _source_name(name: str) -> str:
+    root, slash, rest = name.partition("/")
+    return next((theirs for theirs, ours in ROOTS.items() if ours == root), root) + slash + rest
 
 
 @contextmanager
@@ -213,4 +219,5 @@ def _episode(load: Callable[[int], Loaded], number: int, spaces: Mapping[str, An
             if not name.startswith("options"):
                 candidates.append(Candidate(name, value, replaces=name))
     attributes = ends | {"source": source, "episode_index": number, "source_key": key}
-    return [_Episode(fields, attributes, extras, candidates)]
+    spelled = {name: _source_name(name) for name in given}
+    return [_Episode(fields, attributes, extras, candidates, source_names=spelled)]
