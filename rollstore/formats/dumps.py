@@ -17,8 +17,8 @@ from rollstore.formats import jsonl
 from rollstore.formats.files import reading
 from rollstore.formats.frames import digest, group_id
 from rollstore.formats.interface import Candidate, Episode, Record, Records, Request, Source
-from rollstore.formats.recognition import IMPORTABLE
 from rollstore.formats.rewards import Scores, Total, Weights, given_total, inferred_total
+from rollstore.formats.tables.file import column_names
 from rollstore.schema.errors import InputError, suggest
 
 _RENAMED = {"step": "trainer_step", "reward": "dump_reward"}  # In a store, both names belong to steps.
@@ -45,16 +45,7 @@ def read_verl(path: Path, request: Request) -> Source:
 
 
 def detect_trl(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with reading(path), path.open("rb") as file:
-        if file.read(4) != b"PAR1":
-            return False
-        names = pq.read_schema(path).names
-    if not {"prompt", "completion"} <= set(names):
-        columns = f"its columns are {', '.join(names):.200}"
-        raise InputError(f"{path} is not a TRL dump (prompt, completion): {columns}; {IMPORTABLE}")
-    return True
+    return {"prompt", "completion"} <= set(column_names(path))
 
 
 def read_trl(path: Path, request: Request) -> Source:

@@ -31,6 +31,11 @@ class FieldMap:
     def __bool__(self) -> bool:
         return bool(self._rules or self._without)
 
+    @property
+    def patterns(self) -> list[str]:
+        """Those that make fields."""
+        return [pattern for name, pattern in self._rules.items() if name not in ROLES]
+
     def role(self, name: str) -> str | None:
         """The pattern that was given for one of `ROLES`."""
         return self._rules.get(name)

@@ -1,7 +1,8 @@
 """One Parquet file with a row for each step. Attributes repeat in each row, and frames are picture files."""
 
+import json
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import chain, islice
 
 import numpy as np
@@ -17,11 +18,14 @@ from rollstore.read.sparse import SparseColumn, existing
 from rollstore.schema.field import EPISODE, OBSERVATION, TEXT, Spec
 from rollstore.schema.layout import starts_of
 from rollstore.schema.sparse import FIRST, MISSING, SIZE
+from rollstore.storage.database import Database
 
+KEY, VERSION = b"rollstore", 1  # of the description in the file's footer
+MAX_ENTRY_BYTES = 1 << 30
 _GROUP_BYTES = 32 << 20
 
 
-def _is_files(spec: Spec) -> bool:
+def is_files(spec: Spec) -> bool:
     is_picture = spec.dtype == "uint8" and not spec.ragged and pixels.is_picture(spec.shape)
     return spec.codec == "encoded" or (spec.is_image and is_picture)
 
@@ -39,7 +43,7 @@ class _Entries:
         self.spec, self.count = column.spec, int(column.counts[position])
         self._column, self._position, self._done = column, position, 0
         values = existing(column)
-        self._files = values.files(position) if isinstance(values, FrameColumn) and _is_files(self.spec) else None
+        self._files = values.files(position) if isinstance(values, FrameColumn) and is_files(self.spec) else None
 
     def decoded_bytes(self) -> int:
         """Of all of them. Text and pictures of varying size are not counted."""
@@ -119,6 +123,42 @@ def _tables(export: Export, position: int, finals: dict[str, str]) -> Iterator[p
         yield pa.table(columns)
 
 
+def seeming_count(present: np.ndarray) -> int:
+    """How many entries a field seems to have, and -1 for none. present: in each step's row, and then as the final."""
+    return len(present) - (not present[-1]) if present.any() else -1
+
+
+def _hidden_counts(export: Export, column: Column) -> dict[int, int]:
+    """By episode id, the number of entries where NULL leaves it open whether they are missing or were never there."""
+    selection, hidden = export.selection, {}
+    is_sparse = isinstance(column, SparseColumn)
+    for position in np.flatnonzero(column.counts >= 0 if is_sparse else column.counts == 0).tolist():
+        count, present = int(column.counts[position]), np.zeros(selection.lengths[position] + 1, bool)
+        if isinstance(column, SparseColumn):
+            present[:count] = column.spans_between(position, 0, count)[:, SIZE] != MISSING
+        if seeming_count(present) != count:
+            hidden[int(selection.ids[position])] = count
+    return hidden
+
+
+def _description(export: Export, finals: dict[str, str]) -> str:
+    """What the rows do not tell, and an import needs."""
+    selection, origin = export.selection, export.selection.origin
+    recorded = Database(origin.folder).bound(origin.identity).version(origin.versions).recorded().specs
+    timed = {name: column for name, column in selection.columns.items() if column.spec.is_timed}
+    return json.dumps(
+        {
+            "version": VERSION,
+            "columns": [asdict(spec) for spec in export.specs.values()],
+            "finals": finals,
+            "counts": {name: found for name, column in timed.items() if (found := _hidden_counts(export, column))},
+            "annotations": [name for name in export.specs if name not in recorded],
+            "facts": selection.facts,
+            "rates": selection.default_rates,
+        }
+    )
+
+
 def write(export: Export) -> None:
     export = replace(export, selection=export.selection.with_defaults(export.selection.columns))
     selection = export.selection
@@ -136,4 +176,5 @@ def write(export: Export) -> None:
     assert writer
     if pending:
         writer.write_table(pa.concat_tables(pending))
+    writer.add_key_value_metadata({KEY: _description(export, finals)})
     writer.close()

@@ -16,6 +16,8 @@ from rollstore.formats.minari import writer as minari_writer
 from rollstore.formats.npz import reader as npz_reader
 from rollstore.formats.recognition import refuse_pointer
 from rollstore.formats.rlds import reader as rlds_reader
+from rollstore.formats.tables import exported
+from rollstore.formats.tables import reader as tables
 from rollstore.formats.zarr import reader as zarr_reader
 from rollstore.schema.errors import InputError
 from rollstore.storage.database import MARKER
@@ -30,10 +32,11 @@ FORMATS = (
     Format("minari", minari_reader.detect, minari_reader.read, minari_writer.write, is_numbered=True),
     Format("npz", npz_reader.detect, npz_reader.read, is_numbered=True, roles=("episode",), suffixes=(".npz",)),
     Format("zarr", zarr_reader.detect, zarr_reader.read, is_numbered=True, suffixes=(".zarr", ".zarr.zip")),
+    Format("parquet", exported.detect, exported.read, parquet.write, is_numbered=True),
     Format("trl", dumps.detect_trl, dumps.read_trl, has_reward_columns=True, suffixes=(".parquet",)),
+    Format("table", tables.detect, tables.read, is_numbered=True, roles=ROLES, suffixes=tables.TEXT_SUFFIXES),
     Format("atropos", atropos.detect, atropos.read, atropos.write, suffixes=_JSONL),
     Format("verl", dumps.detect_verl, dumps.read_verl, has_reward_columns=True, suffixes=_JSONL),
-    Format("parquet", write=parquet.write),
     Format("rollstore", write=store.write),  # It is read as a `Store`, since it need not be a local path.
 )
 SUFFIXES = tuple(dict.fromkeys(suffix for each in FORMATS for suffix in each.suffixes))
@@ -84,5 +87,7 @@ def _files(folder: Path) -> list[Path]:
             f"{folder} is no LeRobot dataset (meta/info.json), Minari dataset (data/metadata.json) or store "
             f"({MARKER}), and holds no files that end in {', '.join(SUFFIXES)}"
         )
+    # Beside files of other formats, a CSV file is a log or a list of labels.
+    found = [path for path in found if not path.name.lower().endswith(tables.TEXT_SUFFIXES)] or found
     filled = in_order(path for path in found if path.stat().st_size or len(found) == 1)
     return sorted(filled, key=lambda path: path.suffix.lower() == ".parquet")

@@ -1,7 +1,8 @@
 """Another store, whose episodes are copied with their frames as they are and their annotations apart."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from rollstore.read.loading import load
 from rollstore.read.selection import Selection, plain
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import BUILTIN, EPISODE, TEXT, is_interrupted
+from rollstore.schema.field import BUILTIN, EPISODE, TEXT, Spec, is_interrupted
 from rollstore.schema.layout import spans
 from rollstore.schema.sparse import Sparse
 from rollstore.storage import annotations
@@ -29,6 +30,14 @@ from rollstore.write.facts import DEFAULT_RATES
 from rollstore.write.sink import Sink
 
 _HELD_BYTES = 16 << 20  # of one field of an episode
+
+
+class Copy(NamedTuple):
+    """An episode of another store."""
+
+    place: str
+    key: str
+    group: int | str | None
 
 
 def read(store: Store, request: Request) -> Source:
@@ -61,30 +70,40 @@ def _read_version(version: Version, request: Request) -> Source:
 
 
 def _records(selection: Selection, keys: list[str], request: Request) -> Records:
+    def values(position: int) -> dict[str, Any]:
+        selection.check(position)
+        return {name: _value(selection, name, position) for name in selection.columns if name not in ("id", "length")}
+
+    places = (f"{selection.origin.folder.uri}, episode {id}" for id in selection.ids.tolist())
+    copies = [Copy(place, keys[at], _value(selection, "group_id", at)) for at, place in enumerate(places)]
+    specs = {name: selection.specs[name] for name in ("group_id", *selection.columns)}
+    yield from copied(specs, copies, values, request)
+
+
+def copied(
+    specs: Mapping[str, Spec], copies: list[Copy], values_of: Callable[[int], dict[str, Any]], request: Request
+) -> Records:
     """A numbered group gets another number if the target already uses its own. Named groups are meant to meet."""
     target = database_of(request.target).version()
     is_text = target.specs["group_id"].codec == TEXT
-    stored = _by_key(target, "group_id")
+    stored = by_key(target, "group_id")
     # The values alone would not tell: the rows of ragged entries look like plain entries.
-    shared = [name for name in selection.columns if name in target.specs]
-    clashes = [name for name in shared if selection.specs[name].ragged != target.specs[name].ragged]
-    mixed = [name for name in shared if is_interrupted(selection.specs[name]) != is_interrupted(target.specs[name])]
+    shared = [name for name in specs if name in target.specs]
+    clashes = [name for name in shared if specs[name].ragged != target.specs[name].ragged]
+    mixed = [name for name in shared if is_interrupted(specs[name]) != is_interrupted(target.specs[name])]
     taken = set(map(str, target.read(target.episodes.index, ["group_id"])["group_id"].drop_null().unique().to_pylist()))
     new_groups: dict[int | str, int | str] = {}
-    for position, key in enumerate(keys):  # An interrupted merge must go on with the groups that it began.
-        if key in stored and (group := _value(selection, "group_id", position)) is not None:
+    for _, key, group in copies:  # An interrupted merge must go on with the groups that it began.
+        if key in stored and group is not None:
             new_groups.setdefault(group, stored[key])
 
     def episode(position: int, key: str) -> list[Episode]:
-        selection.check(position)
-        values = {name: _value(selection, name, position) for name in selection.columns if name not in ("id", "length")}
-        if clash := next((name for name in clashes if values[name] is not None), None):
-            raise InputError(
-                f"{clash!r} is stored as {target.specs[clash].describe()}, not {selection.specs[clash].describe()}"
-            )
+        values = values_of(position)
+        if clash := next((name for name in clashes if values.get(name) is not None), None):
+            raise InputError(f"{clash!r} is stored as {target.specs[clash].describe()}, not {specs[clash].describe()}")
         group = values.get("group_id")
         if group is not None and group not in new_groups:
-            is_numbered = isinstance(groups.as_given(selection.specs["group_id"], group), int)
+            is_numbered = isinstance(groups.as_given(specs["group_id"], group), int)
             is_taken = str(group) in taken
             if is_numbered and (is_taken or is_text):
                 new_groups[group] = group_id(key)
@@ -93,7 +112,7 @@ def _records(selection: Selection, keys: list[str], request: Request) -> Records
                 new_groups[group] = group
                 request.progress.note("group joined one of the same name")
         values |= {"source_key": key, "group_id": None if group is None else new_groups.get(group, group)}
-        fields = {name: values.pop(name) for name in list(values) if _is_field(selection, name)}
+        fields = {name: values.pop(name) for name in list(values) if _is_field(specs[name])}
         notes = [
             f"episode has {name!r}, which one store has from a user and the other from recovery; they are now one"
             for name in mixed
@@ -101,12 +120,11 @@ def _records(selection: Selection, keys: list[str], request: Request) -> Records
         ]
         return [Episode(fields, values, notes=notes)]
 
-    for position, key in enumerate(keys):
-        place = f"{selection.origin.folder.uri}, episode {selection.ids[position]}"
-        yield Record(place, partial(episode, position, key), (position + 1) / len(keys), key)
+    for position, (place, key, _) in enumerate(copies):
+        yield Record(place, partial(episode, position, key), (position + 1) / len(copies), key)
 
 
-def _by_key(version: Version, name: str) -> dict[str, Any]:
+def by_key(version: Version, name: str) -> dict[str, Any]:
     """An attribute of every episode that has a `source_key`."""
     columns = version.read(version.episodes.index, ["source_key", name])
     return dict(zip(columns["source_key"].to_pylist(), columns[name].to_pylist(), strict=True))
@@ -120,14 +138,19 @@ def _shard(version: Version, index: Index, part: int, parts: int) -> Index:
     return index.take(firsts[(lots * parts).astype(int) == part])
 
 
-def _is_field(selection: Selection, name: str) -> bool:
-    return selection.specs[name].axis != EPISODE or selection.specs[name].is_image
+def _is_field(spec: Spec) -> bool:
+    return spec.axis != EPISODE or spec.is_image
+
+
+def key_of(episode: int, created_at: int) -> str:
+    """For an episode without a `source_key`. created_at: in microseconds."""
+    return f"rollstore:{episode}:{created_at}"
 
 
 def _keys(selection: Selection) -> list[str]:
     moments = selection.scalars("created_at").view(np.int64).tolist()
     return [
-        _value(selection, "source_key", position) or f"rollstore:{episode}:{moment}"
+        _value(selection, "source_key", position) or key_of(episode, moment)
         for position, (episode, moment) in enumerate(zip(selection.ids.tolist(), moments, strict=True))
     ]
 
@@ -159,7 +182,7 @@ def _as_stored(column: Column, position: int) -> Any:
 
 def _copy_annotations(version: Version, index: Index, keys: list[str], target: Store) -> None:
     """keys: the `source_key` of each episode of `index`. What the target has already annotated stays."""
-    copies = _by_key(database_of(target).version(), "id") if version.annotations else {}
+    copies = by_key(database_of(target).version(), "id") if version.annotations else {}
     ids = np.array([copies.get(key, -1) for key in keys], np.int64)
     for name, rows in version.annotations.items():
         theirs = annotations.stored(database_of(target), name)

@@ -21,7 +21,7 @@ from rollstore.schema.layout import find
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
 
-_SETTINGS: dict[str, Any] = {
+SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
@@ -45,7 +45,7 @@ def run_sql(
     axes = axis_views(scan) if mentions(query.lower(), "entries") else {}
     views: dict[str, View] = {"episodes": EpisodesView(scan), "steps": steps_view(scan)}
     views |= {_AXIS_VIEW.format(number): view for number, view in enumerate(axes.values())}
-    with tempfile.TemporaryDirectory(prefix="rollstore-") as spill, duckdb.connect(config=_SETTINGS) as connection:
+    with tempfile.TemporaryDirectory(prefix="rollstore-") as spill, duckdb.connect(config=SETTINGS) as connection:
         timer = threading.Timer(seconds or 0, connection.interrupt)
         try:
             if not is_query(connection, query):
