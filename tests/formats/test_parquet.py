@@ -65,7 +65,7 @@ def test_every_other_kind_of_column(store, tmp_path):
         writer.add({}, prompt="text only", completion="", total_reward=0.5, group_id=4)
         writer.add({"observation": [5], "action": []})
     with store.writer(facts={"fps": 10}) as writer:
-        writer.add({"observation": [1, 2], "reward": [np.nan]})
+        writer.add({"observation": [1, 2], "reward": [-np.inf]})
     store.annotate("value", {0: [0.5, None, 2.0]}, axis="observation")
     store.annotate("good", {1: True})
     copy = round_trip(store, tmp_path)
