@@ -76,7 +76,7 @@ def _records(selection: Selection, keys: list[str], request: Request) -> Records
 
     places = (f"{selection.origin.folder.uri}, episode {id}" for id in selection.ids.tolist())
     copies = [Copy(place, keys[at], _value(selection, "group_id", at)) for at, place in enumerate(places)]
-    specs = {name: selection.specs[name] for name in ("group_id", *selection.columns)}
+    specs = {name: selection.specs[name] for name in (*BUILTIN, *selection.columns)}
     yield from copied(specs, copies, values, request)
 
 

@@ -100,6 +100,14 @@ def test_what_cannot_be_read_is_named(store, tmp_path, old, new, message):
         rs.ingest(store, saved(tmp_path, TABLE.replace(old, new)))
 
 
+@pytest.mark.parametrize(
+    "cells", [["NA", "NA", "1"], ['"[1, None]"'] * 3, ["[1 ... 3]"] * 3, ["5%"] * 3, ["tensor(1.)"] * 3]
+)
+def test_numbers_never_become_text(store, tmp_path, cells):
+    with pytest.raises(rs.InputError, match="column 'x' seems to hold numbers"):
+        rs.ingest(store, saved(tmp_path, "action,x\n" + "".join(f"1,{cell}\n" for cell in cells)))
+
+
 def test_done_flags_lists_and_empty_cells(store, tmp_path):
     text = 'state,action,force,timeout,done\n[1. 2.],"(1, 2)",,0,1\n"[3, 4e0]",,,,\n'
     text += '[5 6],"[3,4]",2,0,0\n[7 8],[5 6],,1,0\n'

@@ -40,6 +40,8 @@ def detect(path: Path) -> bool:
 
 
 def read(path: Path, request: Request) -> Source:
+    if request.field_map.patterns:
+        raise InputError(f"{path} is an export, whose fields keep their names, so it takes --without but not --map")
     table = TableFile(path)
     with blaming(path), reading("the export"):
         file = _Exported(table)
@@ -50,17 +52,16 @@ def read(path: Path, request: Request) -> Source:
     asked = [at for at, id in enumerate(file.ids) if id in ids]
     mine = [at for at in asked if request.is_mine(lots[at])]
     recorded = {name: spec for name, spec in file.specs.items() if name not in file.annotations}
-    wanted = {name: spec for name, spec in recorded.items() if not request.field_map.leaves_out(name)}
     request.progress.notes.update(file.notes if request.is_mine(0) else ())
 
     def values(number: int) -> dict[str, Any]:
         with reading("the episode"):
-            found = {name: file.value(name, mine[number]) for name in wanted if name != "length"}
+            found = {name: file.value(name, mine[number]) for name in recorded if name != "length"}
         return {name: value for name, value in found.items() if value is not None and not file.is_implied(name, value)}
 
     copies = [store.Copy(f"{path}, episode {file.ids[at]}", keys[at], groups[at]) for at in mine]
-    records = store.copied(BUILTIN | wanted, copies, values, request)
-    specs = [spec for name, spec in wanted.items() if name not in BUILTIN]
+    records = store.copied(BUILTIN | recorded, copies, values, request)
+    specs = [spec for name, spec in recorded.items() if name not in BUILTIN]
     finish = partial(_annotate, file, {at: keys[at] for at in asked}, request)
     return Source(records, file.facts, specs, finish, "rollstore's Parquet export")
 
@@ -252,10 +253,9 @@ def _chunks(spec: Spec, take: Take, numbers: np.ndarray) -> Iterator[Part]:
 def _annotate(file: _Exported, keys: dict[int, str], request: Request) -> None:
     """keys: the `source_key` of the episode at each position. What the target has already annotated stays."""
     database = database_of(request.target)
-    wanted = [name for name in file.annotations if not request.field_map.leaves_out(name)]
-    ids = store.by_key(database.version(), "id") if wanted else {}
+    ids = store.by_key(database.version(), "id") if file.annotations else {}
     copies = [(at, ids[key]) for at, key in keys.items() if key in ids]
-    for name in wanted:
+    for name in file.annotations:
         theirs = annotations.stored(database, name)
         fresh = [(at, id) for at, id in copies if not theirs or theirs.lookup(np.array([id]))[0] < 0]
         for span in spans(np.array([file.lengths[at] + 64 for at, _ in fresh], np.int64), 1 << 20):

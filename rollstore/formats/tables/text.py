@@ -23,9 +23,12 @@ from rollstore.query.csv import read_cells
 from rollstore.schema.errors import InputError
 from rollstore.storage.failures import reported
 
-_NUMBER = r"['=]?[-+\x{2212}(]?\s?[$€£]?\s?[-+]?[.,]?\d[\d.,'\x{2019}\pZ]*(e[-+]?\d+)?\s?(%|\p{Sc}|[a-z°/]{1,3})?[-)]?"
-_LIST = r"([a-z.]+\d*\(|[\[(])[\[(\s]*([a-z.]+\d*\()?[-+]?\.?\d[^\pL]*((e|dtype=|np\.|float|int)[^\pL]*)*"
-_MEANT_AS_VALUE = rf'^(="?)?({_NUMBER}|{_LIST}|true|false)"?$'
+# These find cells that are meant as values, though no kind reads them, so that they do not pass for text.
+_DIGITS = r"[.,]?\p{Nd}[\p{Nd}.,'\x{2019}\pZ]*(e[-+]?\d+)?"
+_NUMBER = rf"['=]?[-+\x{{2212}}(]?\s?\p{{Sc}}?\s?[-+]?{_DIGITS}(%|\p{{Sc}}|[a-z°/]{{1,3}})?[-)]?"
+_LIST = r"([a-z.]*\d*\(|\[)([\[(\s]|[a-z.]+\d*\()*([-+]?\.?\d|nan|none|null|true|false).*[\])]"
+_MEANT_AS_VALUE = rf'(?s)^(="?)?({_NUMBER}|{_LIST}|true|false)"?$'
+_MEANT_AS_EMPTY = r"^(n/?a|<na>|nan|null|none|missing|[-?.]+|#\S+)$"
 _DATE = r"^\d+\.\d\d?\.\d+$"
 _GROUPED = r"^[-+]?[1-9]\d?\d?[.,]\d\d\d$"
 _JSON = {"(": "[", ")": "]", "nan": "NaN", "inf": "Infinity", "True": "true", "False": "false", ".": ".0"}
@@ -122,6 +125,7 @@ class _Column:
         is_value = pc.match_substring_regex(cells, _MEANT_AS_VALUE, ignore_case=True)
         count = pc.sum(pc.and_not(is_value, pc.match_substring_regex(cells, _DATE)), min_count=0).as_py()
         self.meant_as_values += count
+        self.filled -= pc.sum(pc.match_substring_regex(cells, _MEANT_AS_EMPTY, ignore_case=True), min_count=0).as_py()
         if self.meant_as_values and not self.odd:
             # The cell to blame is the one after the longest run that some kind reads.
             at = max(_readable(kind, cells) for kind in range(len(_KINDS)))
