@@ -116,6 +116,8 @@ def _is_stored(sink: Sink, source_key: str | None, progress: Progress) -> bool:
 
 
 def _build(sink: Sink, episode: Episode, progress: Progress) -> EpisodeBuilder:
+    for spec in episode.specs:
+        sink.catalog.expect(spec)
     for name in episode.axes.keys() | episode.dimension_names.keys():
         sink.catalog.suggest(name, episode.axes.get(name, default_axis(name)), episode.dimension_names.get(name))
     attributes, groups = dict(episode.attributes), sink.catalog.known.get("group_id")

@@ -50,6 +50,7 @@ class Episode:
     candidates: list[Candidate] = field(default_factory=list)
     axes: dict[str, str] = field(default_factory=dict)  # for new fields, unless the user has declared them
     dimension_names: dict[str, Sequence[str] | None] = field(default_factory=dict)
+    specs: list[Spec] = field(default_factory=list)  # as a `Source`'s, where only loading tells them
     notes: list[str] = field(default_factory=list)  # for the summary, if the episode is stored
     origins: dict[str, list[str]] = field(default_factory=dict)  # each field's columns, once the user's map is applied
     source_names: dict[str, str] = field(default_factory=dict)  # of the fields and extras that the reader has renamed

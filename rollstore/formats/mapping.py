@@ -83,7 +83,7 @@ def matching(pattern: str, columns: Collection[str]) -> dict[str, str]:
     depth = whole.count("/") + 1
     if found := [each for each in columns if spell(each).startswith(f"{whole}/")]:
         return {each: "/" + names.clean(each).strip("/").split("/", depth)[-1] for each in found}
-    parts = [part.strip().replace("[", "[[]") for part in whole.split(",")]
+    parts = [part.strip("/ ").replace("[", "[[]") for part in whole.split(",")]
     groups = [in_order(each for each in columns if fnmatchcase(spell(each), part)) for part in parts]
     return {each: "" for group in groups for each in group} if all(groups) else {}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from rollstore.schema.errors import InputError
 
 IMPORTABLE = (
-    "what can be imported is a LeRobot, Minari or RLDS folder, a store, HDF5, npz, zarr, "
+    "what can be imported is a LeRobot, Minari or RLDS folder, a store, HDF5, npz, zarr, MCAP and ROS bags, "
     "step tables (.csv, .tsv, Parquet), Atropos or verl JSONL, and TRL's Parquet"
 )
 POINTER_ADVICE = "run `git lfs pull` in its repository"
@@ -23,8 +23,7 @@ _SIGNATURES = {
     rb"\x80[\x02-\x05]": "a pickle, which is never loaded",
     rb"PAR1": f"a gzipped Parquet file, {_ARCHIVE}",
     rb"ARROW1|\xff{4}": "an Arrow file",
-    rb"\x89MCAP": "an MCAP recording",
-    rb"#ROSBAG": "a ROS bag",
+    rb"\x89MCAP|#ROSBAG": "a bag that is gzipped or of an old version",
     rb"SQLite format 3": "an SQLite database",
     rb".{4}ftyp|\x1a\x45\xdf\xa3|RIFF.{4}AVI": "a video",
     rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF.{4}WEBP": "a picture",

@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from rollstore.formats import atropos, dumps, parquet, plugins, store
+from rollstore.formats.bags import reader as bags
 from rollstore.formats.driver import Reader
 from rollstore.formats.files import in_order
 from rollstore.formats.hdf5 import reader as hdf5
@@ -33,6 +34,7 @@ FORMATS = (
     Format("npz", npz_reader.detect, npz_reader.read, is_numbered=True, roles=("episode",), suffixes=(".npz",)),
     Format("zarr", zarr_reader.detect, zarr_reader.read, is_numbered=True, suffixes=(".zarr", ".zarr.zip")),
     Format("parquet", exported.detect, exported.read, parquet.write, is_numbered=True),
+    Format("bag", bags.detect, bags.read, is_numbered=True, roles=("step",), suffixes=bags.SUFFIXES),
     Format("trl", dumps.detect_trl, dumps.read_trl, has_reward_columns=True, suffixes=(".parquet",)),
     Format("table", tables.detect, tables.read, is_numbered=True, roles=ROLES, suffixes=tables.TEXT_SUFFIXES),
     Format("atropos", atropos.detect, atropos.read, atropos.write, suffixes=_JSONL),
