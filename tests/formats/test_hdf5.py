@@ -235,6 +235,14 @@ def test_aloha_keeps_its_jpeg_files(store, tmp_path):
     assert store.episode(0)["observation/images/top"].shape == (4, 48, 64, 3)
 
 
+def test_an_aloha_folder_s_links_stay_inside_it(store, tmp_path):
+    aloha(tmp_path / "elsewhere/episode_0.hdf5", 0)
+    (tmp_path / "towel").mkdir()
+    (tmp_path / "towel/episode_0.hdf5").symlink_to(tmp_path / "elsewhere/episode_0.hdf5")
+    with pytest.raises(rs.InputError, match="leads outside"):
+        rs.ingest(store, tmp_path / "towel")
+
+
 def test_a_group_for_each_episode_under_any_name(store, tmp_path):
     summary = rs.ingest(store, save(tmp_path / "a.h5", demos({0: 2, 1: 3}, "run") | {"remark": "dry"}))
     assert ends(store) == [(2, True, False), (3, True, False)] and "'/remark' beside its episodes" in str(summary.notes)

@@ -30,11 +30,13 @@ def files_of(folder: Path) -> dict[int, str]:
     """A folder's files by their numbers, if all of its HDF5 files are numbered episodes."""
     paths = in_order(path for path in folder.glob("[!.]*") if path.suffix.lower() in SUFFIXES)
     found = {number: path.name for path in paths if (number := _number(path)) is not None}
-    for name in found.values() if len(found) == len(paths) else ():
+    if len(found) < len(paths):
+        return {}
+    for name in found.values():
         # A damaged file is a bad record, so the next one decides.
         with suppress(InputError), opened(inside(folder, name)) as root:
             return found if _is_episode(root) else {}
-    return {}
+    return found
 
 
 def recognise(path: Path, root: Node, request: Request) -> Layout | None:
