@@ -170,7 +170,7 @@ def _take_ends(episode: Episode) -> None:
     for name in (name for name in ENDS if name in episode.fields):
         flags, source = episode.fields.pop(name), episode.origins[name][0]
         flags = flags.between(0, len(flags)) if isinstance(flags, Rows) else flags
-        if not isinstance(flags, np.ndarray) or flags.size != len(flags) or not np.isin(flags, (0, 1)).all():
+        if not isinstance(flags, np.ndarray) or flags.size != len(flags) or ((flags != 0) & (flags != 1)).any():
             raise InputError(f"{source!r} stands for {name!r}, so it needs one flag for each step, true or false")
         episode.attributes[name] = bool(flags[-1:].any())
         if flags[:-1].any():

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -52,18 +53,27 @@ class Node:
     place: str
     file_bytes: int
 
-    @property
+    # These are cached, since asking h5py takes longer than reading a small array.
+    @cached_property
     def is_group(self) -> bool:
         return isinstance(self.item, self.h5py.Group)
 
-    @property
-    def is_text(self) -> bool:
-        return self.h5py.check_string_dtype(self.item.dtype) is not None
+    @cached_property
+    def dtype(self) -> np.dtype:
+        return self.item.dtype
+
+    @cached_property
+    def chunks(self) -> tuple[int, ...]:
+        return self.item.chunks or ()
 
     @property
+    def is_text(self) -> bool:
+        return self.dtype.kind in "OS" and self.h5py.check_string_dtype(self.dtype) is not None
+
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         """That of an array without any value is (0,)."""
-        return (0,) if self.item.shape is None else self.item.shape
+        return (0,) if (shape := self.item.shape) is None else shape
 
     def members(self) -> list[str]:
         with guarded(self.place or "the list of its contents"):
@@ -98,14 +108,16 @@ class Node:
         size = self.declared_bytes()
         if size > _ALLOWANCE and size > MAX_RATIO * min(self.item.id.get_storage_size(), self.file_bytes) + _ALLOWANCE:
             raise InputError(f"{self.place} claims far more values than the file holds")
-        for what, shape in (("an entry", self.shape[1:]), ("a chunk", self.item.chunks or ())):
-            if math.prod(shape) * self.item.dtype.itemsize > MAX_PIECE:
+        for what, shape in (("an entry", self.shape[1:]), ("a chunk", self.chunks)):
+            if math.prod(shape) * self.dtype.itemsize > MAX_PIECE:
                 raise InputError(f"{self.place} has {what} of shape {shape}, over the limit of {MAX_PIECE >> 20} MB")
 
     def declared_bytes(self) -> int:
-        return math.prod(self.shape) * self.item.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def check_filters(self) -> None:
+        if not self.chunks:  # Only chunks have filters.
+            return
         options = self.item.id.get_create_plist()
         for code, *_ in map(options.get_filter, range(options.get_nfilters())):
             if not self.h5py.h5z.filter_avail(code):
@@ -142,7 +154,7 @@ class Node:
 
     def attributes(self) -> dict[str, Any]:
         with guarded(f"the attributes of {self.place or '/'}"):
-            return dict(self.item.attrs)
+            return dict(self.item.attrs) if self.h5py.h5a.get_num_attrs(self.item.id) else {}
 
     def whole(self) -> Any:
         """All of an array. Text comes as a list, or as one string."""
@@ -157,12 +169,12 @@ class Node:
             with guarded(self.place):
                 return array[start:stop]
 
-        dtype = self.item.dtype if array is self.item else np.dtype(object)
+        dtype = self.dtype if array is self.item else np.dtype(object)
         rows = Rows(read, self.shape[0], self.shape[1:], dtype, self.place)
-        if not self.item.chunks or dtype.hasobject:  # Entries of varying length have no known size.
+        if not self.chunks or dtype.hasobject:  # Entries of varying length have no known size.
             return rows
         # A chunk is decompressed whole, however little of it is asked for.
-        return read_ahead(rows, min(self.item.chunks[0], MAX_PIECE // max(rows.entry_bytes, 1)))
+        return read_ahead(rows, min(self.chunks[0], MAX_PIECE // max(rows.entry_bytes, 1)))
 
 
 def plain(value: Any) -> Any:

@@ -107,7 +107,7 @@ def _hdf5(folder: Path) -> Iterator[tuple[list[int], Callable[[int], Loaded]]]:
 def _before_0_5(load: Callable[[int], Loaded], number: int) -> Loaded:
     """Those versions write "None" for no seed, and some of them a reward as a vector of one."""
     given, notes = load(number)
-    if np.shape(given.get("reward"))[1:] == (1,):
+    if np.shape(given["reward"])[1:] == (1,):
         given["reward"] = given["reward"][:, 0]
     return given, {name: value for name, value in notes.items() if (name, str(value)) != ("seed", "None")}
 
