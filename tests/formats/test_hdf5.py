@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import rollstore as rs
-from rollstore.formats import flat, rows
+from rollstore.formats import rows
 from rollstore.formats.interface import Shard
 from rollstore.formats.progress import Progress
 from rollstore.jobs.tasks import Import
@@ -126,11 +126,12 @@ def test_where_flat_episodes_end(store, tmp_path, changes, rules, expected, note
 
 
 def test_flat_arrays_are_read_once_and_in_blocks(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(flat, "_AHEAD_BYTES", 64)
     reads, read = [], h5py.Dataset.__getitem__
     monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda own, at: reads.append((own.name, at)) or read(own, at))
-    arrays = {"actions": np.arange(100), "timeouts": np.arange(100) % 3 == 2}
-    assert rs.ingest(store, save(tmp_path / "a.h5", arrays, chunks=(40,), compression="gzip")).episodes == 34
+    arrays = {"actions": np.arange(100.0).repeat(3200).reshape(100, -1)}  # A chunk is just under a megabyte.
+    with h5py.File(save(tmp_path / "a.h5", arrays, chunks=(40, 3200), compression="gzip"), "a") as file:
+        file["timeouts"] = np.arange(100) % 3 == 2
+    assert rs.ingest(store, tmp_path / "a.h5").episodes == 34
     assert [at for name, at in reads if name == "/actions"] == [slice(0, 40), slice(40, 80), slice(80, 100)]
     assert_same(np.concatenate([each["action"] for each in store.select()]), arrays["actions"])
 
