@@ -117,6 +117,19 @@ def test_done_flags_lists_and_empty_cells(store, tmp_path):
     assert (other["truncated"], other["force"].tolist(), one["force"].tolist()) == (True, [2, None], [None])
 
 
+def test_terminated_comes_before_done_and_a_vector_can_be_left_out(store, tmp_path):
+    path = saved(tmp_path, "obs_0,obs_1,action,done,terminated,truncated\n1,2,3,1,0,1\n1,2,4,1,1,0\n")
+    rs.ingest(store, path, without="observation")
+    assert [(each["terminated"], "observation" in each) for each in store.select()] == [(False, False), (True, False)]
+
+
+def test_names_with_dots(store, tmp_path):
+    columns = {"episode_index": [0, 0], "observation.state": [[1], [2]], "action": [3, 4], "next.reward": [0.5, 1]}
+    pq.write_table(pa.table(columns), tmp_path / "steps.parquet")
+    rs.ingest(store, tmp_path / "steps.parquet")
+    assert_holds(store.episode(0), {"observation/state": np.array([[1], [2]]), "total_reward": 1.5})
+
+
 def test_a_late_row_decides_a_columns_type(store, tmp_path):
     rs.ingest(store, saved(tmp_path, "action,reward\n" + "1,0\n" * 20000 + "1,0.5\n"))
     assert_holds(store.episode(0), {"length": 20001, "total_reward": 0.5})

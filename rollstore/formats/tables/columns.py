@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -38,6 +39,7 @@ def root_of(name: str) -> str:
     return name.partition("/")[0]
 
 
+@lru_cache(4096)
 def spelt(column: str) -> str:
     return re.sub(r"[\s-]+", "_", column.strip().lower())
 
@@ -46,7 +48,7 @@ def plan_of(types: Mapping[str, pa.DataType], field_map: FieldMap, notes: list[s
     episode, step = _role("episode", _EPISODES, types, field_map), _role("step", _STEPS, types, field_map)
     usual = _usual_names([column for column in types if column not in episode])
     # A column that only its own name would find has been chosen by the user.
-    planned = field_map.plan(usual, episode)
+    planned = field_map.plan(usual, [*episode, *_vectors(list(usual), usual.values())])
     chosen = {name: found for name, found in planned.items() if name not in (usual[found[0]], aside(found[0]))}
     chosen |= {name: found for name, found in planned.items() if len(found) > 1}
     free = {found[0]: name for name, found in planned.items() if name not in chosen}
@@ -83,7 +85,11 @@ def _usual_names(columns: list[str]) -> dict[str, str]:
         name = (_STATES | _SYNONYMS).get(spelt(column))
         if name and not any(_family(other) == name for other in usual.values() if root_of(other) not in _STATES):
             usual[column] = name
-    return {column: aside(name) if name == "episode_index" else name for column, name in usual.items()}
+    for column, name in usual.items():
+        # Beside a column called `terminated`, `done` means any end.
+        if name == "episode_index" or (name != spelt(column) and name in map(spelt, columns)):
+            usual[column] = aside(spelt(column))
+    return usual
 
 
 def _family(name: str) -> str | None:

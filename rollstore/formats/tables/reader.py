@@ -167,6 +167,8 @@ class _Steps:
         same = {name: name for name in columns}
         rollout = Rollout("table", number, columns, same, attributes, {}, axes, labels, notes)
         episode = to_episode(rollout, FieldMap())
+        if all(episode.attributes.get(name) for name in ENDS):
+            notes.append("episode is both terminated and truncated; if its done flag means any end, --without drops it")
         # The key must not depend on what the user has mapped or left out.
         episode.attributes["source_key"] = f"table:{digest(*_content(cells))}:{number}"
         episode.origins = {
