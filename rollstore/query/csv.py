@@ -28,7 +28,7 @@ class Cells(NamedTuple):
 
 def read_cells(path: Path) -> Generator[Cells, None, None]:
     """The header is a row like any other. A row with too few or too many cells is an error."""
-    settings = SETTINGS | {"threads": 1, "memory_limit": "400MB", "temp_directory": ""}
+    settings: dict[str, Any] = SETTINGS | {"threads": 1, "memory_limit": "400MB", "temp_directory": ""}
     with tempfile.TemporaryDirectory(prefix="rollstore-") as folder, duckdb.connect(config=settings) as connection:
         # DuckDB would take the user's path for a pattern or a URL.
         link = Path(folder, "table.csv.gz" if path.suffix.lower() == ".gz" else "table.csv")

@@ -189,7 +189,8 @@ class _Exported:
 
 
 def _spec(described: dict[str, Any]) -> Spec:
-    spec = Spec(**{key: tuple(value) if isinstance(value, list) else value for key, value in described.items()})
+    tuples = {key: tuple(value) for key, value in described.items() if isinstance(value, list)}
+    spec = Spec(**described | tuples)
     Field(axis=spec.axis, codec=None if spec.codec == TEXT else spec.codec, ragged=spec.ragged)  # It checks them.
     if spec.name in BUILTIN or spec.is_spans:
         return spec if spec.name == "group_id" and spec.codec == TEXT else BUILTIN[spec.name]

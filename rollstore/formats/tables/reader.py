@@ -75,7 +75,7 @@ class _Steps:
     def _numbers(self) -> list[int]:
         """The table's own if it numbers its episodes, or that in the name of a file that is one episode."""
         count = len(self._found.has_final)
-        own = list(map(whole, *self._labels.values())) if len(self._labels) == 1 else [None]
+        own: list[Any] = list(map(whole, *self._labels.values())) if len(self._labels) == 1 else [None]
         if all(type(each) is int and 0 <= each < 2**63 for each in own):
             self._labels = {}
             return own
@@ -150,7 +150,8 @@ class _Steps:
         attributes = {usual_name(spelt(column)): values[at] for column, values in self._labels.items()}
         attributes = {name.replace("episode_index", "source/episode_index"): each for name, each in attributes.items()}
         attributes |= {"source": self._table.path.name, "episode_index": number}
-        columns, labels, notes = {}, {}, ["episode's last row is its final observation"] * (length < count)
+        columns, labels = dict[str, Any](), dict[str, list[str]]()
+        notes = ["episode's last row is its final observation"] * (length < count)
         for name, own in self._fields.items():
             if name in self._attributes:
                 attributes[name] = cells[own[0]][0].as_py()
