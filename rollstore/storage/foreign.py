@@ -52,6 +52,9 @@ class ForeignTable:
         """Call `check_blobs` first."""
         with reported(f"read {self._path}"):
             blobs = self._dataset.take_blobs(column, indices=[row])
-        if not blobs or blobs[0] is None:
-            raise InputError(f"row {row} of {self._path} has no {column!r}")
-        return blobs[0]
+            if not blobs or (blob := blobs[0]) is None:
+                raise InputError(f"row {row} of {self._path} has no {column!r}")
+            blob.seek(max(blob.size() - 1, 0))
+            blob.read(1)  # A file that is cut short fails here, and not within the library that reads it next.
+            blob.seek(0)
+            return blob

@@ -24,7 +24,8 @@ def as_lance(root):
     rows, info = pq.read_table(root / "data/chunk-000/file-000.parquet"), root / "meta/info.json"
     rows = rows.rename_columns([name.replace(".", "_") for name in rows.column_names])
     lance.write_dataset(rows, root / "frames.lance", max_rows_per_file=10)
-    write_videos(root, (root / f"videos/{CAMERA}/0-0.mp4").read_bytes())
+    padding = (100_000).to_bytes(4) + b"free" + bytes(99_992)  # Lance gives a larger blob a file of its own.
+    write_videos(root, (root / f"videos/{CAMERA}/0-0.mp4").read_bytes() + padding)
     described = json.loads(info.read_text()) | {"storage_format": "lance"}
     described["features"]["next.reward"] = {"dtype": "float32", "shape": [1]}
     info.write_text(json.dumps(described))
@@ -41,8 +42,8 @@ def test_it_gives_the_episodes_of_the_dataset_that_it_was_made_of(store, tmp_pat
     assert_counts_up(store, [7, 12, 5])
     assert store.episode(1)["total_reward"] == 12
     assert {each["name"]: each["codec"] for each in store.info()["fields"]}["observation/images/cam"] == "video"
-    (info := plain / "meta/info.json").write_text((root / "meta/info.json").read_text().replace('"lance"', "null"))
-    assert "storage_format" in info.read_text() and rs.ingest(store, plain).episodes == 0
+    (plain / "meta/info.json").write_text((root / "meta/info.json").read_text().replace('"lance"', "null"))
+    assert rs.ingest(store, plain).episodes == 0
 
 
 def test_it_imports_without_its_table_of_videos(store, tmp_path):
@@ -82,7 +83,9 @@ def test_nothing_outside_the_folder_is_read(store, tmp_path, harm):
     assert not len(store)
 
 
-@pytest.mark.parametrize("pattern", ["frames.lance/data/*", "frames.lance/_versions/*.manifest", "videos.lance/data/*"])
+@pytest.mark.parametrize(
+    "pattern", ["frames.lance/data/*", "frames.lance/_versions/*.manifest", "videos.lance/**/*.blob"]
+)
 def test_a_cut_file_is_an_error_that_names_its_table(store, tmp_path, pattern):
     root = as_lance(dataset(tmp_path / "source", [4, 5]))
     for path in filter(lambda path: path.is_file(), root.glob(pattern)):
