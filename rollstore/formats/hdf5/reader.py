@@ -4,13 +4,12 @@ import re
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NoReturn
 
 from rollstore.formats.files import blaming
 from rollstore.formats.hdf5 import aloha, d4rl, maniskill, robomimic
 from rollstore.formats.hdf5.file import Node, guarded, opened, unpacked
 from rollstore.formats.hdf5.groups import Layout, left_out, numbered_records
-from rollstore.formats.interface import Record, Records, Request, Source
+from rollstore.formats.interface import Records, Request, Source
 from rollstore.formats.rollout import usual_name
 from rollstore.schema.errors import InputError
 
@@ -33,7 +32,7 @@ def read(path: Path, request: Request) -> Source:
         except InputError as error:
             if not request.skip_bad:
                 raise
-            return Source(_one_bad_record(path, error, request), layout="HDF5")
+            return Source(request.bad(path, error), layout="HDF5")
         with blaming(path):
             layout = _with_episodes(path, root, request) if root else aloha.read_folder(path, request)
             if layout and request.field_map.role("episode"):
@@ -49,16 +48,6 @@ def _records(layout: Layout, file: ExitStack, request: Request) -> Records:
         for note in layout.notes:
             request.progress.note(note, request.is_mine(0))
         yield from layout.records
-
-
-def _one_bad_record(path: Path, error: InputError, request: Request) -> Records:
-    """A file that cannot be opened, so that the others of its folder are still imported."""
-
-    def load() -> NoReturn:
-        raise error
-
-    if request.is_mine(0):
-        yield Record(str(path), load, 1)
 
 
 def _with_episodes(path: Path, root: Node, request: Request) -> Layout | None:
