@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 import rollstore as rs
-from benchmarks import prepare
 from benchmarks.harness import PUBLIC, ROOT, Timing, header, row, verdict
 
 SCALES = (1, 10)
@@ -117,7 +116,11 @@ SOURCES: dict[str, tuple[str, Callable[[Path, int], None], Callable[[Path], Any]
     "CSV": ("steps.csv", _csv, None),
     "MCAP, one bag with a camera": ("bag", _mcap, None),
 }
-REAL = {"PushT (zarr)": "zarr-pusht/pusht_keypoint_x356_y356.zarr", "Bridge (RLDS)": "rlds-bridge/bridge_dataset"}
+REAL = {
+    "PushT (zarr)": "zarr-pusht/pusht_keypoint_x356_y356.zarr",
+    # The other split is a copy of this one, and a store would keep their frames only once.
+    "Bridge (RLDS), one split": "rlds-bridge/bridge_dataset/1.0.0/bridge_dataset-train.tfrecord-00000-of-00001",
+}
 
 
 def importable(folder: Path) -> None:
@@ -152,6 +155,8 @@ def _seconds(read: Callable[[Path], Any], path: Path) -> float:
 
 
 def run(data: Path) -> Iterator[str]:
+    from benchmarks import prepare  # Its libraries would count in the memory of an import.
+
     folder = prepare.once(data, importable)
     yield header("Import", "Source", "Peak memory", "Ten times the source", "Peak memory", "Target")
     for label, (name, _, _) in SOURCES.items():

@@ -128,7 +128,8 @@ def _build(sink: Sink, episode: Episode, progress: Progress) -> EpisodeBuilder:
     builder.set(fields, attributes, takes_none=False)  # In a file, null among the values is taken for a fault.
     replaced = {each.replaces for each in episode.candidates if _try_column(sink, builder, each, progress)}
     leftovers = {name: value for name, value in episode.extras.items() if name not in replaced}
-    builder.set({}, {"metadata": episode.metadata(leftovers)})
+    if (metadata := episode.metadata(leftovers)) is not None:
+        builder.set({}, {"metadata": metadata})
     return builder
 
 

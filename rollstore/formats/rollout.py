@@ -5,6 +5,7 @@ Every layout of arrays, tables or topics ends here, so that all of them follow t
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,7 @@ class Rollout:
     key: str | None = None  # the `source_key`, if the source has a checksum that spares hashing the columns
 
 
+@lru_cache(4096)
 def usual_name(column: str) -> str:
     root, slash, rest = names.clean(column).strip("/ ").partition("/")
     name = _USUAL.get(root.casefold(), root) + slash + rest

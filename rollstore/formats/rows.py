@@ -40,7 +40,11 @@ class Rows:
 
     def part(self, start: int, stop: int) -> "Rows":
         """Nothing is read."""
-        return replace(self, read=lambda first, end: self.read(start + first, start + end), count=stop - start)
+
+        def read(first: int, end: int) -> np.ndarray:
+            return self.read(start + first, start + end)
+
+        return Rows(read, stop - start, self.shape, self.dtype, self.what)
 
     def then(self, more: np.ndarray) -> "Rows":
         """With these entries after its own."""
