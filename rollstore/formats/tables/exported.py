@@ -189,7 +189,7 @@ class _Exported:
 
 
 def _spec(described: dict[str, Any]) -> Spec:
-    tuples = {key: tuple(value) for key, value in described.items() if isinstance(value, list)}
+    tuples: dict[str, Any] = {key: tuple(value) for key, value in described.items() if isinstance(value, list)}
     spec = Spec(**described | tuples)
     Field(axis=spec.axis, codec=None if spec.codec == TEXT else spec.codec, ragged=spec.ragged)  # It checks them.
     if spec.name in BUILTIN or spec.is_spans:
