@@ -28,7 +28,9 @@ def _steps(count: int) -> dict[str, np.ndarray]:
 
 
 def _frames(count: int, size: int) -> np.ndarray:
-    """Noise that scrolls, so that the pictures do not compress to nothing."""
+    """Noise that scrolls, so that the pictures do not compress to nothing. A store keeps equal ones once, so
+    each writer also makes every repeat differ.
+    """
     noise = np.random.default_rng(0).integers(0, 64, (size + count, size, 3), np.uint8)
     return np.stack([noise[at : at + size] for at in range(count)])
 
@@ -51,7 +53,7 @@ def _zarr(path: Path, scale: int) -> None:
     root, count, frames = zarr.open_group(path, mode="w", zarr_format=2), 4000 * scale, _frames(200, 96)
     pictures = root.create_array("data/img", shape=(count, 96, 96, 3), chunks=(100, 96, 96, 3), dtype="uint8")
     for start in range(0, count, len(frames)):
-        pictures[start : start + len(frames)] = frames
+        pictures[start : start + len(frames)] = frames + start // len(frames)
     root.create_array("data/action", data=_steps(count)["actions"])
     root.create_array("meta/episode_ends", data=np.arange(0, count, len(frames)) + len(frames))
 
@@ -60,9 +62,10 @@ def _rlds(path: Path, scale: int) -> None:
     from tests.formats import tfds
 
     files = [tfds.picture_file(frame, "JPEG") for frame in _frames(50, 256)]
-    example = {"steps/observation": files, "steps/action": _steps(50)["actions"], "steps/is_last": np.arange(50) == 49}
+    example = {"steps/action": _steps(50)["actions"], "steps/is_last": np.arange(50) == 49}
     features = {"observation": tfds.image("uint8", 256, 256, 3), "action": tfds.tensor("float32", 6)}
-    tfds.write(path, features | {"is_last": tfds.tensor("bool")}, {"train": [[example] * 40 * scale]})
+    examples = [example | {"steps/observation": [file + b"%d" % at for file in files]} for at in range(40 * scale)]
+    tfds.write(path, features | {"is_last": tfds.tensor("bool")}, {"train": [examples]})
 
 
 def _csv(path: Path, scale: int) -> None:
@@ -84,7 +87,8 @@ def _mcap(path: Path, scale: int) -> None:
         for at in range(2000 * scale):
             stamp = store.types["builtin_interfaces/msg/Time"](at // 10, at % 10 * 10**8)
             head = store.types["std_msgs/msg/Header"](stamp, "camera")
-            message = store.types[kind](head, 128, 128, "rgb8", 0, 128 * 3, frames[at % len(frames)].ravel())
+            frame = frames[at % len(frames)] + at // len(frames)
+            message = store.types[kind](head, 128, 128, "rgb8", 0, 128 * 3, frame.ravel())
             bag.write(camera, at * 10**8, store.serialize_cdr(message, kind))
 
 
