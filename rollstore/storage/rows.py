@@ -26,7 +26,7 @@ from rollstore.storage.decoded import cached_column
 from rollstore.storage.failures import reported
 from rollstore.storage.pages import entry_bytes, map_column
 
-BATCH_BYTES = 16 << 20
+BATCH_BYTES = 4 << 20  # With larger ones, the allocator keeps hundreds of MB after a few merges.
 LARGE_ROW_BYTES = 32 << 20  # Such a row is checked in pieces, since Lance reads it only whole.
 _SCANNED_ROW_BYTES = 1 << 20
 Groups = dict[int, np.ndarray | slice]
