@@ -1,12 +1,13 @@
 """The list of formats, and telling a source's format from its content."""
 
+import warnings
 from functools import partial
 from pathlib import Path
 
 from rollstore.formats import atropos, dumps, parquet, plugins, store
 from rollstore.formats.bags import reader as bags
 from rollstore.formats.driver import Reader
-from rollstore.formats.files import in_order
+from rollstore.formats.files import confined, in_order
 from rollstore.formats.hdf5 import reader as hdf5
 from rollstore.formats.interface import Format, Request, Source
 from rollstore.formats.lerobot import reader as lerobot_reader
@@ -89,7 +90,13 @@ def _files(folder: Path) -> list[Path]:
             f"{folder} is no LeRobot dataset (meta/info.json), Minari dataset (data/metadata.json) or store "
             f"({MARKER}), and holds no files that end in {', '.join(SUFFIXES)}"
         )
-    # Beside files of other formats, a CSV file is a log or a list of labels.
-    found = [path for path in found if not path.name.lower().endswith(tables.TEXT_SUFFIXES)] or found
+    logs = [path for path in found if path.name.lower().endswith((*_JSONL, ".parquet"))]
+    datasets = [path for path in found if not path.name.lower().endswith(tables.TEXT_SUFFIXES)]
+    # Beside logs, arrays are checkpoints and the like. Beside anything else, a CSV file is a list of labels.
+    taken = logs or [confined(folder, path.name) for path in datasets or found]
+    if others := in_order({path.name for path in found} - {path.name for path in taken}):
+        listed = ", ".join(others[:3]) + ", ..." * (len(others) > 3)
+        warnings.warn(f"{folder} also has {listed}, of another kind; import such a file by its own path", stacklevel=2)
+    found = taken
     filled = in_order(path for path in found if path.stat().st_size or len(found) == 1)
     return sorted(filled, key=lambda path: path.suffix.lower() == ".parquet")

@@ -141,3 +141,17 @@ def test_the_flags(source, site, tmp_path):
     cli("ingest", store, path, *flags, cwd=site)
     codecs = {each["name"]: each["codec"] for each in rs.open(store).info()["fields"]}
     assert (codecs["left"], codecs["right"], rs.open(store).episode(0)["lab"]) == ("jpeg", "lossless", 7)
+
+
+def test_a_folder_gives_one_kind_of_file_and_follows_no_link_out(tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    np.savez(folder / "take.npz", **steps())
+    (folder / "labels.csv").write_text("take,good\n0,1\n")
+    with pytest.warns(UserWarning, match="also has labels.csv"):
+        assert rs.ingest(tmp_path / "arrays", folder).steps == 3
+    (folder / "other.npz").symlink_to(shutil.copy(folder / "take.npz", tmp_path))
+    with pytest.raises(rs.InputError, match="leads outside"):
+        rs.ingest(tmp_path / "arrays", folder)
+    (folder / "1.jsonl").write_text('{"input": "a", "output": "b", "score": 1, "step": 1}\n')
+    with pytest.warns(UserWarning, match=r"also has labels\.csv, other\.npz, take\.npz"):
+        assert rs.ingest(tmp_path / "logs", folder).episodes == 1
