@@ -42,7 +42,7 @@ def is_episode(arrays: Mapping[str, Rows]) -> bool:
 def to_rollout(arrays: Mapping[str, Rows], label: str | int, field_map: FieldMap, first_action: int) -> Rollout:
     """first_action: the row that has the action which follows the first observation."""
     count = len(next(iter(arrays.values())))
-    last = {name: rows.between(count - 1, count).any() for name, rows in arrays.items() if name in _FLAGS}
+    last = {name: bool(rows.between(count - 1, count).any()) for name, rows in arrays.items() if name in _FLAGS}
     if "is_terminal" not in last and "discount" in arrays:
         last["is_terminal"] = not arrays["discount"].between(count - 1, count).any()
     columns = {name: rows for name, rows in arrays.items() if name not in _FLAGS}
