@@ -182,3 +182,27 @@ def test_shards_together_give_everything(store, tmp_path, is_exported):
         request = Request(store, progress, shard=Shard(number, 3))
         run_import(readers_for(path, False, False, FieldMap()), request, Sink(rs.store.database_of(store)))
     assert (len(store), progress.notes["episode was already there"]) == (2, 0)
+
+
+def test_a_vectors_columns_go_by_their_names(store, tmp_path):
+    rs.ingest(store, saved(tmp_path, "state_x,state_y,action,next_state_y,next_state_x\n1,2,0,4,3\n"))
+    rs.ingest(store, saved(tmp_path, "state_y,state_x,action,next_state_y,next_state_x\n6,5,0,8,7\n"))
+    assert [each["observation"].tolist() for each in store.select()] == [[[1, 2], [3, 4]], [[5, 6], [7, 8]]]
+
+
+def test_a_table_that_grew_adds_only_its_new_episode(store, tmp_path):
+    text = "episode,action\nb,1\nc,2\n"
+    assert [rs.ingest(store, saved(tmp_path, each)).episodes for each in (text, text + "a,3\n")] == [2, 1]
+
+
+@pytest.mark.parametrize("cells", [("[1 2]\n0,[3]", "[1]\n0,[2 3]"), (2**53, 2**53 + 1)])
+def test_episodes_that_hardly_differ_are_both_taken(store, tmp_path, cells):
+    assert [rs.ingest(store, saved(tmp_path, f"episode,action\n0,{each}\n")).episodes for each in cells] == [1, 1]
+
+
+def test_no_cell_becomes_another_number(store, tmp_path):
+    for rows, cause in [("1.1,0\n1.10,0", "one number"), ("01,0\n1,0", "one number"), ("0,1\n0,1e999", "'1e999'")]:
+        with pytest.raises(rs.InputError, match=cause):
+            rs.ingest(store, saved(tmp_path, f"episode,action\n{rows}\n"))
+    rs.ingest(store, saved(tmp_path, "episode,action\n3,0xFFFFFFFFFFFFFFFF\n3.0,1\n"))
+    assert store.episode(0)["action"].tolist() == [2**64 - 1, 1]

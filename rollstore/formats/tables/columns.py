@@ -13,6 +13,7 @@ from rollstore.formats.recognition import IMPORTABLE
 from rollstore.formats.rollout import ENDS, NEXT, usual_name
 from rollstore.formats.tables.file import is_number
 from rollstore.schema.errors import InputError
+from rollstore.schema.field import Spec
 
 _EPISODES = [
     f"{noun}{suffix}"
@@ -45,7 +46,7 @@ def spelt(column: str) -> str:
 
 
 def plan_of(types: Mapping[str, pa.DataType], field_map: FieldMap, notes: list[str]) -> Plan:
-    episode, step = _role("episode", _EPISODES, types, field_map), _role("step", _STEPS, types, field_map)
+    episode, step = episode_columns(types, field_map), _role("step", _STEPS, types, field_map)
     usual = _usual_names([column for column in types if column not in episode])
     # A column that only its own name would find has been chosen by the user.
     planned = field_map.plan(usual, [*episode, *_vectors(list(usual), usual.values())])
@@ -68,6 +69,25 @@ def plan_of(types: Mapping[str, pa.DataType], field_map: FieldMap, notes: list[s
             f"--map episode=run --map observation=x,y --map action=u; {IMPORTABLE}"
         )
     return Plan(episode, step, fields, usual)
+
+
+def episode_columns(columns: Collection[str], field_map: FieldMap) -> list[str]:
+    return _role("episode", _EPISODES, columns, field_map)
+
+
+def aligned(fields: Mapping[str, list[str]], stored: Mapping[str, Spec], notes: list[str]) -> dict[str, list[str]]:
+    """A vector's columns in the order that the store has, and a next observation's in that of the observation."""
+    found = dict(fields)
+    for name in sorted(fields, key=lambda name: root_of(name) == NEXT):
+        if root_of(name) == NEXT:
+            order = [f"next_{spelt(column)}" for column in found.get(name.removeprefix("next_"), ())]
+        else:
+            order = list(stored[name].names or ()) if name in stored else []
+        own = list(map(spelt, fields[name]))
+        if own != order and sorted(own) == sorted(order):
+            found[name] = sorted(fields[name], key=lambda column: order.index(spelt(column)))
+            notes.append(f"table's {name!r} is put in the order {', '.join(found[name]):.200}")
+    return found
 
 
 def _role(role: str, usual: list[str], columns: Collection[str], field_map: FieldMap) -> list[str]:

@@ -16,7 +16,7 @@ from rollstore.formats.interface import Episode, Request, Source
 from rollstore.formats.mapping import FieldMap
 from rollstore.formats.recognition import binary_kind
 from rollstore.formats.rollout import ENDS, Rollout, rename, to_episode, usual_name
-from rollstore.formats.tables.columns import MAIN, plan_of, root_of, spelt
+from rollstore.formats.tables.columns import MAIN, aligned, plan_of, root_of, spelt
 from rollstore.formats.tables.episodes import find_episodes
 from rollstore.formats.tables.file import TableFile, column_names, is_bytes, is_list, is_number, leaf_of
 from rollstore.formats.tables.text import read_text
@@ -64,13 +64,15 @@ class _Steps:
         self._blocks = list(spans(np.diff(found.starts), table.block_rows))
         self._held: tuple[slice, dict[str, pa.Array]] = slice(0, 0), {}
         counter = self._plan.step if found.counts_steps else None
-        self._fields = {name: columns for name, columns in self._plan.fields.items() if columns != counter}
+        known = database_of(request.target).specs()
+        fields = aligned(self._plan.fields, known, notes)
+        self._fields = {name: columns for name, columns in fields.items() if columns != counter}
         self._labels = {
             each: table.take(each, found.rows[found.starts[:-1]]).to_pylist() for each in self._plan.episode
         }
         self.positions = {number: position for position, number in enumerate(self._numbers())}
         self._attributes, self._observed, self.ragged = set[str](), set[str](), dict[str, Spec]()
-        self._survey(database_of(request.target).specs(), notes)
+        self._survey(known, notes)
 
     def _numbers(self) -> list[int]:
         """The table's own if it numbers its episodes, or that in the name of a file that is one episode."""
@@ -170,8 +172,9 @@ class _Steps:
         episode = to_episode(rollout, FieldMap())
         if all(episode.attributes.get(name) for name in ENDS):
             notes.append("episode is both terminated and truncated; if its done flag means any end, --without drops it")
-        # The key must not depend on what the user has mapped or left out.
-        episode.attributes["source_key"] = f"table:{digest(*_content(cells))}:{number}"
+        # The key must not depend on what the user has mapped or left out. Labels are part of the content, and the
+        # number of a labelled episode changes when the table grows.
+        episode.attributes["source_key"] = f"table:{digest(*_content(cells))}:{'' if self._labels else number}"
         episode.origins = {
             name: [column for each in own for column in self._fields[each]] for name, own in episode.origins.items()
         } | {name: self._fields[name] for name in self._attributes}
@@ -191,9 +194,14 @@ def _content(cells: dict[str, pa.Array]) -> Iterator[Any]:
     for column in sorted(cells, key=spelt):
         values = cells[column]
         while is_list(values.type):
+            yield list_counts(values)
             values = values.flatten()
         yield spelt(column)
-        yield values.to_numpy(zero_copy_only=False).astype(float) if is_number(values.type) else values.to_pylist()
+        if not is_number(values.type):
+            yield values.to_pylist()
+            continue
+        yield (floats := values.to_numpy(zero_copy_only=False).astype(float))
+        yield [int(each) for each in values.filter(np.isfinite(floats) & (np.abs(floats) >= 2**53)).to_pylist()]
 
 
 def _values(name: str, parts: dict[str, pa.Array], ragged: Spec | None) -> Any:

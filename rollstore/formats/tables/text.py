@@ -18,7 +18,8 @@ import pyarrow.parquet as pq
 from rollstore.formats.files import blaming
 from rollstore.formats.mapping import FieldMap
 from rollstore.formats.rollout import usual_name
-from rollstore.formats.tables.file import TableFile, leaf_of
+from rollstore.formats.tables.columns import episode_columns
+from rollstore.formats.tables.file import TableFile, is_number, leaf_of
 from rollstore.query.csv import read_cells
 from rollstore.schema.errors import InputError
 from rollstore.storage.failures import reported
@@ -35,12 +36,17 @@ _JSON = {"(": "[", ")": "]", "nan": "NaN", "inf": "Infinity", "True": "true", "F
 
 
 def _integers(kind: pa.DataType, cells: pa.Array) -> pa.Array:
-    return cells.cast(kind)
+    numbers = cells.cast(kind)
+    if pc.any(pc.starts_with(cells.filter(pc.less(numbers, pa.scalar(0, kind))), "0")).as_py():
+        raise ValueError("Arrow wraps a large hexadecimal number around")
+    return numbers
 
 
 def _floats(cells: pa.Array) -> pa.Array:
     numbers = cells.cast(pa.float64())
     large = cells.filter(pc.greater_equal(pc.abs(numbers), 2.0**53)).to_pylist()
+    if any(cell[-1].isdigit() and np.isinf(float(cell)) for cell in large):
+        raise ValueError("a number is too large for a float")
     if any(cell.lstrip("+-").isdigit() and int(cell) != int(float(cell)) for cell in large):
         raise ValueError("an integer would be rounded")
     return numbers
@@ -95,8 +101,8 @@ def _attempt(kind: int, cells: pa.Array) -> pa.Array | None:
 
 
 class _Column:
-    def __init__(self, name: str) -> None:
-        self.name, self.kind = name, 0
+    def __init__(self, name: str, is_id: bool) -> None:
+        self.name, self.kind, self._is_id = name, 0, is_id
         self.restart()
 
     def restart(self) -> None:
@@ -104,6 +110,8 @@ class _Column:
         self.odd: tuple[int, str] | None = None  # the cell that made it text, and its row
         self.doubtful: tuple[int, str] | None = None  # a cell whose mark may separate thousands
         self.has_decimals = False
+        self._spellings: dict[object, str] = {}  # of each id
+        self._confused: tuple[str, str] | None = None  # two ids that are one number
 
     def read(self, given: pa.Array, cells: pa.Array, rows: np.ndarray) -> pa.Array:
         """cells: those given, without the spaces around them."""
@@ -112,7 +120,10 @@ class _Column:
             self.kind += 1
         if self.kind == len(_KINDS):
             self._weigh_text(cells, rows)
+            self._confused = None
             return given
+        if self._is_id and is_number(values.type):
+            self._compare_ids(cells.drop_null().unique())
         if self.kind in _MARKS and not self.has_decimals:
             is_grouped = pc.match_substring_regex(cells, _GROUPED)
             is_marked = pc.match_substring(cells, _MARKS[self.kind])
@@ -120,6 +131,12 @@ class _Column:
             if not self.doubtful and (at := pc.index(is_grouped, True).as_py()) >= 0:
                 self.doubtful = rows[at], cells[at].as_py()
         return values
+
+    def _compare_ids(self, cells: pa.Array) -> None:
+        for number, cell in zip(_KINDS[self.kind](cells).to_pylist(), cells.to_pylist(), strict=True):
+            spelling = re.sub(r"[.,]0*$", "", cell.lower())
+            if (first := self._spellings.setdefault(number, spelling)) != spelling:
+                self._confused = first, spelling
 
     def _weigh_text(self, cells: pa.Array, rows: np.ndarray) -> None:
         is_value = pc.match_substring_regex(cells, _MEANT_AS_VALUE, ignore_case=True)
@@ -133,6 +150,11 @@ class _Column:
 
     def check(self, marks: set[str], delimiter: str) -> None:
         """marks: those that some cell of the file shows to be decimal."""
+        if self._confused:
+            raise InputError(
+                f"column {self.name!r} tells episodes, and {' and '.join(map(repr, self._confused))} are one number. "
+                "Write them alike if they are one episode, or else put a letter before every id"
+            )
         if self.meant_as_values * 2 >= self.filled > 0:
             place = f"row {self.odd[0]} has {self.odd[1][:60]!r}" if self.odd else "it has values of several kinds"
             raise InputError(
@@ -159,8 +181,8 @@ def _readable(kind: int, cells: pa.Array) -> int:
 
 
 class _Sheet:
-    def __init__(self, path: Path) -> None:
-        self.path, self.columns = path, list[_Column]()
+    def __init__(self, path: Path, field_map: FieldMap) -> None:
+        self.path, self._map, self.columns = path, field_map, list[_Column]()
         self.delimiter, self.above = ",", 0
 
     def batches(self) -> Iterator[pa.RecordBatch]:
@@ -176,7 +198,7 @@ class _Sheet:
                 if not has_header and len(kept):
                     # A spreadsheet pads a title to the width of its table.
                     titles = int(np.argmax(filled[kept] > 1))
-                    self.columns = self.columns or _header([each[kept[titles]].as_py() for each in cells])
+                    self.columns = self.columns or _header([each[kept[titles]].as_py() for each in cells], self._map)
                     self.above, has_header, kept = titles, True, kept[titles + 1 :]
                 if len(kept):
                     rows, triples = kept + done + skipped + 1, zip(self.columns, batch.columns, cells, strict=True)
@@ -211,18 +233,19 @@ def _trimmed(cells: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(cells, ""), None, cells)
 
 
-def _header(cells: list[str | None]) -> list[_Column]:
+def _header(cells: list[str | None], field_map: FieldMap) -> list[_Column]:
     names = [cell or f"column {number}" for number, cell in enumerate(cells, 1)]
     if 2 * sum(bool(re.fullmatch(r"[-+\d.,e]*\d", name)) for name in names) > len(names):
         raise InputError(f"its first row must be a header that names the columns, and it is {', '.join(names):.200}")
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"its header names two columns {twice[0]!r}")
-    return list(map(_Column, names))
+    ids = episode_columns(names, field_map)
+    return [_Column(name, name in ids) for name in names]
 
 
 def read_text(path: Path, field_map: FieldMap, notes: list[str]) -> TableFile:
     """The table passes through a Parquet file that has no name."""
-    sheet = _Sheet(path)
+    sheet = _Sheet(path, field_map)
     with reported(f"copy {path} through {tempfile.gettempdir()}"), blaming(path):
         with tempfile.TemporaryFile() as file:
             while not sheet.write(file):
