@@ -8,6 +8,7 @@ import sqlite3
 import struct
 from contextlib import closing
 
+import av
 import numpy as np
 import pytest
 from google.protobuf import descriptor_pb2, type_pb2
@@ -335,3 +336,37 @@ def test_damage_is_named(store, tmp_path):
 def test_a_definition_without_an_end_is_refused(definition):
     with pytest.raises(rs.InputError, match="nested more than"):
         ros.decode(ros.parse("a/B", definition, True), "a/B", True, b"")
+
+
+def test_bags_that_differ_only_in_the_middle_are_two_episodes(store, tmp_path):
+    for value in (1, 2):
+        blank = image(np.zeros((1100, 1000), np.uint8), "mono8")
+        found = [("/cam", "sensor_msgs/Image", ms, blank) for ms in (0, 2)]
+        found.insert(1, ("/label", "std_msgs/Int32", 1, {"data": value}))
+        rs.ingest(store, write(tmp_path / f"{value}.bag", found))
+    assert [each["label/data"].tolist() for each in store.select()] == [[1], [2]]
+
+
+def test_databases_that_differ_only_in_their_logs_are_two_episodes(store, tmp_path):
+    path = write(tmp_path / "a", [("/label", "std_msgs/Int32", 0, {"data": 0})], "SQLITE3")
+    with closing(sqlite3.connect(path / "a.db3", isolation_level=None)) as recorder:
+        recorder.execute("PRAGMA journal_mode = WAL")
+        for value in (1, 2):
+            recorder.execute("UPDATE messages SET data = ?", [b"\0\1\0\0" + struct.pack("<i", value)])
+            rs.ingest(store, shutil.copytree(path, tmp_path / str(value)))
+    assert [each["observation/label/data"].tolist() for each in store.select()] == [[1], [2]]
+    assert rs.ingest(store, tmp_path / "2").episodes == 0
+
+
+def test_doubtful_colours_and_deep_ones_are_named(store, tmp_path):
+    deep = av.CodecContext.create("png", "w")
+    deep.width, deep.height, deep.pix_fmt = 10, 8, "rgb48be"
+    (packet,) = deep.encode(av.VideoFrame.from_ndarray(FRAMES[0].astype(np.uint16) * 257, "rgb48be"))
+    files = {"a": ("rgb8; png compressed rgb8", file_of(FRAMES[0])), "c": ("png", bytes(packet))}
+    files["b"] = "rgb8; png compressed bgr8", file_of(FRAMES[0])
+    found = [(f"/{key}", "sensor_msgs/CompressedImage", 0, {"format": a, "data": b}) for key, (a, b) in files.items()]
+    summary = rs.ingest(store, write(tmp_path / "a", found))
+    assert [note.split()[2] for note in summary.notes if "red and blue" in note] == ["/a"]
+    assert [note.split()[2] for note in summary.notes if "upper 8" in note] == ["/c"]
+    for name in ("observation/a/image", "b/image", "c/image"):
+        np.testing.assert_array_equal(store.episode(0)[name][0], FRAMES[0])

@@ -1,5 +1,6 @@
 """Finding the bags of a path. Each is an episode."""
 
+import hashlib
 import itertools
 import re
 from contextlib import ExitStack
@@ -21,7 +22,6 @@ from rollstore.store import database_of
 SUFFIXES = ".mcap", ".bag", ".db3"
 _METADATA, _ROOT_KEY = "metadata.yaml", "rosbag2_bagfile_information"
 _MAX_METADATA = 16 << 20
-_SAMPLED = 1 << 20  # bytes at each end of a file, for its key
 
 
 def _head(path: Path, size: int) -> bytes:
@@ -72,7 +72,7 @@ def _records(source: Path, bags: list[Path], request: Request) -> Records:
                 key = _key(_parts(bags[number])[0])
             except InputError:
                 key = None  # Loading says what is wrong, as a bad record.
-            load = partial(_load, bags[number], number, request, files)
+            load = partial(_load, bags[number], number, key, request, files)
             yield Record(str(bags[number]), load, done / len(chosen), key)
 
 
@@ -97,17 +97,17 @@ def _parts(bag: Path) -> tuple[list[Path], dict[str, Any]]:
 
 
 def _key(paths: list[Path]) -> str:
-    """It does not depend on what is left out, and a stored bag need not be read again."""
+    """It does not depend on what is left out. A database's log counts, since it may hold all the messages."""
     found = []
     for path in paths:
-        with reading(path.name), path.open("rb") as file:
-            size, first = path.stat().st_size, file.read(_SAMPLED)
-            file.seek(max(size - _SAMPLED, 0))
-            found.append(digest(size, first, file.read()))
+        log = path.with_name(f"{path.name}-wal")
+        for each in (path, log) if log.is_file() and log.stat().st_size else (path,):
+            with reading(each.name), each.open("rb") as file:
+                found.append(hashlib.file_digest(file, "sha256").digest())
     return f"bag:{digest(*found)}"
 
 
-def _load(bag: Path, number: int, request: Request, files: ExitStack) -> list[Episode]:
+def _load(bag: Path, number: int, key: str | None, request: Request, files: ExitStack) -> list[Episode]:
     (paths, about), field_map = _parts(bag), request.field_map
     contents = Contents(has_compressed_messages=str(about.get("compression_mode")).lower() == "message")
     found = itertools.chain.from_iterable(map(contents.messages, paths))
@@ -123,7 +123,7 @@ def _load(bag: Path, number: int, request: Request, files: ExitStack) -> list[Ep
     attributes = {"source": bag.resolve().name, "episode_index": number, "start_time_ns": topics.zero}
     unread = [*contents.topics, *map(prefix, contents.topics)]
     rollout = Rollout("bag", number, {}, attributes=attributes, extras=extras, notes=notes, unread=unread)
-    rollout.key = _key(paths)
+    rollout.key = key or _key(paths)
     return [assemble(topics, rollout, field_map, database_of(request.target).specs())]
 
 

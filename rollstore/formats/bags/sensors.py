@@ -86,6 +86,11 @@ def _compressed_picture(message: dict[str, Any], notes: set[str]) -> None:
         message[DEPTH if is_depth else IMAGE] = Frame(_deep_png(file))
     elif file.startswith((_PNG, b"\xff\xd8", b"RIFF")):
         message[IMAGE] = file
+        if file.startswith(_PNG) and file[24:25] == b"\x10":
+            notes.add("has PNG files with several channels of 16 bits, which are kept, and read as their upper 8")
+        # Many drivers put such a format on ordinary files, so it does not settle the order of the channels.
+        if re.match(r"(rgb|bgr)a?(8|16);", format) and "compressed bgr" not in format:
+            notes.add(f"has the format {format!r}, which ROS shows with red and blue swapped; its files are kept")
     elif file:
         return notes.add(f"has the format {format!r}, so its pictures are kept as bytes")
     del message["data"]
