@@ -215,3 +215,15 @@ def test_what_is_refused_before_any_record_is_read(store, folder, monkeypatch):
     refused(r"pip install 'rollstore\[rlds\]'")
     (folder / "features.json").unlink()
     refused("lacks features.json")
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"), [("../other", "leads outside"), ("a" * 400, "too long")], ids=["up", "long"]
+)
+def test_a_shards_name_is_checked_before_any_is_read(store, folder, file, cause):
+    info = json.loads((folder / "dataset_info.json").read_text())
+    info["splits"][1]["filepathTemplate"] = file
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    with pytest.raises(rs.InputError, match=cause):
+        rs.ingest(store, folder, skip_bad=True)
+    assert not len(store.select())

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rollstore.formats.files import in_order, inside, read_json, reading
+from rollstore.formats.files import confined, in_order, inside, read_json, reading
 from rollstore.formats.frames import digest
 from rollstore.formats.interface import Episode, Record, Records, Request, Source
 from rollstore.formats.progress import FILES_MISSING
@@ -106,7 +106,9 @@ def _present(folder: Path, shards: list[_Shard], request: Request) -> list[_Shar
     if (only := request.only) is not None:
         request.asked_for((number for shard in shards for number in shard.episodes), folder)
         shards = [shard for shard in shards if any(number in only for number in shard.episodes)]
-    missing = {shard for shard in shards if not (folder / shard.file).is_file() or is_pointer(folder / shard.file)}
+    with reading(folder):
+        paths = {shard: confined(folder, shard.file) for shard in shards}
+        missing = {shard for shard, path in paths.items() if not path.is_file() or is_pointer(path)}
     present = [shard for shard in shards if shard not in missing]
     if missing and not request.skip_bad:
         first = min(missing).file
