@@ -51,6 +51,8 @@ def run_import(readers: Sequence[Reader], request: Request, sink: Sink, add: Add
                     _add_record(sink, record, named, add or add_episodes)
                     request.progress.report((at + record.done) / len(readers))
     if request.shard == WHOLE:
+        for name in sink.catalog.unused() if request.progress.episodes else ():
+            request.progress.note(f"no field has the name {name!r} in the store, so its codec or Field was not used")
         for source in sources:
             source.finish()
 

@@ -105,7 +105,8 @@ class Flat:
         if "truncated" in flags:
             return
         advice = "--map truncated=NAME or --map episode=NAME tells where episodes end"
-        if pairs := list(self._observed_twice()):
+        unmapped = {usual_name(column): [column] for column in self._columns}
+        if pairs := list(self._observed_twice(self._roles)) or list(self._observed_twice(unmapped)):
             breaks = np.concatenate([_breaks(*pair) for pair in pairs])
             self._guessed = set(np.setdiff1d(breaks, flags.get("terminated", [])).tolist())
             yield breaks
@@ -114,11 +115,11 @@ class Flat:
         else:
             self.notes.append(f"source has no flags, so it is taken for one episode; {advice}")
 
-    def _observed_twice(self) -> Iterator[tuple[Rows, Rows]]:
+    def _observed_twice(self, roles: Mapping[str, list[str]]) -> Iterator[tuple[Rows, Rows]]:
         """Each observation that also comes as the next one."""
-        for name, found in self._roles.items():
+        for name, found in roles.items():
             if name.partition("/")[0] == NEXT:
-                for own, later in zip(self._roles.get(name.removeprefix("next_"), ()), found, strict=False):
+                for own, later in zip(roles.get(name.removeprefix("next_"), ()), found, strict=False):
                     present, following = self._columns[own], self._columns[later]
                     if (present.shape, present.dtype) == (following.shape, following.dtype):
                         yield present, following

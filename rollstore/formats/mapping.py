@@ -59,6 +59,7 @@ class FieldMap:
         for pattern in () if self._is_checked else self._without:
             if "*" not in pattern and not matching(pattern, [*usual, *usual.values(), *chosen, *unread]):
                 raise _unknown(f"--without {pattern}", pattern, usual)
+        chosen |= _next_observations(chosen, usual)
         self._is_checked, taken = True, {column for columns in chosen.values() for column in columns}
         for column, name in usual.items():
             if column not in taken:
@@ -67,6 +68,18 @@ class FieldMap:
             name: [each for each in found if not self.leaves_out(each, usual[each])] for name, found in chosen.items()
         }
         return {name: columns for name, columns in kept.items() if columns and not self.leaves_out(name)}
+
+
+def _next_observations(chosen: Mapping[str, list[str]], usual: Mapping[str, str]) -> dict[str, list[str]]:
+    """They are mapped as their observations are, or the final observation would be lost."""
+    taken = {column for columns in chosen.values() for column in columns}
+    free = {name: column for column, name in usual.items() if column not in taken}
+    return {
+        f"next_{name}": [free[f"next_{usual[column]}"] for column in columns]
+        for name, columns in chosen.items()
+        if names.is_observation(name) and f"next_{name}" not in chosen
+        if all(f"next_{usual[column]}" in free for column in columns)
+    }
 
 
 def aside(column: str) -> str:

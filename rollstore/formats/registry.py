@@ -86,9 +86,11 @@ def _files(folder: Path) -> list[Path]:
     """Those of a folder that some format may read. Its Parquet files come last."""
     found = [path for path in folder.glob("[!.]*") if path.name.lower().endswith(SUFFIXES)]
     if not found:
+        inner = in_order(path for path in folder.glob("[!.]*") if path.is_dir())
+        advice = f". Folders inside it are not searched: give the dataset's own, such as {inner[0]}" if inner else ""
         raise InputError(
             f"{folder} is no LeRobot dataset (meta/info.json), Minari dataset (data/metadata.json) or store "
-            f"({MARKER}), and holds no files that end in {', '.join(SUFFIXES)}"
+            f"({MARKER}), and holds no files that end in {', '.join(SUFFIXES)}{advice}"
         )
     logs = [path for path in found if path.name.lower().endswith((*_JSONL, ".parquet"))]
     datasets = [path for path in found if not path.name.lower().endswith(tables.TEXT_SUFFIXES)]

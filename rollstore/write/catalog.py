@@ -107,12 +107,14 @@ class Catalog:
             name = name.rpartition("/")[0]
         return self.declared.get(name, _UNDECLARED)
 
+    def unused(self) -> list[str]:
+        """Declared names that cover no column."""
+        return [name for name in self.declared if not any(f"{each}/".startswith(f"{name}/") for each in self._recorded)]
+
     def misspelt(self) -> list[tuple[str, str]]:
         """Declared names that cover no column, each with a like column that no declaration covers."""
-        covered = {name: self.field(name) for name in self._recorded}
-        loose = [name for name, field in covered.items() if field is _UNDECLARED and name not in BUILTIN]
-        unused = (name for name in self.declared if not any(f"{each}/".startswith(f"{name}/") for each in covered))
-        return [(name, near) for name in unused for near in difflib.get_close_matches(name, loose, 1, 0.85)]
+        loose = [name for name in self._recorded if self.field(name) is _UNDECLARED and name not in BUILTIN]
+        return [(name, near) for name in self.unused() for near in difflib.get_close_matches(name, loose, 1, 0.85)]
 
     def axis(self, name: str, default: str) -> str:
         if name in self.known:

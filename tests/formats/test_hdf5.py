@@ -304,3 +304,34 @@ def test_without_h5py_the_extra_is_named(store, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(rs.RollstoreError, match=r"pip install 'rollstore\[hdf5\]'"):
         rs.ingest(store, path)
+
+
+@pytest.mark.parametrize("name", ["observation/state", "state"])
+def test_renaming_the_observation_cuts_the_same_episodes(store, tmp_path, name):
+    rs.ingest(store, path := save(tmp_path / "a.h5", d4rl(timeouts=None)), map={name: "observations"})
+    assert [each["length"] for each in store.select()] == [3, 2, 2] and rs.ingest(store, path).episodes == 0
+
+
+def test_a_vector_of_observations_keeps_its_final_one(store, tmp_path):
+    hand = {"data/demo_0/obs/hand": [5.0, 6], "data/demo_0/next_obs/hand": [6.0, 7]}
+    rs.ingest(store, save(tmp_path / "a.h5", demos({0: 2}) | hand), map={"observation/state": "obs/hand,obs/arm"})
+    assert store.episode(0)["observation/state"].tolist() == [[5, 0], [6, 1], [7, 2]]
+    assert not [name for name in store.episode(0) if name.startswith("source/")]
+
+
+def test_a_file_that_the_caller_has_open(store, tmp_path):
+    with h5py.File(path := save(tmp_path / "a.h5", d4rl())) as file:
+        assert rs.ingest(store, path).steps == len(file["actions"])
+
+
+def test_a_codec_for_no_field_is_pointed_out(store, tmp_path):
+    fields = {"img": rs.Field(codec="jpeg"), "action": rs.Field(dtype="int32")}
+    (note,) = rs.ingest(store, save(tmp_path / "a.h5", d4rl()), fields=fields, only=[0]).notes
+    assert "no field has the name 'img'" in note
+
+
+def test_the_folder_above_a_dataset_points_to_it(store, tmp_path):
+    (above := tmp_path / "above").mkdir()
+    save(above / "lift/a.h5", d4rl())
+    with pytest.raises(rs.InputError, match=r"such as .*above/lift$"):
+        rs.ingest(store, above)

@@ -138,3 +138,9 @@ def test_a_header_that_claims_too_much(store, tmp_path):
         archive.writestr("actions.npy", header.getvalue())
     with pytest.raises(rs.InputError, match=r"a.npz: 'actions' claims the shape"):
         rs.ingest(store, tmp_path / "a.npz")
+
+
+def test_imitation_gives_no_advice_that_was_taken(store, tmp_path):
+    np.savez(path := tmp_path / "a.npz", obs=np.zeros(4), acts=[0, 1], indices=[1], terminal=[True, True])
+    assert "--map truncated=terminal" in str(rs.ingest(store, path, dry_run=True).notes)
+    assert not rs.ingest(store, path, map={"truncated": "terminal"}).notes

@@ -206,3 +206,11 @@ def test_no_cell_becomes_another_number(store, tmp_path):
             rs.ingest(store, saved(tmp_path, f"episode,action\n{rows}\n"))
     rs.ingest(store, saved(tmp_path, "episode,action\n3,0xFFFFFFFFFFFFFFFF\n3.0,1\n"))
     assert store.episode(0)["action"].tolist() == [2**64 - 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "end", "is_noted"), [("a.csv", "", True), ("a.csv", "5\n", False), ("a.csv.gz", "", False)]
+)
+def test_a_last_number_that_may_be_cut_short_is_pointed_out(store, tmp_path, name, end, is_noted):
+    summary = rs.ingest(store, saved(tmp_path, f"action,reward\n0,0.25\n1,0.2{end}", name))
+    assert ("may be cut short" in str(summary.notes)) == is_noted

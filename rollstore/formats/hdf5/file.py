@@ -39,7 +39,12 @@ def opened(path: Path, extra: str = "hdf5") -> Iterator["Node"]:
     """The file's root. extra: the one to name if h5py is missing."""
     h5py = require("h5py", extra)
     with guarded(path):
-        file = h5py.File(path, "r", locking=False)
+        try:
+            file = h5py.File(path, "r", locking=False)
+        except OSError as error:
+            if "file locking" not in str(error):
+                raise
+            file = h5py.File(path, "r")  # This process has it open already, and HDF5 insists on the same locking.
     with file:
         yield Node(h5py, file, "", path.stat().st_size)
 

@@ -86,7 +86,7 @@ def _known(file: Npz, path: Path, field_map: FieldMap) -> _Cut | None:
     arrays = {name: read_ahead(rows) for name, rows in file.arrays.items()}
     keys = {*arrays, *file.unread}
     if {"obs", "acts", "indices", "terminal"} <= keys:
-        return _imitation(arrays)
+        return _imitation(arrays, field_map)
     if {"obs", "actions", "episode_starts"} <= keys and "episode_starts" in arrays:
         return _stable_baselines(arrays)
     is_told = any(map(field_map.role, (*ENDS, "reward")))
@@ -105,7 +105,7 @@ def _check_counts(arrays: Mapping[str, Rows], counts: Mapping[str, int]) -> None
             raise InputError(f"{name!r} has {len(arrays[name]):,} entries, where {count:,} are needed")
 
 
-def _imitation(arrays: dict[str, Rows]) -> _Cut:
+def _imitation(arrays: dict[str, Rows], field_map: FieldMap) -> _Cut:
     _check_counts(arrays, {name: len(arrays.get(name, ())) for name in ("acts", "indices")})
     splits, steps = arrays.pop("indices"), len(arrays["acts"])
     edges = np.concatenate([[0], splits.between(0, len(splits)).ravel(), [steps]])
@@ -124,7 +124,8 @@ def _imitation(arrays: dict[str, Rows]) -> _Cut:
 
     note = "source's 'terminal' is also set at a time limit; if that ended them, use --map truncated=terminal"
     others = {name: rows for name, rows in arrays.items() if len(rows) != steps}
-    return _Cut("imitation", count, rollout, [note] * bool(ends), others)
+    is_told = any(map(field_map.role, ENDS)) or field_map.leaves_out("terminal", "terminated")
+    return _Cut("imitation", count, rollout, [note] * bool(ends and not is_told), others)
 
 
 def _stable_baselines(arrays: dict[str, Rows]) -> _Cut:

@@ -243,6 +243,14 @@ def _header(cells: list[str | None], field_map: FieldMap) -> list[_Column]:
     return [_Column(name, name in ids) for name in names]
 
 
+def _ends_within_a_line(path: Path) -> bool:
+    """A number that has lost its last digits is still a number. Gzip has a checksum, which tells of that."""
+    with path.open("rb") as file:
+        is_gzipped = file.read(2) == b"\x1f\x8b"
+        file.seek(-1, os.SEEK_END)
+        return not is_gzipped and file.read() not in b"\r\n\x1a"
+
+
 def read_text(path: Path, field_map: FieldMap, notes: list[str]) -> TableFile:
     """The table passes through a Parquet file that has no name."""
     sheet = _Sheet(path, field_map)
@@ -257,6 +265,8 @@ def read_text(path: Path, field_map: FieldMap, notes: list[str]) -> TableFile:
         for column in wanted:
             column.check(marks, sheet.delimiter)
     notes += [f"column {each.name!r} is text, though some cells are numbers" for each in wanted if each.meant_as_values]
+    if _ends_within_a_line(path):
+        notes.append(f"{path.name} has no line end after its last row, so its last cell may be cut short")
     notes += ["table has decimal commas"] * ("," in marks)
     notes += [f"table has {sheet.above} line(s) above its header, which are left out"] * bool(sheet.above)
     return table
