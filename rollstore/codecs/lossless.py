@@ -8,7 +8,7 @@ Against XOR with the first frame this is smaller and leaves zstd a few kB to exp
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -29,7 +29,7 @@ def is_full(count: int, size: int) -> bool:
     return count >= CHUNK_FRAMES or size >= CHUNK_BYTES
 
 
-def ragged_chunks(entries: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
+def ragged_chunks(entries: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
     chunk: list[np.ndarray] = []
     for entry in entries:
         chunk.append(entry)

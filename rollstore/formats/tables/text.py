@@ -122,6 +122,7 @@ class _Column:
             self._weigh_text(cells, rows)
             self._confused = None
             return given
+        assert values is not None
         if self._is_id and is_number(values.type):
             self._compare_ids(cells.drop_null().unique())
         if self.kind in _MARKS and not self.has_decimals:
