@@ -8,7 +8,7 @@ import numpy as np
 
 from rollstore.formats.interface import Episode, Records, Request
 from rollstore.formats.mapping import FieldMap, matching
-from rollstore.formats.rollout import ENDS, NEXT, Rollout, to_episode, usual_name
+from rollstore.formats.rollout import ENDS, NEXT, Rollout, to_episode, usual_names
 from rollstore.formats.rows import BLOCK_BYTES, Rows
 from rollstore.schema.errors import InputError
 
@@ -72,7 +72,7 @@ class Flat:
 
     def __init__(self, columns: Mapping[str, Rows], field_map: FieldMap, unread: Collection[str] = ()) -> None:
         self._field_map, self.notes = field_map, list[str]()
-        usual = {column: usual_name(column) for column in columns}
+        usual = usual_names(columns)
         # What is left out still tells where episodes end.
         roles = {name: [column] for column, name in usual.items() if field_map.leaves_out(column, name)}
         roles |= field_map.plan(usual, unread)
@@ -105,7 +105,7 @@ class Flat:
         if "truncated" in flags:
             return
         advice = "--map truncated=NAME or --map episode=NAME tells where episodes end"
-        unmapped = {usual_name(column): [column] for column in self._columns}
+        unmapped = {name: [column] for column, name in usual_names(self._columns).items()}
         if pairs := list(self._observed_twice(self._roles)) or list(self._observed_twice(unmapped)):
             breaks = np.concatenate([_breaks(*pair) for pair in pairs])
             self._guessed = set(np.setdiff1d(breaks, flags.get("terminated", [])).tolist())

@@ -30,6 +30,7 @@ _SYNONYMS = {
     "info": ("infos",),
 }
 _USUAL = {other: name for name, others in _SYNONYMS.items() for other in (name, *others)}
+_ANY_END = ("done", "dones")
 _MADE_BY_DATASETS = ("discount", "weight", "dataset")
 
 
@@ -63,6 +64,16 @@ def usual_name(column: str) -> str:
     return aside(name) if is_taken else name
 
 
+def usual_names(columns: Collection[str], given: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Beside a flag for terminations, `done` marks every end, and so tells at most the truncations."""
+    usual = {column: (given or {}).get(column) or usual_name(column) for column in columns}
+    for column in (column for column in columns if column.casefold() in _ANY_END and usual[column] == "terminated"):
+        others = {name for other, name in usual.items() if other.casefold() not in _ANY_END}
+        if "terminated" in others:
+            usual[column] = aside(column) if "truncated" in others else "truncated"
+    return usual
+
+
 def observed_names(columns: Collection[str], others: Collection[str]) -> dict[str, str]:
     """For a source with no group of observations: they are all that is not known, or said here, to be another thing."""
     found = {}
@@ -80,7 +91,7 @@ def to_episode(rollout: Rollout, field_map: FieldMap) -> Episode:
     columns = {name: each.if_small() if isinstance(each, Rows) else each for name, each in rollout.columns.items()}
     samples = (_sample(columns[name]) for name in sorted(columns))
     key = rollout.key or f"{rollout.layout}:{digest(*sorted(columns), *samples)}:{rollout.label}"
-    usual = {column: rollout.names.get(column) or usual_name(column) for column in columns}
+    usual = usual_names(columns, rollout.names)
     axes = {column: axis for column, axis in rollout.axes.items() if column in columns}
     episode = Episode(columns, {"source_key": key}, rollout.extras, axes=axes, notes=rollout.notes)
     episode.dimension_names |= rollout.dimension_names
@@ -132,6 +143,9 @@ def _sample(values: Any) -> Any:
         return digest(_sample(values.values), values.spans)
     if isinstance(values, Rows):
         return digest(values.count, values.between(0, 1), values.between(values.count - 1, values.count))
+    # The text of an array leaves out digits and values, so those in a list count by their bytes.
+    if type(values) in (list, tuple) and any(isinstance(each, np.ndarray | list | tuple) for each in values):
+        return digest(*map(_sample, values))
     return values
 
 
@@ -178,6 +192,11 @@ def _take_ends(episode: Episode) -> None:
         if flags[:-1].any():
             episode.fields[aside(source)], episode.origins[aside(source)] = flags, [source]
             episode.notes.append(f"episode has {source!r} set before its last step, and keeps it as {aside(source)!r}")
+    for name in ENDS:
+        source = episode.origins.get(name, [name])[0]
+        if source.casefold() in _ANY_END and all(map(episode.attributes.get, ENDS)):
+            episode.attributes[name] = False
+            episode.notes.append(f"episode's {source!r} is taken to mark any end, so it is not also {name}")
 
 
 def _take_final_observation(episode: Episode) -> None:

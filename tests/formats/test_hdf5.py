@@ -335,3 +335,18 @@ def test_the_folder_above_a_dataset_points_to_it(store, tmp_path):
     save(above / "lift/a.h5", d4rl())
     with pytest.raises(rs.InputError, match=r"such as .*above/lift$"):
         rs.ingest(store, above)
+
+
+@pytest.mark.parametrize("absent", [{}, {"terminals": None}, {"timeouts": None, "next_observations": None}])
+def test_dones_beside_another_flag_mark_any_end(store, tmp_path, absent):
+    rs.ingest(store, save(tmp_path / "a.h5", d4rl(dones=np.isin(range(7), (2, 4)), **absent)))
+    assert ends(store) == [(3, True, False), (2, False, True), (2, False, False)]
+
+
+@pytest.mark.parametrize(("arrays", "group"), [(d4rl(), "/"), (demos({0: 7}), "data/demo_0")])
+def test_arrays_that_were_not_written_to_their_end_are_noted(store, tmp_path, arrays, group):
+    with h5py.File(path := save(tmp_path / "a.h5", arrays, compression="gzip"), "a") as file:
+        file[group].create_dataset("effort", (7,), "f4")
+        file[group].create_dataset("force", (7,), "f4", chunks=(1,))[0] = 1
+    notes = rs.ingest(store, path).notes
+    assert [note.split()[0] for note in notes if "never written" in note] == ["'effort'", "'force'"]

@@ -10,6 +10,8 @@ import pytest
 
 import rollstore as rs
 from rollstore.formats import rows
+from rollstore.formats.mapping import FieldMap
+from rollstore.formats.rollout import Rollout, to_episode
 from tests.support import cli
 
 PLUGIN = Path(__file__).with_name("plugin")
@@ -155,3 +157,10 @@ def test_a_folder_gives_one_kind_of_file_and_follows_no_link_out(tmp_path):
     (folder / "1.jsonl").write_text('{"input": "a", "output": "b", "score": 1, "step": 1}\n')
     with pytest.warns(UserWarning, match=r"also has labels\.csv, other\.npz, take\.npz"):
         assert rs.ingest(tmp_path / "logs", folder).episodes == 1
+
+
+def test_every_value_in_a_list_of_arrays_counts_towards_the_key():
+    frames = np.zeros((3, 40, 40))
+    frames[1, 20, 20] = 1
+    keys = [to_episode(Rollout("x", 0, {"obs": [frame]}), FieldMap()).attributes["source_key"] for frame in frames]
+    assert keys[0] == keys[2] != keys[1]

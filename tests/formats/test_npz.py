@@ -144,3 +144,14 @@ def test_imitation_gives_no_advice_that_was_taken(store, tmp_path):
     np.savez(path := tmp_path / "a.npz", obs=np.zeros(4), acts=[0, 1], indices=[1], terminal=[True, True])
     assert "--map truncated=terminal" in str(rs.ingest(store, path, dry_run=True).notes)
     assert not rs.ingest(store, path, map={"truncated": "terminal"}).notes
+
+
+def test_equal_arrays_are_other_episodes_by_their_numbers_or_single_values(store, tmp_path):
+    for name, score in {"seed0_ep1": 1, "seed0_ep2": 1, "a": 2, "b": 3}.items():
+        saved(tmp_path / f"all/{name}.npz", obs=ROWS, action=ROWS, score=score)
+    assert [rs.ingest(store, tmp_path / "all").episodes for _ in range(2)] == [4, 0]
+
+
+def test_crafters_done_at_a_time_limit_is_no_termination(store, tmp_path):
+    rs.ingest(store, saved(tmp_path / "a.npz", image=ROWS, action=ROWS, reward=ROWS, done=ROWS == 6, discount=ROWS > 0))
+    assert (listed(store, "terminated"), listed(store, "truncated")) == ([False], [True])

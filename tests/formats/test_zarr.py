@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import zipfile
 
 import av
 import imagecodecs
@@ -183,3 +184,15 @@ def test_skipping_and_shards(store, tmp_path):
         Import(root).run(store, Progress(), Shard(number, 2))
     assert sorted(store.select().lengths.tolist()) == [3, 4, 5]
     assert rs.ingest(store, root).episodes == 0
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_a_missing_chunk_is_not_hidden_by_a_double_or_a_broken_link(store, tmp_path):
+    (chunk := (path := buffer(tmp_path / "a.zarr")) / "data/action/1.0").unlink()
+    with zipfile.ZipFile(tmp_path / "a.zarr.zip", "w") as archive:
+        for file in [*path.rglob("*"), chunk.with_name("0.0")]:
+            archive.write(file, file.relative_to(path))
+    assert "no file for 1 chunks" in "".join(rs.ingest(store, tmp_path / "a.zarr.zip").notes)
+    chunk.symlink_to("gone")
+    with pytest.raises(rs.InputError, match=r"action/1\.0 is a link to a file that is not there"):
+        rs.ingest(tmp_path / "other", path)

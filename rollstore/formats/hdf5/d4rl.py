@@ -18,7 +18,7 @@ def read(path: Path, root: Node, request: Request) -> Layout:
     columns = {name: each.rows() for name, each in arrays.items() if each.shape and 0 not in each.shape[1:]}
     flat = Flat(columns, request.field_map, [*skipped, *arrays.keys() - columns.keys()])
     described |= {f"{name}/{key}": value for name, each in members.items() for key, value in each.attributes().items()}
-    notes = []
+    notes = [note for name, array in arrays.items() for note in array.unwritten(name)]
     for name, array in arrays.items():
         if (name in columns and name not in flat.others) or skipped.accepts(name):
             continue

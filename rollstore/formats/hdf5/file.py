@@ -120,6 +120,12 @@ class Node:
     def declared_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def unwritten(self, name: str) -> list[str]:
+        """A note if the array was not written to its end, as when its recorder was interrupted."""
+        with guarded(self.place):
+            is_whole = 0 in self.shape or self.item.id.get_space_status() == self.h5py.h5d.SPACE_STATUS_ALLOCATED
+        return [] if is_whole else [f"{name!r} has parts that were never written, which HDF5 takes for its fill value"]
+
     def check_filters(self) -> None:
         if not self.chunks:  # Only chunks have filters.
             return

@@ -91,6 +91,7 @@ def rollout_of(group: Node, number: int, source: str, field_map: FieldMap) -> Ro
         if member.is_group:
             continue
         try:
+            rollout.notes += member.unwritten(name)
             if 0 in member.shape:
                 rollout.notes.append(f"episode's {name!r} is empty, and is left out")
                 skipped.append(name)

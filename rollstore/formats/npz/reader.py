@@ -9,11 +9,12 @@ import numpy as np
 
 from rollstore.formats.archive import first_name
 from rollstore.formats.flat import Flat, as_numbers, edges_after, flagged, read_ahead, unrecognised
+from rollstore.formats.frames import digest
 from rollstore.formats.interface import Episode, Request, Source
 from rollstore.formats.mapping import FieldMap, RequestError
 from rollstore.formats.npz import dreamer
 from rollstore.formats.npz.members import Npz
-from rollstore.formats.rollout import ENDS, NEXT, Rollout, to_episode, usual_name
+from rollstore.formats.rollout import ENDS, NEXT, Rollout, to_episode, usual_name, usual_names
 from rollstore.formats.rows import Rows
 from rollstore.schema.errors import InputError
 
@@ -176,12 +177,14 @@ def _one_episode(file: Npz, arrays: dict[str, Rows], path: Path, field_map: Fiel
     digits = re.match(r"\D*(\d{1,9})(?![\dA-Za-z])", path.stem)
     number = int(digits[1]) if digits else 0
     extras, attributes = dict(file.scalars), {"episode_index": number}
+    # Files with equal arrays are other episodes if a single value or any number in their names differs.
+    label = digest(list(map(int, re.findall(r"\d+", path.stem))), sorted(extras.items()))
     if dreamer.is_episode(arrays):
-        rollout = dreamer.to_rollout(arrays, number, field_map, 1)
+        rollout = dreamer.to_rollout(arrays, label, field_map, 1)
         rollout.extras, rollout.attributes = extras, rollout.attributes | attributes
         note = "episode's first action and reward are zeros, so they are taken for Dreamer's filling and left out"
         return _Cut(_DREAMER, 1, lambda _: rollout, [note])
-    usual = {name: usual_name(name) for name in (*arrays, *extras)}
+    usual = usual_names([*arrays, *extras])
     roles = {name: [column] for column, name in usual.items()} | field_map.plan(usual, file.unread)
     roots = {name.partition("/")[0] for name, found in roles.items() if found[0] in arrays}
     if "action" not in roots:
@@ -197,4 +200,4 @@ def _one_episode(file: Npz, arrays: dict[str, Rows], path: Path, field_map: Fiel
         if column in arrays and arrays[column].shape == (1,):
             columns[column] = as_numbers(arrays[column])
     note = "file has no flags, so it is taken for one episode; --map episode=NAME tells where episodes end"
-    return _Cut(_PLAIN, 1, lambda _: Rollout("npz", number, columns, {}, attributes, extras), [note] * (not flags))
+    return _Cut(_PLAIN, 1, lambda _: Rollout("npz", label, columns, {}, attributes, extras), [note] * (not flags))

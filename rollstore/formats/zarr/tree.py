@@ -35,7 +35,7 @@ class Tree:
 
     def _names(self) -> Iterator[str]:
         if self._zip:
-            names = self._zip.namelist()
+            names = dict.fromkeys(self._zip.namelist())  # A chunk that was written again is listed again.
             yield from (name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix))
             return
         for folder, folders, files in os.walk(self.path):
@@ -58,6 +58,8 @@ class Tree:
                         data = file.read(min(member.file_size, most) + 1)
                 else:
                     path = inside(self.path, name)
+                    if path.is_symlink() and not path.exists():
+                        raise InputError(f"{name} is a link to a file that is not there")
                     data = path.read_bytes() if path.stat().st_size <= most else None
             except (KeyError, FileNotFoundError):
                 return None
