@@ -53,7 +53,8 @@ def _episode(name: str, path: Path, number: int, given: Any, request: Request) -
 
 
 def _entries(column: str, values: Any) -> Any:
-    if getattr(values, "ndim", 0) and not np.ma.isMaskedArray(values) and isinstance(values.dtype, np.dtype):
-        return Rows.of(values, repr(column))
+    if getattr(values, "ndim", 0) and not np.ma.isMaskedArray(values):
+        is_numpy = isinstance(getattr(values, "dtype", None), np.dtype)
+        return Rows.of(values if is_numpy else np.asarray(values), repr(column))
     is_numbers = isinstance(values, list) and all(isinstance(each, bool | int | float) for each in values)
     return np.array(values) if is_numbers else values

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import rollstore as rs
-from rollstore.formats import rows
+from rollstore.formats import plugins, rows
 from rollstore.formats.mapping import FieldMap
 from rollstore.formats.rollout import Rollout, to_episode
 from tests.support import cli
@@ -164,3 +165,8 @@ def test_every_value_in_a_list_of_arrays_counts_towards_the_key():
     frames[1, 20, 20] = 1
     keys = [to_episode(Rollout("x", 0, {"obs": [frame]}), FieldMap()).attributes["source_key"] for frame in frames]
     assert keys[0] == keys[2] != keys[1]
+
+
+def test_a_plugin_may_give_tensors():
+    entries = plugins._entries("action", torch.arange(5000))
+    assert np.array_equal(entries.between(0, 5000), np.arange(5000))
