@@ -13,11 +13,13 @@ import struct
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import BinaryIO
 
 import numpy as np
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 read_at = os.pread
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_size_t
@@ -101,6 +103,24 @@ def cores() -> int:
 
 def physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+
+@contextmanager
+def returning_memory() -> Iterator[None]:
+    """Meanwhile, large blocks go back to the system when they are freed. glibc would keep tens of MB for each thread.
+
+    Its limits cannot be read, so afterwards they are those at which it arrives by itself.
+    """
+    is_glibc = hasattr(_libc, "gnu_get_libc_version")
+    try:
+        if is_glibc:
+            _libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+            _libc.mallopt(_M_TRIM_THRESHOLD, 2 << 20)
+        yield
+    finally:
+        if is_glibc:
+            _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            _libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def use_huge_pages(mapped: np.ndarray, is_wanted: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rollstore import posix
 from rollstore.formats.frames import Encoded, to_clips
 from rollstore.formats.interface import WHOLE, Candidate, Episode, Record, Request, Shard, Source
 from rollstore.formats.large import in_blocks
@@ -32,7 +33,7 @@ _WARNINGS = 20
 def run_import(readers: Sequence[Reader], request: Request, sink: Sink, add: Adder | None = None) -> None:
     """Store every record and close the sink. If `request.progress` is stopped, it ends between two records."""
     sources, (number, total) = [], request.shard
-    with closing(sink):
+    with posix.returning_memory(), closing(sink):
         for at, read in enumerate(readers):
             # Shards take turns at coming first, since each file may hold only one episode.
             sources.append(source := read(replace(request, shard=Shard((number + at) % total, total))))
