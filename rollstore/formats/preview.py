@@ -48,9 +48,9 @@ class Preview:
 
 
 def _steps(sink: Sink, episode: Episode) -> int:
-    known, fields = sink.catalog.known, names.flatten({name: [each] for name, each in episode.fields.items()})
+    known, fields = sink.catalog.known, {names.clean(name): values for name, values in episode.fields.items()}
     for axis in (STEP, OBSERVATION):
-        for name, (values,) in fields.items():
+        for name, values in fields.items():
             if name in known and known[name].axis == axis and values is not None:
                 return count_of(values)
     return 0

@@ -20,7 +20,7 @@ from rollstore.train.samplers.ahead import Indices, Kept, Prefetcher
 from rollstore.train.samplers.blocks import Blocks
 from rollstore.train.samplers.footprint import footprint
 from rollstore.train.samplers.packing import Plan, Units, cut, even_out
-from rollstore.train.samplers.parts import Runs, check_shares, parts_of, runs_of, units_of
+from rollstore.train.samplers.parts import Runs, check_shares, runs_of, units_of
 from rollstore.train.samplers.sampler import Sampler
 from rollstore.train.samplers.shards import Batching, Shard
 from rollstore.train.sumtree import as_numbers
@@ -58,7 +58,7 @@ class EpisodeAwareSampler(Sampler):
         super().__init__(data, seed, rank, world_size, batch_size=self._size, shuffle=self._shuffle, last=last, by=by)
         head = whole_number("drop_n_first_frames", drop_n_first_frames, 0)
         tail = whole_number("drop_n_last_frames", drop_n_last_frames, 0)
-        cores, runs = parts_of(data), runs_of(data)
+        cores, runs = self._cores, runs_of(data)
         self._firsts, counts = _eligible(cores, runs, episodes, head, tail)
         self._items = Items(counts)
         self._is_all = self._items.total == len(data)
