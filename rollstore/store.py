@@ -110,7 +110,7 @@ class Store:
 
     def transcript(self, id: int) -> list[tuple[str, str]]:
         """The role and the text of each turn of an episode's messages, prompt and completion."""
-        return conversation.turns_of(self._one(id), 0)
+        return conversation.transcript(self._one(id), 0)
 
     def render(self, id: int, out: str | os.PathLike[str]) -> None:
         """Write an episode's frames, with all cameras side by side: as a contact sheet (.png), a .gif or an .mp4."""

@@ -49,6 +49,7 @@ class Episode:
     extras: dict[str, Any] = field(default_factory=dict)  # all else that the source has, under its own names
     candidates: list[Candidate] = field(default_factory=list)
     axes: dict[str, str] = field(default_factory=dict)  # for new fields, unless the user has declared them
+    shared: Collection[str] = ()  # new fields and attributes that are `shared`, unless the user has declared them
     dimension_names: dict[str, Sequence[str] | None] = field(default_factory=dict)
     specs: list[Spec] = field(default_factory=list)  # as a `Source`'s, where only loading tells them
     notes: list[str] = field(default_factory=list)  # for the summary, if the episode is stored

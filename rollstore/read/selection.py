@@ -16,9 +16,9 @@ from rollstore.read.fetching import mapped_column
 from rollstore.read.frames import FrameColumn
 from rollstore.read.maps import Pages
 from rollstore.read.sparse import SparseColumn
-from rollstore.schema import names
+from rollstore.schema import documents, names
 from rollstore.schema.errors import InputError, StorageError, suggest
-from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, TIMESTAMP, Spec, is_interrupted
+from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, TEXT, TIMESTAMP, Spec, is_interrupted
 from rollstore.schema.layout import COUNT, Layout
 from rollstore.schema.rates import FPS, holds_rates, is_automatic, only_rate, unknown_rate
 from rollstore.storage.checks import EpisodeChecks
@@ -163,6 +163,9 @@ class Selection:
 
 
 def plain(spec: Spec, entries: np.ndarray) -> Any:
+    if spec.codec == TEXT and spec.name != "metadata" and not spec.ragged:
+        values = [documents.loads(text) for text in entries]
+        return values[0] if spec.axis == EPISODE else values
     if spec.axis != EPISODE:
         return entries.tolist() if entries.dtype == object else entries
     if spec.name == "metadata":

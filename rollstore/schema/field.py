@@ -54,6 +54,7 @@ class Field:
     names: a name for each dimension of a vector.
     ragged: the first dimension of an entry varies, as that of a point cloud does.
     clock: the field is the time of its axis, in seconds that never decrease.
+    shared: equal values are stored once, as a prompt is for all of its rollouts.
     """
 
     axis: str | None = None
@@ -63,6 +64,7 @@ class Field:
     names: Sequence[str] | None = None
     ragged: bool = False
     clock: bool = False
+    shared: bool = False
 
     def __post_init__(self) -> None:
         if self.axis is not None and not (isinstance(self.axis, str) and self.axis):
@@ -85,7 +87,7 @@ class Field:
         self._check_kind()
 
     def _check_kind(self) -> None:
-        for key in ("ragged", "clock"):
+        for key in ("ragged", "clock", "shared"):
             if not isinstance(getattr(self, key), bool | np.bool_):
                 raise InputError(f"{key} is True or False, got {getattr(self, key)!r}")
         if (self.ragged or self.clock) and self.axis == EPISODE:

@@ -14,6 +14,7 @@ from rollstore.read import groups
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection
 from rollstore.schema.field import EPISODE, INTERRUPTED, is_interrupted
+from rollstore.schema.messages import ROLES, messages_in
 from rollstore.storage.version import Version
 from rollstore.viewer import timeline
 
@@ -69,8 +70,8 @@ def _query(version: Version, query: str) -> Any:
 
 
 def _cell(name: str, value: Any) -> Any:
-    if name in conversation.TEXTS and isinstance(value, str):
-        value = "".join(text for _, text in conversation.turns({name: value})[-1:])
+    if name in ROLES and isinstance(value, str):
+        value = "".join(map(conversation.shown, messages_in(value, ROLES[name])[-1:]))
     if hasattr(value, "strftime"):
         return value.strftime("%Y-%m-%d %H:%M:%S")
     if isinstance(value, int) and abs(value) > 2**53:  # JavaScript would round it
@@ -93,11 +94,11 @@ def episode(version: Version, one: Selection) -> dict[str, Any]:
     about = {
         name: _cell(name, one.value(name, 0))
         for name, column in columns.items()
-        if column.spec.is_scalar and name not in (*_HIDDEN, *conversation.TEXTS)
+        if column.spec.is_scalar and name not in (*_HIDDEN, *ROLES)
     }
     one.check()
     streams = alignment.streams(one)
-    is_language = any(name in columns and columns[name].spec.axis == EPISODE for name in conversation.TEXTS)
+    is_language = any(name in columns and columns[name].spec.axis == EPISODE for name in ROLES)
     is_rollout = is_language or "tokens" in columns or _pictures(one, 0, streams)
     return {
         "about": about,
@@ -124,7 +125,7 @@ def _rollouts(version: Version, one: Selection, streams: Collection[str]) -> lis
     return [
         {name: shown.value(name, at) for name in ("id", "length", "total_reward", MARK)}
         | {
-            "turns": conversation.turns_of(shown, at),
+            "turns": conversation.transcript(shown, at),
             "pictures": _pictures(shown, at, streams),
         }
         for at in range(len(shown))

@@ -13,7 +13,7 @@ from PIL import Image
 
 from rollstore import codecs
 from rollstore.codecs import encoded, planes
-from rollstore.schema import names
+from rollstore.schema import documents, names
 from rollstore.schema.errors import InputError, RollstoreError
 from rollstore.schema.field import BUILTIN, EPISODE, IMAGE_CODECS, OBSERVATION, STEP, TEXT, Field, Spec
 from rollstore.schema.values import as_array, as_sequence, as_text, cast
@@ -308,7 +308,7 @@ def _checked(spec: Spec, entries: Any) -> Any:
             raise InputError(f"expected {spec.describe()}, got {entries.dtype} {entries.shape} as {entries.codec}")
         return entries
     if spec.codec == TEXT:
-        return [as_text(entry) for entry in entries]
+        return [as_text(documents.dumps(each) if isinstance(each, list | dict) else each) for each in entries]
     files = [encoded.to_bytes(entry) for entry in entries]
     for shape in map(encoded.check, files):
         if spec.shape and shape[:2] != spec.shape[:2]:

@@ -1,6 +1,5 @@
 """The type of a new column, from its declaration and its first values."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from rollstore import codecs
 from rollstore.codecs import encoded, pixels
+from rollstore.schema.documents import is_document
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, RAW, TEXT, Field, Spec, numpy_dtype
 from rollstore.schema.values import as_array
@@ -25,10 +25,8 @@ def typed(
     may_be_picture = field.codec is None and not field.ragged
     if field.codec == "encoded" or (may_be_picture and encoded.looks_like_picture(first)):
         return replace(column, codec="encoded", dtype="uint8", names=None)
-    if isinstance(first, str):
+    if isinstance(first, str) or is_document(first):
         return replace(column, codec=TEXT, names=None)
-    if isinstance(first, Mapping) or (isinstance(first, list) and first and isinstance(first[0], Mapping)):
-        raise InputError("dicts have no column; give them as text, by json.dumps, or in metadata=")
     array, is_plain = as_array(entries)
     if is_plain and not array.size and (field.dtype is None or array.ndim == 1):
         return None
