@@ -92,10 +92,10 @@ class Snapshot:
         return f"Snapshot({len(self):,} episodes, {int(self.lengths.sum()):,} steps, fields: {fields or 'none'})"
 
 
-def selection_of(snapshot: Snapshot) -> Selection:
-    """The inside of a user's snapshot, which must have episodes."""
+def selection_of(snapshot: Snapshot, may_be_empty: bool = False) -> Selection:
+    """The inside of a user's snapshot."""
     if not isinstance(snapshot, Snapshot):
         raise InputError(f"expected a snapshot, as from store.select(), got {type(snapshot).__name__}")
-    if not len(snapshot):
+    if not len(snapshot) and not may_be_empty:
         raise InputError("the selection is empty: the snapshot has no episodes")
     return snapshot._selection  # noqa: SLF001

@@ -73,9 +73,10 @@ class Batched(torch.utils.data.Dataset):
 
 class Dataset(Batched):
     def __init__(self, snapshot: Snapshot, reader: Reader, transform: Transform) -> None:
-        selection = selection_of(snapshot)
+        selection = selection_of(snapshot, may_be_empty=True)
         self.snapshot, self._transform, self._joining = snapshot, transform, reader.joining
-        self._core = DatasetCore(selection, reader.items(selection), reader)
+        items = reader.items(selection) if len(selection) else Items(selection.lengths)
+        self._core = DatasetCore(selection, items, reader)
 
     def __len__(self) -> int:
         return self._core.items.total

@@ -44,7 +44,9 @@ class Episodes(Dataset):
         channels_first: bool = False,
         transform: Transform = None,
     ) -> None:
-        reader = EpisodeReader(pad, bool(packed)).over(selection_of(snapshot), fields, resize, channels_first)
+        reader = EpisodeReader(pad, bool(packed)).over(
+            selection_of(snapshot, may_be_empty=True), fields, resize, channels_first
+        )
         super().__init__(snapshot, reader, transform)
 
 

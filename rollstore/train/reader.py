@@ -53,7 +53,11 @@ class Reader:
 
     def over(self, episodes: EpisodeSet, fields: Iterable[str] | None, resize: Resize, channels_first: bool) -> Self:
         bound = copy.copy(self)
-        bound.bind(episodes, fields, resize, channels_first)
+        if isinstance(episodes, Selection) and not len(episodes):
+            # An empty epoch reads nothing, and the fields that it names may not have been written yet.
+            bound.episodes, bound.sources, bound.fields, bound.joining = episodes, {}, [], Joining(frozenset())
+        else:
+            bound.bind(episodes, fields, resize, channels_first)
         return bound
 
     def bind(self, episodes: EpisodeSet, fields: Iterable[str] | None, resize: Resize, channels_first: bool) -> None:

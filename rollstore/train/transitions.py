@@ -188,9 +188,9 @@ class Transitions(Dataset):
         channels_first: bool = False,
         transform: Transform = None,
     ) -> None:
-        selection = selection_of(snapshot)
+        selection = selection_of(snapshot, may_be_empty=True)
         reader = TransitionReader(n_step, gamma, frame_stack).over(selection, fields, resize, channels_first)
-        if n_step > 1 and not _has_reward([*selection.specs, *reader.sources]):
+        if n_step > 1 and len(selection) and not _has_reward([*selection.specs, *reader.sources]):
             advice = suggest("reward", selection.specs)
             raise InputError(f"n_step sums the field 'reward', and the store has none{advice}")
         super().__init__(snapshot, reader, transform)

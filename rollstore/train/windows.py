@@ -153,7 +153,7 @@ class Windows(Dataset):
         channels_first: bool = False,
         transform: Transform = None,
     ) -> None:
-        selection = selection_of(snapshot)
+        selection = selection_of(snapshot, may_be_empty=True)
         if not isinstance(pad, bool | np.bool_):
             raise InputError(f"pad is True or False here, since a window repeats the episode's ends; got {pad!r}")
         reader = WindowReader(offsets, pad, unit, match, tolerance).over(selection, fields, resize, channels_first)

@@ -139,7 +139,7 @@ def test_indices_follow_python(store):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda store: rs.Transitions(store.select("false")), "selection is empty"),
+        (lambda store: rs.ClipStream(store.select("false"), 1), "selection is empty"),
         (lambda store: rs.Transitions(store), "expected a snapshot"),
         (lambda store: rs.Transitions(store.select(), n_step=0), "n_step"),
         (lambda store: rs.Transitions(store.select(), gamma=2), "gamma"),

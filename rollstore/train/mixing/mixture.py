@@ -80,6 +80,8 @@ def _checked(datasets: Iterable[Dataset]) -> tuple[Dataset, ...]:
                 f"a mixture takes Transitions, Windows or Episodes, but dataset {number} is a "
                 f"{type(data).__name__}{advice}"
             )
+        if not len(data):
+            raise InputError(f"the selection of dataset {number} is empty, so it cannot have a share; leave it out")
         if type(data).batch is not Batched.batch:
             raise InputError(
                 f"dataset {number} is a {type(data).__name__} with a batch method of its own, "

@@ -58,6 +58,9 @@ class EpisodeAwareSampler(Sampler):
         super().__init__(data, seed, rank, world_size, batch_size=self._size, shuffle=self._shuffle, last=last, by=by)
         head = whole_number("drop_n_first_frames", drop_n_first_frames, 0)
         tail = whole_number("drop_n_last_frames", drop_n_last_frames, 0)
+        self._memory = None if memory is None else _checked_memory(memory)
+        if not len(data):
+            return
         cores, runs = self._cores, runs_of(data)
         self._firsts, counts = _eligible(cores, runs, episodes, head, tail)
         self._items = Items(counts)
@@ -67,7 +70,6 @@ class EpisodeAwareSampler(Sampler):
             raise InputError("no item is left to draw: no episode was chosen, or all of their steps are dropped")
         check_shares(data, runs, counts)
         self._units = None if by is None else self._grouped(runs, by)
-        self._memory = None if memory is None else _checked_memory(memory)
         if self._memory:
             self._footprint = footprint(cores, runs, counts)
             shares = np.bincount(runs.parts, counts, len(cores)) / [max(core.items.total, 1) for core in cores]
@@ -94,6 +96,8 @@ class EpisodeAwareSampler(Sampler):
         return self._firsts[runs] + offsets
 
     def __len__(self) -> int:
+        if not len(self._data):
+            return 0
         if not self._units:
             return self._rounds(self._items.total, self._world)
         return self._shard([]).rounds if self._memory else super().__len__()

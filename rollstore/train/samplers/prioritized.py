@@ -9,7 +9,7 @@ import torch
 
 from rollstore.read.columns import Column
 from rollstore.schema import names
-from rollstore.schema.errors import number, whole_number
+from rollstore.schema.errors import InputError, number, whole_number
 from rollstore.schema.layout import ramps
 from rollstore.train.collate import Draw
 from rollstore.train.dataset import Batched, DatasetCore
@@ -51,6 +51,8 @@ class PrioritizedSampler(Sampler):
         self._latest: dict[str, Any] = {"draws": {}}
         self._size, self._name, self.beta = whole_number("batch_size", batch_size, 1), names.clean(name), beta
         super().__init__(data, seed, rank, world_size, batch_size=self._size)
+        if not len(data):
+            raise InputError("the selection is empty, so there is nothing to draw by priority")
         self._is_mixture = isinstance(data, Mixture)
         for core in self._cores:
             core.reader.check_keys(["weight"])

@@ -15,9 +15,13 @@ from rollstore.train.samplers.packing import Plan
 from rollstore.train.samplers.parts import fingerprint_of, parts_of
 
 
+def _has_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def place_in_job(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """The rank and the world size, by default those of `torch.distributed`."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if _has_process_group():
         world_size = torch.distributed.get_world_size() if world_size is None else world_size
         rank = torch.distributed.get_rank() if rank is None and world_size != 1 else rank
     world_size = whole_number("world_size", 1 if world_size is None else world_size, 1)
@@ -89,6 +93,11 @@ class Sampler(torch.utils.data.Sampler):
         self._data, self._cores = data, parts_of(data)
         self._seed = whole_number("seed", seed, 0)
         self._rank, self._world = place_in_job(rank, world_size)
+        if not len(data) and self._world > 1 and _has_process_group():
+            raise InputError(
+                "the selection is empty, and a rank that skipped the epoch would leave any that has episodes waiting "
+                "for ever. Have all ranks agree on len(snapshot) before they make a sampler"
+            )
         self._settings = {"sampler": type(self).__name__, "items": len(data), "world_size": self._world} | settings
         self._epoch = self._start = self._position = 0
         # If this epoch was begun with other world sizes: each of them, and the batches that each of its ranks took.
@@ -110,7 +119,7 @@ class Sampler(torch.utils.data.Sampler):
         return self._planned[1]
 
     def __len__(self) -> int:
-        return self._plan(self._world).rounds(self._world)
+        return self._plan(self._world).rounds(self._world) if len(self._data) else 0
 
     def _batches(self, start: int) -> Iterator[Draw]:
         """This rank's batches of this epoch, from number `start` on."""
@@ -145,7 +154,7 @@ class Sampler(torch.utils.data.Sampler):
             self._go_to(self._epoch + 1)
         self._begun, self._sent, self._loaded = True, [], None
         self._is_drawing = True
-        for draw in self._batches(self._start):
+        for draw in self._batches(self._start) if len(self._data) else ():
             self._chosen = self._deferred = None
             draw.sent = self._sent
             self._position += 1

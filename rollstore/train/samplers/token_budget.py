@@ -43,6 +43,8 @@ class TokenBudgetSampler(Sampler):
         is_packed = readers[0].packed
         self._budget = whole_number("max_tokens", max_tokens, 1)
         super().__init__(data, seed, rank, world_size, max_tokens=self._budget, by=by, packed=is_packed)
+        if not len(data):
+            return
         items, runs = np.arange(len(data)), runs_of(data)  # Each run is one item.
         self._units = units = Units.of(items, items) if by is None else units_of(data, items, by)
         rows = (starts_of(np.array([len(core.selection) for core in cores]))[runs.parts] + runs.episodes)[units.items]
