@@ -119,6 +119,7 @@ def _is_stored(sink: Sink, source_key: str | None, progress: Progress) -> bool:
 
 
 def _build(sink: Sink, episode: Episode, progress: Progress) -> EpisodeBuilder:
+    episode.fit(sink.catalog.known)
     for spec in episode.specs:
         sink.catalog.expect(spec)
     for name in episode.axes.keys() | episode.dimension_names.keys():

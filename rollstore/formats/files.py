@@ -27,15 +27,18 @@ class Line(NamedTuple):
     number: int
     text: str | None
     position: int
+    unit: str = "line"  # what `number` counts
+
+    @property
+    def place(self) -> str:
+        return f"{self.unit} {self.number}"
 
     def parsed(self) -> dict[str, Any]:
         if self.text is None:
             raise InputError(f"the line is over the limit of {MAX_LINE:,} characters")
-        if self.text == "[":
-            raise InputError("expected a JSON object on each line, got a list; `jq -c '.[]'` turns one into lines")
         value = parse(self.text)
         if not isinstance(value, dict):
-            raise InputError(f"expected a JSON object on each line, got a {type(value).__name__}")
+            raise InputError(f"expected a JSON object for each {self.unit}, got a {type(value).__name__}")
         return value
 
 
@@ -64,7 +67,7 @@ def parse(text: str) -> Any:
 
 
 @contextmanager
-def _as_text(raw: io.BufferedReader) -> Iterator[io.TextIOWrapper]:
+def as_text(raw: io.BufferedReader) -> Iterator[io.TextIOWrapper]:
     stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
     encoding = json.detect_encoding(stream.peek(4)[:4])
     with io.TextIOWrapper(stream, encoding, "surrogateescape" if "utf-8" in encoding else "replace") as text:
@@ -75,7 +78,7 @@ def lines(path: Path, warn: bool = True) -> Iterator[Line]:
     """The lines that are not blank, of a file that may be gzipped. A torn last one is left out with a warning."""
     number = 0
     try:
-        with path.open("rb") as raw, _as_text(raw) as file:
+        with path.open("rb") as raw, as_text(raw) as file:
             while text := file.readline(MAX_LINE + 1):
                 number += 1
                 if len(text) > MAX_LINE:
@@ -97,7 +100,7 @@ def lines(path: Path, warn: bool = True) -> Iterator[Line]:
 
 def head(path: Path) -> bytes:
     """The first bytes of a file that may be gzipped."""
-    with suppress(EOFError), path.open("rb") as raw, _as_text(raw) as file:
+    with suppress(EOFError), path.open("rb") as raw, as_text(raw) as file:
         return bytes(file.buffer.read(512))
     return b""
 
@@ -112,7 +115,7 @@ def _is_torn(text: str) -> bool:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as raw, _as_text(raw) as file:
+        with path.open("rb") as raw, as_text(raw) as file:
             text = file.read(MAX_LINE + 1)
         return Line(1, text.strip("\ufeff\x1a\0") if len(text) <= MAX_LINE else None, 0).parsed()
     except (InputError, OSError, EOFError) as error:

@@ -1,6 +1,6 @@
 """What a format is. Its reader yields plain data, and leaves skipping, doubles and storing to the driver."""
 
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -55,6 +55,9 @@ class Episode:
     notes: list[str] = field(default_factory=list)  # for the summary, if the episode is stored
     origins: dict[str, list[str]] = field(default_factory=dict)  # each field's columns, once the user's map is applied
     source_names: dict[str, str] = field(default_factory=dict)  # of the fields and extras that the reader has renamed
+
+    def fit(self, known: Mapping[str, Spec]) -> None:
+        """Called just before storing, for an episode that takes another form where the store has certain columns."""
 
     def metadata(self, leftovers: dict[str, Any]) -> dict[str, Any] | None:
         """The attribute `metadata`, given the extras that got no column."""

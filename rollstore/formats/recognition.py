@@ -7,7 +7,8 @@ from rollstore.schema.errors import InputError
 
 IMPORTABLE = (
     "what can be imported is a LeRobot, Minari or RLDS folder, a store, HDF5, npz, zarr, MCAP and ROS bags, "
-    "step tables (.csv, .tsv, Parquet), Atropos or verl JSONL, and TRL's Parquet"
+    "step tables (.csv, .tsv, Parquet), Atropos or verl JSONL, TRL's Parquet, "
+    "and logs of chat, verifiers, NeMo Gym or ATIF"
 )
 POINTER_ADVICE = "run `git lfs pull` in its repository"
 _POINTER = re.compile(rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)\.github\.com/spec/")

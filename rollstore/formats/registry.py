@@ -6,6 +6,8 @@ from pathlib import Path
 
 from rollstore.formats import atropos, dumps, parquet, plugins, store
 from rollstore.formats.bags import reader as bags
+from rollstore.formats.chat import reader as chat
+from rollstore.formats.chat import writer as chat_writer
 from rollstore.formats.driver import Reader
 from rollstore.formats.files import confined, in_order
 from rollstore.formats.hdf5 import reader as hdf5
@@ -36,14 +38,16 @@ FORMATS = (
     Format("zarr", zarr_reader.detect, zarr_reader.read, is_numbered=True, suffixes=(".zarr", ".zarr.zip")),
     Format("parquet", exported.detect, exported.read, parquet.write, is_numbered=True),
     Format("bag", bags.detect, bags.read, is_numbered=True, roles=("step",), suffixes=bags.SUFFIXES),
+    Format("chat in Parquet", chat.detect_parquet, chat.read, has_reward_columns=True),
     Format("trl", dumps.detect_trl, dumps.read_trl, has_reward_columns=True, suffixes=(".parquet",)),
     Format("table", tables.detect, tables.read, is_numbered=True, roles=ROLES, suffixes=tables.TEXT_SUFFIXES),
     Format("atropos", atropos.detect, atropos.read, atropos.write, suffixes=_JSONL),
     Format("verl", dumps.detect_verl, dumps.read_verl, has_reward_columns=True, suffixes=_JSONL),
+    Format("chat", chat.detect, chat.read, chat_writer.write, has_reward_columns=True, suffixes=_JSONL),
     Format("rollstore", write=store.write),  # It is read as a `Store`, since it need not be a local path.
 )
 SUFFIXES = tuple(dict.fromkeys(suffix for each in FORMATS for suffix in each.suffixes))
-_NO_REWARDS = "--reward picks columns of TRL's and verl's logs; this source is neither"
+_NO_REWARDS = "--reward picks columns of TRL's and verl's logs, and of chat and agent logs; this source is none of them"
 
 
 def readers_for(source: Path | Store, needs_numbers: bool, needs_rewards: bool, field_map: FieldMap) -> list[Reader]:
@@ -85,18 +89,21 @@ def _format_of(path: Path, known: list[Format]) -> Format | None:
 def _files(folder: Path) -> list[Path]:
     """Those of a folder that some format may read. Its Parquet files come last."""
     found = [path for path in folder.glob("[!.]*") if path.name.lower().endswith(SUFFIXES)]
+    logs = [path for path in found if path.name.lower().endswith((*_JSONL, ".parquet"))]
+    trajectories = chat.json_files(folder) if logs or not found else []
+    if not found and trajectories:
+        return trajectories
     if not found:
         inner = in_order(path for path in folder.glob("[!.]*") if path.is_dir())
         advice = f". Folders inside it are not searched: give the dataset's own, such as {inner[0]}" if inner else ""
         raise InputError(
             f"{folder} is no LeRobot dataset (meta/info.json), Minari dataset (data/metadata.json) or store "
-            f"({MARKER}), and holds no files that end in {', '.join(SUFFIXES)}{advice}"
+            f"({MARKER}), and holds no logs in .json and no files that end in {', '.join(SUFFIXES)}{advice}"
         )
-    logs = [path for path in found if path.name.lower().endswith((*_JSONL, ".parquet"))]
     datasets = [path for path in found if not path.name.lower().endswith(tables.TEXT_SUFFIXES)]
     # Beside logs, arrays are checkpoints and the like. Beside anything else, a CSV file is a list of labels.
     taken = logs or [confined(folder, path.name) for path in datasets or found]
-    if others := in_order({path.name for path in found} - {path.name for path in taken}):
+    if others := in_order({path.name for path in found + trajectories} - {path.name for path in taken}):
         listed = ", ".join(others[:3]) + ", ..." * (len(others) > 3)
         warnings.warn(f"{folder} also has {listed}, of another kind; import such a file by its own path", stacklevel=2)
     found = taken

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 STEP_MESSAGES = "step_messages"
 RESTART = "restart"  # a bool for each step: the model's context there does not continue the steps before
+COPIED = "is_copied_context"  # true in a message that a restart repeats. The name is ATIF's.
 # In the order in which they are read, each with the role of text that names none.
 ROLES = {
     "messages": "text",

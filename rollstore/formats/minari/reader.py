@@ -37,7 +37,10 @@ def _data_folder(path: Path) -> Path | None:
 
 
 def detect(path: Path) -> bool:
-    return _data_folder(path) is not None
+    folder = _data_folder(path)
+    if folder == path and any(path.glob("*.jsonl*")):  # verifiers has a metadata.json beside its results too.
+        return any(each.name == _HDF5 or each.name.isdigit() for each in path.iterdir())
+    return folder is not None
 
 
 def _described(folder: Path) -> tuple[Path, dict[str, Any]]:

@@ -1,0 +1,1 @@
+"""Logs of language models and agents: chat JSONL, verifiers, NeMo Gym and ATIF."""
