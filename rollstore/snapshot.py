@@ -10,6 +10,7 @@ from rollstore.analysis.advantages import advantages
 from rollstore.analysis.info import describe
 from rollstore.analysis.stats import Stats
 from rollstore.cluster.ray_data import to_ray
+from rollstore.huggingface.dataset import to_datasets
 from rollstore.read import groups
 from rollstore.read.selection import Selection
 from rollstore.schema import names
@@ -75,6 +76,14 @@ class Snapshot:
         """
         found = advantages(self._selection, score, by, scale, whole_number("ddof", ddof, 0), number("eps", eps))
         return dict(zip(self.ids.tolist(), found.tolist(), strict=True))
+
+    def to_datasets(self, fields: Iterable[str] | None = None) -> Any:
+        """A Hugging Face dataset with a row for each episode: its `id`, and the given fields and attributes, or all.
+
+        Conversations are as TRL's trainers take them, with their pictures in `images`. The name `messages` stands
+        for the whole conversation, however it was stored, and an episode with restarts then has a row for each sequence.
+        """
+        return to_datasets(self._selection, fields)
 
     def to_ray(self, fields: Iterable[str] | None = None) -> Any:
         """A Ray Data dataset with a row for each episode: its `id`, and the given fields and attributes, or all.

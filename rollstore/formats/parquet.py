@@ -9,11 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollstore.codecs import pixels
 from rollstore.formats.arrow import nested
 from rollstore.formats.interface import Export
 from rollstore.read.columns import Column
-from rollstore.read.frames import FrameColumn
+from rollstore.read.frames import FrameColumn, is_files
 from rollstore.read.sparse import SparseColumn, existing
 from rollstore.schema.field import EPISODE, OBSERVATION, TEXT, Spec
 from rollstore.schema.layout import starts_of
@@ -23,11 +22,6 @@ from rollstore.storage.database import Database
 KEY, VERSION = b"rollstore", 1  # of the description in the file's footer
 MAX_ENTRY_BYTES = 1 << 30
 _GROUP_BYTES = 32 << 20
-
-
-def is_files(spec: Spec) -> bool:
-    is_picture = spec.dtype == "uint8" and not spec.ragged and pixels.is_picture(spec.shape)
-    return spec.codec == "encoded" or (spec.is_image and is_picture)
 
 
 def _to_arrow(spec: Spec, values: np.ndarray) -> pa.Array:

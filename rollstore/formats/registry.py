@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rollstore.formats import atropos, dumps, parquet, plugins, store
 from rollstore.formats.bags import reader as bags
+from rollstore.formats.chat import pairs
 from rollstore.formats.chat import reader as chat
 from rollstore.formats.chat import writer as chat_writer
 from rollstore.formats.driver import Reader
@@ -44,6 +45,7 @@ FORMATS = (
     Format("atropos", atropos.detect, atropos.read, atropos.write, suffixes=_JSONL),
     Format("verl", dumps.detect_verl, dumps.read_verl, has_reward_columns=True, suffixes=_JSONL),
     Format("chat", chat.detect, chat.read, chat_writer.write, has_reward_columns=True, suffixes=_JSONL),
+    Format("pairs", write=pairs.write),
     Format("rollstore", write=store.write),  # It is read as a `Store`, since it need not be a local path.
 )
 SUFFIXES = tuple(dict.fromkeys(suffix for each in FORMATS for suffix in each.suffixes))

@@ -26,7 +26,7 @@ def export(
 ) -> Summary:
     """Write a new file or folder, whole or not at all. The summary's notes list what the format cannot hold.
 
-    to: "lerobot", "minari", "atropos", "parquet" or "rollstore".
+    to: "lerobot", "minari", "atropos", "chat", "pairs", "parquet" or "rollstore".
     fps: for "lerobot", in place of the episodes' frame rate.
     """
     writers = {each.name: each.write for each in FORMATS if each.write}

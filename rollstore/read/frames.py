@@ -26,6 +26,12 @@ _THREAD_BYTES = {"lossless": 1 << 20, "planes": 128 << 10, "jpeg": 32 << 10, "vi
 VARYING_BYTES = 1 << 20  # what a frame is taken to need where their sizes vary
 
 
+def is_files(spec: Spec) -> bool:
+    """Whether other formats get a column's entries as picture files, and not as numbers."""
+    is_picture = spec.dtype == "uint8" and not spec.ragged and pixels.is_picture(spec.shape)
+    return spec.codec == "encoded" or (spec.is_image and is_picture)
+
+
 @dataclass(eq=False)
 class FrameColumn(Column):
     """Frames are numbered end to end over all clips, a clip being a run of frames in one chunk.

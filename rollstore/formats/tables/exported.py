@@ -21,6 +21,7 @@ from rollstore.formats.rows import Rows
 from rollstore.formats.tables.file import TableFile, column_names, is_bytes, is_list, is_number, leaf_of
 from rollstore.schema import names
 from rollstore.schema.arrow import is_present, list_counts
+from rollstore.read.frames import is_files
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, RAW, STEP, TEXT, Field, Spec, is_interrupted
 from rollstore.schema.layout import spans
@@ -210,7 +211,7 @@ def _field(spec: Spec, take: Take, present: np.ndarray) -> Any:
         return Sparse(values, spans_of(spec, sizes))
     if spec.codec == TEXT:
         values = _plain(spec, take(numbers))
-    elif spec.is_image and (parquet.is_files(spec) or spec.format_version == 1):
+    elif spec.is_image and (is_files(spec) or spec.format_version == 1):
         values = Encoded(spec.codec, spec.shape, partial(_chunks, spec, take, numbers))
     else:
         rows = Rows(lambda start, stop: _plain(spec, take(numbers[start:stop])), len(numbers), spec.shape, spec.numpy)
@@ -235,7 +236,7 @@ def _chunks(spec: Spec, take: Take, numbers: np.ndarray) -> Iterator[Part]:
     for start in range(0, len(numbers), size):
         with blaming(spec.label), reading("its frames"):
             cells = take(numbers[start : start + size])
-            files = cells.to_pylist() if parquet.is_files(spec) else []
+            files = cells.to_pylist() if is_files(spec) else []
             for shape in map(encoded.check, files):
                 encoded.check_size(shape[0], shape[1], spec.shape)
             if spec.codec == "encoded":

@@ -1,0 +1,1 @@
+"""A public module for each training library that rollstore plugs into."""

@@ -1,0 +1,156 @@
+"""`--to pairs`: each group's best and worst rollout, as the JSONL that TRL's `DPOTrainer` takes."""
+
+import gzip
+from typing import Any
+
+import numpy as np
+
+from rollstore.formats.interface import Export
+from rollstore.huggingface import chat
+from rollstore.read import groups
+from rollstore.read.conversation import turns_of
+from rollstore.read.selection import Selection
+from rollstore.schema.errors import InputError
+from rollstore.schema.field import INTERRUPTED, TEXT, is_interrupted
+from rollstore.schema.messages import Turn
+
+_PROMPTS = ("prompt", "input")
+_OTHER_PROMPTS = "its best and worst have different prompts"
+_SAME = "its best and worst say the same"
+
+
+class _NoPair(Exception):
+    """Why a group has none."""
+
+
+def write(export: Export) -> None:
+    """A pair a line. A name that ends in .gz is gzipped."""
+    selection, progress = export.selection, export.progress
+    spoken = chat.conversation_columns(selection)
+    if not spoken:
+        raise InputError("pairs are made of conversations, and no selected episode has messages or a completion")
+    if "group_id" not in selection.columns:
+        raise InputError("a pair is the best and the worst of a group, and no selected episode has a group_id")
+    plain = spoken if spoken in chat.PLAIN_PAIRS and chat.is_plain(selection, spoken) else None
+    beside = [name for name in ("images", "image") if name in export.specs and export.specs[name].is_image]
+    has_pictures = bool(beside) or chat.has_pictures(selection)
+    scores, members = _scores(export), groups.members(groups.labels(selection.column("group_id")))
+    with (gzip.open if export.out.suffix == ".gz" else open)(export.out, "wt", encoding="ascii") as file:
+        for done, positions in enumerate(members, 1):
+            try:
+                pair = _best_and_worst(export, positions[~np.isnan(scores[positions])], scores)
+                record = _texts(selection, pair, plain) if plain else _messages(selection, pair)
+                record |= _context(selection, pair, record.pop("images", None), has_pictures)
+            except _NoPair as reason:
+                progress.note(f"group has no pair, since {reason}")
+            else:
+                file.write(chat.json_text(record | _origin(selection, pair, scores)) + "\n")
+                progress.episodes += 2
+                progress.steps += int(selection.lengths[pair].sum())
+                for name, at in zip(("best", "worst"), pair, strict=True):
+                    is_tied = (scores[positions] == scores[at]).sum() > 1
+                    progress.note(f"group has a tie for its {name}, so the earliest was taken", is_tied)
+            progress.report(done / len(members))
+    if not progress.episodes:
+        reasons = "; ".join(f"{count} x {note}" for note, count in progress.notes.items())
+        raise InputError(f"no group has a pair: {reasons}")
+    export.leave_out([*spoken, *beside, "tools", "group_id", "total_reward"])
+
+
+def _scores(export: Export) -> np.ndarray:
+    """NaN for an episode that cannot be ranked."""
+    selection = export.selection
+    values, is_scored = groups.attribute(selection.column("total_reward"))
+    scores = np.where(is_scored & np.isfinite(values), values, np.nan)
+    export.progress.note("episode has no finite total_reward, so it is in no pair", np.isnan(scores).sum())
+    if (spec := export.specs.get(INTERRUPTED.name)) and is_interrupted(spec):
+        is_cut = selection.scalars(spec.name) & ~np.isnan(scores)
+        export.progress.note("episode was interrupted by a crash, so it is in no pair", is_cut.sum())
+        scores[is_cut] = np.nan
+    return scores
+
+
+def _best_and_worst(export: Export, positions: np.ndarray, scores: np.ndarray) -> list[int]:
+    """Each is the earliest with its score, among those that are one conversation."""
+    usable = []
+    for at in positions.tolist():
+        turns = turns_of(export.selection, at)
+        if not turns:
+            export.progress.note("episode has no conversation, so it is in no pair")
+        elif turns[-1].sequence:
+            export.progress.note("episode has restarts, so it is not one conversation and is in no pair")
+        else:
+            usable.append(at)
+    if len(usable) < 2:
+        raise _NoPair("it has fewer than two rollouts to compare")
+    best, worst = max(usable, key=scores.__getitem__), min(usable, key=scores.__getitem__)
+    if best == worst:
+        raise _NoPair("its rewards are all equal")
+    return [best, worst]
+
+
+def _texts(selection: Selection, pair: list[int], names: list[str]) -> dict[str, Any]:
+    """Text that a model continues is written as it is, with its spaces and its template."""
+    prompts, (chosen, rejected) = ([_text(selection.value(name, at)) for at in pair] for name in names)
+    if prompts[0] != prompts[1]:
+        raise _NoPair(_OTHER_PROMPTS)
+    if chosen == rejected:
+        raise _NoPair(_SAME)
+    return {"prompt": prompts[0], "chosen": chosen, "rejected": rejected}
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise _NoPair("its best or worst lacks a prompt or a completion in text")
+    return value
+
+
+def _messages(selection: Selection, pair: list[int]) -> dict[str, Any]:
+    turns = [turns_of(selection, at) for at in pair]
+    (chosen, pictures), (rejected, others) = (
+        chat.for_trainer([turn.message for turn in own], chat.stored_pictures(selection, at))
+        for own, at in zip(turns, pair, strict=True)
+    )
+    size = _stored_prompt(turns[0])
+    if not size or size != _stored_prompt(turns[1]):
+        common = min(len(chosen), len(rejected))
+        size = next((at for at in range(common) if chosen[at] != rejected[at]), common)
+    if chosen[:size] != rejected[:size] or not size:
+        raise _NoPair(_OTHER_PROMPTS)
+    if any(chat.for_trainer([turn.message for turn in own[size:]])[1] for own in turns):
+        raise _NoPair("it has pictures after the prompt, which DPOTrainer does not take")
+    if pictures != others:
+        raise _NoPair(_OTHER_PROMPTS)
+    if chosen == rejected:
+        raise _NoPair(_SAME)
+    if any(len(each) == size or each[size]["role"] != "assistant" for each in (chosen, rejected)):
+        has_answered = any(message["role"] == "assistant" for message in chosen[:size])
+        is_asked = len(chosen) > size < len(rejected) and not has_answered
+        raise _NoPair(_OTHER_PROMPTS if is_asked else "its best and worst do not part at a message of the assistant's")
+    return {"prompt": chosen[:size], "chosen": chosen[size:], "rejected": rejected[size:], "images": pictures}
+
+
+def _stored_prompt(turns: list[Turn]) -> int:
+    """How many messages were stored as the prompt, if the conversation begins with those."""
+    return sum(turn.column in _PROMPTS for turn in turns) if turns[0].column in _PROMPTS else 0
+
+
+def _context(selection: Selection, pair: list[int], pictures: list[bytes] | None, has_pictures: bool) -> dict[str, Any]:
+    """What belongs to the prompt beside its text. Every line has the same keys, as loaders expect."""
+    found: dict[str, Any] = {}
+    if (column := selection.columns.get("tools")) and column.spec.codec == TEXT and column.spec.is_scalar:
+        found["tools"], others = (selection.value("tools", at) for at in pair)
+        if found["tools"] != others:
+            raise _NoPair("its best and worst have different tools")
+    if pictures is None:
+        pictures, others = (chat.stored_pictures(selection, at) for at in pair)
+        if pictures != others:
+            raise _NoPair(_OTHER_PROMPTS)
+    return found | ({"images": list(map(chat.data_url, pictures))} if has_pictures else {})
+
+
+def _origin(selection: Selection, pair: list[int], scores: np.ndarray) -> dict[str, Any]:
+    found = {"group_id": selection.value("group_id", pair[0])}
+    for name, at in zip(("chosen", "rejected"), pair, strict=True):
+        found |= {f"{name}_id": int(selection.ids[at]), f"{name}_reward": float(scores[at])}
+    return found
