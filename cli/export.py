@@ -12,7 +12,9 @@ from rollstore_cli.progress import print_summary, progress_bar, totals
 def export(
     store: StorePath,
     out: Annotated[str, typer.Argument(metavar="OUT", help="A new file or folder.")],
-    to: Annotated[str, typer.Option(metavar="FORMAT", help="lerobot, minari, atropos, chat, pairs, parquet or rollstore.")],
+    to: Annotated[
+        str, typer.Option(metavar="FORMAT", help="lerobot, minari, atropos, chat, pairs, parquet or rollstore.")
+    ],
     where: Where = None,
     fps: Annotated[float | None, typer.Option(help="For lerobot, in place of the episodes' frame rate.")] = None,
 ) -> None:

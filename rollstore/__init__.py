@@ -1,6 +1,6 @@
 """A persistent store for reinforcement-learning rollouts.
 
-The names in `__init__.pyi` are the public API. Every module below is internal.
+The names in `__init__.pyi` are the public API. Every module below is internal, but for those in `adapters`.
 """
 
 import lazy_loader

@@ -81,7 +81,7 @@ class Snapshot:
         """A Hugging Face dataset with a row for each episode: its `id`, and the given fields and attributes, or all.
 
         Conversations are as TRL's trainers take them, with their pictures in `images`. The name `messages` stands
-        for the whole conversation, however it was stored, and an episode with restarts then has a row for each sequence.
+        for the whole conversation, however it was stored. An episode with restarts then has a row for each sequence.
         """
         return to_datasets(self._selection, fields)
 

@@ -1,4 +1,4 @@
-"""Conversations as transformers' chat templates and TRL's trainers take them, which is not quite as OpenAI writes them."""
+"""Conversations as chat templates and TRL's trainers take them, which is not quite as OpenAI writes them."""
 
 import base64
 import io
@@ -70,7 +70,9 @@ def for_trainer(messages: Iterable[Message], beside: Iterable[bytes] = ()) -> tu
 
 def _for_template(message: Message) -> Message:
     """Templates ask whether a key is there, join `content` to text, and write a call's arguments as JSON themselves."""
-    found = {key: "" if value is None else value for key, value in message.items() if key == "content" or value is not None}
+    found = {
+        key: "" if value is None else value for key, value in message.items() if key == "content" or value is not None
+    }
     found.setdefault("content", "")
     if isinstance(calls := _parsed(found.get("tool_calls")), list):
         found["tool_calls"] = [_call(_parsed(each)) for each in calls]

@@ -57,9 +57,9 @@ class _Rows:
         self._is_whole = bool(spoken) and any(
             name in chosen and (name in spoken or name not in selection.columns) for name in ("messages", STEP_MESSAGES)
         )
-        halves = [name for name in ("prompt", "completion") if name in chosen and name in spoken]
+        halves: list[str] = [name for name in ("prompt", "completion") if name in chosen and name in spoken]
         self._halves = [] if self._is_whole or chat.is_plain(selection, halves) else halves
-        said = ["messages"] if self._is_whole else self._halves
+        self._said = said = ["messages"] if self._is_whole else self._halves
         self._has_pictures = bool(said) and chat.has_pictures(selection)
         replaced = [*spoken, "messages"] if self._is_whole else said
         if self._has_pictures:
@@ -110,7 +110,7 @@ class _Rows:
         selection = self._selection
         for position in range(len(selection)):
             cells = {name: self._cell(name, position) for name in self._names}
-            turns = turns_of(selection, position) if self._is_whole or self._halves else []
+            turns = turns_of(selection, position) if self._said else []
             beside = chat.stored_pictures(selection, position) if self._has_pictures else []
             for sequence, steps in enumerate(self._sequences(position) if self._is_split else [None]):
                 row = {name: self._within(name, cell, steps) for name, cell in cells.items()}
@@ -119,7 +119,7 @@ class _Rows:
                 else:
                     own = [turn for turn in turns if turn.column in self._halves]
                 messages, pictures = chat.for_trainer([turn.message for turn in own], beside)
-                row |= {name: [] for name in self._halves or ["messages"] * self._is_whole}
+                row |= {name: [] for name in self._said}
                 for turn, message in zip(own, messages, strict=True):
                     row["messages" if self._is_whole else turn.column].append(chat.json_text(message))
                 row |= {"images": [{"bytes": each} for each in pictures]} if self._has_pictures else {}
@@ -159,7 +159,7 @@ def _files(selection: Selection, name: str, position: int) -> list[dict[str, byt
 def _nested(value: Any) -> Any:
     """Lists down to the last dimension, which Arrow takes as an array. A missing entry is None."""
     if isinstance(value, np.ma.MaskedArray):
-        missing = np.ma.getmaskarray(value).all(tuple(range(1, value.ndim)))
+        missing = np.asarray(np.ma.getmaskarray(value).all(tuple(range(1, value.ndim))))
         entries = widened(value.data).tolist() if value.ndim == 1 else _nested(value.data)
         return [None if is_missing else each for is_missing, each in zip(missing, entries, strict=True)]
     if isinstance(value, np.ndarray):
@@ -189,4 +189,6 @@ def _size(value: Any) -> int:
     """About how many bytes a cell takes in memory."""
     if isinstance(value, list | dict):
         return sum(map(_size, value.values() if isinstance(value, dict) else value))
-    return 100 + (value.nbytes if isinstance(value, np.ndarray) else len(value) if isinstance(value, str | bytes) else 0)
+    return 100 + (
+        value.nbytes if isinstance(value, np.ndarray) else len(value) if isinstance(value, str | bytes) else 0
+    )

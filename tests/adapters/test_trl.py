@@ -37,7 +37,9 @@ def first_token(completion_ids, **_):
 def assert_advantages_are_trls(store):
     """They can only be worked out again if the groups and the rewards are the trainer's."""
     snapshot = store.select()
-    assert [each["advantage"] for each in snapshot] == pytest.approx([*snapshot.advantages(eps=1e-4).values()], abs=1e-4)
+    assert [each["advantage"] for each in snapshot] == pytest.approx(
+        [*snapshot.advantages(eps=1e-4).values()], abs=1e-4
+    )
 
 
 def test_a_run_is_stored_as_its_reward_functions_saw_it(model, store, tmp_path):
@@ -163,7 +165,9 @@ class Scripted(trl.GRPOTrainer):
 @pytest.mark.filterwarnings("ignore:.*experimental")
 @pytest.mark.parametrize("tools", [{"tools": [double]}, {"environment_factory": Doubler}], ids=["tools", "environment"])
 def test_a_tools_answer_is_outside_the_loss(model, store, tmp_path, tools):
-    trainer = Scripted(model, first_token, tiny.grpo_config(tmp_path, max_steps=1, max_completion_length=300), asked(), **tools)
+    trainer = Scripted(
+        model, first_token, tiny.grpo_config(tmp_path, max_steps=1, max_completion_length=300), asked(), **tools
+    )
     log_rollouts(trainer, store)
     trainer.train()
     got, decode = store.episode(3), trainer.processing_class.decode
@@ -201,7 +205,9 @@ def test_a_group_that_spans_two_ranks_is_one_group(model, store):
     finally:
         for each in ranks:
             each.kill()
-    query = "select count(*) n, count(distinct prompt) p, count(distinct rank) r from episodes group by group_id order by r"
+    query = (
+        "select count(*) n, count(distinct prompt) p, count(distinct rank) r from episodes group by group_id order by r"
+    )
     assert store.sql(query).to_pydict() == {"n": [4] * 6, "p": [1] * 6, "r": [1, 1, 1, 1, 2, 2]}
     assert all(each["total_reward"] == each["completion_ids"][0] for each in store.select())
     assert_advantages_are_trls(store)

@@ -53,7 +53,9 @@ def vision_model(folder):
     model.save_pretrained(folder)
     pictures = transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8)
     options = {"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
-    transformers.LlavaProcessor(pictures, tokenizer(), chat_template=PICTURE_TEMPLATE, **options).save_pretrained(folder)
+    transformers.LlavaProcessor(pictures, tokenizer(), chat_template=PICTURE_TEMPLATE, **options).save_pretrained(
+        folder
+    )
     return str(folder)
 
 

@@ -55,7 +55,9 @@ def test_messages_get_no_keys_and_calls_are_as_templates_take_them(store):
     call = {"id": "1", "function": {"name": "f", "arguments": '{"x": 1}'}}
     broken = {"function": {"name": "g", "arguments": '{"x":'}}
     given = [USER, {"role": "assistant", "content": None, "refusal": None, "tool_calls": [call, broken]}]
-    snapshot = filled(store, {"messages": given, "note": "1"}, {"messages": json.dumps([USER]), "note": ["a", {"b": 1}]})
+    snapshot = filled(
+        store, {"messages": given, "note": "1"}, {"messages": json.dumps([USER]), "note": ["a", {"b": 1}]}
+    )
     calls = [{"id": "1", "function": {"name": "f", "arguments": {"x": 1}}}, broken]
     assert list(snapshot.to_datasets(["messages", "note"])) == [
         {"id": 0, "note": "1", "messages": [USER, {"role": "assistant", "content": "", "tool_calls": calls}]},

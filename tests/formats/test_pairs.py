@@ -30,7 +30,11 @@ def test_each_group_gives_its_earliest_best_and_worst(store, tmp_path):
         ranked = [(reward, id) for id, (own, reward) in enumerate(given) if own == group and reward in (0, 0.5, 1)]
         if len({reward for reward, _ in ranked}) > 1:
             (high, best), (low, worst) = min(ranked, key=lambda each: (-each[0], each[1])), min(ranked)
-            texts = {"prompt": said(f"q{group}"), "chosen": said("", f"a{best}")[1:], "rejected": said("", f"a{worst}")[1:]}
+            texts = {
+                "prompt": said(f"q{group}"),
+                "chosen": said("", f"a{best}")[1:],
+                "rejected": said("", f"a{worst}")[1:],
+            }
             origin = {"chosen_id": best, "chosen_reward": high, "rejected_id": worst, "rejected_reward": low}
             expected.append(texts | {"group_id": f"g{group}"} | origin)
     got, summary = pairs(store, tmp_path)
@@ -45,17 +49,29 @@ def test_each_group_gives_its_earliest_best_and_worst(store, tmp_path):
     ("best", "worst", "reason"),
     [
         ({"messages": said("q", "a")}, {"messages": said("other", "b")}, "different prompts"),
-        ({"prompt": said("q", "a", "r"), "completion": "x"}, {"prompt": said("q", "b", "r"), "completion": "y"}, "different prompts"),
+        (
+            {"prompt": said("q", "a", "r"), "completion": "x"},
+            {"prompt": said("q", "b", "r"), "completion": "y"},
+            "different prompts",
+        ),
         ({"messages": said("q", "a")}, {"messages": said("q", "a")}, "say the same"),
         ({"messages": said("q", "a", "good")}, {"messages": said("q", "a", "bad")}, "do not part at a message"),
         ({"messages": said("q", "a", "r", "b")}, {"messages": said("q", "a", "r")}, "do not part at a message"),
         ({"messages": said("q", "a"), "tools": [{"name": "x"}]}, {"messages": said("q", "b")}, "different tools"),
         ({"prompt": "q", "completion": "a"}, {"prompt": "r", "completion": "b"}, "different prompts"),
         ({"prompt": "q", "completion": "a"}, {"prompt": "q"}, "lacks a prompt or a completion"),
-        ({"prompt": "q", "completion": "a", "image": picture()}, {"prompt": "q", "completion": "b", "image": picture((0, 0, 0))}, "different prompts"),
-        ({"messages": said("q", "a", [{"type": "image", "image": picture()}])}, {"messages": said("q", "b")}, "pictures after the prompt"),
+        (
+            {"prompt": "q", "completion": "a", "image": picture()},
+            {"prompt": "q", "completion": "b", "image": picture((0, 0, 0))},
+            "different prompts",
+        ),
+        (
+            {"messages": said("q", "a", [{"type": "image", "image": picture()}])},
+            {"messages": said("q", "b")},
+            "pictures after the prompt",
+        ),
     ],
-)  # fmt: skip
+)
 def test_what_is_no_fair_pair_is_not_written(store, tmp_path, best, worst, reason):
     with store.writer() as writer:
         writer.add({}, group_id=0, total_reward=1, **best)

@@ -44,6 +44,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch, request):
     if "s3://rollouts" in page.read_text():
         request.getfixturevalue("s3")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
     (tmp_path / "page.py").write_text("\n".join(RUNNERS[kind].format(code) for kind, code in blocks(page, *RUNNERS)))
     printed = run_script("page.py", cwd=tmp_path).stdout
     assert [sorted(json.loads(rows)) for rows in re.findall("^rows: (.*)", printed, re.M)] == ROWS.get(page.name, [])

@@ -79,6 +79,13 @@ def route_lines():
     return (f"{method} {route.path}" for route in server._app(None).routes for method in route.methods)
 
 
+def test_the_adapter_is_what_the_page_lists():
+    from rollstore.adapters import trl
+
+    assert trl.__all__ == ["log_rollouts"]
+    assert f"`log_rollouts{signature(trl.log_rollouts)}`" in (ROOT / "docs/api.md").read_text()
+
+
 def test_the_public_surface_is_what_the_page_lists(store):
     listed = re.findall(r"^```text\n(.*?)^```", (ROOT / "docs/api.md").read_text(), re.MULTILINE | re.DOTALL)
     for block, lines in zip(listed, (python_lines(store), command_lines(), route_lines()), strict=True):

@@ -19,9 +19,9 @@ from rollstore.formats.frames import Encoded, Part, digest
 from rollstore.formats.interface import Request, Source
 from rollstore.formats.rows import Rows
 from rollstore.formats.tables.file import TableFile, column_names, is_bytes, is_list, is_number, leaf_of
+from rollstore.read.frames import is_files
 from rollstore.schema import names
 from rollstore.schema.arrow import is_present, list_counts
-from rollstore.read.frames import is_files
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, RAW, STEP, TEXT, Field, Spec, is_interrupted
 from rollstore.schema.layout import spans
