@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollstore.formats.chat.kinds import MARKER, VERIFIERS, kind_of
+from rollstore.formats.chat.pictures import is_exact, is_picture
 from rollstore.formats.chat.rollout import Logged, expected
 from rollstore.formats.chat.steps import TOKENS, numbers_in, ragged
 from rollstore.formats.files import blaming, reading, whole
@@ -20,15 +21,8 @@ LAYOUT = "_chat"
 CONVERSATION = ("messages", "prompt", "completion")
 _TOOLS = ("tools", "tool_defs", "oai_tools")
 _LABELS = ("example_id", "group", "prompt_id", "uid")
-_RUN = (
-    "step",
-    "trainer_step",
-    "policy_version",
-    "model",
-    "env_id",
-    "env",
-    "task",
-)  # Rollouts that differ in these are no group.
+# Rollouts that differ in these are no group.
+_RUN = ("step", "trainer_step", "policy_version", "model", "env_id", "env", "task")
 _TOKENS = {
     "prompt_ids": (("prompt_ids", "prompt_token_ids"), "prompt"),
     "completion_ids": (("completion_ids", "completion_token_ids", "response_ids"), STEP),
@@ -53,6 +47,9 @@ class _Chat(Logged):
         layout = {"keys": keys, "derived": self.derived, "unmarked": unmarked, "types": self.types}
         if not others and not any(layout.values()) and (is_merged or not isinstance(own, dict | None) or not leftovers):
             return own
+        # A column of whole numbers or flags may have to widen for another record's value.
+        numbers = {name: value for name, value in self.extras.items() if name not in leftovers}
+        layout["types"] = self.types | {name: type(each).__name__ for name, each in numbers.items() if isinstance(each, int)}
         kept = {name: leftovers[name] for name in others} if is_merged else dict(leftovers)
         layout |= {"kept": list(kept), "shadowed": [kept[LAYOUT]] if LAYOUT in kept else []}
         return (own if is_merged else {}) | kept | {LAYOUT: {name: part for name, part in layout.items() if part}}  # type: ignore[operator]
@@ -60,6 +57,14 @@ class _Chat(Logged):
 
 def usual_key(column: str) -> str:
     return "reward" if column == "total_reward" else column
+
+
+def spelt_out(name: str, text: str) -> list[dict[str, Any]] | None:
+    """The messages of a text that is their JSON, or of `messages` in a chat template, as older imports stored them."""
+    if name != "messages" and not text.lstrip().startswith(("[", "{")):
+        return None
+    found = messages_in(text, "")
+    return found if found and all(each["role"] for each in found) else None
 
 
 def to_episodes(record: dict[str, Any], total: Total | None, run: Mapping[str, str]) -> list[Logged]:
@@ -85,8 +90,7 @@ def to_episodes(record: dict[str, Any], total: Total | None, run: Mapping[str, s
     labels = {"env" if name == "env_id" else name: value for name, value in run.items()}  # Atropos's is a number.
     episode.candidates += [Candidate(name, value) for name, value in labels.items() if name not in row]
     episode.derived += [name for name in labels if name not in row]
-    if MARKER not in record and (episode.derived or episode.types or any(each is False for each in row.values())):
-        episode.types |= {name: type(value).__name__ for name, value in row.items() if isinstance(value, int)}
+    episode.types |= {name: "bool" for name in ("terminated", "truncated") if row.get(name) is False}
     return [episode]
 
 
@@ -94,10 +98,16 @@ def _is_scalar(value: Any) -> bool:
     return isinstance(value, bool | int | float | str)
 
 
+def _are_tools(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(isinstance(each, dict) for each in value)
+    return isinstance(value, str) and value.lstrip().startswith("[")
+
+
 def _take_conversation(episode: _Chat, row: dict[str, Any]) -> None:
-    if not episode.fields and all(row.get(name) is None for name in CONVERSATION):
+    if not episode.fields and not episode.attributes and all(row.get(name) is None for name in CONVERSATION):
         raise InputError("field 'messages' is missing, and so are 'prompt' and 'completion'")
-    tools = [name for name in _TOOLS if row.get(name) and isinstance(row[name], list | str)][:1]
+    tools = [name for name in _TOOLS if row.get(name) and _are_tools(row[name])][:1]
     for key in (*CONVERSATION, *tools):
         if row.get(key) in (None, []):
             continue
@@ -106,7 +116,7 @@ def _take_conversation(episode: _Chat, row: dict[str, Any]) -> None:
             for number, message in enumerate([value] if isinstance(value, dict) else expected(value, list, key)):
                 if not isinstance(message.get("role"), str):
                     raise InputError(f"field {key!r}: message {number} has no 'role'; it has {', '.join(message):.200}")
-        elif key in CONVERSATION and (key == "messages" or value.lstrip().startswith(("[", "{"))):
+        elif key in CONVERSATION and spelt_out(key, value):
             episode.types[key] = "str"
         episode.attributes[column], episode.keys[column] = value, key
 
@@ -133,8 +143,10 @@ def _offer_fields(episode: _Chat, row: Mapping[str, Any]) -> None:
         if key and (array := numbers_in(row[key], TOKENS[column])) is not None:
             episode.candidates.append(Candidate(column, array, replaces=key, axis=axis))
     images = row.get("images")
-    if isinstance(images, list) and images and all(str(each).startswith("data:image/") for each in images):
-        episode.candidates.append(Candidate("images", images, replaces="images", axis="image"))
+    if isinstance(images, list) and images and all(map(is_picture, images)):
+        are_exact = all(map(is_exact, images))
+        episode.candidates.append(Candidate("images", images, replaces="images" if are_exact else None, axis="image"))
+        episode.derived += [] if are_exact else ["images"]
 
 
 def _restore(episode: _Chat, row: dict[str, Any], marker: Mapping[str, Any]) -> None:
@@ -162,7 +174,7 @@ def _restore(episode: _Chat, row: dict[str, Any], marker: Mapping[str, Any]) -> 
         if dtype is None:
             episode.fields[name] = _with_gaps(values, np.array("", object))
         elif column.get("ragged"):
-            ragged(episode, name, [None if each is None else np.array(each, dtype) for each in values], axis)
+            ragged(episode, name, [None if each is None else np.array(each, dtype) for each in values])
         else:
             episode.specs.append(Spec(name, axis, RAW, dtype.name))
             episode.fields[name] = _with_gaps(values, np.zeros((), dtype))

@@ -6,14 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollstore.formats.chat.pictures import is_exact, is_picture
 from rollstore.formats.frames import digest, group_id
 from rollstore.formats.interface import Candidate, Episode
 from rollstore.formats.mapping import aside
 from rollstore.formats.rewards import Total
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, suggest
-from rollstore.schema.field import EPISODE, STEP, TEXT, Spec
+from rollstore.schema.field import EPISODE, RAW, STEP, TEXT, Spec
 from rollstore.schema.messages import RESTART, ROLES, STEP_MESSAGES
+from rollstore.schema.sparse import Sparse
 
 REWARDS = ("reward", "score", "total_reward")
 SHARED = ("prompt", "tools", "prompt_ids")
@@ -21,7 +23,7 @@ _PARTS = ("metrics", "rewards", "reward_components", "reward")  # dicts whose nu
 _RENAMED = {"step": "trainer_step", "reward": "dump_reward"}  # as for verl's and TRL's logs
 # A log's values of these names do not mean what the store's do.
 _TAKEN = {*names.RESERVED, *ROLES, RESTART, "source", "created_at", "total_reward", "interrupted", "fps", "action"}
-_TAKEN |= {"observation", "prompt_ids", "completion_ids", "logprobs", "images", "discount"}
+_TAKEN |= {"observation", "prompt_ids", "completion_ids", "logprobs", "images", "tools", "discount"}
 
 
 @dataclass
@@ -63,7 +65,10 @@ class Logged(Episode):
         """Each number, flag and text gets a column if it can, and all else goes to `metadata`."""
         self.extras |= values
         for name, value in values.items():
-            if isinstance(value, bool | int | float | str):
+            if is_picture(value) and not is_exact(value):
+                self.candidates.append(Candidate(column_for(name), value))
+                self.derived.append(column_for(name))
+            elif isinstance(value, bool | int | float | str):
                 self.candidates.append(Candidate(column_for(name), value, replaces=name))
         for name, value in _parts(values).items():
             if values.get(name.partition("/")[2]) != value:  # verifiers has each part twice.
@@ -76,6 +81,7 @@ class Logged(Episode):
 
         label = self.attributes.get("group_id")
         if isinstance(label, str) and "group_id" in known and known["group_id"].codec != TEXT:
+            # The store numbers its groups, so the name goes beside a number that follows from it.
             self.group(label)
             self.keep({"group_id": label})
         if is_on("messages", STEP) and STEP_MESSAGES in self.fields:
@@ -91,12 +97,16 @@ class Logged(Episode):
             if each.column not in known or (is_on(each.column, EPISODE) == (each.axis == EPISODE))
             if each.column not in known or not known[each.column].ragged
         ]
-        for spec in self.specs:
-            if spec.name in self.fields and spec.ragged and spec.name in known and not known[spec.name].ragged:
+        for name, value in self.fields.items():
+            if not isinstance(value, Sparse):
+                continue
+            if name in known and not known[name].ragged:
                 raise InputError(
-                    f"it has {spec.name!r} for each turn, and the store has one for each episode; import it into "
-                    f"another store, or give it another name with --map turn_{spec.name}={spec.name}"
+                    f"it has a list of {name!r} for each turn, and the store's field of that name is not ragged; "
+                    f"import it into another store, or give it another name with --map turn_{name}={name}"
                 )
+            # Only now is the name final, since the user's map may have changed it.
+            self.specs.append(Spec(name, self.axes.get(name, STEP), RAW, value.values.dtype.name, ragged=True))
 
 
 def column_for(key: str) -> str:

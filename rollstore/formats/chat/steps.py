@@ -1,7 +1,7 @@
 """An agent's log as steps, one for each call of the model.
 
-A step has the messages since the last one, the model's reply and its tools' results. Logs give each call's whole prompt,
-of which a step keeps what is new. Where the context does not continue, the step is a `restart` and has all of it.
+A step has the messages since the last one, the model's reply and its tools' results. Logs give each call's whole
+prompt, of which a step keeps what is new. Where the context does not continue, the step is a `restart` and has it all.
 """
 
 from dataclasses import dataclass, field
@@ -56,12 +56,11 @@ def take_tokens(values: dict[str, Any], keys: tuple[str, str, str], notes: list[
     return found
 
 
-def ragged(episode: Episode, name: str, entries: list[np.ndarray | None], axis: str = STEP) -> None:
+def ragged(episode: Episode, name: str, entries: list[np.ndarray | None]) -> None:
     """Give an episode a field with a list of numbers for each entry, unless all are missing."""
     if parts := [each for each in entries if each is not None]:
-        spec = Spec(name, axis, RAW, parts[0].dtype.name, parts[0].shape[1:], ragged=True)
+        spec = Spec(name, STEP, RAW, parts[0].dtype.name, ragged=True)
         sizes = np.array([MISSING if each is None else len(each) for each in entries], np.int64)
-        episode.specs.append(spec)
         episode.fields[name] = Sparse(np.concatenate(parts), spans_of(spec, sizes))
 
 
