@@ -4,6 +4,7 @@ import base64
 import json
 import math
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -53,16 +54,27 @@ def read_trl(path: Path, request: Request) -> Source:
 
 
 def _trl_records(path: Path, request: Request) -> Records:
-    seen: Counter[str] = Counter()
     with reading(path), pq.ParquetFile(path) as file:
         total = _trl_total(path, file, request.rewards)
-        for number, row in enumerate(row for batch in file.iter_batches(256) for row in batch.to_pylist()):
-            row = json.loads(json.dumps(row, default=_as_text))
-            seen[content := digest(row)] += 1
+        for number, (row, content, key) in enumerate(_trl_rows(file)):
             if request.is_mine(int(content, 16)):
-                key = f"trl:{content}.{seen[content]}"
                 load = partial(_episode, path, row, ("prompt", "completion"), total, key)
                 yield Record(f"{path}, row {number}", load, (number + 1) / file.metadata.num_rows, key)
+
+
+def trl_keys(path: Path) -> Iterator[str]:
+    """The `source_key` that each row has as TRL's."""
+    with reading(path), pq.ParquetFile(path) as file:
+        yield from (key for _, _, key in _trl_rows(file))
+
+
+def _trl_rows(file: pq.ParquetFile) -> Iterator[tuple[dict[str, Any], str, str]]:
+    """Each with its digest and its key."""
+    seen: Counter[str] = Counter()
+    for row in (row for batch in file.iter_batches(256) for row in batch.to_pylist()):
+        row = json.loads(json.dumps(row, default=_as_text))
+        seen[content := digest(row)] += 1
+        yield row, content, f"trl:{content}.{seen[content]}"
 
 
 def _trl_total(path: Path, file: pq.ParquetFile, weights: Weights | None) -> Total:

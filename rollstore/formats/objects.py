@@ -16,7 +16,7 @@ _BLANK = "\ufeff\x1a\0 \t\r\n"
 # An array of objects, or an object whose first line is not all of it. Any other file has an object on each line.
 _SPREAD = re.compile(r'\[\s*[{\]]|\{([^\n]*[,\[])?\s*\n\s*"')
 _GAP = re.compile(f"[{_BLANK}]*")
-_LONGEST_WORD = len("-Infinity")
+_CUT_WORD = re.compile(r"[\w.+\\-]{0,12}")  # what the end of a block may leave of a number, a keyword or an escape
 
 
 def objects(path: Path, warn: bool = True) -> Iterator[Line]:
@@ -61,7 +61,7 @@ def _end_of_value(decoder: json.JSONDecoder, text: str, at: int, place: str) -> 
     try:
         return decoder.raw_decode(text, at)[1]
     except json.JSONDecodeError as error:
-        if error.pos < len(text) - _LONGEST_WORD and not error.msg.startswith("Unterminated"):
+        if not error.msg.startswith("Unterminated") and not _CUT_WORD.fullmatch(text, error.pos):
             raise InputError(
                 f"{place}: not valid JSON: {error.msg} near {text[error.pos : error.pos + 30]!r}"
             ) from None

@@ -92,7 +92,7 @@ def _files(folder: Path) -> list[Path]:
     """Those of a folder that some format may read. Its Parquet files come last."""
     found = [path for path in folder.glob("[!.]*") if path.name.lower().endswith(SUFFIXES)]
     logs = [path for path in found if path.name.lower().endswith((*_JSONL, ".parquet"))]
-    trajectories = chat.json_files(folder) if logs or not found else []
+    trajectories = chat.json_files(folder, warn=not found) if logs or not found else []
     if not found and trajectories:
         return trajectories
     if not found:

@@ -151,7 +151,9 @@ def test_a_harbor_job(store, tmp_path):
 def test_a_folder_of_trajectories_has_each_once(store, tmp_path):
     save(tmp_path / "logs/b.json", trajectory("run", step("agent", "one"), continued_trajectory_ref="a.json"))
     save(tmp_path / "logs/a.json", trajectory("run", step("agent", "two")))
-    rs.ingest(store, tmp_path / "logs")
+    (tmp_path / "logs/torn.json").write_text('{"schema_version": ')
+    with pytest.warns(UserWarning, match="also has torn.json, which is left out"):
+        rs.ingest(store, tmp_path / "logs")
     assert list(map(contents, episodes(store))) == [[["one"], ["two"]]]
     with pytest.raises(rs.InputError, match="step 2: field 'source': expected system, user or agent, got 'robot'"):
         rs.ingest(store, save(tmp_path / "bad.json", trajectory("x", step("user", ""), step("robot", ""))))

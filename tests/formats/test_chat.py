@@ -6,12 +6,14 @@ import random
 import tracemalloc
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
 import rollstore as rs
 from rollstore.formats import objects
-from tests.formats.chat_logs import call, episodes, exported, listed, save, say
+from tests.formats.chat_logs import call, episodes, exported, save, say
 from tests.support import picture, sample
 
 URL = "data:image/png;base64," + base64.b64encode(picture()).decode()
@@ -157,7 +159,9 @@ def test_verl_and_trl_logs_go_out_as_chat(store, tmp_path):
 
 def test_a_bad_record_is_named_or_skipped(store, tmp_path):
     rows = [ROWS[0], {"messages": [{"from": "human"}]}, {"messages": 3}, {"other": 1}, 5, ROWS[1]]
-    with pytest.raises(rs.InputError, match=r"a.json, record 2: field 'messages': message 0 has no 'role'; it has from"):
+    with pytest.raises(
+        rs.InputError, match=r"a.json, record 2: field 'messages': message 0 has no 'role'; it has from"
+    ):
         rs.ingest(store, save(tmp_path / "a.json", rows))
     with pytest.warns(UserWarning, match="skipped") as warned:
         rs.ingest(store, tmp_path / "a.json", skip_bad=True)
@@ -166,13 +170,40 @@ def test_a_bad_record_is_named_or_skipped(store, tmp_path):
     (tmp_path / "cut.json").write_text(text[:-20])
     with pytest.warns(UserWarning, match="cut short in record 3"):
         assert rs.ingest(store, tmp_path / "cut.json").episodes == 0
-    (tmp_path / "broken.json").write_text(text.replace('"two"', "two"))
-    with pytest.raises(rs.InputError, match="record 2: not valid JSON"):
-        rs.ingest(store, tmp_path / "broken.json", skip_bad=True)
+    for number, broken in ((2, text.replace('"two"', "two")), (3, text[:-2] + ",}]")):
+        (tmp_path / "broken.json").write_text(broken)
+        with pytest.raises(rs.InputError, match=f"record {number}: not valid JSON"):
+            rs.ingest(store, tmp_path / "broken.json", skip_bad=True)
+
+
+def test_verifiers_parquet_that_was_imported_as_trls_does_not_double(store, tmp_path, monkeypatch):
+    path = save(tmp_path / "a.parquet", [{"prompt": "p", "completion": "c", "example_id": 0, "reward": 1.0}] * 2)
+    with monkeypatch.context() as patch:
+        patch.setattr("rollstore.formats.chat.parquet.kind", lambda path: None)
+        assert rs.ingest(store, path).layouts == ["trl"]
+    summary = rs.ingest(store, path)
+    assert (summary.layouts, len(store)) == (["verifiers"], 2)
+
+
+def test_parquet_with_pictures_and_json_columns(store, tmp_path):
+    messages = pa.array([json.dumps(ROWS[0]["messages"])], pa.json_())
+    images = [[{"bytes": picture(), "path": None}]]
+    pq.write_table(pa.table({"messages": messages, "images": images}), tmp_path / "a.parquet")
+    rs.ingest(store, tmp_path / "a.parquet")
+    assert len(episodes(store)[0]["images"]) == 1
+    assert exported(store, tmp_path / "out.jsonl") == [{"messages": ROWS[0]["messages"], "images": [URL]}]
+
+
+def test_prompts_and_tools_are_stored_once(store, tmp_path):
+    text = base64.b64encode(random.Random(0).randbytes(60_000)).decode()
+    row = {"prompt": [say("user", text)], "tools": [{"name": text[::-1]}], "prompt_ids": list(range(10_000))}
+    rs.ingest(store, save(tmp_path / "a.jsonl", [row | {"completion": str(number)} for number in range(16)]))
+    assert sum(path.stat().st_size for path in (tmp_path / "store").rglob("*.lance") if path.is_file()) < 400_000
+    assert episodes(store)[-1]["prompt"] == row["prompt"]
 
 
 def test_an_array_is_read_in_blocks_of_any_size(tmp_path, monkeypatch):
-    rows = [{"a": ["\U0001f600]}\\\"", -1.5e-9, float("-inf"), None, False], "b": {"": n}} for n in range(5)]
+    rows = [{"a": ['\U0001f600]}\\"', -1.5e-9, float("-inf"), None, False], "b": {"": n}} for n in range(5)]
     for size in range(1, 70):
         monkeypatch.setattr(objects, "_BLOCK", size)
         text = json.dumps(rows, indent=size % 2 or None) if size % 3 else "".join(json.dumps(r, indent=1) for r in rows)

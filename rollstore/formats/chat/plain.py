@@ -49,7 +49,9 @@ class _Chat(Logged):
             return own
         # A column of whole numbers or flags may have to widen for another record's value.
         numbers = {name: value for name, value in self.extras.items() if name not in leftovers}
-        layout["types"] = self.types | {name: type(each).__name__ for name, each in numbers.items() if isinstance(each, int)}
+        layout["types"] = self.types | {
+            name: type(each).__name__ for name, each in numbers.items() if isinstance(each, int)
+        }
         kept = {name: leftovers[name] for name in others} if is_merged else dict(leftovers)
         layout |= {"kept": list(kept), "shadowed": [kept[LAYOUT]] if LAYOUT in kept else []}
         return (own if is_merged else {}) | kept | {LAYOUT: {name: part for name, part in layout.items() if part}}  # type: ignore[operator]

@@ -1,5 +1,7 @@
 """Reading the records of a log, whichever kind it is and however it is saved."""
 
+import itertools
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -7,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rollstore.formats import jsonl
+from rollstore.formats import dumps, jsonl
 from rollstore.formats.chat import atif, nemo, parquet, plain, traces
 from rollstore.formats.chat.kinds import ATIF, CHAT, NEMO, TRACES, VERIFIERS
 from rollstore.formats.chat.rollout import in_any_order
@@ -26,6 +28,7 @@ _NESTED = {
     ATIF: ("agent", "steps", "final_metrics", "subagent_trajectories"),
     TRACES: ("task", "traces"),
 }
+_SETTINGS = ("config.json", "result.json", "metadata.json")  # which Harbor and verifiers write beside their logs
 Row = dict[str, Any]
 
 
@@ -37,12 +40,18 @@ def detect(path: Path) -> bool:
     return path.is_file() and jsonl.kind(path) in KINDS
 
 
-def json_files(folder: Path) -> list[Path]:
-    """A folder's .json files that are logs, but for those that come with another. Most such files are settings."""
-    kinds = {}
-    for path in [*folder.glob("[!.]*.json"), *folder.glob("[!.]*.json.gz")]:
-        with suppress(InputError):
-            kinds[path] = jsonl.kind(confined(folder, path.name))
+def json_files(folder: Path, warn: bool) -> list[Path]:
+    """A folder's .json files that are logs, but for those that come with another. warn: about the other files."""
+    kinds, others = {}, []
+    for path in folder.glob("[!.]*"):
+        if path.name.lower().endswith((".json", ".json.gz")) and path.name not in _SETTINGS:
+            try:
+                kinds[path] = jsonl.kind(confined(folder, path.name))
+            except InputError:
+                others.append(path.name)
+    if warn and kinds and others:
+        listed = ", ".join(in_order(others)[:3]) + ", ..." * (len(others) > 3)
+        warnings.warn(f"{folder} also has {listed}, which is left out; importing such a file says why", stacklevel=2)
     links = {path: atif.linked(path) for path, kind in kinds.items() if kind == ATIF}
     linked = {each.resolve() for found in links.values() for each in found}
     first = [path for path in kinds if path.resolve() not in linked] or list(kinds)
@@ -81,7 +90,9 @@ def _records(path: Path, kind: str, request: Request) -> Records:
         return list(episodes)
 
     seen: Counter[str] = Counter()  # A record that a file has twice is two episodes.
-    for place, parsed, done in _rows(path):
+    # Such a file was once read as TRL's log, and what was imported then must not double.
+    earlier = dumps.trl_keys(path) if kind == VERIFIERS and column_names(path) else itertools.repeat(None)
+    for (place, parsed, done), earlier_key in zip(_rows(path), earlier, strict=False):
         try:
             row = parsed()
         except InputError as error:
@@ -89,7 +100,7 @@ def _records(path: Path, kind: str, request: Request) -> Records:
             continue
         seen[key := digest(in_any_order(row))] += 1
         if request.is_mine(int(key, 16)):
-            yield Record(place, partial(load, row, key, seen[key] - 1), done)
+            yield Record(place, partial(load, row, key, seen[key] - 1), done, earlier_key)
 
 
 def _run_of(path: Path) -> Row:

@@ -121,7 +121,11 @@ def _conversations(
     turns = {number: list(own) for number, own in sequences}
     for number, steps in enumerate(itertools.starmap(slice, itertools.pairwise(starts))):
         own = turns.get(number, [])
-        yield {"messages": [turn.message for turn in own]}, steps, _by_step(own, steps, int(selection.lengths[position]))
+        yield (
+            {"messages": [turn.message for turn in own]},
+            steps,
+            _by_step(own, steps, int(selection.lengths[position])),
+        )
 
 
 def _by_step(turns: list[Turn], steps: slice, length: int) -> list[Record]:
