@@ -36,9 +36,12 @@ class Line(NamedTuple):
     def parsed(self) -> dict[str, Any]:
         if self.text is None:
             raise InputError(f"the line is over the limit of {MAX_LINE:,} characters")
+        if self.text == "[":
+            raise InputError("expected a JSON object on each line, got a list; `jq -c '.[]'` turns one into lines")
         value = parse(self.text)
         if not isinstance(value, dict):
-            raise InputError(f"expected a JSON object for each {self.unit}, got a {type(value).__name__}")
+            each = "on each line" if self.unit == "line" else f"for each {self.unit}"
+            raise InputError(f"expected a JSON object {each}, got a {type(value).__name__}")
         return value
 
 

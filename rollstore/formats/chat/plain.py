@@ -100,7 +100,7 @@ def _is_scalar(value: Any) -> bool:
     return isinstance(value, bool | int | float | str)
 
 
-def _are_tools(value: Any) -> bool:
+def are_tools(value: Any) -> bool:
     if isinstance(value, list):
         return all(isinstance(each, dict) for each in value)
     return isinstance(value, str) and value.lstrip().startswith("[")
@@ -109,7 +109,7 @@ def _are_tools(value: Any) -> bool:
 def _take_conversation(episode: _Chat, row: dict[str, Any]) -> None:
     if not episode.fields and not episode.attributes and all(row.get(name) is None for name in CONVERSATION):
         raise InputError("field 'messages' is missing, and so are 'prompt' and 'completion'")
-    tools = [name for name in _TOOLS if row.get(name) and _are_tools(row[name])][:1]
+    tools = [name for name in _TOOLS if row.get(name) and are_tools(row[name])][:1]
     for key in (*CONVERSATION, *tools):
         if row.get(key) in (None, []):
             continue

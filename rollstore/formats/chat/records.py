@@ -9,7 +9,7 @@ import numpy as np
 
 from rollstore.formats.chat.kinds import MARKER, kind_of
 from rollstore.formats.chat.pictures import data_url
-from rollstore.formats.chat.plain import LAYOUT, spelt_out, usual_key
+from rollstore.formats.chat.plain import LAYOUT, are_tools, spelt_out, usual_key
 from rollstore.formats.chat.rollout import column_for
 from rollstore.read.conversation import turns_of
 from rollstore.read.selection import Selection
@@ -88,7 +88,7 @@ def _is_said(spec: Spec) -> bool:
 
 def _is_misleading(record: Record, values: Record) -> bool:
     """Whether an import would take one of the store's attributes for something else."""
-    names = record.keys() & values.keys() - {"group_id"}
+    names = record.keys() & values.keys() - {"group_id", "tools"}
     is_other_format = "tokens" in record or {"input", "output"} <= record.keys() or kind_of(record) is None
     return is_other_format or "score" in names or any(column_for(name) != name for name in names)
 
@@ -157,7 +157,9 @@ def _as_json(value: Any, spec: Spec, original: str | None) -> Any:
 def _needs_marker(spec: Spec, value: Any) -> bool:
     if spec.axis != EPISODE:
         return True
-    return spec.name != "tools" and not spec.is_image and isinstance(value, dict | list | np.ndarray)
+    if spec.name == "tools":
+        return not are_tools(value)
+    return not spec.is_image and isinstance(value, dict | list | np.ndarray)
 
 
 def _described(spec: Spec, key: str) -> Record:
