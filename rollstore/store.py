@@ -13,6 +13,7 @@ from rollstore.display import conversation, film
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection
 from rollstore.schema import names
+from rollstore.schema.documents import with_pictures
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import BUILTIN, Field
 from rollstore.snapshot import Snapshot
@@ -210,7 +211,7 @@ class Store:
 
     def _one(self, id: int, fields: Iterable[str] | None = None) -> Selection:
         version = self._database.version()
-        only = None if fields is None else [*BUILTIN, *names.named(fields, version.specs)]
+        only = None if fields is None else [*BUILTIN, *with_pictures(names.named(fields, version.specs), version.specs)]
         selection = load(version, version.find_one(id), only)
         selection.check()
         return selection

@@ -17,6 +17,7 @@ from rollstore.read.frames import FrameColumn
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection, plain
 from rollstore.read.sparse import SparseColumn
+from rollstore.schema import documents
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, TEXT, Spec, is_interrupted
 from rollstore.schema.layout import spans
@@ -176,7 +177,8 @@ def _as_stored(column: Column, position: int) -> Any:
     entries = column.run(position, 0, count)
     column.check()
     if column.spec.name in BUILTIN or entries.dtype == object:
-        return plain(column.spec, entries)
+        value = plain(column.spec, entries)
+        return documents.as_stored(value) if documents.may_hold(column.spec) else value
     return entries[0] if column.spec.axis == EPISODE else entries
 
 

@@ -3,7 +3,7 @@
 import datetime
 import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,13 +12,15 @@ import numpy as np
 
 from rollstore.read import faults
 from rollstore.read.columns import Column, ScalarColumn
+from rollstore.read.documents import Decoder
 from rollstore.read.fetching import mapped_column
 from rollstore.read.frames import FrameColumn
 from rollstore.read.maps import Pages
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema import documents, names
+from rollstore.schema.documents import PICTURES
 from rollstore.schema.errors import InputError, StorageError, suggest
-from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, TEXT, TIMESTAMP, Spec, is_interrupted
+from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, TIMESTAMP, Spec, is_interrupted
 from rollstore.schema.layout import COUNT, Layout
 from rollstore.schema.rates import FPS, holds_rates, is_automatic, only_rate, unknown_rate
 from rollstore.storage.checks import EpisodeChecks
@@ -118,14 +120,20 @@ class Selection:
             return list(column.files(position))
         entries = column.run(position, 0, count)
         column.check()
-        return plain(column.spec, entries)
+        value = plain(column.spec, entries)
+        return self.decoder([position]).decode(value) if documents.may_hold(column.spec) else value
+
+    def decoder(self, positions: Iterable[int]) -> Decoder:
+        return Decoder(self.columns.get(PICTURES.name), positions)
 
     def episode(self, position: int) -> dict[str, Any]:
         present = [name for name, column in self.columns.items() if column.counts[position] >= 0]
+        if any(documents.may_hold(self.specs[name]) for name in present):  # They have their pictures in them.
+            present = [name for name in present if name != PICTURES.name]
         return dict.fromkeys(BUILTIN) | {name: self.value(name, position) for name in present}
 
     def take(self, positions: np.ndarray, only: Collection[str] | None = None) -> "Selection":
-        kept = self.columns.keys() if only is None else {"id", "length", *only}
+        kept = self.columns.keys() if only is None else {"id", "length", *documents.with_pictures(only, self.specs)}
         columns = {name: column.take(positions) for name, column in self.columns.items() if name in kept}
         return replace(self, columns=columns, checks=self.checks and self.checks.take(positions))
 
@@ -163,9 +171,7 @@ class Selection:
 
 
 def plain(spec: Spec, entries: np.ndarray) -> Any:
-    if spec.codec == TEXT and spec.name != "metadata" and not spec.ragged:
-        values = [documents.loads(text) for text in entries]
-        return values[0] if spec.axis == EPISODE else values
+    """Text is left as it is stored."""
     if spec.axis != EPISODE:
         return entries.tolist() if entries.dtype == object else entries
     if spec.name == "metadata":

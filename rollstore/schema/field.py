@@ -20,6 +20,7 @@ TIMESTAMP = "datetime64[us]"
 _KEY = b"rollstore"
 # Keys of their own, since earlier releases refuse a description with anything that they do not know.
 _DECLARED_KEY, _WIDENED_KEY, _CLOCK_KEY = b"rollstore.declared", b"rollstore.widened", b"rollstore.clock"
+_DOCUMENT_KEY = b"rollstore.document"
 PRIVATE = "/"  # begins the names of the store's own columns and annotations, as no user's name can
 SPANS = f"{PRIVATE}spans/"
 
@@ -107,6 +108,7 @@ class Spec:
     `shape` is that of one entry. It is empty for scalars, text, and pictures of varying size.
     The shape of a `ragged` entry lacks the first dimension, which the field's `spans` give.
     `is_declared` says that a user chose the dtype, so the column is never widened.
+    `is_document` says that a text column was made for lists and dicts.
     `widened_from` is the dtype that a stored column had before, if any.
     """
 
@@ -120,6 +122,7 @@ class Spec:
     is_spans: bool = False
     is_clock: bool = dataclasses.field(default=False, compare=False)
     is_declared: bool = dataclasses.field(default=False, compare=False)
+    is_document: bool = dataclasses.field(default=False, compare=False)
     widened_from: str = dataclasses.field(default="", compare=False)
 
     @cached_property
@@ -193,13 +196,14 @@ class Spec:
         return is_known and (kind == pa.large_binary() or kind == self.to_arrow().type)
 
     def to_arrow(self) -> pa.Field:
-        apart = ("name", "is_clock", "is_declared", "widened_from")
+        apart = ("name", "is_clock", "is_declared", "is_document", "widened_from")
         described = {key: value for key, value in asdict(self).items() if key not in apart and value}
         kind = self.entry_type if self.is_scalar else pa.large_list(self.entry_type)
         declared = {_DECLARED_KEY: "dtype"} if self.is_declared else {}
         widened = {_WIDENED_KEY: self.widened_from} if self.widened_from else {}
         clock = {_CLOCK_KEY: "seconds"} if self.is_clock else {}
-        return pa.field(self.name, kind, metadata={_KEY: json.dumps(described)} | declared | widened | clock)
+        document = {_DOCUMENT_KEY: "json"} if self.is_document else {}
+        return pa.field(self.name, kind, metadata={_KEY: json.dumps(described)} | document | declared | widened | clock)
 
     @staticmethod
     def from_arrow(field: pa.Field) -> "Spec | None":
@@ -209,6 +213,7 @@ class Spec:
             lists = {key: tuple(value) for key, value in described.items() if isinstance(value, list)}
             is_declared, before = _DECLARED_KEY in field.metadata, field.metadata.get(_WIDENED_KEY, b"").decode()
             apart = {"is_clock": _CLOCK_KEY in field.metadata, "is_declared": is_declared, "widened_from": before}
+            apart["is_document"] = _DOCUMENT_KEY in field.metadata
             return Spec(field.name, **described | lists | apart)
         if pa.types.is_string(field.type) or pa.types.is_large_string(field.type):
             return Spec(field.name, EPISODE, TEXT)

@@ -36,8 +36,11 @@ def check_new(name: str, taken: Iterable[str]) -> None:
             raise InputError(f"the name {name!r} clashes with {other!r}: SQL ignores case")
 
 
-def flatten(data: Mapping[Any, Any]) -> dict[str, Any]:
-    """Nested dicts and tuples as one dict, with names such as `observation/wrist` and `observation/0`."""
+def flatten(data: Mapping[Any, Any], whole: Collection[str] = ()) -> dict[str, Any]:
+    """Nested dicts and tuples as one dict, with names such as `observation/wrist` and `observation/0`.
+
+    whole: the names whose values are not taken apart.
+    """
     if type(data) is not dict and not isinstance(data, Mapping):
         if not dataclasses.is_dataclass(data):
             raise InputError(f"expected a dict of fields, got {type(data).__name__}")
@@ -47,12 +50,13 @@ def flatten(data: Mapping[Any, Any]) -> dict[str, Any]:
         if type(value) in _LEAVES and type(key) is str and "." not in key and key not in flat:
             flat[key] = value
         else:
-            _flatten_into(flat, clean(key), value)
+            _flatten_into(flat, clean(key), value, whole)
     return flat
 
 
-def _flatten_into(flat: dict[str, Any], name: str, value: Any) -> None:
-    if not isinstance(value, dict | tuple) and (hasattr(value, "dtype") or not isinstance(value, Mapping)):
+def _flatten_into(flat: dict[str, Any], name: str, value: Any, whole: Collection[str]) -> None:
+    is_leaf = not isinstance(value, dict | tuple) and (hasattr(value, "dtype") or not isinstance(value, Mapping))
+    if is_leaf or name in whole:
         if name in flat:
             raise InputError(f"two values clash: both flatten to the name {name!r}")
         flat[name] = value
@@ -60,7 +64,7 @@ def _flatten_into(flat: dict[str, Any], name: str, value: Any) -> None:
         raise InputError(f"{name!r} is nested more than {MAX_DEPTH} levels deep")
     else:
         for key, part in enumerate(value) if isinstance(value, tuple) else value.items():
-            _flatten_into(flat, f"{name}/{clean(str(key))}", part)
+            _flatten_into(flat, f"{name}/{clean(str(key))}", part, whole)
 
 
 def listed(given: str | Iterable[str]) -> list[str]:
@@ -72,17 +76,21 @@ def is_observation(name: str) -> bool:
 
 
 def expand(name: str, known: Collection[str]) -> list[str]:
-    """The column called `name`, or else all that are nested under it."""
+    """The column called `name`, or else all that are nested under it. A dict's leaves come before its document."""
     stored = clean(name)
     for spelling in (name, stored):  # A name in a batch may have dots.
-        if found := [spelling] if spelling in known else [each for each in known if each.startswith(spelling + "/")]:
+        is_document = isinstance(known, Mapping) and getattr(known.get(spelling), "is_document", False)
+        if spelling in known and not is_document:
+            return [spelling]
+        if found := [each for each in known if each.startswith(spelling + "/")] or [spelling] * is_document:
             return found
     raise InputError(f"no field or attribute {stored!r}{suggest(stored, known)}")
 
 
 def named(fields: str | Iterable[str], known: Collection[str]) -> list[str]:
-    """Column names, with `observation` standing for all that is nested under it."""
-    return list(dict.fromkeys(found for name in listed(fields) for found in expand(name, known)))
+    """Column names, with `observation` standing for all that is nested under it, and a dict for itself too."""
+    found = (each for name in listed(fields) for each in (name, *expand(name, known)))
+    return list(dict.fromkeys(each for each in found if each in known))
 
 
 def renames(fields: str | Iterable[str]) -> dict[str, str]:

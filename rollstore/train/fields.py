@@ -8,6 +8,7 @@ from rollstore.read.arrays import ArrayColumn, Window
 from rollstore.read.columns import HERE, Column
 from rollstore.read.episode_set import EpisodeSet
 from rollstore.read.sparse import SparseColumn
+from rollstore.schema.documents import PICTURES
 from rollstore.schema.field import EPISODE, INTERRUPTED, RAW, STEP, Spec, is_interrupted
 from rollstore.schema.rates import is_automatic
 
@@ -22,8 +23,8 @@ def readable(episodes: EpisodeSet) -> dict[str, Spec]:
 
 
 def is_unasked(spec: Spec) -> bool:
-    """Whether the store added the attribute by itself, so that a batch has it only if `fields=` names it."""
-    return is_interrupted(spec) or is_automatic(spec)
+    """Whether a batch has the column only if `fields=` names it: documents, and what the store added by itself."""
+    return is_interrupted(spec) or is_automatic(spec) or spec.is_document or spec == PICTURES
 
 
 class FlagColumn(Column):

@@ -13,11 +13,12 @@ from rollstore import posix
 from rollstore.read import advice, decoded, faults
 from rollstore.read.clocks import Rule
 from rollstore.read.columns import HERE, Column, ImageOptions, Runs
+from rollstore.read.documents import Decoder
 from rollstore.read.episode_set import EpisodeSet
 from rollstore.read.remote_pages import advice_only
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
-from rollstore.schema import names
+from rollstore.schema import documents, names
 from rollstore.schema.clocks import clocks_of
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, TEXT, Spec
@@ -49,6 +50,7 @@ class Reader:
     by_time: ByTime | None = None
     _tasks: Column | None
     _ragged: list[BatchField]
+    _texts: list[str]  # the entries that may hold documents
     _is_plain: bool
 
     def over(self, episodes: EpisodeSet, fields: Iterable[str] | None, resize: Resize, channels_first: bool) -> Self:
@@ -79,6 +81,7 @@ class Reader:
         self.plan()
         self._ragged = [field for field in self.outputs() if isinstance(field.column, RaggedPlaces)]
         self.joining = replace(self.joining, ragged=frozenset(field.name for field in self._ragged))
+        self._texts = [field.name for field in self.outputs() if documents.may_hold(field.column.spec)]
         self._tasks = self.step_tasks()
         self._is_plain = self.joining.is_evident and self._tasks is None
         self._pressure = Pressure()
@@ -172,6 +175,9 @@ class Reader:
             batch["weight"] = weights
         for name, values in batch.items():
             batch[name] = to_tensor(values)
+        if self._texts:
+            decoder = Decoder(self.episodes.columns.get(documents.PICTURES.name), map(int, episodes))
+            batch |= {name: decoder.decode(batch[name]) for name in self._texts if name in batch}
         if self._is_plain:
             return batch
         tasks = self._tasks.window(episodes, steps, HERE)[0][:, 0].tolist() if self._tasks else None

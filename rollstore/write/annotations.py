@@ -75,16 +75,28 @@ def _put(
     return len(given)
 
 
+def _is_one_document(value: Any) -> bool:
+    """A list of text, or of lists, has an entry for each step. A dict, or a list of dicts, is one value."""
+    return isinstance(value, Mapping) or (isinstance(value, list) and any(isinstance(part, Mapping) for part in value))
+
+
+def _check_has_no_leaves(catalog: Catalog, name: str) -> None:
+    if leaf := next((other for other in catalog.known if other.startswith(f"{name}/")), None):
+        raise InputError(f"a dict would not agree with columns such as {leaf!r}; annotate those, or use another name")
+
+
 def _is_one(value: Any) -> bool:
-    return isinstance(value, str) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0
+    return isinstance(value, str | Mapping) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0
 
 
 def _converted(
     catalog: Catalog, version: Version, name: str, axis: str | None, index: Index, given: list[Any]
 ) -> tuple[Spec, list[Any]]:
+    spec, catalog.documents.extractor = catalog.known.get(name), None  # An annotation has no pictures of its own.
     if any(isinstance(value, Mapping) for value in given):
-        raise InputError("a dict cannot be a value; give each of its keys an annotation, or give text, by json.dumps")
-    spec = catalog.known.get(name)
+        _check_has_no_leaves(catalog, name)
+    if not spec and not axis and any(map(_is_one_document, given)):
+        axis = EPISODE
     if spec and axis not in (None, spec.axis):
         raise InputError(f"it is stored as {spec.describe()}; its axis cannot change")
     axis = spec.axis if spec else axis or (EPISODE if _is_one(given[0]) else default_axis(name))

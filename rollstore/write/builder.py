@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from rollstore.schema import names
+from rollstore.schema.documents import PICTURES
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import OBSERVATION, STEP
+from rollstore.schema.field import OBSERVATION, STEP, TEXT
 from rollstore.schema.sparse import is_missing
+from rollstore.write import inlined
 from rollstore.write.catalog import Values
 from rollstore.write.fields import Axis, Extension, TrackMaker, Tracks, matched, mismatch
 from rollstore.write.journal import NO_PROGRESS, Progress
@@ -20,7 +22,7 @@ from rollstore.write.notes import merge_notes
 from rollstore.write.sink import Sink
 from rollstore.write.sparse import SparseTrack
 from rollstore.write.tracks import Leaves, Track
-from rollstore.write.whole import overlaid, whole_values
+from rollstore.write.whole import has_leaves, overlaid, whole_values
 
 
 class EpisodeBuilder:
@@ -42,6 +44,8 @@ class EpisodeBuilder:
         self.empty: dict[str, str] = {}  # the axis of each field that was given as an empty list
         self.tracks: Tracks = {}
         self._axes: dict[str, Axis] = {}  # those that are extended
+        self._inlined = inlined.Inlined(self._maker)
+        self._worded: Tracks = {}  # the tracks that may hold documents
         self._ahead: frozenset[str] = frozenset()  # the tracks that already hold the next step's observation
         self._before_end: tuple[dict[str, Values], Tracks, frozenset[str]] | None = None  # while `end` may yet fail
         self._ended = NO_PROGRESS
@@ -82,7 +86,23 @@ class EpisodeBuilder:
         """
         taken = [*self.tracks, *(name for axis in self._axes.values() for name in axis.tracks)]
         converted, empty = whole_values(self._catalog, fields, attributes, takes_none, taken, self.id)
-        self.whole, self.empty = overlaid(self.whole, converted), self.empty | empty
+        pictures, whole = inlined.in_columns(converted), overlaid(self.whole, converted)
+        if self in self._sink.unfinished:
+            self._keep(pictures)
+        elif pictures:
+            whole = inlined.with_pictures(whole, pictures)
+        self.whole, self.empty = whole, self.empty | empty
+
+    def flat(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """A step's values by their columns. A dict stays whole in a field that is known to hold documents."""
+        worded = [name for name, track in self._worded.items() if track.spec.is_document]
+        return names.flatten(fields, (*worded, *self._catalog.document_fields))
+
+    def _keep(self, pictures: list[bytes]) -> None:
+        """Call before the documents that they came out of count, so that a journal never has those without them."""
+        if pictures:
+            with self._extending:
+                self._apply(self._inlined.extensions(self._axes, pictures))
 
     def step(self, values: dict[str, Any], more: dict[str, Any] | None = None) -> None:
         """One more entry for every track. `values` is flat. more: entries for `extend`, all or none with the step."""
@@ -99,6 +119,10 @@ class EpisodeBuilder:
         self._put(tracks, values, ahead)
         if not self.steps:
             self._start()
+        if tracks is not self.tracks:
+            self._worded = {name: track for name, track in tracks.items() if _may_be_text(track)}
+        if self._worded:
+            self._keep(inlined.in_tracks({name: tracks[name] for name in self._worded}))
         self._ahead, self.tracks = ahead, tracks
         self.steps += 1
         return None
@@ -108,6 +132,9 @@ class EpisodeBuilder:
         observed = {name for name, track in self.tracks.items() if track.spec.axis == OBSERVATION}
         tracks, values = self._matched(values, observed)
         self._put(tracks, values, frozenset())
+        if pictures := inlined.in_tracks(tracks):
+            self._start()
+            self._keep(pictures)
         self.tracks, self._ahead = tracks, frozenset(values)
 
     def extend(self, values: dict[str, Any]) -> None:
@@ -122,13 +149,18 @@ class EpisodeBuilder:
         return self._maker.extensions(self._axes, values, self.tracks, self.whole, self._place)
 
     def _apply(self, extensions: dict[str, Extension]) -> None:
-        self._axes = self._axes | {axis: extension.apply() for axis, extension in extensions.items()}
+        axes = {axis: extension.apply() for axis, extension in extensions.items()}
+        self._keep([file for axis in axes.values() for file in inlined.in_tracks(axis.tracks)])
+        self._axes = self._axes | axes
 
     def _start(self) -> None:
         if self not in self._sink.unfinished:
             self.id = self._sink.next_id() if self.id is None else self.id
             with self._extending:
                 self.check_open()
+                if given := self.whole.get(PICTURES.name):
+                    self.whole = {name: values for name, values in self.whole.items() if values is not given}
+                    self._keep(given.entries)
                 self._sink.unfinished[self] = None
                 self._sink.spiller.watch(self.id, self.progress)
 
@@ -208,7 +240,7 @@ class EpisodeBuilder:
         self._sink.unfinished.pop(self, None)
         self._before_end, self._ended = None, NO_PROGRESS
         if not self.stays_in_memory:
-            self.whole, self.tracks, self._axes = {}, {}, {}
+            self.whole, self.tracks, self._axes, self._worded = {}, {}, {}, {}
 
     @property
     def is_durable(self) -> bool:
@@ -253,6 +285,9 @@ class EpisodeBuilder:
             raise InputError(f"field {name!r}: {error} at step {steps} of {self._place}") from None
 
     def _track(self, name: str, value: Any, at: int) -> Track | SparseTrack:
+        if name in self.whole and name not in self._catalog.known and has_leaves(name, self.whole):
+            # The attribute's leaves have their own columns, so its name is left to the field.
+            self.whole = {other: values for other, values in self.whole.items() if other != name}
         if (axis := self._maker.axis_of(name, self.whole)) in self._axes:
             raise InputError(f"its axis {axis!r} is extended, so a step cannot give it")
         return self._maker.track(name, axis, value, at)
@@ -280,3 +315,7 @@ class EpisodeBuilder:
         if self.length:
             filled |= {STEP, OBSERVATION}
         columns |= {name: self.whole[name] for name in self.whole if self.empty.get(name) not in (None, *filled)}
+
+
+def _may_be_text(track: Track | SparseTrack) -> bool:
+    return track.spec.codec == TEXT or (isinstance(track, SparseTrack) and track.values is None)

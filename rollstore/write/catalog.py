@@ -20,6 +20,7 @@ from rollstore.schema.values import as_array, as_sequence, as_text, cast
 from rollstore.storage.database import Database
 from rollstore.write import clocks
 from rollstore.write.blocks import Clips, Spilled
+from rollstore.write.documents import Documents
 from rollstore.write.fitting import Fitting
 from rollstore.write.inference import typed
 from rollstore.write.pictures import Pictures
@@ -59,6 +60,7 @@ class Catalog:
         self.declared: dict[str, Field] = {}
         self.image_codec = image_codec  # for new image fields that are not declared
         self.fitting, self.pictures = Fitting(database, flush), Pictures()
+        self.documents = Documents()
         self._has_warned_of_groups = False
         self._suggested: dict[str, tuple[str, Sequence[str] | None]] = {}
         self._expected: dict[str, Spec] = {}
@@ -70,6 +72,7 @@ class Catalog:
 
     def refresh(self) -> None:
         self.known = self._database.specs()
+        self.document_fields = [name for name, spec in self.known.items() if spec.is_document and spec.axis != EPISODE]
         self._recorded = recorded = self._database.episodes.latest().specs
         # A widening was cut off between an annotation's commit and that of the episodes.
         self._half_widened = {name for name, spec in recorded.items() if self.known.get(name, spec).dtype != spec.dtype}
@@ -163,7 +166,9 @@ class Catalog:
     def _conform(self, spec: Spec, entries: Any, may_round: bool = True) -> Values:
         if spec.name == _GROUP:
             return self._groups(spec, entries)
-        if isinstance(entries, Clips) or spec.codec in (TEXT, "encoded"):
+        if spec.codec == TEXT and not isinstance(entries, Clips):
+            return Values(spec, [self.documents.text(spec, entry) for entry in entries])
+        if isinstance(entries, Clips) or spec.codec == "encoded":
             return Values(spec, _checked(spec, entries))
         if spec.ragged and spec.is_image:  # a list with an array for each entry
             return Values(spec, [self._numbers(spec, entry).entries.copy() for entry in entries])
@@ -228,10 +233,14 @@ class Catalog:
         specs: dict[str, Spec] = {}
         differing = set()
         for columns in episodes:
-            for name, values in columns.items():
+            for name, values in list(columns.items()):
                 spec = specs[name] = specs.get(name) or self.known.get(name, values.spec)
                 if spec is not values.spec and not spec.same_type(values.spec):
-                    columns[name] = self._recast(spec, values)
+                    try:
+                        columns[name] = self._recast(spec, values)
+                    except InputError as error:
+                        self._leave_out(columns, name, error)
+                        continue
                     specs[name] = columns[name].spec
                     differing.add(name)
         for name, columns in itertools.product(differing, episodes):
@@ -240,6 +249,16 @@ class Catalog:
                 if not specs[name].same_type(columns[name].spec):
                     raise InputError(f"{specs[name].label}: no dtype holds the values of all of these episodes")
         return specs
+
+    def _leave_out(self, columns: dict[str, Values], name: str, error: InputError) -> None:
+        """Only a leaf of a dict that the episode has whole can do without its column."""
+        whole, values = name, None
+        while (whole := whole.rpartition("/")[0]) and not (values := columns.get(whole)):
+            pass
+        if not (values and values.spec.is_scalar and documents.is_dict(values.entries[0])):
+            raise error
+        self.documents.leave_out(whole, name, error)
+        del columns[name]
 
     def _recast(self, spec: Spec, values: Values) -> Values:
         if spec.name != _GROUP and not spec.same_type(dataclasses.replace(values.spec, dtype=spec.dtype)):
@@ -302,13 +321,11 @@ def _group_number(value: Any) -> int:
 
 
 def _checked(spec: Spec, entries: Any) -> Any:
-    """Text, picture files or clips."""
+    """Picture files or clips."""
     if isinstance(entries, Clips):
         if not spec.same_type(Spec("", spec.axis, entries.codec, entries.dtype, entries.shape, ragged=entries.ragged)):
             raise InputError(f"expected {spec.describe()}, got {entries.dtype} {entries.shape} as {entries.codec}")
         return entries
-    if spec.codec == TEXT:
-        return [as_text(documents.dumps(each) if isinstance(each, list | dict) else each) for each in entries]
     files = [encoded.to_bytes(entry) for entry in entries]
     for shape in map(encoded.check, files):
         if spec.shape and shape[:2] != spec.shape[:2]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP, Spec
+from rollstore.schema.messages import STEP_MESSAGES
 from rollstore.schema.sparse import is_missing
 from rollstore.write.catalog import Catalog, default_axis
 from rollstore.write.entries import Run, to_run
@@ -49,7 +50,7 @@ class TrackMaker:
         check_field_name(name)
         axis = self._catalog.axis(name, default_axis(name))
         if axis == EPISODE or name in taken:
-            raise InputError("the name clashes with a value for the whole episode, so it cannot be given")
+            raise InputError("the name clashes with a value for the whole episode, so it cannot be given" + advice(name))
         return axis
 
     def plain(self, spec: Spec) -> Track:
@@ -134,6 +135,11 @@ class TrackMaker:
         elif run.values:
             track.admit(at, run.values)
         return track
+
+
+def advice(name: str) -> str:
+    """What to do about a name that is wanted both for an attribute and for the steps."""
+    return f". Beside the attribute {name!r}, the steps' messages are called {STEP_MESSAGES!r}" * (name == "messages")
 
 
 def check_field_name(name: str) -> None:

@@ -7,10 +7,11 @@ import numpy as np
 
 from rollstore import codecs
 from rollstore.codecs import encoded, pixels
-from rollstore.schema.documents import is_document
+from rollstore.schema.documents import LISTS, Stored
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, RAW, TEXT, Field, Spec, numpy_dtype
 from rollstore.schema.values import as_array
+from rollstore.write.documents import is_document
 from rollstore.write.pictures import Pictures
 
 
@@ -22,10 +23,12 @@ def typed(
     preferred: the dtype of an environment's space. image_codec: the one that was chosen for pictures.
     """
     first = entries[0] if len(entries) else None
+    if _are_documents(column, entries, field):
+        return replace(column, codec=TEXT, names=None, is_document=True)
     may_be_picture = field.codec is None and not field.ragged
     if field.codec == "encoded" or (may_be_picture and encoded.looks_like_picture(first)):
         return replace(column, codec="encoded", dtype="uint8", names=None)
-    if isinstance(first, str) or is_document(first):
+    if isinstance(first, str):
         return replace(column, codec=TEXT, names=None)
     array, is_plain = as_array(entries)
     if is_plain and not array.size and (field.dtype is None or array.ndim == 1):
@@ -45,6 +48,17 @@ def typed(
     if codec == RAW and field.codec is None and spec.axis != EPISODE and len(array):
         pictures.hint(spec.name, array if field.ragged else array[0])
     return spec
+
+
+def _are_documents(column: Spec, entries: Any, field: Field) -> bool:
+    """The first entry that is not an empty list decides, unless numbers or pictures are declared."""
+    if not isinstance(entries, list) or not entries:
+        return False
+    first = next((entry for entry in entries if not isinstance(entry, list) or entry), [])
+    if isinstance(first, Stored):
+        return is_document(first)
+    is_empty = isinstance(first, list) and not first and column.name in LISTS and not field.ragged
+    return (is_empty or is_document(first)) and field.codec in (None, RAW) and field.dtype is None
 
 
 def _check(spec: Spec) -> None:

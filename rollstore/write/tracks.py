@@ -20,6 +20,7 @@ from rollstore.schema.field import Spec
 from rollstore.schema.values import cast
 from rollstore.write.blocks import UNSEALED, Block, Chunk, Clip, Clips, Spilled, is_listed, weight
 from rollstore.write.catalog import Catalog, Values
+from rollstore.write.documents import pictures_in
 from rollstore.write.entries import check_clock
 
 BLOCK_BYTES = 1 << 20
@@ -207,6 +208,10 @@ class ClockTrack(ArrayTrack):
 class ListTrack(Track):
     """Text, picture files, or frames of varying size."""
 
+    def __init__(self, spec: Spec, catalog: Catalog, spill: Spill | None) -> None:
+        super().__init__(spec, catalog, spill)
+        self.pictures: list[bytes] = []  # out of the documents that were appended last, for the episode to keep
+
     def _new_buffer(self, start: int) -> list[Any]:
         self._weight = 0
         return []
@@ -215,6 +220,7 @@ class ListTrack(Track):
         self.append(at, self.converted(value).entries)
 
     def append(self, at: int, entries: list[Any]) -> None:
+        self.pictures = pictures_in(entries)
         for place, part in enumerate(([entry] for entry in entries), at) if self.spec.is_image else [(at, entries)]:
             if self._spill and self._is_full(place - self._start):
                 self._seal(place)

@@ -1,20 +1,22 @@
 """Fields that are given whole, and attributes: checking them, and taking copies."""
 
 import datetime
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
 
-from rollstore.schema import names
+from rollstore.schema import documents, names
+from rollstore.schema.documents import Stored, Whole
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import BUILTIN, EPISODE, SPANS, Spec
+from rollstore.schema.field import BUILTIN, EPISODE, SPANS, STEP, Spec
 from rollstore.schema.sparse import Sparse
-from rollstore.schema.values import to_json
+from rollstore.schema.values import as_array, to_json
 from rollstore.write.blocks import Clips
 from rollstore.write.catalog import Catalog, Values, default_axis
+from rollstore.write.documents import merged
 from rollstore.write.entries import to_run
-from rollstore.write.fields import check_field_name
+from rollstore.write.fields import advice, check_field_name
 
 
 def whole_values(
@@ -26,30 +28,110 @@ def whole_values(
     id: int | None,
 ) -> tuple[dict[str, Values], dict[str, str]]:
     """Their columns, and the axis of each field that is an empty list. taken: the episode's fields that grow."""
-    fields, attributes = names.flatten(fields), names.flatten(_with_json(attributes))
-    for name in fields:
-        check_field_name(name)
-        if name in attributes:
-            raise InputError(f"the name {name!r} clashes: it is given as a field and as an attribute")
+    fields = names.flatten(fields, catalog.document_fields)
+    attributes = dict(_with_json(attributes))
+    dicts = {name: attributes.pop(name) for name in list(attributes) if isinstance(attributes[name], Mapping)}
+    texts = {name: _document(catalog, names.clean(name), value, fields, taken) for name, value in dicts.items()}
+    attributes = names.flatten(attributes | {name: texts[name] or value for name, value in dicts.items()})
     columns: dict[str, Values] = {}
     empty = {}
-    for name, value in (fields | attributes).items():
+
+    def add(name: str, value: Any, is_attribute: bool) -> None:
         if name in names.RESERVED:
             names.check_new(name, ())
         if name in taken:
-            raise InputError(f"the name {name!r} clashes: it is a field of this episode's steps")
-        axis = catalog.axis(name, EPISODE if name in attributes else default_axis(name))
+            raise InputError(f"the name {name!r} clashes: it is a field of this episode's steps{advice(name)}")
+        if is_attribute and name in fields:
+            raise InputError(f"the name {name!r} clashes: it is given as a field and as an attribute{advice(name)}")
+        axis = catalog.axis(name, EPISODE if is_attribute else default_axis(name))
         is_empty = type(value) is list and not value
-        if value is None or (is_empty and axis == EPISODE):
-            continue
-        if is_empty:
-            empty[name] = axis
+        if value is None or (is_empty and axis == EPISODE and not _holds_lists(catalog, name)):
+            return
+        _check_axis(name, value, axis, is_attribute)
         try:
-            columns |= _columns(catalog, name, value, axis, name in attributes, takes_none)
+            columns.update(_columns(catalog, name, value, axis, is_attribute, takes_none))
         except InputError as error:
             place = "" if id is None else f" in episode {id}"
             raise InputError(f"{Spec(name, axis).label}: {error}{place}") from None
+        if is_empty and axis != EPISODE:
+            empty[name] = axis
+
+    for name, value in fields.items():
+        check_field_name(name)
+        if name not in attributes:
+            add(name, value, False)
+    for name, value in attributes.items():
+        add(name, value, True)
+    for name in filter(texts.get, dicts):
+        _add_leaves(catalog, names.clean(name), dicts[name], columns, add)
     return columns, empty
+
+
+def _document(catalog: Catalog, name: str, value: Any, *fields: Container[str]) -> Stored | None:
+    """A dict as one value. None if it can only have its leaves as columns."""
+    known = catalog.known.get(name)
+    if name in BUILTIN or any(name in each for each in fields) or catalog.axis(name, EPISODE) != EPISODE:
+        return None
+    try:
+        if known and not documents.may_hold(known):
+            raise InputError(f"it is stored as {known.describe()}")
+        if not known:
+            names.check_new(name, [*catalog.known, *BUILTIN])
+        return catalog.documents.dumps(value)
+    except InputError as error:
+        if known:
+            message = f"attribute {name!r} is stored only as its leaves, such as '{name}/...', and not whole: {error}"
+            catalog.documents.warn(name, message)
+        return None
+
+
+def _add_leaves(
+    catalog: Catalog, whole: str, value: Any, columns: dict[str, Values], add: Callable[[str, Any, bool], None]
+) -> None:
+    """Each gets a column too, if it can. One that is declared must."""
+    try:
+        leaves = names.flatten({whole: value})
+    except InputError as error:
+        return catalog.documents.leave_out(whole, whole, error)
+    spellings: dict[str, str] = {}
+    for name, leaf in leaves.items():
+        try:
+            if (other := spellings.setdefault(name.lower(), name)) != name:
+                names.check_new(name, [other])
+            if name not in columns:
+                add(name, Leaf(leaf) if isinstance(leaf, list) and leaf else leaf, True)
+        except InputError as error:
+            field, known = catalog.field(name), catalog.known.get(name)
+            if field.dtype or field.codec or (known and known.is_declared):
+                raise
+            catalog.documents.leave_out(whole, name, error)
+    return None
+
+
+class Leaf(list[Any]):
+    """A list inside a dict. The dict has it whole, so no column is changed for its sake."""
+
+
+def has_leaves(name: str, columns: dict[str, Values]) -> bool:
+    values = columns[name]
+    is_dict = values.spec.is_scalar and documents.is_dict(values.entries[0])
+    return is_dict and any(other.startswith(f"{name}/") for other in columns)
+
+
+def _holds_lists(catalog: Catalog, name: str) -> bool:
+    return catalog.known[name].is_document if name in catalog.known else name in documents.LISTS
+
+
+def _check_axis(name: str, value: Any, axis: str, is_attribute: bool) -> None:
+    """A conversation must not be taken for a message a step, nor a list for each step for one conversation."""
+    first = value[0] if name == "messages" and isinstance(value, list) and value else None
+    if is_attribute and axis == STEP and isinstance(first, Mapping):
+        raise InputError(
+            "this store has 'messages' for each step, so it is no attribute; "
+            "give the conversation as prompt= or completion=, or as one step: {'messages': [conversation]}"
+        )
+    if not is_attribute and axis == EPISODE and isinstance(first, list):
+        raise InputError(f"the name {name!r} clashes: it is an attribute in this store{advice(name)}")
 
 
 def overlaid(earlier: dict[str, Values], later: dict[str, Values]) -> dict[str, Values]:
@@ -58,6 +140,10 @@ def overlaid(earlier: dict[str, Values], later: dict[str, Values]) -> dict[str, 
         return later
     replaced = {SPANS + name for name in later}
     columns = {name: values for name, values in earlier.items() if name not in replaced} | later
+    for name in earlier.keys() & later.keys():
+        texts = [each.entries[0] for each in (earlier[name], later[name]) if each.spec.is_scalar]
+        if len(texts) == 2 and all(map(documents.is_dict, texts)) and has_leaves(name, earlier):
+            columns[name] = Values(later[name].spec, [documents.dumps(merged(*map(documents.loads, texts)))])
     if "policy_version" in earlier and "policy_version" in later:
         versions = later["policy_version"], earlier["policy_version"]
         columns["policy_version"] = min(versions, key=lambda values: values.entries[0])
@@ -79,6 +165,8 @@ def _columns(
     if name == "created_at":
         return {name: Values(BUILTIN[name], [_timestamp(value)])}
     is_one = axis == EPISODE and type(value) is not Clips
+    if is_one and isinstance(value, list) and name not in catalog.known and value and not _is_vector(value):
+        value = Whole(value)
     columns = to_run(catalog, name, [value] if is_one else value, axis, None, takes_none).columns()
     # Nobody else can change an importer's map, and a field's frames are copied as they are shipped.
     is_own = not takes_none and isinstance(value.values if isinstance(value, Sparse) else value, np.memmap)
@@ -86,6 +174,13 @@ def _columns(
     if values and isinstance(values.entries, np.ndarray) and (is_attribute or not values.spec.is_image):
         columns[name] = Values(values.spec, values.entries.copy())
     return columns
+
+
+def _is_vector(value: list[Any]) -> bool:
+    try:
+        return not documents.is_document(value) and as_array(value)[0].size >= 0
+    except InputError:
+        return False
 
 
 def _timestamp(value: Any) -> np.datetime64:

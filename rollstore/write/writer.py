@@ -66,7 +66,7 @@ class OpenEpisode:
         None is a missing entry.
         """
         self._check()
-        values = names.flatten(fields)
+        values = self._episode.flat(fields)
         if not values:
             raise InputError(f"step {self._episode.steps} of episode {self.id} has no fields")
         self._episode.step(values)

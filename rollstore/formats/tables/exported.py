@@ -20,7 +20,7 @@ from rollstore.formats.interface import Request, Source
 from rollstore.formats.rows import Rows
 from rollstore.formats.tables.file import TableFile, column_names, is_bytes, is_list, is_number, leaf_of
 from rollstore.read.frames import is_files
-from rollstore.schema import names
+from rollstore.schema import documents, names
 from rollstore.schema.arrow import is_present, list_counts
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, RAW, STEP, TEXT, Field, Spec, is_interrupted
@@ -221,7 +221,7 @@ def _field(spec: Spec, take: Take, present: np.ndarray) -> Any:
 
 def _plain(spec: Spec, cells: pa.Array) -> Any:
     if spec.codec == TEXT:
-        return entries(cells)
+        return documents.as_stored(entries(cells))
     if not len(cells):
         return np.empty((0, *spec.shape), spec.numpy)
     values = entries(cells) if is_list(cells.type) else cells.to_numpy(zero_copy_only=False)
