@@ -50,7 +50,9 @@ class TrackMaker:
         check_field_name(name)
         axis = self._catalog.axis(name, default_axis(name))
         if axis == EPISODE or name in taken:
-            raise InputError("the name clashes with a value for the whole episode, so it cannot be given" + advice(name))
+            raise InputError(
+                "the name clashes with a value for the whole episode, so it cannot be given" + advice(name)
+            )
         return axis
 
     def plain(self, spec: Spec) -> Track:

@@ -78,7 +78,7 @@ def test_an_open_episode_keeps_the_pictures_of_its_attributes_and_steps(store):
 def test_copies_keep_documents(store, tmp_path, to):
     with store.writer() as writer:
         writer.add({"step_messages": [seeing(url(1)), None, []]}, messages=seeing(image(2)), config={"a": {"b": 1}})
-        writer.add({"step_messages": [CHAT]}, messages='[1]\t \r\t \r\t')
+        writer.add({"step_messages": [CHAT]}, messages="[1]\t \r\t \r\t")
     store.annotate("verdict", {0: {"ok": True}, 1: ["a"]})
     rs.export(store.select(), tmp_path / f"out.{to}", to=to)
     copy = rs.open(tmp_path / "copy", create=True)
