@@ -84,6 +84,7 @@ def restored(value: Any, find: Callable[[str], bytes | None]) -> Any:
         return picture if whole[2] == "bytes" else Image.open(io.BytesIO(picture), formats=encoded.FORMATS).copy()
 
     def text(match: re.Match[str]) -> str:
-        return _base64(picture) if not match[2] and (picture := find(match[1])) else match[0]
+        file = None if match[2] else find(match[1])
+        return _base64(file) if file else match[0]
 
     return PLACEHOLDER.sub(text, value)
