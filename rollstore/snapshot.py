@@ -1,12 +1,12 @@
 """`Snapshot`: the public front of a `Selection`."""
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from rollstore.analysis.advantages import advantages
+from rollstore.analysis.advantages import Values, advantages
 from rollstore.analysis.info import describe
 from rollstore.analysis.stats import Stats
 from rollstore.cluster.ray_data import to_ray
@@ -68,14 +68,28 @@ class Snapshot:
         return Stats(self._selection, name)
 
     def advantages(
-        self, score: str = "total_reward", by: str = "group_id", *, scale: bool = True, ddof: int = 1, eps: float = 1e-8
-    ) -> dict[int, float]:
+        self,
+        score: str = "total_reward",
+        by: str | Sequence[str] = "group_id",
+        *,
+        scale: bool = True,
+        ddof: int = 1,
+        eps: float = 1e-8,
+    ) -> dict[int, Any]:
         """By episode id: the score less its group's mean and, with `scale`, over its group's deviation plus `eps`.
 
-        An episode without a score, or with NaN, gets 0 and does not count in its group.
+        score, by: a name or an SQL expression. `by` may list several, and a group is then equal in all of them.
+        If one of them goes by steps, as `reward` and `step` do, each episode gets an array with a value for each step.
+        What has no score, or NaN, gets 0 and does not count in its group.
         """
-        found = advantages(self._selection, score, by, scale, whole_number("ddof", ddof, 0), number("eps", eps))
-        return dict(zip(self.ids.tolist(), found.tolist(), strict=True))
+        ddof, eps = whole_number("ddof", ddof, 0), number("eps", eps)
+        found = advantages(self._selection, score, by, self._evaluate, scale, ddof, eps)
+        return dict(zip(self.ids.tolist(), found, strict=True))
+
+    def _evaluate(self, expression: str, prefers_steps: bool) -> Values:
+        from rollstore.query.expressions import evaluate  # All else that a snapshot does needs no Lance or DuckDB.
+
+        return evaluate(self._selection, expression, prefers_steps)
 
     def to_datasets(self, fields: Iterable[str] | None = None) -> Any:
         """A Hugging Face dataset with a row for each episode: its `id`, and the given fields and attributes, or all.

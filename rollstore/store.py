@@ -92,7 +92,10 @@ class Store:
         return Writer(Sink(self._database.writable(), fields, facts, flush_seconds))
 
     def sql(self, query: str, parameters: Sequence[Any] | None = None) -> pa.Table:
-        """Run one SELECT over `episodes`, `steps` and `entries('axis')`. Each `?` takes one of `parameters`."""
+        """Run one SELECT over `episodes`, `steps`, `entries('axis')`, `messages` and `tool_calls`.
+
+        Each `?` takes one of `parameters`.
+        """
         from rollstore.query.sql import run_sql
 
         return run_sql(self._database.version(), query, parameters)
@@ -121,6 +124,7 @@ class Store:
         self,
         text: str | None = None,
         *,
+        role: str | None = None,
         like: int | None = None,
         embedding: str | None = None,
         where: str | None = None,
@@ -129,7 +133,8 @@ class Store:
     ) -> pa.Table:
         """`id` and `score` of the best matches among the episodes for which `where` holds, best first.
 
-        text: words that must all occur in an episode's text. The result also has an excerpt, `text`.
+        text: words and "quoted phrases" that must all occur in an episode's text. The result has an excerpt, `text`.
+        role: look only at the messages of this role.
         like: an episode's id, to find the others whose embedding is nearest to its own.
         embedding: the name of the attribute or annotation to compare, if there are several.
         """
@@ -137,11 +142,13 @@ class Store:
 
         if (text is None) == (like is None) or (embedding is not None and like is None):
             raise InputError("give either words to search for, or --like with an episode's id")
+        if role is not None and (like is not None or not isinstance(role, str)):
+            raise InputError(f"role is a name such as 'assistant', and goes with words to search for; got {role!r}")
         version, limit = self._database.version(), whole_number("limit", limit, 1)
         among = _matching(version, where, parameters)
         if like is not None:
             return search.by_example(version, among, version.find_one(like), embedding, limit)
-        return search.by_text(version, among, text or "", limit)
+        return search.by_text(version, among, text or "", role, limit)
 
     def annotate(self, name: str, values: Mapping[int, Any] | str, *, axis: str | None = None) -> int:
         """Give episodes a value each, or one for each step, all or none. Returns how many episodes were named.

@@ -1,5 +1,7 @@
 """Stored columns as the values that SQL sees. A missing entry is NULL, and a ragged one is a list of its rows."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,6 +17,7 @@ from rollstore.schema.sparse import FIRST, MISSING, SIZE, entry_sizes, lengths_i
 # A run of frames as it is stored. As a list of numbers it would pass for pixels.
 _CLIP = pa.struct({"chunk": pa.int64(), "first_frame": pa.int64(), "frames": pa.int64()})
 FILES = pa.large_list(pa.large_binary())
+TEXTS = pa.large_string()
 
 
 def entry_type(spec: Spec) -> pa.DataType:
@@ -109,6 +112,11 @@ def files(selection: Selection, name: str) -> pa.Array:
     return pa.LargeListArray.from_arrays(
         starts_of(np.maximum(column.counts, 0)), joined, mask=pa.array(column.counts < 0)
     )
+
+
+def texts(values: Sequence[str | None]) -> pa.Array:
+    """JSON can spell half of a surrogate pair, which UTF-8 cannot. Such a half stays an escape."""
+    return pa.array([text and text.encode(errors="backslashreplace") for text in values], TEXTS)
 
 
 def mean(spec: Spec, array: pa.Array) -> pa.Array:

@@ -45,9 +45,6 @@ class EntriesView(View):
         fields = {name: cells.entry_type(spec) for name, spec in self._specs.items()}
         super().__init__(scan, {"episode_id": pa.int64(), counter: pa.int64()} | fields)
 
-    def _episode_keys(self, episodes: np.ndarray, names: list[str]) -> pa.Table | None:
-        return pa.table({"episode_id": self._scan.ids}) if names == ["episode_id"] else None
-
     def _tables(self, episodes: np.ndarray, names: list[str]) -> Iterator[pa.Table]:
         scan, specs = self._scan, {name: self._specs[name] for name in names if name in self._specs}
         fields = [spec.name for spec in specs.values()]

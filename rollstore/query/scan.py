@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -11,13 +12,14 @@ import pyarrow.compute as pc
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection
 from rollstore.schema.field import CHECKSUM, EPISODE, RAW, TEXT, Spec
-from rollstore.schema.layout import COUNT, spans, starts_of
+from rollstore.schema.layout import COUNT, find, spans, starts_of
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
 
 _BATCH_BYTES = 16 << 20
 _PICTURE_BYTES, _PICTURES = 128 << 10, 4  # what a picture file is taken to weigh, and how many lie on another axis
 _ATTRIBUTE_BYTES = 2048
+_ANNOUNCED = 64  # episodes
 
 
 def mentions(text: str, name: str) -> bool:
@@ -27,8 +29,10 @@ def mentions(text: str, name: str) -> bool:
 class Scan:
     """What the views of one query share. Episodes are named by their position in id order."""
 
-    def __init__(self, version: Version, query: str = "") -> None:
+    def __init__(self, version: Version, query: str = "", among: np.ndarray | None = None) -> None:
+        """among: the ids of the only episodes that the views show."""
         self.version = version
+        self.visible = np.arange(len(self.ids)) if among is None else find(self.ids, among)
         self.specs = version.specs
         self.annotations = version.annotations
         hidden = {CHECKSUM.name, *(name for name, spec in version.episodes.specs.items() if spec.is_spans)}
@@ -102,6 +106,17 @@ class Scan:
 def batches(sizes: np.ndarray) -> list[slice]:
     """Consecutive items that take a few MB together. Only the last one of a batch can take more."""
     return spans(sizes, _BATCH_BYTES)
+
+
+def in_order(selection: Selection, positions: np.ndarray) -> Iterator[int]:
+    """These positions, for reading their texts one by one. A bucket is asked for many at once."""
+    columns = [column for column in selection.columns.values() if column.spec.codec == TEXT]
+    for start in range(0, len(positions), _ANNOUNCED):
+        block = positions[start : start + _ANNOUNCED]
+        for column in columns:
+            if len(having := block[column.counts[block] > 0]):
+                column.announce(having, np.zeros(len(having), np.int64), column.counts[having].astype(np.int64))
+        yield from block.tolist()
 
 
 def per_batch(size: int) -> int:

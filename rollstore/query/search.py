@@ -1,15 +1,19 @@
-"""Finding episodes by the words in their text, or by their embeddings."""
+"""Finding episodes by the words and phrases in their text, or by their embeddings."""
 
 import hashlib
 import re
 from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 
+from rollstore.query import cells
+from rollstore.query.passages import passages, stored_texts
+from rollstore.query.scan import in_order, per_batch
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection
-from rollstore.read.sparse import SparseColumn
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, RAW, TEXT, is_float
 from rollstore.schema.layout import find
@@ -19,59 +23,78 @@ from rollstore.storage.version import Version
 _BLOCK = 1024
 # Thai, Japanese and Chinese put no spaces between words, so each character counts as one.
 _UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")
-# What JSON adds to a list of messages: escapes, which would stick to the next word, and the keys.
-_JSON = re.compile(r'\\[nrt]|"role": "\w+", |"(?:content|type|text)": ')
+# Quotes within a word, as in `print("a")`, neither open nor close a phrase.
+_PHRASE = re.compile(r'(?<!\S)"((?:\\"|.)+?)"(?!\S)', re.DOTALL)
 
 
-def _spaced(text: str) -> str:
-    return text if text.isascii() else _UNSPACED.sub(r" \g<0> ", text)
+def _indexed(passage: str) -> str:
+    return passage if passage.isascii() else " ".join(_UNSPACED.sub(r" \g<0> ", passage).split())
 
 
-def _text(selection: Selection, names: list[str], position: int) -> str:
-    columns = [selection.columns[name] for name in names if name in selection.columns]
-    columns = [each.values if isinstance(each, SparseColumn) else each for each in columns]  # the texts that exist
-    texts = dict.fromkeys(text for each in columns for text in each.run(position, 0, max(each.counts[position], 0)))
-    return "\n".join(_JSON.sub(" ", text) if text.startswith('[{"') else text for text in texts)
+def _words_and_phrases(query: str) -> tuple[str, list[str]]:
+    if not isinstance(query, str) or not query.strip():
+        raise InputError("give some words to search for")
+    phrases = [" ".join(each.replace('\\"', '"').split()) for each in _PHRASE.findall(query) if each.strip()]
+    words = " ".join(_PHRASE.sub(" ", query).split()) if phrases else query
+    return "" if phrases and not re.search(r"[^\W_]", words) else words, phrases
 
 
-def by_text(version: Version, among: Index, words: str, limit: int) -> pa.Table:
+def _stamps(version: Version, selection: Selection, names: list[str]) -> np.ndarray:
+    """For each episode, a number that changes with its text."""
+    stamps = selection.scalars("created_at").view(np.int64) + selection.ids * 0x5851F42D4C957F2D
+    annotated = [name for name in names if name in version.annotations]
+    is_annotated = sum(version.annotations[name].lookup(selection.ids) >= 0 for name in annotated)
+    for position in np.flatnonzero(is_annotated).tolist():
+        texts = {name: found for name in annotated if (found := stored_texts(selection, name, position))}
+        stamps[position] ^= int.from_bytes(hashlib.sha256(repr(texts).encode()).digest()[:7])
+    return stamps
+
+
+def by_text(version: Version, among: Index, query: str, role: str | None, limit: int) -> pa.Table:
+    """Each role that is asked for gets an index of its own."""
     from rollstore.storage import text_index  # LanceDB takes two seconds to load
 
-    if not isinstance(words, str) or not words.strip():
-        raise InputError("give some words to search for")
+    words, phrases = _words_and_phrases(query)
     names = [name for name, spec in version.specs.items() if spec.codec == TEXT and name not in BUILTIN]
     if not names:
         raise InputError("the store has no text to search: no task, prompt, messages or other text")
-    everything = version.episodes.index
-    selection = load(version, everything, ["created_at", *names])
-    stamps = selection.scalars("created_at").view(np.int64) + selection.ids * 0x5851F42D4C957F2D
-    annotated = [name for name in names if name in version.annotations and name in selection.columns]
-    is_annotated = sum(version.annotations[name].lookup(selection.ids) >= 0 for name in annotated)
-    for position in np.flatnonzero(is_annotated).tolist():
-        digest = hashlib.sha256(_text(selection, annotated, position).encode()).digest()
-        stamps[position] ^= int.from_bytes(digest[:7])
+    selection = load(version, version.episodes.index, ["created_at", *names])
+    names = [name for name in names if name in selection.columns]
+    stamps, passages_at = _stamps(version, selection, names), partial(passages, selection, names, role=role)
 
     def read(positions: np.ndarray) -> Iterator[pa.RecordBatch]:
-        for start in range(0, len(positions), _BLOCK):
-            block = positions[start : start + _BLOCK]
-            texts = [_spaced(_text(selection, names, at)) for at in block]
-            yield pa.record_batch([stamps[block], texts], schema=text_index.TEXTS)
+        block, texts, size = list[int](), list[str](), 0
+        for position in in_order(selection, positions):
+            block.append(position)
+            texts.append("\n".join(map(_indexed, passages_at(position))))  # No phrase has a line break.
+            size += len(texts[-1]) + 1
+            if not per_batch(4 * size) or position == positions[-1]:
+                yield pa.record_batch([stamps[block], cells.texts(texts)], schema=text_index.TEXTS)
+                block, texts, size = [], [], 0
 
-    passed_over = len(everything.ids) - len(among.ids)
-    found = text_index.search(version.episodes.uri, stamps, read, _spaced(words), limit + passed_over)
+    key = version.episodes.uri if role is None else repr((version.episodes.uri, role))
+    most = len(selection) if phrases else limit + len(selection) - len(among.ids)
+    found = text_index.search(key, stamps, read, text_index.Query(_indexed(words), [*map(_indexed, phrases)], most))
     order = np.argsort(stamps)
     at = find(stamps[order], found["stamp"].to_numpy())
     positions, scores = order[at[at >= 0]], found["score"].to_numpy()[at >= 0]
-    best = np.lexsort((positions, -scores))
-    best = best[np.isin(selection.ids[positions[best]], among.ids)][:limit]
-    excerpts = [_excerpt(_text(selection, names, position), words) for position in positions[best]]
-    ids = selection.ids[positions[best]]
-    return pa.table({"id": ids, "score": scores[best], "text": pa.array(excerpts, pa.string())})
+    ranked = np.lexsort((positions, -scores))
+    ranked = ranked[np.isin(selection.ids[positions[ranked]], among.ids)]
+    # The index has spaces between the characters of unspaced scripts, so the text itself has the last word.
+    candidates = ((place, "\n".join(passages_at(positions[place]))) for place in ranked.tolist())
+    matches = ((place, text) for place, text in candidates if all(_find(each, text) for each in phrases))
+    excerpts = {place: _excerpt(text, [*phrases, words, *words.split()]) for place, text in islice(matches, limit)}
+    best, texts = list(excerpts), cells.texts(list(excerpts.values())).cast(pa.string())
+    return pa.table({"id": selection.ids[positions[best]], "score": scores[best], "text": texts})
 
 
-def _excerpt(text: str, words: str) -> str:
-    text = " ".join(text.split())
-    found = (re.search(re.escape(each), text, re.IGNORECASE) for each in (words, *words.split()))
+def _find(piece: str, text: str) -> re.Match[str] | None:
+    return re.search(re.escape(piece), text, re.IGNORECASE)
+
+
+def _excerpt(text: str, wanted: list[str]) -> str:
+    text = text.replace("\n", " ")
+    found = (_find(each, text) for each in wanted)
     start = max(next((match.start() for match in found if match), 0) - 20, 0)
     return "…" * bool(start) + text[start : start + 160] + "…" * (start + 160 < len(text))
 

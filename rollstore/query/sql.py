@@ -6,12 +6,14 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import duckdb
 import numpy as np
 import pyarrow as pa
 
+from rollstore.query.conversations import MessagesView, ToolCallsView
 from rollstore.query.entries import axis_views, steps_view
 from rollstore.query.scan import Scan, mentions
 from rollstore.query.statements import is_query, ranked_columns
@@ -35,15 +37,20 @@ def run_sql(
     parameters: Sequence[Any] | None = None,
     seconds: float | None = None,
     warn: Callable[[str], None] = warnings.warn,
+    among: np.ndarray | None = None,
 ) -> pa.Table:
-    """seconds: a time limit. warn: is told where NaN may have changed the result."""
+    """seconds: a time limit. warn: is told where NaN may have changed the result.
+
+    among: the ids of the only episodes that the query sees.
+    """
     if not isinstance(query, str):
         raise QueryError(f"expected SQL text, got {type(query).__name__}")
     if isinstance(parameters, str) or not isinstance(parameters, Iterable | None):
         raise QueryError(f"parameters are a list with a value for each ?, got {type(parameters).__name__}")
-    scan = Scan(version, query)
+    scan = Scan(version, query, among)
     axes = axis_views(scan) if mentions(query.lower(), "entries") else {}
     views: dict[str, View] = {"episodes": EpisodesView(scan), "steps": steps_view(scan)}
+    views |= {"messages": MessagesView(scan), "tool_calls": ToolCallsView(scan)}
     views |= {_AXIS_VIEW.format(number): view for number, view in enumerate(axes.values())}
     with tempfile.TemporaryDirectory(prefix="rollstore-") as spill, duckdb.connect(config=SETTINGS) as connection:
         timer = threading.Timer(seconds or 0, connection.interrupt)
@@ -71,6 +78,8 @@ def run_sql(
                 if view.failure:
                     raise view.failure from None
             message, columns = str(error).strip(), views["episodes"].schema.names
+            named = (views[name].schema.names for name in ("messages", "tool_calls") if mentions(query.lower(), name))
+            columns = [*columns, *chain.from_iterable(named)]
             raise QueryError(_undecoded(message, scan) or _explained(message, columns, bool(axes))) from None
         finally:
             timer.cancel()

@@ -38,13 +38,13 @@ class View(pyarrow.dataset.Dataset):
 
     def _batches(self, names: list[str], condition: Any) -> Iterator[pa.RecordBatch]:
         try:
-            episodes = np.arange(len(self._scan.ids))
+            episodes = self._scan.visible
             # An expression does not list its columns, but it prints their names.
             tested = (
                 [] if condition is None else [name for name in self._schema.names if mentions(str(condition), name)]
             )
             if condition is not None and (keys := self._episode_keys(episodes, tested)) is not None:
-                self._scan.note_nan(keys, pa.chunked_array([self._scan.ids]))
+                self._scan.note_nan(keys, pa.chunked_array([self._scan.ids[episodes]]))
                 kept = keys.append_column("`row`", pa.array(episodes)).filter(condition)
                 episodes, condition, tested = kept["`row`"].to_numpy(), None, []
             elif condition is not None:
@@ -60,11 +60,11 @@ class View(pyarrow.dataset.Dataset):
     def _pinned(self, episodes: np.ndarray, condition: Any) -> np.ndarray:
         """A condition such as `episode_id = 3 and step < 10` needs only one episode."""
         id = pyarrow.dataset.get_partition_keys(condition).get(self._schema.names[0])
-        return episodes[self._scan.ids == id] if isinstance(id, int) else episodes
+        return episodes[self._scan.ids[episodes] == id] if isinstance(id, int) else episodes
 
     def _episode_keys(self, episodes: np.ndarray, names: list[str]) -> pa.Table | None:
         """A row for each episode, if a filter on `names` can pick episodes before their arrays are read."""
-        raise NotImplementedError
+        return pa.table({"episode_id": self._scan.ids[episodes]}) if names == ["episode_id"] else None
 
     def _tables(self, episodes: np.ndarray, names: list[str]) -> Iterator[pa.Table]:
         """The rows of these episodes, a few MB at a time."""

@@ -20,9 +20,13 @@ def attribute(column: Column) -> tuple[np.ndarray, np.ndarray]:
 
 def labels(column: Column) -> np.ndarray:
     """Each episode's group, numbered in order of first appearance. One without a value is a group of its own."""
-    values, present = attribute(column)
+    return labelled(column.spec.name, *attribute(column))
+
+
+def labelled(name: str, values: np.ndarray, present: np.ndarray) -> np.ndarray:
+    """As `labels`, from the values themselves."""
     if not present.any():
-        raise InputError(f"cannot group by {column.spec.name!r}: no selected episode has it")
+        raise InputError(f"cannot group by {name!r}: no selected episode has it")
     leaders = np.arange(len(present))
     _, first, which = np.unique(values[present], return_index=True, return_inverse=True)
     leaders[present] = leaders[present][first][which]

@@ -78,3 +78,56 @@ def test_a_hash_is_found_even_where_an_index_was_built_without_long_words(store,
     table.drop_index(table.list_indices()[0].name)
     table.create_index("text", config=FTS(remove_stop_words=False))
     assert found(store, digest) == [0]
+
+
+def said(*contents, role="assistant"):
+    return [{"role": role, "content": content} for content in contents]
+
+
+def test_a_phrase_is_exact_and_lies_within_one_message(store):
+    code = json.dumps({"code": 'import sys\nsys.exit(0)\nprint("a" + b)', "type": "script"})
+    calling = [{"role": "assistant", "tool_calls": [{"id": "call7", "function": {"name": "run", "arguments": code}}]}]
+    with store.writer() as writer:
+        writer.add({}, messages=said("sys.exit(1) or 0"))
+        writer.add({}, messages=said("sys.exit(0), again sys.exit(0)"))
+        writer.add({}, messages=calling)
+        writer.add({}, messages=json.dumps(calling))
+        writer.add({}, messages=said("I give", "up 答 案"))
+        writer.add({}, messages=json.dumps(said("I GIVE\n up: 答案 \ud83d", role="user")))
+    assert sorted(found(store, "sys.exit(0)")) == [0, 1, 2, 3]
+    best = store.search('"sys.exit(0)"')
+    assert (best["id"].to_pylist(), best["score"].to_pylist()) == ([1, 2, 3], [2, 1, 1])
+    assert found(store, '"sys.exit(0)" imports') == found(store, '"exit(0" , "t sys sys"') == [2, 3]
+    assert found(store, r'"print(\"a\" + b)"') == found(store, "run script") == [2, 3]
+    assert found(store, '"sys.exit(0)"', where="id > 1", limit=1) == [2]
+    assert found(store, '"give up"') == found(store, '"答案"', limit=1) == [5]
+    assert found(store, '"sys.exit(.)"') == found(store, "call7") == found(store, "arguments") == []
+
+
+def test_a_role_narrows_words_and_phrases(store):
+    with store.writer() as writer:
+        writer.add({}, messages=said("no cheating", role="user") + said("fine"))
+        writer.add({}, prompt="solve it", completion="no cheating here", task="maths")
+        writer.add({"step_messages": [said("fine"), said("cheats", role="tool")]})
+    assert found(store, "cheat", role="assistant") == found(store, '"no cheating"', role="assistant") == [1]
+    assert (found(store, "cheat", role="user"), found(store, "cheat", role="tool")) == ([0], [2])
+    assert found(store, "maths", role="user") == found(store, "cheat", role="nobody") == []
+    store.annotate("completion", {1: "honest"})
+    store.annotate("prompt", {1: "a cheat"})
+    assert (found(store, "cheat", role="assistant"), sorted(found(store, "cheat", role="user"))) == ([], [0, 1])
+    rows = json.loads(cli("search", store.path, '"no cheat"', "--role", "user", "--format", "json").stdout)
+    assert rows == [{"id": 0, "score": 1, "text": "no cheating"}]
+    with pytest.raises(rs.InputError, match="goes with words"):
+        store.search(like=0, role="user")
+
+
+def test_phrases_are_those_of_a_plain_scan(store):
+    rng = np.random.default_rng(0)
+    pieces = ["a", "B", "é", "É", ".", "(", "*", "\\", "答", "_"]
+    texts = [["".join(rng.choice(pieces, 12)) for _ in range(3)] for _ in range(40)]
+    with store.writer() as writer:
+        for each in texts:
+            writer.add({}, messages=json.dumps(said(*each[:2])), notes=[each[2], None])
+    for phrase in ("".join(rng.choice(pieces, rng.integers(1, 4))) for _ in range(25)):
+        expected = [id for id, each in enumerate(texts) if any(phrase.lower() in text.lower() for text in each)]
+        assert sorted(found(store, f'"{phrase}"', limit=40)) == expected, phrase

@@ -62,7 +62,7 @@ def test_a_sampler_yields_nothing(nothing, make):
     ],
 )
 def test_what_needs_episodes_says_so(nothing, make):
-    with pytest.raises(rs.InputError, match="is empty|no selected episode"):
+    with pytest.raises(rs.InputError, match=r"is empty|no selected episode"):
         make(nothing)
 
 
