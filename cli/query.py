@@ -14,7 +14,8 @@ _ALWAYS = ("id", "length", "total_reward", "terminated", "truncated", "start", "
 def query(
     store: StorePath,
     sql: Annotated[
-        str | None, typer.Argument(metavar="[SQL]", help="A SELECT over episodes, steps, entries('axis'), messages and tool_calls.")
+        str | None,
+        typer.Argument(metavar="[SQL]", help="A SELECT over episodes, steps, entries('axis'), messages or tool_calls."),
     ] = None,
     where: Where = None,
     order_by: Annotated[

@@ -61,7 +61,9 @@ class ConversationView(View):
 
 class MessagesView(ConversationView):
     def __init__(self, scan: Scan) -> None:
-        super().__init__(scan, {"role": cells.TEXTS, "content": cells.TEXTS, "step": pa.int64(), "sequence": pa.int64()})
+        super().__init__(
+            scan, {"role": cells.TEXTS, "content": cells.TEXTS, "step": pa.int64(), "sequence": pa.int64()}
+        )
 
     def _rows(self, turns: list[Turn]) -> Iterator[Row]:
         for number, turn in enumerate(turns):

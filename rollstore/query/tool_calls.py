@@ -62,11 +62,12 @@ def _tagged(text: str | None, has_calls: bool) -> Iterator[Call | Result]:
     pieces, is_thinking = _TAG.split(text or ""), False
     for tag, body, following in zip(pieces[1::2], map(str.strip, pieces[2::2]), pieces[3::2], strict=False):
         is_thinking = tag == "<think>" or (is_thinking and tag != "</think>")
-        if (tag, following) == ("<tool_response>", "</tool_response>") and not is_thinking:
+        if is_thinking or following != tag.replace("<", "</"):
+            continue
+        if tag == "<tool_response>":
             yield Result(None, None, body)
-        elif (tag, following) == ("<tool_call>", "</tool_call>") and has_calls and not is_thinking:
-            if body.startswith(("{", "<function=")):
-                yield _call(body)
+        elif tag == "<tool_call>" and has_calls and body.startswith(("{", "<function=")):
+            yield _call(body)
 
 
 def _events(message: Mapping[str, Any]) -> list[Call | Result]:

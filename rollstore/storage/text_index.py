@@ -64,7 +64,9 @@ def _update_and_search(folder: Folder, stamps: np.ndarray, read: Reader, query: 
     if not table.list_indices():
         table.create_index("text", config=FTS(remove_stop_words=False, max_token_length=_LONGEST_WORD), name=_INDEX)
     # Rows of deleted or relabelled episodes stay, since a tag may want them, and the caller leaves them out.
-    holding = _with_phrases(table.to_lance().to_batches(batch_size=_BATCH_ROWS), query.phrases) if query.phrases else None
+    holding = (
+        _with_phrases(table.to_lance().to_batches(batch_size=_BATCH_ROWS), query.phrases) if query.phrases else None
+    )
     if holding is not None and not query.words:
         return holding
     ranked = table.search(MatchQuery(query.words, "text", operator=FullTextOperator.AND)).select(["stamp", "_score"])

@@ -73,14 +73,20 @@ def test_episodes_against_the_reference(played, score, by, slowly):
         ("2 * judge", "group_id + 1", lambda e, t: (2 * e["judge"][t], e["group"])),
         ("len(ids)", "step", lambda e, t: (len(e["ids"][t]), t)),
         ("(reward > 2)::int + ok::int", "task", lambda e, t: ((e["reward"][t] > 2) + e["ok"], e["task"])),
-        ("sum(reward) over (partition by id order by step desc)", "state", lambda e, t: (sum(e["reward"][t:]), e["state"][t])),
+        (
+            "sum(reward) over (partition by id order by step desc)",
+            "state",
+            lambda e, t: (sum(e["reward"][t:]), e["state"][t]),
+        ),
     ],
 )
 def test_turns_against_the_reference(played, score, by, slowly):
     snapshot, episodes = played
     expected = reference([(each["id"], *slowly(each, step)) for each in episodes for step in range(len(each["ids"]))])
     found = snapshot.advantages(score, by)
-    assert {id: each.tolist() for id, each in found.items()} == {id: pytest.approx(each) for id, each in expected.items()}
+    assert {id: each.tolist() for id, each in found.items()} == {
+        id: pytest.approx(each) for id, each in expected.items()
+    }
 
 
 @pytest.mark.parametrize(

@@ -88,10 +88,17 @@ def test_the_views_follow_annotations_deletes_and_tags(store):
 A, B = ("a", '{"x": 1}'), ("b", "{}")
 FORMS = {
     "by id": (
-        [calling(call("a", "1", x=1), call("b", "2")), say("tool", "B", tool_call_id="2"), say("tool", "A", tool_call_id="1")],
+        [
+            calling(call("a", "1", x=1), call("b", "2")),
+            say("tool", "B", tool_call_id="2"),
+            say("tool", "A", tool_call_id="1"),
+        ],
         [(0, *A, "A"), (0, *B, "B")],
     ),
-    "in order": ([calling(call("a", x=1), call("b")), say("tool", "A"), say("tool", "B")], [(0, *A, "A"), (0, *B, "B")]),
+    "in order": (
+        [calling(call("a", x=1), call("b")), say("tool", "A"), say("tool", "B")],
+        [(0, *A, "A"), (0, *B, "B")],
+    ),
     "by name": ([calling(call("a", x=1), call("b")), say("tool", "B", name="b")], [(0, *A, None), (0, *B, "B")]),
     "an id first": (
         [calling(call("a", "1", x=1), call("b", "2")), say("tool", "B"), say("tool", "A", tool_call_id="1")],
@@ -108,7 +115,10 @@ FORMS = {
         [(0, *A, "A"), (1, *B, None)],
     ),
     "each as text": ([calling(json.dumps({"name": "a", "arguments": {"x": 1}})), say("ipython")], [(0, *A, "")]),
-    "all as text": ([say("assistant", tool_calls=json.dumps([call("b")])), say("tool", {"k": 1})], [(0, *B, '{"k": 1}')]),
+    "all as text": (
+        [say("assistant", tool_calls=json.dumps([call("b")])), say("tool", {"k": 1})],
+        [(0, *B, '{"k": 1}')],
+    ),
     "function": ([say("assistant", function_call=call("b")["function"]), say("function", "B")], [(0, *B, "B")]),
     "parts": (
         [
