@@ -1,6 +1,7 @@
 """A server's socket, and who may talk to it."""
 
 import errno
+import functools
 import ipaddress
 import socket
 import time
@@ -12,11 +13,12 @@ from urllib.parse import urlsplit
 from rollstore.schema.errors import InputError, RollstoreError, require, whole_number
 
 _PORT_WAIT_SECONDS = 5  # for a predecessor that is still shutting down
+_GUARDING = {name.encode(): name for name in ("host", "origin", "sec-fetch-dest", "sec-fetch-site")}
 App = Callable[[Any, Any, Any], Awaitable[None]]
 
 
 def listen(host: str, port: int, allows: str) -> socket.socket:
-    """Call before anything slow is imported: clients of a restarting server then wait, and use up no retry.
+    """Call before anything slow is imported: from then on, clients of a restarting server wait and do not fail.
 
     allows: what a client can do, for the warning about an address that other machines reach.
     """
@@ -57,12 +59,13 @@ def _is_own_name(host: str, names: set[str]) -> bool:
 
 def guarded(app: App, names: set[str] | None) -> App:
     """Refuse what a browser sends for another site, and any host name but `names` (None: any name will do)."""
+    is_own_name = functools.lru_cache(64)(lambda host: names is None or _is_own_name(host, names))
 
     async def guard(scope: Any, receive: Any, send: Any) -> None:
-        headers = {key.decode("latin-1"): value.decode("latin-1") for key, value in scope["headers"]}
+        headers = {_GUARDING[key]: value.decode("latin-1") for key, value in scope["headers"] if key in _GUARDING}
         host = headers.get("host", "")
         is_link = scope["path"] == "/" and headers.get("sec-fetch-dest") == "document"
-        if names is not None and not _is_own_name(host, names):
+        if not is_own_name(host):
             reason = b"this server does not answer to that host name"
         elif headers.get("origin", f"http://{host}").partition("://")[2] != host or not (
             headers.get("sec-fetch-site", "none") in ("none", "same-origin") or is_link
@@ -78,5 +81,6 @@ def guarded(app: App, names: set[str] | None) -> App:
 
 def run(app: App, listener: socket.socket) -> None:
     uvicorn = require("uvicorn", "serve")
-    config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=10)
+    unused = {"access_log": False, "proxy_headers": False, "lifespan": "off", "ws": "none"}
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=10, **unused)
     uvicorn.Server(config).run([listener])

@@ -27,6 +27,7 @@ from rollstore.storage.verify import Damage, verify
 from rollstore.storage.version import Version
 from rollstore.write.annotations import annotate
 from rollstore.write.recovery import recover
+from rollstore.write.segments import settle
 from rollstore.write.sink import FLUSH_SECONDS, Sink
 from rollstore.write.writer import Writer
 
@@ -53,6 +54,7 @@ def open(
         database.pin(version, tags.versions(database, version))
     else:
         recover(database)
+        settle(database)
     return Store(database)
 
 
@@ -69,10 +71,10 @@ class Store:
     @property
     def facts(self) -> dict[str, Any]:
         """What holds for the whole store, such as `fps` and the environment's spaces."""
-        return copy.deepcopy(self._database.version().facts)
+        return copy.deepcopy(self._settled().version().facts)
 
     def __len__(self) -> int:
-        return int(self._database.version().episodes.dataset.count_rows())
+        return int(self._settled().version().episodes.dataset.count_rows())
 
     def __bool__(self) -> bool:
         return True
@@ -98,11 +100,11 @@ class Store:
         """
         from rollstore.query.sql import run_sql
 
-        return run_sql(self._database.version(), query, parameters)
+        return run_sql(self._settled().version(), query, parameters)
 
     def select(self, where: str | None = None, parameters: Sequence[Any] | None = None) -> Snapshot:
         """The episodes for which an SQL condition holds, or all."""
-        version = self._database.version()
+        version = self._settled().version()
         return Snapshot(load(version, _matching(version, where, parameters)))
 
     def episode(self, id: int, *, fields: Iterable[str] | None = None) -> dict[str, Any]:
@@ -144,7 +146,7 @@ class Store:
             raise InputError("give either words to search for, or --like with an episode's id")
         if role is not None and (like is not None or not isinstance(role, str)):
             raise InputError(f"role is a name such as 'assistant', and goes with words to search for; got {role!r}")
-        version, limit = self._database.version(), whole_number("limit", limit, 1)
+        version, limit = self._settled().version(), whole_number("limit", limit, 1)
         among = _matching(version, where, parameters)
         if like is not None:
             return search.by_example(version, among, version.find_one(like), embedding, limit)
@@ -157,19 +159,19 @@ class Store:
         episode_id, step and value. In a list, None is a missing entry.
         axis: "episode" for one vector an episode, such as an embedding, or the name of another axis.
         """
-        database = self._database.writable()
+        database = self._settled().writable()
         return annotate(database, name, self.sql(values) if isinstance(values, str) else values, axis)
 
     def info(self) -> dict[str, Any]:
         """Counts and sizes, and each column's type."""
-        found = describe(load(self._database.version()))
+        found = describe(load(self._settled().version()))
         fields = found.pop("fields")
         size, format_version = self._database.size(), format_of(self._database.folder)
         return {"format_version": format_version, **found, "bytes": size, "fields": fields}
 
     def table(self) -> Any:
         """The `episodes` table, as LanceDB opens it."""
-        return self._database.lancedb_table()
+        return self._settled().lancedb_table()
 
     def delete(self, where: str, parameters: Sequence[Any] | None = None) -> int:
         """Delete the episodes for which an SQL condition holds, and count them. `compact` frees their space."""
@@ -177,7 +179,7 @@ class Store:
             raise InputError("delete needs a condition; 'true' deletes every episode")
         from rollstore.query.sql import check_truth
 
-        database, version = self._database.writable(), self._database.version()
+        database, version = self._database.writable(), self._settled().version()
         check_truth(version, where, parameters)
         return database.delete(_matching(version, where, parameters).ids)
 
@@ -186,7 +188,7 @@ class Store:
 
         Returns by how many bytes the store has shrunk.
         """
-        before = self._database.writable().size()
+        before = self._settled().writable().size()
         upkeep.compact(self._database)
         return before - self._database.size()
 
@@ -200,13 +202,13 @@ class Store:
         if sum(map(bool, (repair, undo, accept))) > 1:
             raise InputError("give only one of repair, undo and accept")
         if not (repair or undo or accept):
-            return verify(self._database)
+            return verify(self._settled())
         change = repairing.repair if repair else repairing.undo if undo else repairing.accept
         return change(self._database.writable())
 
     def tag(self, name: str, *, exist_ok: bool = False) -> None:
         """Keep the store as it is now, for `rollstore.open(path, version=name)`. A tag never moves."""
-        tags.add(self._database.writable(), name, exist_ok)
+        tags.add(self._settled().writable(), name, exist_ok)
 
     def untag(self, name: str) -> None:
         tags.remove(self._database.writable(), name)
@@ -216,8 +218,13 @@ class Store:
         """Oldest first."""
         return list(tags.read(self._database))
 
+    def _settled(self) -> Database:
+        """The database, once it has every rollout that a server has acknowledged."""
+        settle(self._database)
+        return self._database
+
     def _one(self, id: int, fields: Iterable[str] | None = None) -> Selection:
-        version = self._database.version()
+        version = self._settled().version()
         only = None if fields is None else [*BUILTIN, *with_pictures(names.named(fields, version.specs), version.specs)]
         selection = load(version, version.find_one(id), only)
         selection.check()
@@ -228,7 +235,7 @@ def database_of(store: Store) -> Database:
     """The inside of a user's store."""
     if not isinstance(store, Store):
         raise InputError(f"expected a store, as from rollstore.open(), got {type(store).__name__}")
-    return store._database  # noqa: SLF001
+    return store._settled()  # noqa: SLF001
 
 
 def _matching(version: Version, where: str | None, parameters: Sequence[Any] | None) -> Index:

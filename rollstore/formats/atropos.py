@@ -40,7 +40,7 @@ PER_TOKEN = {
 COLUMNS = (*PER_TOKEN, "loss_mask", "images", "messages", "metadata", "total_reward", "policy_version")
 LAYOUT = "_atropos"
 IGNORED = -100
-_SHARED_BYTES = 16 << 20  # a group's own keys go to each rollout, unless that would take more than this
+SHARED_BYTES = 16 << 20  # a group's own keys go to each rollout, unless that would take more than this
 _DATA_URL = re.compile(r"(?<=;base64,)[A-Za-z0-9+/]{32,}={0,2}")
 _MARKER = re.compile(r"<image [0-9a-f]{24}>")
 
@@ -107,10 +107,13 @@ def _numbers(value: Any, name: str, length: int | None) -> np.ndarray | None:
     return array.astype(dtype, copy=False) if fits else None
 
 
-def _loss_masks(tokens: Sequence[np.ndarray], masks: Sequence[np.ndarray | None]) -> list[np.ndarray | None]:
+def are_binary(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> bool:
     """Masks are labels (the token, or -100), unless a group's hold only 0 and 1 and are not its tokens."""
-    pairs = [(ids, mask) for ids, mask in zip(tokens, masks, strict=True) if mask is not None]
-    is_binary = all(not (mask >> 1).any() for _, mask in pairs) and any((ids != mask).any() for ids, mask in pairs)
+    return all(not (mask >> 1).any() for _, mask in pairs) and any((ids != mask).any() for ids, mask in pairs)
+
+
+def _loss_masks(tokens: Sequence[np.ndarray], masks: Sequence[np.ndarray | None]) -> list[np.ndarray | None]:
+    is_binary = are_binary([(ids, mask) for ids, mask in zip(tokens, masks, strict=True) if mask is not None])
     return [None if mask is None else mask != (0 if is_binary else IGNORED) for mask in masks]
 
 
@@ -174,7 +177,7 @@ def to_episodes(group: Mapping[str, Any], key: str, keyed: bool = True, **attrib
         if name in lists
     }
     loss_masks = _loss_masks(tokens, arrays.get("masks", [None] * size))
-    is_large = len(to_json(shared)) * size > _SHARED_BYTES
+    is_large = len(to_json(shared)) * size > SHARED_BYTES
     episodes: list[Episode] = []
     shapes: dict[str, tuple[int, ...]] = {}  # A key's first array fixes its shape for the group.
     for at in range(size):

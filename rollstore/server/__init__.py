@@ -12,7 +12,7 @@ def serve(path: str | os.PathLike[str], *, host: str = "127.0.0.1", port: int = 
     It logs to the logger `rollstore.serve`.
     """
     with listen(host, port, allows="read and add rollouts") as listener:
-        for module in ("fastapi", "uvicorn"):
+        for module in ("fastapi", "isal", "msgspec", "uvicorn"):
             require(module, "serve")
         from rollstore.server import app
         from rollstore.store import open

@@ -1,9 +1,11 @@
 """The Atropos rollout API's routes, over an `Exchange`."""
 
+import gc
 import json
 import socket
 import uuid
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
@@ -13,25 +15,32 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 
 from rollstore import listening
 from rollstore.schema.errors import InputError, RollstoreError
-from rollstore.server import bodies
+from rollstore.server import bodies, matrices, plain
 from rollstore.server.exchange import Exchange, log
 from rollstore.store import Store, database_of
+from rollstore.write.recovery import patiently
 
 LEAST_WEIGHT = 0.01
+_INLINE_BYTES = 1 << 20  # A larger body is read on a thread, so that it holds up no other request.
+_PREDECESSOR_SECONDS = 3.0  # One that is shutting down lets go of the port before it lets go of the store.
 _EMPTY = ("tokens", "masks", "scores", "advantages", "ref_logprobs", "generation_params", "inference_logprobs")
 
 
 def run(store: Store, listener: socket.socket) -> None:
-    with database_of(store).writable().folder.sole("serve") as is_free:
+    folder = database_of(store).writable().folder
+    with patiently(lambda: folder.sole("serve"), _PREDECESSOR_SECONDS) as is_free:
         if not is_free:
             raise RollstoreError(f"another server is already serving {store.path}")
+        matrices.prepare()
         exchange = Exchange(store)
+        gc.freeze()  # Otherwise every full collection walks through all that the libraries have loaded.
         try:
             url, step, waiting = listening.url_of(listener), exchange.state["step"], exchange.waiting.total()
             log.info(f"serving run {exchange.run} at {url}: step {step}, {waiting} groups wait")
             names = {"localhost", "host.docker.internal"} if listening.is_loopback(listener) else None
             listening.run(listening.guarded(_app(exchange), names), listener)
         finally:
+            gc.unfreeze()
             exchange.close()
 
 
@@ -48,14 +57,56 @@ async def _body(request: Request, model: type[bodies.Model]) -> bodies.Model:
     return bodies.checked(model, bodies.parsed(await bodies.received(request)))
 
 
-def _app(exchange: Exchange) -> FastAPI:
+async def _post(exchange: Exchange, body: bytes, is_list: bool) -> list[int | None]:
+    is_quick = len(body) < _INLINE_BYTES
+    posted = plain.groups(body, is_list) if is_quick else await run_in_threadpool(plain.groups, body, is_list)
+    results = await exchange.post_plain(posted) if posted else None
+    return results or await run_in_threadpool(_post_any, exchange, body, is_list)
+
+
+def _post_any(exchange: Exchange, body: bytes, is_list: bool) -> list[int | None]:
+    posted = bodies.parsed(body)
+    if not is_list:
+        return exchange.post([bodies.group(posted)])
+    if not isinstance(posted, list):
+        raise InputError("expected a list of groups")
+    groups = [bodies.group(each, (at,), may_be_empty=True) for at, each in enumerate(posted)]
+    filled = [group for group in groups if group["tokens"]]
+    results = exchange.post(filled)
+    if empty := len(groups) - len(filled):
+        log.warning(f"{empty} of a list's {len(groups)} groups had no rollouts; the others are stored")
+    return results + [None] * empty
+
+
+def _failed(error: RollstoreError) -> Response:
+    log.error(str(error))
+    return JSONResponse({"detail": ascii(str(error))[1:-1]}, 422 if isinstance(error, InputError) else 503)
+
+
+def _with_shortcut(app: FastAPI, path: str, route: Callable[[Request], Awaitable[Response]]) -> listening.App:
+    """FastAPI's middleware and routing take longer than it does to store a small group."""
+
+    async def dispatch(scope: Any, receive: Any, send: Any) -> None:
+        if scope["path"] != path or scope["method"] != "POST":
+            return await app(scope, receive, send)
+        try:
+            response = await route(Request(scope, receive))
+        except HTTPException as refusal:
+            response = JSONResponse({"detail": refusal.detail}, refusal.status_code)
+        except RollstoreError as error:
+            response = _failed(error)
+        await response(scope, receive, send)
+
+    return dispatch
+
+
+def _app(exchange: Exchange) -> listening.App:
     app = FastAPI(openapi_url=None)
     app.add_middleware(GZipMiddleware, minimum_size=1000, compresslevel=1)
 
     @app.exception_handler(RollstoreError)
     async def failed(_: Request, error: RollstoreError) -> Response:
-        log.error(str(error))
-        return JSONResponse({"detail": ascii(str(error))[1:-1]}, 422 if isinstance(error, InputError) else 503)
+        return _failed(error)
 
     @app.get("/")
     async def root() -> Response:
@@ -113,20 +164,16 @@ def _app(exchange: Exchange) -> FastAPI:
         group = exchange.latest()
         return _json(_whole(group) if group else {key: [] for key in (*_EMPTY, "messages", "images")})
 
+    received = _json({"status": "received"})
+
     @app.post("/scored_data")
     async def scored_data(request: Request) -> Response:
-        body = await bodies.received(request)
-        (buffered,) = await run_in_threadpool(lambda: exchange.post([bodies.group(bodies.parsed(body))]))
-        return _json({"status": "received"} if buffered is None else {"status": "buffered", "buffer_size": buffered})
-
-    def post_list(body: bytes) -> list[int | None]:
-        if not isinstance(posted := bodies.parsed(body), list):
-            raise InputError("expected a list of groups")
-        return exchange.post([bodies.group(each, (at,)) for at, each in enumerate(posted)])
+        (buffered,) = await _post(exchange, await bodies.received(request), is_list=False)
+        return received if buffered is None else _json({"status": "buffered", "buffer_size": buffered})
 
     @app.post("/scored_data_list")
     async def scored_data_list(request: Request) -> Response:
-        results = await run_in_threadpool(post_list, await bodies.received(request))
+        results = await _post(exchange, await bodies.received(request), is_list=True)
         odd = [size for size in results if size is not None]
         reply = {"status": "received", "groups_processed": len(results)}
         return _json(reply | ({"buffered": len(odd), "last_buffer_size": odd[-1]} if odd else {}))
@@ -147,7 +194,7 @@ def _app(exchange: Exchange) -> FastAPI:
         exchange.reset()
         return PlainTextResponse("Reset successful")
 
-    return app
+    return _with_shortcut(app, "/scored_data", scored_data)
 
 
 def env_status(state: dict[str, Any], waiting: Counter[tuple[int | None, int]], number: int) -> dict[str, Any]:

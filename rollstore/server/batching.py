@@ -1,5 +1,6 @@
 """Which waiting groups make the next batch: exactly `batch_size` rollouts, whole groups, oldest first."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -16,8 +17,11 @@ class Group(NamedTuple):
 
 def exactly(groups: Iterable[Group], total: int) -> list[Group] | None:
     """Groups whose sizes add up to `total`. An older one is passed over only if no such choice includes it."""
-    useful, taken = [], Counter[int]()
+    useful, taken, seen = [], Counter[int](), 0
     for group in groups:
+        if seen == total:  # The oldest groups fit, so a long queue need not be read.
+            return useful
+        seen += group.size
         taken[group.size] += group.size
         if taken[group.size] <= total:
             useful.append(group)
@@ -52,18 +56,19 @@ def choose(queue: Sequence[Group], batch_size: int, shares: Mapping[int, float])
         least = {env: max(int(count * (batch_size / asked)), 1) for env, count in least.items()}
     owed, room = [], batch_size
     for env, count in least.items():
-        own = [group for group in queue if group.env == env and group.size <= batch_size]
-        if not own:
+        own = (group for group in queue if group.env == env and group.size <= batch_size)
+        if (oldest := next(own, None)) is None:
             return None
-        for group in own:
-            if count > 0 and group.size <= room:
+        for group in itertools.chain([oldest], own):
+            if count <= 0:
+                break
+            if group.size <= room:
                 owed.append(group)
                 count, room = count - group.size, room - group.size
-    is_backed_up = sum(group.size for group in queue) >= 2 * batch_size
     while True:
         taken = set(owed)
         if (rest := exactly((group for group in queue if group not in taken), room)) is not None:
             return sorted(owed + rest)
-        if not (owed and is_backed_up):
+        if not owed or sum(group.size for group in queue) < 2 * batch_size:
             return None
         room += owed.pop().size  # what the shares leave cannot be filled, and waiting has not helped

@@ -1,9 +1,9 @@
 """Request bodies: read within a limit, unpacked, and checked against the Atropos protocol."""
 
-import zlib
 from typing import Annotated, Any, TypeVar
 
 from fastapi import HTTPException, Request
+from isal import isal_zlib  # It unpacks twice as quickly as zlib.
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError, field_validator
 
 from rollstore.formats import atropos
@@ -67,26 +67,29 @@ class Scored(BaseModel):
         return conversations
 
 
+def _too_large() -> HTTPException:
+    return HTTPException(413, f"the body is over the limit of {MAX_BODY:,} bytes, packed or unpacked")
+
+
 async def received(request: Request) -> bytes:
-    too_large = HTTPException(413, f"the body is over the limit of {MAX_BODY:,} bytes, packed or unpacked")
     if int(request.headers.get("content-length", 0)) > MAX_BODY:
-        raise too_large
+        raise _too_large()
     is_packed = "gzip" in request.headers.get("content-encoding", "").lower()
-    unpacker, body, sent = zlib.decompressobj(31), bytearray(), 0
+    unpacker, body, sent = isal_zlib.decompressobj(31), bytearray(), 0
     try:
         async for piece in request.stream():
             sent += len(piece)
             if not is_packed:
                 body += piece
             while is_packed and piece and len(body) <= MAX_BODY:
-                unpacker = zlib.decompressobj(31) if unpacker.eof else unpacker  # gzip files can be joined
+                unpacker = isal_zlib.decompressobj(31) if unpacker.eof else unpacker  # gzip files can be joined
                 body += unpacker.decompress(piece, MAX_BODY + 1 - len(body))
                 piece = unpacker.unused_data
             if max(sent, len(body)) > MAX_BODY:
-                raise too_large
+                raise _too_large()
         if is_packed and sent and not unpacker.eof:
-            raise zlib.error("it is cut short")
-    except zlib.error as error:
+            raise isal_zlib.error("it is cut short")
+    except isal_zlib.error as error:
         raise HTTPException(400, f"Invalid gzip payload: {error}") from None
     return bytes(body)
 
@@ -110,10 +113,10 @@ def checked(model: type[Model], value: Any, place: tuple[Any, ...] = ()) -> Mode
         raise _refusal((*place, *first["loc"]), first["msg"], first["type"]) from None
 
 
-def group(value: Any, place: tuple[Any, ...] = ()) -> dict[str, Any]:
+def group(value: Any, place: tuple[Any, ...] = (), may_be_empty: bool = False) -> dict[str, Any]:
     """A posted group with every key that it came with."""
     scored = checked(Scored, value, place)
-    if not scored.tokens:
+    if not scored.tokens and not may_be_empty:
         raise _refusal((*place, "tokens"), "the group has no rollouts")
     return dict(value) | {
         name: getattr(scored, name) for name in (*atropos.PER_TOKEN, "scores", "env_id") if name in value

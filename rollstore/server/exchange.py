@@ -1,16 +1,16 @@
 """Between environments and a trainer: registrations, and the queue of groups, all of which outlive the process.
 
-The queue is the current run's episodes that lack the annotation `served_step`. Only their ids are kept in memory.
+The queue is the current run's episodes that lack the annotation `served_step`. In a folder, plain groups and the marks
+of batches go through a write-ahead log. All else is committed before it is answered.
 """
 
-import bisect
-import json
+import itertools
 import logging
+import random
 import threading
 import uuid
 from collections import Counter, deque
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,22 +21,23 @@ from rollstore.formats.progress import Progress
 from rollstore.read import groups
 from rollstore.read.loading import load
 from rollstore.schema.errors import InputError
+from rollstore.schema.field import EPISODE, RAW, TEXT, Spec
 from rollstore.schema.layout import find
-from rollstore.server.batching import Group, can_fill, choose, exactly
-from rollstore.storage import copies
-from rollstore.storage.backends.base import HOME
-from rollstore.storage.failures import reported
+from rollstore.server import plain, runs
+from rollstore.server.batching import Group, can_fill
+from rollstore.server.rounds import Rounds
+from rollstore.server.waiting import Queue
 from rollstore.store import Store, database_of
+from rollstore.write import segments
+from rollstore.write.annotations import annotate
 from rollstore.write.builder import EpisodeBuilder
+from rollstore.write.log import WriteAheadLog
 from rollstore.write.sink import Sink
 
-STATE = f"{HOME}/server.json"
 RUN, SERVED = "server_run", "served_step"
+_SPECS = (*plain.SPECS, Spec(RUN, EPISODE, TEXT), Spec("trainer_step", EPISODE, RAW, "int64"))
+_GROUP_BITS = 52  # as in an imported group's id
 log = logging.getLogger("rollstore.serve")
-
-
-def _new_run(number: int) -> dict[str, Any]:
-    return {"run": number, "id": uuid.uuid4().hex[:12], "trainer": None, "started": False, "step": 0, "envs": []}
 
 
 class Exchange:
@@ -46,35 +47,30 @@ class Exchange:
         self._store, self._database = store, database_of(store).writable().bound()
         self._folder = self._database.folder
         self._changing = threading.RLock()  # the state, and what is served
-        self._queueing = threading.RLock()  # the lists below; never held while the disk is used
-        self._queue: list[Group] = []
-        self._odd: dict[int | None, list[Group]] = {}
-        self._pending: deque[tuple[EpisodeBuilder, str, Group]] = deque()  # an episode of the group, and the run
-        self._latest: Group | None = None
+        self._queueing = threading.Lock()  # which run has which queue, and `_pending`; never held for the disk
+        self._queue = Queue()
+        self._pending: deque[tuple[EpisodeBuilder, Queue, Group]] = deque()  # each with an episode of the group
         self._said: set[str] = set()
-        self.waiting: Counter[tuple[int | None, int]] = Counter()  # groups, by environment and size
-        saved = self._saved()
-        self.state: dict[str, Any] = saved or _new_run(0)
+        self._has_marked = False
+        segments.catch_up(self._database)  # Without what the last server logged, the queue would be wrong.
+        saved = runs.saved(self._folder)
+        self.state: dict[str, Any] = saved or runs.new_run(0)
         if saved:
             self._recover()
         else:
             self._save()
-        self._sink = Sink(self._database)
+        self._sink, home = Sink(self._database), self._folder.log()
+        self._log = WriteAheadLog(self._database, home, self._sink, _SPECS) if home else None
+        self._rounds, self._random = self._log and Rounds(self._log), random.Random()
 
     @property
     def run(self) -> str:
         return f"{self.state['run']}-{self.state['id']}"
 
-    def _saved(self) -> dict[str, Any] | None:
-        """The state is written twice. The copy, which has a checksum, counts unless it has fallen behind."""
-        with reported(f"read {self._folder.path(STATE)}"):
-            content, copy = self._folder.read(STATE), copies.read(self._folder, STATE)
-            if copy is None:
-                return json.loads(content) if content else None
-            with suppress(ValueError, KeyError, TypeError):
-                if (state := json.loads(content or b""))["saves"] > json.loads(copy)["saves"]:
-                    return dict(state)
-            return dict(json.loads(copy))
+    @property
+    def waiting(self) -> Counter[tuple[int | None, int]]:
+        """Groups, by environment and size."""
+        return self._queue.counts
 
     def _recover(self) -> None:
         version = self._database.version()
@@ -88,17 +84,19 @@ class Exchange:
             steps, is_served = groups.attribute(found.column(SERVED))
             self.state["step"] = max(self.state["step"], int(steps[is_served].max()) + 1)
         for members in groups.members(groups.labels(found.column("group_id"))):
-            self._latest = Group(tuple(found.ids[members].tolist()), found.value("env_id", members[0]))
+            group = Group(tuple(found.ids[members].tolist()), found.value("env_id", members[0]))
             if found.value(SERVED, members[0]) is None:
-                self._queue.append(self._latest)
-        self.waiting = Counter((group.env, group.size) for group in self._queue)
+                self._queue.add(group)
+            self._queue.latest = group
 
     def _save(self, **changes: Any) -> None:
         with self._changing, self._database.writing():
             state = self.state | changes | {"saves": self.state.get("saves", 0) + 1}
-            self._folder.write(STATE, content := json.dumps(state).encode())
-            copies.write(self._folder, STATE, content)
-            self.state = state
+            runs.save(self._folder, state)
+            with self._queueing:
+                if state["id"] != self.state["id"]:
+                    self._queue, self._said = Queue(), set()
+                self.state = state
 
     def _warn(self, message: str) -> None:
         if message not in self._said and len(self._said) < 1000:
@@ -113,14 +111,20 @@ class Exchange:
 
     def register_trainer(self, trainer: dict[str, Any]) -> None:
         with self._changing:
-            if self.state["trainer"] is None:
-                self._save(trainer=trainer, step=trainer["starting_step"])
-            elif changed := [
-                key for key in ("batch_size", "max_token_len") if trainer[key] != self.state["trainer"][key]
-            ]:
-                self._warn(
-                    f"the run keeps its first trainer's {' and '.join(changed)}; GET /reset_data starts a new run"
+            first, begun = self.state["trainer"], {"trainer": trainer, "step": trainer["starting_step"]}
+            if first is None:
+                return self._save(**begun)
+            changes = "; ".join(runs.changes(first, trainer).values())
+            if runs.is_another_experiment(first, trainer):
+                last, left = self.run, self.waiting.total()
+                self._save(**runs.new_run(self.state["run"] + 1) | begun)
+                log.warning(
+                    f"a trainer has registered as another experiment ({changes}), so the new run {self.run} begins. "
+                    f"Start its environments anew. {left} waiting groups of run {last} stay stored, and are not served"
                 )
+            elif changes:
+                self._save(trainer=trainer | {"starting_step": first["starting_step"]})
+                log.warning(f"a trainer resumes run {self.run} at step {self.state['step']}, and its {changes}")
 
     def register_env(self, env: dict[str, Any]) -> int:
         with self._changing:
@@ -142,58 +146,67 @@ class Exchange:
 
     def reset(self) -> None:
         with self._changing:
-            self._save(**_new_run(self.state["run"] + 1))
-            with self._queueing:
-                self._queue, self._odd, self._latest, self._said, self.waiting = [], {}, None, set(), Counter()
+            self._save(**runs.new_run(self.state["run"] + 1))
+
+    def _attributes(self, posted: Sequence[dict[str, Any]]) -> tuple[Queue, list[dict[str, Any]]]:
+        """The queue of the run that the groups belong to, and what each one's episodes say of it."""
+        with self._queueing:
+            common = {RUN: self.run, "trainer_step": self.state["step"]}
+            envs = (self.env(group.get("env_id")) for group in posted)
+            return self._queue, [common | {"source": env and env["name"]} for env in envs]
 
     def post(self, posted: Sequence[dict[str, Any]]) -> list[int | None]:
-        """Store groups, all or none, and return when they are durable.
+        """Store groups, all or none, and return when they are committed.
 
         For a group of another size than its environment registered, the result is what Atropos calls the buffer's size.
         """
         self._sink.check()
-        run, step, rollouts = self.run, self.state["step"], []
-        for group in posted:
-            env = self.env(group.get("env_id"))
-            attributes = {RUN: run, "trainer_step": step, "source": env and env["name"]}
-            rollouts.append(atropos.to_episodes(group, uuid.uuid4().hex, keyed=False, **attributes))
-        builders = add_episodes(self._sink, [episode for each in rollouts for episode in each], Progress())
-        ids = iter(builders)
-        added = [
-            Group(tuple(next(ids) for _ in each), group.get("env_id"))
-            for each, group in zip(rollouts, posted, strict=True)
+        queue, attributes = self._attributes(posted)
+        rollouts = [
+            atropos.to_episodes(group, uuid.uuid4().hex, keyed=False, **own)
+            for group, own in zip(posted, attributes, strict=True)
         ]
+        builders = add_episodes(self._sink, [episode for each in rollouts for episode in each], Progress())
+        added = _grouped(list(builders), list(map(len, rollouts)), posted)
         with self._queueing:
-            self._pending.extend((builders[group.ids[0]], run, group) for group in added)
+            self._pending.extend((builders[group.ids[0]], queue, group) for group in added)
         if added:
             builders[added[0].ids[0]].wait_until_durable()
         self._settle()
-        return [self._buffered(group) for group in added]
+        if self._log:
+            self._log.refresh()  # These groups may have made the columns that later ones need.
+        return [self._buffered(queue, group) for group in added]
+
+    async def post_plain(self, posted: Sequence[plain.Plain]) -> list[int | None] | None:
+        """As `post`, through the log. None if that cannot take them."""
+        self._sink.check()
+        others = [group.others for group in posted]
+        queue, attributes = self._attributes(others)
+        episodes = [
+            group.with_attributes(group_id=self._random.getrandbits(_GROUP_BITS), **own)
+            for group, own in zip(posted, attributes, strict=True)
+        ]
+        if not self._log or not self._rounds or not all(map(self._log.takes, episodes)):
+            return None
+        ids = await self._rounds.write(episodes)
+        added = _grouped(ids, [len(each.lengths) for each in episodes], others)
+        for group, content in zip(added, posted, strict=True):
+            queue.add(group, content)
+        return [self._buffered(queue, group) for group in added]
 
     def _settle(self) -> None:
         """Queue what has been committed, even if its post was told of a failure that has since been made good."""
         with self._queueing:
-            waiting = Counter(self.waiting)
             while self._pending and self._pending[0][0].is_durable:
-                _, run, group = self._pending.popleft()
-                if run == self.run:
-                    bisect.insort(self._queue, group, key=lambda each: each.ids[0])
-                    waiting[group.env, group.size] += 1
-                    self._latest = group
-            self.waiting = waiting
+                _, queue, group = self._pending.popleft()
+                queue.add(group)
 
-    def _buffered(self, group: Group) -> int | None:
+    def _buffered(self, queue: Queue, group: Group) -> int | None:
         """Only a figure for the reply: the group is in the queue like any other."""
         if (trainer := self.state["trainer"]) and group.size > trainer["batch_size"]:
             self._warn(f"groups of {group.size} are stored but never served: a batch has {trainer['batch_size']}")
         env = self.env(group.env)
-        if env is None or env["group_size"] == group.size:
-            return None
-        with self._queueing:
-            odd = [*self._odd.get(group.env, [])[-1000:], group]
-            whole = exactly(odd, env["group_size"]) or []
-            self._odd[group.env] = [each for each in odd if each not in whole]
-            return sum(each.size for each in self._odd[group.env])
+        return None if env is None or env["group_size"] == group.size else queue.buffered(group, env["group_size"])
 
     def batch(self) -> list[dict[str, Any]] | None:
         with self._changing:
@@ -206,42 +219,73 @@ class Exchange:
             shares = {
                 at: env["min_batch_allocation"] for at, env in envs if env["connected"] and env["min_batch_allocation"]
             }
-            while chosen := choose(list(self._queue), size, shares):
+            while chosen := self._queue.choose(size, shares):
                 bodies = self._read(chosen)
                 if gone := [group for group, body in zip(chosen, bodies, strict=True) if body is None]:
-                    self._remove(gone)
+                    self._queue.remove(gone)
                     continue
                 step = self.state["step"]
                 try:
-                    self._store.annotate(SERVED, {episode: step for group in chosen for episode in group.ids})
+                    self._mark([episode for group in chosen for episode in group.ids], step)
                 except InputError:
                     if None in self._read(chosen):
                         continue  # deleted just now
                     raise
-                self._remove(chosen)
+                self._queue.remove(chosen)
                 self.state = self.state | {"step": step + 1}
                 return [body for body in bodies if body]
             if sum(count * each for (_, each), count in self.waiting.items()) >= size:
                 self._check_fill([each for _, each in self.waiting], "the waiting groups")
             return None
 
-    def _remove(self, chosen: Sequence[Group]) -> None:
-        with self._queueing:
-            taken = set(chosen)
-            self._queue = [group for group in self._queue if group not in taken]
-            self._odd = {env: [group for group in odd if group not in taken] for env, odd in self._odd.items()}
-            self.waiting = self.waiting - Counter((group.env, group.size) for group in chosen)
+    def _mark(self, ids: list[int], step: int) -> None:
+        """The first mark is committed at once, which shows that the store can hold them."""
+        if self._log and self._has_marked:
+            self._log.write(marks=[segments.Mark(SERVED, ids, step)])
+        else:
+            self._commit_logged(ids)
+            annotate(self._database, SERVED, dict.fromkeys(ids, step), None)
+            self._has_marked = True
+
+    def _commit_logged(self, ids: Sequence[int]) -> None:
+        if self._log and max(ids) > self._log.committed_id:
+            self._log.flush()
 
     def _read(self, chosen: Sequence[Group]) -> list[dict[str, Any] | None]:
-        """What was posted. None for a group of which an episode has been deleted."""
-        version, ids = self._database.version(), np.sort([episode for group in chosen for episode in group.ids])
-        selection = load(version, version.find(ids), atropos.COLUMNS)
+        """What was posted, as annotations have changed it. None for a group of which an episode has been deleted."""
+        ids = sorted(episode for group in chosen for episode in group.ids)
+        kept = list(filter(None, map(self._queue.content, chosen)))
+        if len(kept) == len(chosen) and self._are_as_posted(np.array(ids)):
+            return [content.to_group() for content in kept]
+        self._commit_logged(ids)
+        version = self._database.version()
+        selection = load(version, version.find(np.array(ids)), atropos.COLUMNS)
         places = (find(selection.ids, np.array(group.ids)) for group in chosen)
         return [atropos.to_group(selection, at.tolist()) if at.min() >= 0 else None for at in places]
 
+    def _are_as_posted(self, logged: np.ndarray) -> bool:
+        assert self._log
+        committed, database = logged[logged <= self._log.committed_id], self._database
+        if not len(committed):
+            return True
+        tables = set(database.tables())
+        overlays = (table for table in map(database.annotation, atropos.COLUMNS) if table in tables)
+        is_annotated = any((table.latest().lookup(committed) >= 0).any() for table in overlays)
+        return not is_annotated and bool((database.episodes.latest().lookup(committed) >= 0).all())
+
     def latest(self) -> dict[str, Any] | None:
-        return self._read([latest])[0] if (latest := self._latest) else None
+        return self._read([latest])[0] if (latest := self._queue.latest) else None
 
     def close(self) -> None:
+        if self._log:
+            self._log.close()
         self._sink.close()
         self._save()
+
+
+def _grouped(ids: list[int], sizes: Sequence[int], posted: Sequence[dict[str, Any]]) -> list[Group]:
+    rest = iter(ids)
+    return [
+        Group(tuple(itertools.islice(rest, size)), group.get("env_id"))
+        for size, group in zip(sizes, posted, strict=True)
+    ]

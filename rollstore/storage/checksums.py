@@ -4,6 +4,7 @@ It is the sum, modulo 2**32, of a CRC-32 of each value that is not NULL, seeded 
 name. So it depends neither on the order of columns nor on those that are added later.
 """
 
+import functools
 import itertools
 import zlib
 
@@ -13,6 +14,8 @@ import pyarrow as pa
 from rollstore.schema.arrow import is_present, leaves, one_array
 from rollstore.schema.field import CHECKSUM, is_described
 from rollstore.storage.pages import entry_bytes
+
+_MANY_ROWS = 128
 
 
 def checksums(table: pa.Table) -> np.ndarray:
@@ -26,7 +29,26 @@ def checksums(table: pa.Table) -> np.ndarray:
     return total
 
 
-def _crcs(array: pa.Array, seed: int) -> list[int]:
+@functools.cache
+def _byte_crcs(after: int) -> np.ndarray:
+    """What each byte changes in a CRC, if this many others follow it."""
+    return np.array([zlib.crc32(bytes([byte]) + bytes(after)) for byte in range(256)], np.uint32) ^ np.uint32(
+        zlib.crc32(bytes(after + 1))
+    )
+
+
+def _number_crcs(array: pa.Array, seed: int) -> np.ndarray:
+    """All at once, since a CRC is linear in the bytes."""
+    rows = np.frombuffer(_bytes(array), np.uint8).reshape(len(array), -1)
+    crcs = np.full(len(array), zlib.crc32(bytes(rows.shape[1]), seed), np.uint32)
+    for after, column in enumerate(rows.T[::-1]):
+        crcs ^= _byte_crcs(after)[column]
+    return crcs
+
+
+def _crcs(array: pa.Array, seed: int) -> list[int] | np.ndarray:
+    if len(array) >= _MANY_ROWS and pa.types.is_primitive(array.type):
+        return _number_crcs(array, seed)
     if len(array) == 1 and array.type == pa.large_list(pa.large_string()):  # A long episode's text is not copied.
         data, edges = _row_bytes(array.flatten())
         for start, stop in itertools.pairwise(edges.tolist()):

@@ -185,6 +185,12 @@ class Pipeline:
             floor = self._ids.floor()
         self._appender.protect_from(floor)
 
+    def tidy_soon(self) -> None:
+        """Count a commit that was made beside the pipeline."""
+        with self._state:
+            self.commits += 1
+            self._state.notify_all()
+
     def stop(self) -> None:
         with self._state:
             self._stopping = True

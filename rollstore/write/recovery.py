@@ -35,7 +35,7 @@ def recover(database: Database) -> None:
     try:
         with reported(f"recover the open episodes in {home}"):
             if journals.abandoned(home):
-                with _patiently(lambda: _sole_recovery(home)) as is_ours:
+                with patiently(lambda: _sole_recovery(home)) as is_ours:
                     for folder in journals.abandoned(home) if is_ours else ():
                         _recover_folder(database, folder)
     except RollstoreError as error:
@@ -49,8 +49,8 @@ def _sole_recovery(home: Path) -> Iterator[bool]:
 
 
 @contextmanager
-def _patiently(lock: Callable[[], AbstractContextManager[bool]]) -> Iterator[bool]:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+def patiently(lock: Callable[[], AbstractContextManager[bool]], seconds: float | None = None) -> Iterator[bool]:
+    deadline = time.monotonic() + (seconds or PATIENCE_SECONDS)
     while True:
         with lock() as is_taken:
             if is_taken or time.monotonic() > deadline:
@@ -62,7 +62,7 @@ def _patiently(lock: Callable[[], AbstractContextManager[bool]]) -> Iterator[boo
 def _recover_folder(database: Database, folder: Path) -> None:
     with journals.held_if_abandoned(folder) as is_abandoned:
         for path in journals.journals_in(folder) if is_abandoned else ():
-            _wait_for_commits(database)
+            wait_for_commits(database)
             try:
                 _recover(database, path)
             except (DamagedJournal, ValueError, KeyError, TypeError) as error:
@@ -74,9 +74,9 @@ def _recover_folder(database: Database, folder: Path) -> None:
     journals.tidy(folder)
 
 
-def _wait_for_commits(database: Database) -> None:
+def wait_for_commits(database: Database) -> None:
     """The lock is only tried here. Holding it throughout would keep live writers from committing."""
-    with _patiently(lambda: database.folder.sole("commit")) as is_free:
+    with patiently(lambda: database.folder.sole("commit")) as is_free:
         if not is_free:
             raise RollstoreError(
                 "the episodes that were open at a crash must wait, since a process holds the store's lock"

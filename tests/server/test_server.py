@@ -1,5 +1,6 @@
 import gzip
 import importlib.util
+import itertools
 import json
 import os
 import socket
@@ -7,8 +8,10 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import lance
 import numpy as np
 import pytest
@@ -209,7 +212,8 @@ def test_bad_requests_are_refused_with_their_cause(server, store):
     assert refusal(b"plain", **packed).startswith("400")
     assert refusal(b"{").startswith("422") and "nested more than" in refusal(b"[" * 9000)
     assert '"tokens",0,0' in refusal(json.dumps(scored(2**70)))
-    assert '1,"tokens"' in refusal(json.dumps([scored(0), scored(0, 0)]), "/scored_data_list")
+    assert '1,"tokens"' in refusal(json.dumps([scored(0), scored("a")]), "/scored_data_list")
+    assert "has no rollouts" in refusal(json.dumps(scored(0, 0)))
     assert refusal(json.dumps(scored(0)), origin="https://example.org").startswith("403")
     assert refusal(json.dumps(scored(0)), host="example.org").startswith("403")
     assert server.client.request("GET", "/status-env", json={"env_id": 3}).status_code == 404
@@ -217,6 +221,70 @@ def test_bad_requests_are_refused_with_their_cause(server, store):
         connection.sendall(b"POST /scored_data HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999999\r\n\r\n")
         assert b"413" in connection.recv(100)
     assert not len(store)
+
+
+def test_an_empty_group_in_a_list_does_not_lose_the_rest(server, store):
+    start(server.client, 4)
+    body = json.dumps([scored(0), scored(1, 0), scored(2)]).encode()
+    packed = gzip.compress(body[:9]) + gzip.compress(body[9:])
+    reply = server.client.post("/scored_data_list", content=packed, headers={"content-encoding": "gzip"})
+    assert reply.json() == {"status": "received", "groups_processed": 3}
+    assert served(server.client) == [0, 2] and len(store) == 4
+    assert "1 of a list's 3 groups had no rollouts" in server.log.read_text()
+
+
+def test_another_experiment_begins_a_new_run_and_a_restarted_trainer_resumes(server, store):
+    client = server.client
+
+    def register_trainer(**changes):
+        client.post("/register", json=TRAINER | {"batch_size": 2} | changes).raise_for_status()
+        return served(client)
+
+    register_trainer()
+    register(client, 2)
+    for number in range(5):
+        client.post("/scored_data", json=scored(number, env_id=0))
+    assert [register_trainer(), register_trainer(starting_step=0)] == [[0], [1]]
+    assert [register_trainer(starting_step=7, num_steps=80) for _ in range(2)] == [[2], [3]]
+    assert register(client, 2).items() >= {"env_id": 1, "starting_step": 9, "num_steps": 80}.items()
+    assert "new run" not in server.log.read_text()
+    for other in ({"wandb_group": "h", "starting_step": 100}, {"wandb_group": "h", "starting_step": 0, "num_steps": 7}):
+        assert register_trainer(**other) is None
+        expected = {"env_id": 0, "starting_step": other["starting_step"], "num_steps": other.get("num_steps", 50)}
+        assert register(client, 2).items() >= expected.items()
+        client.post("/scored_data", json=scored(9, env_id=0))
+    log = server.log.read_text()
+    assert log.count("the new run") == 2 and "wandb_group is 'h', not 'g'" in log and "1 waiting groups" in log
+    runs = store.sql("select count(*) as n from episodes group by server_run order by server_run")
+    assert runs["n"].to_pylist() == [10, 2, 2]
+
+
+def test_a_kill_under_load_loses_no_answered_post_and_serves_none_twice(server, store):
+    start(server.client, 2)
+    answered, fetched = [], []
+
+    def post(first):
+        with suppress(httpx.TransportError):
+            for number in itertools.count(first, 4):
+                server.client.post("/scored_data", json=scored(number)).raise_for_status()
+                answered.append(number)
+
+    with ThreadPoolExecutor(4) as pool:
+        clients = [pool.submit(post, first) for first in range(4)]
+        try:
+            while len(fetched) < 20 and not any(client.done() for client in clients):
+                fetched += served(server.client) or []
+        finally:
+            server.process.kill()
+    server.process.wait()
+    assert [client.result() for client in clients] == [None] * 4
+    rows = store.sql("select tokens[1] as n, count(*) as size, count(served_step) as served from episodes group by 1")
+    stored = {row["n"]: (row["size"], row["served"]) for row in rows.to_pylist()}  # through a store opened before
+    assert stored.keys() >= set(answered) and store.verify() == []
+    assert stored == {number: (2, 2 * (number in fetched)) for number in stored}
+    server.kill_and_restart()
+    assert server.client.get("/status").json() == {"current_step": 25, "queue_size": len(stored) - 20}
+    assert served(server.client)[0] not in fetched
 
 
 def test_a_real_environment_with_pictures_runs_through_a_kill(server, store, tmp_path):

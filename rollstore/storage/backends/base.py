@@ -99,6 +99,10 @@ class Backend(ABC):
     def journals(self, identity: str) -> Path:
         """The local folder for the open episodes of the store that has this identity."""
 
+    def log(self) -> Path | None:
+        """The folder for a write-ahead log, if the store itself can have files that are appended to."""
+        return None
+
     def prepare(self) -> None:
         """Make the folders that locks and leases need."""
 

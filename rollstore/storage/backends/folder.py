@@ -136,6 +136,9 @@ class Folder(Backend):
     def journals(self, identity: str) -> Path:
         return Path(self.path(f"{HOME}/open"))
 
+    def log(self) -> Path:
+        return Path(self.path(f"{HOME}/log"))
+
     def prepare(self) -> None:
         os.makedirs(self.path(LEASES), exist_ok=True)
 
