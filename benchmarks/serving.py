@@ -1,4 +1,4 @@
-"""Groups a second that 16 clients can post, and batches that one can fetch: `rollstore serve` beside Atropos's server."""
+"""Groups that 16 clients can post and batches that one can fetch: `rollstore serve` beside Atropos's server."""
 
 import asyncio
 import gzip

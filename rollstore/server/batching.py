@@ -17,7 +17,7 @@ class Group(NamedTuple):
 
 def exactly(groups: Iterable[Group], total: int) -> list[Group] | None:
     """Groups whose sizes add up to `total`. An older one is passed over only if no such choice includes it."""
-    useful, taken, seen = [], Counter[int](), 0
+    useful, taken, seen = list[Group](), Counter[int](), 0
     for group in groups:
         if seen == total:  # The oldest groups fit, so a long queue need not be read.
             return useful

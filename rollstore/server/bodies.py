@@ -88,8 +88,8 @@ async def received(request: Request) -> bytes:
             if max(sent, len(body)) > MAX_BODY:
                 raise _too_large()
         if is_packed and sent and not unpacker.eof:
-            raise isal_zlib.error("it is cut short")
-    except isal_zlib.error as error:
+            raise ValueError("it is cut short")
+    except (ValueError, isal_zlib.error) as error:  # type: ignore[misc]  # Its stubs take the class for an instance.
         raise HTTPException(400, f"Invalid gzip payload: {error}") from None
     return bytes(body)
 

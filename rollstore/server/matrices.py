@@ -50,7 +50,7 @@ def _read_integers(text: np.ndarray, values: np.ndarray, lengths: np.ndarray) ->
     while True:
         is_negative = text[at] == _MINUS
         at += np.uint64(is_negative)
-        start, value = at, 0
+        start, value = at, np.int64(0)
         while _ZERO <= text[at] <= _NINE:
             value = value * 10 + (np.int64(text[at]) - _ZERO)
             at += _ONE

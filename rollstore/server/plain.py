@@ -96,7 +96,7 @@ def _loss_mask(tokens: np.ndarray, masks: np.ndarray) -> np.ndarray:
 def _attributes(group: dict[str, Any], size: int, arrays: Mapping[str, Any]) -> dict[str, list[Any]]:
     each = [name for name, value in group.items() if name in arrays or (type(value) is list and len(value) == size)]
     shared = {name: value for name, value in group.items() if name not in each}
-    images, scores = group.get("images"), group["scores"]
+    images, scores = group.get("images") or [], group["scores"]
     if (
         "scores" in shared
         or not all(score is not None and math.isfinite(score) for score in scores)

@@ -200,6 +200,7 @@ def test_failing_commits_lose_nothing_and_bound_the_backlog(exchange, store, mon
     assert logged(exchange, scored(3)) and firsts(store) == [0, 1, 3]
 
 
+@pytest.mark.filterwarnings("ignore:group_id is given both")
 def test_columns_that_are_widened_meanwhile_take_the_logged_rollouts(held, exchange, store):
     with store.writer() as writer:
         logged(exchange, scored(1), scored(2**55 + 1), scored(2))
