@@ -2,6 +2,7 @@
 
 import hashlib
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -16,9 +17,9 @@ from rollstore.read.frames import FrameColumn, is_files
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn, existing
 from rollstore.schema import names
-from rollstore.schema.errors import InputError, require
+from rollstore.schema.errors import InputError, ranges, require
 from rollstore.schema.field import EPISODE, OBSERVATION, STEP, TEXT, TIMESTAMP
-from rollstore.schema.messages import RESTART, STEP_MESSAGES
+from rollstore.schema.messages import RESTART, ROLES, STEP_MESSAGES
 from rollstore.schema.sparse import MISSING, SIZE
 from rollstore.schema.values import widened
 from rollstore.storage.failures import reported
@@ -43,6 +44,12 @@ def to_datasets(selection: Selection, fields: Iterable[str] | None) -> Any:
             if not target.exists():
                 target.parent.mkdir(exist_ok=True)
                 Path(path).replace(target)
+    if rows.unspoken:
+        warnings.warn(
+            f"episode {ranges(rows.unspoken)} has text that names no speaker. It gets the role {ROLES['messages']!r}, "
+            "which a chat template may skip",
+            stacklevel=3,
+        )
     return datasets.Dataset.from_file(str(target))
 
 
@@ -66,6 +73,7 @@ class _Rows:
             replaced = [*replaced, *(name for name in ("images", "image") if name in chosen and self._is_files(name))]
         self._names = [name for name in chosen if name not in replaced]
         self._documents = {name for name in self._names if self._has_documents(name)}
+        self.unspoken: list[int] = []  # the ids of episodes whose `messages` are plain text, once they are read
         self._is_split = self._is_whole and any(len(self._sequences(at)) > 1 for at in range(len(selection)))
         added = {name: datasets.List(datasets.Json()) for name in said}
         added |= {"images": datasets.List(datasets.Image())} if self._has_pictures else {}
@@ -111,6 +119,8 @@ class _Rows:
         for position in range(len(selection)):
             cells = {name: self._cell(name, position) for name in self._names}
             turns = turns_of(selection, position) if self._said else []
+            if any(turn.message["role"] == ROLES["messages"] for turn in turns):
+                self.unspoken.append(int(selection.ids[position]))
             beside = chat.stored_pictures(selection, position) if self._has_pictures else []
             for sequence, steps in enumerate(self._sequences(position) if self._is_split else [None]):
                 row = {name: self._within(name, cell, steps) for name, cell in cells.items()}

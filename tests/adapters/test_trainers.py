@@ -65,6 +65,19 @@ def test_sft_trains_on_tool_calls(model, agents, tmp_path, way):
     assert trainer.train().training_loss > 1
 
 
+@pytest.mark.parametrize("way", ["to_datasets", "chat"])
+def test_sft_takes_each_sequence_of_an_agent_alone(model, store, tmp_path, way):
+    with store.writer(fields={"completion_ids": rs.Field(ragged=True)}) as writer:
+        episode = writer.begin(tools=TOOLS)
+        for step in range(4):
+            messages = conversation(step // 2, "a")[step % 2 * 2 :][:2]
+            episode.step({"messages": messages, "restart": step == 2, "completion_ids": [5] * (step + 1), "reward": 1})
+        episode.end()
+    data = store.select().to_datasets() if way == "to_datasets" else exported(store.select(), tmp_path / "c.jsonl", way)
+    trainer = trl.SFTTrainer(model, trl.SFTConfig(str(tmp_path), **OPTIONS), train_dataset=data)
+    assert list(trainer.train_dataset["input_ids"]) == [rendered(0, "a"), rendered(1, "a")]
+
+
 def test_dpo_trains_on_pairs(model, agents, tmp_path):
     data = exported(agents, tmp_path / "pairs.jsonl", "pairs")
     trainer = trl.DPOTrainer(model, args=trl.DPOConfig(str(tmp_path), **OPTIONS), train_dataset=data)

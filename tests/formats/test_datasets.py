@@ -77,6 +77,12 @@ def test_prompts_and_completions_stay_apart_unless_messages_are_wanted(store):
         mixed.to_datasets(["mesages"])
 
 
+def test_text_without_a_speaker_is_pointed_out(store):
+    with pytest.warns(UserWarning, match="episode 1 has text that names no speaker"):
+        data = filled(store, {"messages": [USER]}, {"messages": "1 + 1 = 2"}).to_datasets()
+    assert data[1]["messages"] == [{"role": "text", "content": "1 + 1 = 2"}]
+
+
 def test_pictures_leave_their_messages_in_order(store):
     files = [picture((40 * at, 0, 0)) for at in range(4)]
     parts = [
