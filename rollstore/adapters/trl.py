@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from rollstore.codecs import pixels
 from rollstore.formats.driver import add_episodes
 from rollstore.formats.frames import group_id
 from rollstore.formats.interface import Candidate, Episode
@@ -251,7 +252,10 @@ def _tools(trainer: Any, at: int) -> list[Any]:
 
 
 def _storable(value: Any) -> Any:
-    """Pictures in modes that have no exact 8-bit file become RGB, as they do on their way to the model."""
+    """A picture in a mode that has no exact 8-bit file becomes RGB, as it does on its way to the model."""
+    if isinstance(value, np.ndarray):
+        is_picture = value.dtype == np.uint8 and pixels.is_picture(value.shape)
+        return Image.fromarray(pixels.to_picture(value)) if is_picture else value.tolist()
     if isinstance(value, list | tuple):
         return [_storable(part) for part in value]
     if isinstance(value, dict):

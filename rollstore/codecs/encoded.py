@@ -3,6 +3,7 @@
 import base64
 import binascii
 import io
+import re
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from rollstore.schema.errors import InputError
 
 FORMATS = ("PNG", "JPEG", "WEBP")
 DEEP_DTYPES = ("uint16", "float16", "bfloat16", "float32")
+_TYPES = {rb"\x89PNG": "image/png", rb"\xff\xd8": "image/jpeg", rb"GIF8": "image/gif", rb"RIFF.{4}WEBP": "image/webp"}
 MAX_PIXELS = 64_000_000
 _JPEG_PIXELS_A_BYTE = 4096  # eight times what a bit for each block gives
 
@@ -48,6 +50,11 @@ def to_bytes(value: Any) -> bytes:
     if not isinstance(value, bytes | bytearray | memoryview):
         raise InputError(f"expected a picture (bytes, base64, a data URL or a PIL image), got {type(value).__name__}")
     return bytes(value)
+
+
+def data_url(content: bytes) -> str:
+    kind = next((name for start, name in _TYPES.items() if re.match(start, content, re.S)), "application/octet-stream")
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def deep_file(frame: np.ndarray) -> bytes:

@@ -1,13 +1,9 @@
 """Conversations as chat templates and TRL's trainers take them, which is not quite as OpenAI writes them."""
 
-import base64
-import io
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
-
-from PIL import Image
 
 from rollstore.codecs import encoded
 from rollstore.read.conversation import turns_of
@@ -122,12 +118,6 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def data_url(picture: Any) -> str:
-    file = encoded.to_bytes(picture)
-    with Image.open(io.BytesIO(file)) as image:
-        return f"data:{image.get_format_mimetype()};base64,{base64.b64encode(file).decode()}"
-
-
 def json_text(value: Any) -> str:
     """A picture that is still inside becomes a data URL."""
-    return json.dumps(value, default=data_url)
+    return json.dumps(value, default=lambda picture: encoded.data_url(encoded.to_bytes(picture)))

@@ -12,14 +12,15 @@ import numpy as np
 import pyarrow as pa
 
 from rollstore.huggingface import chat
-from rollstore.read.conversation import turns_of
+from rollstore.read.conversation import sequence_numbers, turns_of
 from rollstore.read.frames import FrameColumn, is_files
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn, existing
 from rollstore.schema import names
+from rollstore.schema.documents import PICTURES
 from rollstore.schema.errors import InputError, ranges, require
-from rollstore.schema.field import EPISODE, OBSERVATION, STEP, TEXT, TIMESTAMP
-from rollstore.schema.messages import RESTART, ROLES, STEP_MESSAGES
+from rollstore.schema.field import EPISODE, OBSERVATION, TEXT, TIMESTAMP
+from rollstore.schema.messages import ROLES, STEP_MESSAGES
 from rollstore.schema.sparse import MISSING, SIZE
 from rollstore.schema.values import widened
 from rollstore.storage.failures import reported
@@ -59,7 +60,8 @@ class _Rows:
     def __init__(self, selection: Selection, fields: Iterable[str] | None, datasets: Any) -> None:
         spoken = chat.conversation_columns(selection)
         known = [*selection.specs, *(["messages"] if spoken else [])]
-        chosen = list(dict.fromkeys(["id", *(selection.columns if fields is None else names.named(fields, known))]))
+        every = [name for name in selection.columns if name != PICTURES.name]  # Those are back in their documents.
+        chosen = list(dict.fromkeys(["id", *(every if fields is None else names.named(fields, known))]))
         self._selection = selection = selection.with_defaults([name for name in chosen if name in selection.specs])
         self._is_whole = bool(spoken) and any(
             name in chosen and (name in spoken or name not in selection.columns) for name in ("messages", STEP_MESSAGES)
@@ -109,10 +111,9 @@ class _Rows:
 
     def _sequences(self, position: int) -> list[tuple[int, int]]:
         """The first step of each, and the one after its last."""
-        selection, spec = self._selection, self._selection.specs.get(RESTART)
-        flags = selection.value(RESTART, position) if spec and (spec.axis, spec.dtype) == (STEP, "bool") else None
-        starts = [] if flags is None else (np.flatnonzero(np.ma.filled(flags, False)[1:]) + 1).tolist()
-        return list(pairwise([0, *starts, int(selection.lengths[position])]))
+        steps = int(self._selection.lengths[position])
+        starts = np.flatnonzero(np.diff(sequence_numbers(self._selection, position, steps))) + 1
+        return list(pairwise([0, *starts.tolist(), steps]))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         selection = self._selection

@@ -18,12 +18,12 @@ def turns_of(selection: Selection, position: int) -> list[Turn]:
             turns += [Turn(each, name, None, sequence) for each in messages_in(selection.value(name, position), role)]
         elif spec.axis == STEP and name in ("messages", STEP_MESSAGES):
             entries = selection.value(name, position) or []
-            for step, sequence in enumerate(_sequences(selection, position, len(entries))):
+            for step, sequence in enumerate(sequence_numbers(selection, position, len(entries))):
                 turns += [Turn(each, name, step, sequence) for each in messages_in(entries[step], role)]
     return turns
 
 
-def _sequences(selection: Selection, position: int, steps: int) -> list[int]:
+def sequence_numbers(selection: Selection, position: int, steps: int) -> list[int]:
     """Each step's number of restarts so far. One at step 0 counts for nothing."""
     spec = selection.specs.get(RESTART)
     flags = selection.value(RESTART, position) if spec and (spec.axis, spec.dtype) == (STEP, "bool") else None

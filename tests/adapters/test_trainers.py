@@ -8,7 +8,7 @@ import pytest
 import trl
 
 import rollstore as rs
-from rollstore.huggingface.chat import data_url
+from rollstore.codecs.encoded import data_url
 from tests.adapters import tiny
 from tests.support import picture
 

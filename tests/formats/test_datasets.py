@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 import rollstore as rs
+from rollstore.codecs.encoded import data_url
 from rollstore.huggingface import dataset
-from rollstore.huggingface.chat import data_url
 from tests.support import picture, random_store, sparse_store
 
 USER, ANSWER = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
@@ -94,9 +94,18 @@ def test_pictures_leave_their_messages_in_order(store):
     marked = [{"role": "user", "content": [{"type": "image"}]}]
     episodes = {"messages": [USER | {"content": parts}]}, {"messages": marked, "image": files[3]}, {"messages": [USER]}
     data = filled(store, *episodes).to_datasets()
-    assert data.features["images"] == datasets.List(datasets.Image()) and "image" not in data.features
+    assert data.features["images"] == datasets.List(datasets.Image())
+    assert data.features.keys().isdisjoint(["image", "inline_pictures"])
     assert [[each.getpixel((0, 0))[0] for each in row] for row in data["images"]] == [[0, 40, 80], [120], []]
     assert list(data["messages"]) == [[USER | {"content": [{"type": "image"}] * 3 + parts[3:]}], marked, [USER]]
+
+
+def test_a_dict_comes_whole_with_its_pictures_as_data_urls(store):
+    snapshot = filled(store, {"config": {"lr": 0.5, "logo": [{"file": picture()}]}}, {"config": {"tags": ["a"]}})
+    assert list(snapshot.to_datasets()["config"]) == [
+        {"lr": 0.5, "logo": [{"file": data_url(picture())}]},
+        {"tags": ["a"]},
+    ]
 
 
 def test_each_sequence_is_a_row(store):

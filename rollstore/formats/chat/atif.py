@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollstore.codecs import encoded
-from rollstore.formats.chat.pictures import data_url
+from rollstore.codecs.encoded import data_url
 from rollstore.formats.chat.rollout import Logged, expected, in_any_order, present
 from rollstore.formats.chat.steps import Message, Steps, take_tokens, tool_call, tool_schemas
 from rollstore.formats.files import MAX_LINE, blaming, inside, read_json, reading

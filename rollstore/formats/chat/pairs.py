@@ -1,7 +1,7 @@
 """`--to pairs`: each group's best and worst rollout, as the JSONL that TRL's `DPOTrainer` takes."""
 
 import gzip
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from rollstore.huggingface import chat
 from rollstore.read import groups
 from rollstore.read.conversation import turns_of
 from rollstore.read.selection import Selection
+from rollstore.schema.documents import PICTURES
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import INTERRUPTED, TEXT, is_interrupted
 from rollstore.schema.messages import Turn
@@ -21,6 +22,17 @@ _SAME = "its best and worst say the same"
 
 class _NoPair(Exception):
     """Why a group has none."""
+
+
+class _Said(NamedTuple):
+    """One message, in a form that compares equal however its pictures and calls were written."""
+
+    messages: list[chat.Message]
+    pictures: list[bytes]
+
+    @property
+    def is_assistants(self) -> bool:
+        return bool(self.messages[0]["role"] == "assistant")
 
 
 def write(export: Export) -> None:
@@ -40,10 +52,12 @@ def write(export: Export) -> None:
             try:
                 pair = _best_and_worst(export, positions[~np.isnan(scores[positions])], scores)
                 record = _texts(selection, pair, plain) if plain else _messages(selection, pair)
-                record |= _context(selection, pair, record.pop("images", None), has_pictures)
+                record |= _tools(selection, pair)
             except _NoPair as reason:
                 progress.note(f"group has no pair, since {reason}")
             else:
+                if not has_pictures:  # Else every line has the key, as TRL expects.
+                    del record["images"]
                 file.write(chat.json_text(record | _origin(selection, pair, scores)) + "\n")
                 progress.episodes += 2
                 progress.steps += int(selection.lengths[pair].sum())
@@ -54,7 +68,7 @@ def write(export: Export) -> None:
     if not progress.episodes:
         reasons = "; ".join(f"{count} x {note}" for note, count in progress.notes.items())
         raise InputError(f"no group has a pair: {reasons}")
-    export.leave_out([*spoken, *beside, "tools", "group_id", "total_reward"])
+    export.leave_out([*spoken, *beside, PICTURES.name, "tools", "group_id", "total_reward"])
 
 
 def _scores(export: Export) -> np.ndarray:
@@ -96,7 +110,7 @@ def _texts(selection: Selection, pair: list[int], names: list[str]) -> dict[str,
         raise _NoPair(_OTHER_PROMPTS)
     if chosen == rejected:
         raise _NoPair(_SAME)
-    return {"prompt": prompts[0], "chosen": chosen, "rejected": rejected}
+    return {"prompt": prompts[0], "chosen": chosen, "rejected": rejected, "images": _beside(selection, pair)}
 
 
 def _text(value: Any) -> str:
@@ -107,27 +121,29 @@ def _text(value: Any) -> str:
 
 def _messages(selection: Selection, pair: list[int]) -> dict[str, Any]:
     turns = [turns_of(selection, at) for at in pair]
-    (chosen, pictures), (rejected, others) = (
-        chat.for_trainer([turn.message for turn in own], chat.stored_pictures(selection, at))
-        for own, at in zip(turns, pair, strict=True)
-    )
-    size = _stored_prompt(turns[0])
+    best, worst = ([_Said(*chat.for_trainer([turn.message])) for turn in own] for own in turns)
+    size, common = _stored_prompt(turns[0]), min(len(best), len(worst))
     if not size or size != _stored_prompt(turns[1]):
-        common = min(len(chosen), len(rejected))
-        size = next((at for at in range(common) if chosen[at] != rejected[at]), common)
-    if chosen[:size] != rejected[:size] or not size:
+        size = next((at for at in range(common) if best[at] != worst[at]), common)
+    if best[:size] != worst[:size] or not size:
         raise _NoPair(_OTHER_PROMPTS)
-    if any(chat.for_trainer([turn.message for turn in own[size:]])[1] for own in turns):
+    if best == worst:
+        raise _NoPair(_SAME)
+    if size == common or not best[size].is_assistants or not worst[size].is_assistants:
+        is_asking = size < common and not any(each.is_assistants for each in best[:size])
+        raise _NoPair(_OTHER_PROMPTS if is_asking else "its best and worst do not part at a message of the assistant's")
+    if any(each.pictures for each in best[size:] + worst[size:]):
         raise _NoPair("it has pictures after the prompt, which DPOTrainer does not take")
+    prompt, pictures = chat.for_trainer([turn.message for turn in turns[0][:size]], _beside(selection, pair))
+    chosen, rejected = ([each.messages[0] for each in own[size:]] for own in (best, worst))
+    return {"prompt": prompt, "chosen": chosen, "rejected": rejected, "images": pictures}
+
+
+def _beside(selection: Selection, pair: list[int]) -> list[bytes]:
+    pictures, others = (chat.stored_pictures(selection, at) for at in pair)
     if pictures != others:
         raise _NoPair(_OTHER_PROMPTS)
-    if chosen == rejected:
-        raise _NoPair(_SAME)
-    if any(len(each) == size or each[size]["role"] != "assistant" for each in (chosen, rejected)):
-        has_answered = any(message["role"] == "assistant" for message in chosen[:size])
-        is_asked = len(chosen) > size < len(rejected) and not has_answered
-        raise _NoPair(_OTHER_PROMPTS if is_asked else "its best and worst do not part at a message of the assistant's")
-    return {"prompt": chosen[:size], "chosen": chosen[size:], "rejected": rejected[size:], "images": pictures}
+    return pictures
 
 
 def _stored_prompt(turns: list[Turn]) -> int:
@@ -135,18 +151,14 @@ def _stored_prompt(turns: list[Turn]) -> int:
     return sum(turn.column in _PROMPTS for turn in turns) if turns[0].column in _PROMPTS else 0
 
 
-def _context(selection: Selection, pair: list[int], pictures: list[bytes] | None, has_pictures: bool) -> dict[str, Any]:
-    """What belongs to the prompt beside its text. Every line has the same keys, as loaders expect."""
-    found: dict[str, Any] = {}
-    if (column := selection.columns.get("tools")) and column.spec.codec == TEXT and column.spec.is_scalar:
-        found["tools"], others = (selection.value("tools", at) for at in pair)
-        if found["tools"] != others:
-            raise _NoPair("its best and worst have different tools")
-    if pictures is None:
-        pictures, others = (chat.stored_pictures(selection, at) for at in pair)
-        if pictures != others:
-            raise _NoPair(_OTHER_PROMPTS)
-    return found | ({"images": list(map(chat.data_url, pictures))} if has_pictures else {})
+def _tools(selection: Selection, pair: list[int]) -> dict[str, Any]:
+    column = selection.columns.get("tools")
+    if not column or column.spec.codec != TEXT or not column.spec.is_scalar:
+        return {}
+    tools, others = (selection.value("tools", at) for at in pair)
+    if tools != others:
+        raise _NoPair("its best and worst have different tools")
+    return {"tools": tools}
 
 
 def _origin(selection: Selection, pair: list[int], scores: np.ndarray) -> dict[str, Any]:

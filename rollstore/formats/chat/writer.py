@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from rollstore.codecs import encoded
-from rollstore.formats.chat.pictures import data_url
+from rollstore.codecs.encoded import data_url
 from rollstore.formats.chat.records import holds, records_of
 from rollstore.formats.interface import Export
 from rollstore.schema.errors import InputError
