@@ -75,7 +75,7 @@ def _compression(field: dict[str, Any]) -> str:
 
 
 def _axis(field: dict[str, Any]) -> str:
-    kinds = [kind for kind in ("clock", "annotation") if field[kind]]
+    kinds = [kind for kind in ("clock", "annotation", "shared") if field[kind]]
     return axis_of(field) + (f" ({', '.join(kinds)})" if kinds else "")
 
 

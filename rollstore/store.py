@@ -91,7 +91,7 @@ class Store:
         flush_seconds: float = FLUSH_SECONDS,
     ) -> Writer:
         """A writer, to be closed or used in `with`. What it is given is safe from a kill in `flush_seconds`."""
-        return Writer(Sink(self._database.writable(), fields, facts, flush_seconds))
+        return Writer(Sink(self._database.writable(), fields, facts, flush_seconds, hints=True))
 
     def sql(self, query: str, parameters: Sequence[Any] | None = None) -> pa.Table:
         """Run one SELECT over `episodes`, `steps`, `entries('axis')`, `messages` and `tool_calls`.

@@ -12,6 +12,7 @@ from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn, existing
 from rollstore.schema.clocks import clocks_of
 from rollstore.schema.field import BUILTIN, OBSERVATION, RAW, STEP, TEXT, is_interrupted
+from rollstore.schema.layout import COUNT
 from rollstore.schema.sparse import MISSING, SIZE
 
 _TIMED_EPISODES = 16  # A rate is measured on this many, since a bucket takes two requests for each.
@@ -49,6 +50,7 @@ def _field(selection: Selection, name: str, rates: dict[str, float | None]) -> d
         "missing": missing,
         "ragged": spec.ragged,
         "clock": spec.is_clock,
+        "shared": spec.is_shared,
         "rate": rates.get(spec.axis),
     }
 
@@ -104,4 +106,6 @@ def _stored_bytes(column: Column) -> int:
         return sum(size for _, _, size in column.pages.extents(place for place in chunks if place[0] >= 0))
     if isinstance(column, MappedColumn) and column.spec.codec == TEXT:
         return sum(page.size for page in column.pages.pages)
+    if isinstance(column, MappedColumn) and column.spec.is_shared:  # Episodes that share a value have the same row.
+        return int(np.maximum(np.unique(column.rows, axis=0)[:, COUNT], 0).sum()) * column.spec.itemsize
     return _total(column) * column.spec.itemsize

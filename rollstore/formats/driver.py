@@ -122,6 +122,8 @@ def _build(sink: Sink, episode: Episode, progress: Progress) -> EpisodeBuilder:
     episode.fit(sink.catalog.known)
     for spec in episode.specs:
         sink.catalog.expect(spec)
+    for name in episode.shared:
+        sink.catalog.suggest_sharing(name)
     for name in episode.axes.keys() | episode.dimension_names.keys():
         sink.catalog.suggest(name, episode.axes.get(name, default_axis(name)), episode.dimension_names.get(name))
     attributes, groups = dict(episode.attributes), sink.catalog.known.get("group_id")

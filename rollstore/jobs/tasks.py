@@ -17,7 +17,7 @@ from rollstore.formats.mapping import FieldMap
 from rollstore.formats.preview import Preview
 from rollstore.formats.progress import Progress
 from rollstore.formats.registry import readers_for
-from rollstore.schema.field import BUILTIN, Field
+from rollstore.schema.field import BUILTIN, REFERENCES, Field
 from rollstore.storage.appender import Stager
 from rollstore.store import Store, database_of, open
 from rollstore.write.sink import FLUSH_SECONDS, Sink
@@ -54,7 +54,9 @@ class Import:
             scratch, keys = open(Path(folder) / "preview", create=True), []
             if target is not None:
                 specs = database_of(target).episodes.latest().specs.values()
-                database_of(scratch).register([spec for spec in specs if spec.name not in BUILTIN])
+                database_of(scratch).register(
+                    [spec for spec in specs if not (spec.name in BUILTIN or spec.name.startswith(REFERENCES))]
+                )
                 keys = target.sql("select source_key from episodes")["source_key"].drop_null().to_pylist()
             preview = Preview(keys)
             run_import(self.readers(), self._request(scratch, progress), _sink(scratch, self, None), preview.add)

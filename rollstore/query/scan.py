@@ -35,7 +35,7 @@ class Scan:
         self.visible = np.arange(len(self.ids)) if among is None else find(self.ids, among)
         self.specs = version.specs
         self.annotations = version.annotations
-        hidden = {CHECKSUM.name, *(name for name, spec in version.episodes.specs.items() if spec.is_spans)}
+        hidden = {CHECKSUM.name, *(name for name, spec in version.episodes.specs.items() if spec.is_private)}
         self.recorded = {field.name: field for field in version.episodes.schema if field.name not in hidden}
         # Picture files are read only for a query that names their column, so that `select *` stays quick.
         pictures = (name for name, spec in self.specs.items() if spec.codec == "encoded")

@@ -8,6 +8,7 @@ from rollstore.read.columns import Column, ScalarColumn
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import EPISODE, OBSERVATION, Spec
 from rollstore.storage.rows import Rows
+from rollstore.storage.shared import locate
 
 _MOST = 2**31 - 1
 _UNKNOWN = 256  # frames allowed to a chunk that is missing, so that only the episodes that need it fail
@@ -50,7 +51,7 @@ def checked_clips(spec: Spec, clips: np.ndarray, media: Rows) -> np.ndarray:
     chunks, firsts, counts = clips.T
     is_sound = not len(clips) or (min(firsts.min(), counts.min()) >= 0 and max(firsts.max(), counts.max()) < _MOST)
     if is_sound and not spec.is_timed and (is_long := counts > 1).any():  # No length bounds these, so the chunks must.
-        frames = media.take(media.lookup(chunks[is_long]), ["frames"])["frames"].fill_null(_UNKNOWN).to_numpy()
+        frames = media.take(locate(media, chunks[is_long]), ["frames"])["frames"].fill_null(_UNKNOWN).to_numpy()
         is_sound = ((firsts + counts)[is_long] <= frames).all()
     if not is_sound:
         raise StorageError(f"{spec.label} refers to frames that are missing; run `rollstore verify`")

@@ -16,6 +16,7 @@ from rollstore.schema.arrow import is_present, list_counts, list_values, scalar_
 from rollstore.schema.field import EPISODE, ID, TEXT, Spec
 from rollstore.schema.layout import COUNT, PAGE, starts_of
 from rollstore.storage.rows import Index
+from rollstore.storage.shared import locate
 from rollstore.storage.version import Version
 
 
@@ -70,7 +71,7 @@ def _frames(version: Version, index: Index, spec: Spec) -> FrameColumn:
     chunk_ids, firsts, counts = checked_clips(spec, list_values(spec, array), version.media).T
     clip_counts, starts = list_counts(array), starts_of(counts)
     bases = starts[starts_of(np.maximum(clip_counts, 0))]
-    chunks = version.media.layout("data", version.media.lookup(chunk_ids))
+    chunks = version.media.layout("data", locate(version.media, chunk_ids))
     clips = chunks.rows
     clips[clips[:, COUNT] < 0, PAGE] = -1
     clips[:, 2] = firsts

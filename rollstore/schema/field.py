@@ -22,7 +22,7 @@ _KEY = b"rollstore"
 _DECLARED_KEY, _WIDENED_KEY, _CLOCK_KEY = b"rollstore.declared", b"rollstore.widened", b"rollstore.clock"
 _DOCUMENT_KEY = b"rollstore.document"
 PRIVATE = "/"  # begins the names of the store's own columns and annotations, as no user's name can
-SPANS = f"{PRIVATE}spans/"
+SPANS, REFERENCES = f"{PRIVATE}spans/", f"{PRIVATE}shared/"
 
 
 def numpy_dtype(dtype: Any) -> np.dtype:
@@ -110,6 +110,7 @@ class Spec:
     `is_declared` says that a user chose the dtype, so the column is never widened.
     `is_document` says that a text column was made for lists and dicts.
     `widened_from` is the dtype that a stored column had before, if any.
+    `is_shared` says that the store keeps equal values once. It is not in the description, but follows from `references`.
     """
 
     name: str
@@ -124,6 +125,7 @@ class Spec:
     is_declared: bool = dataclasses.field(default=False, compare=False)
     is_document: bool = dataclasses.field(default=False, compare=False)
     widened_from: str = dataclasses.field(default="", compare=False)
+    is_shared: bool = dataclasses.field(default=False, compare=False)
 
     @cached_property
     def numpy(self) -> np.dtype:
@@ -148,11 +150,20 @@ class Spec:
         """The column that says where each entry lies in this one, if some are ragged or missing."""
         return Spec(SPANS + self.name, self.axis, RAW, "int64", (2,), is_spans=True)
 
+    @cached_property
+    def references(self) -> "Spec":
+        """The column that names each episode's value among the shared ones, if the field is shared."""
+        return Spec(REFERENCES + self.name, EPISODE, RAW, "int64")
+
+    @property
+    def is_private(self) -> bool:
+        return self.name.startswith(PRIVATE)
+
     @property
     def format_version(self) -> int:
         """The first format that can hold the column."""
         has_plain_frames = self.codec != "lossless" or (self.dtype == "uint8" and len(self.shape) > 1)
-        return 1 if has_plain_frames and not (self.ragged or self.is_spans) else 2
+        return 1 if has_plain_frames and not (self.ragged or self.is_spans or self.name.startswith(REFERENCES)) else 2
 
     @property
     def is_timed(self) -> bool:
@@ -196,7 +207,7 @@ class Spec:
         return is_known and (kind == pa.large_binary() or kind == self.to_arrow().type)
 
     def to_arrow(self) -> pa.Field:
-        apart = ("name", "is_clock", "is_declared", "is_document", "widened_from")
+        apart = ("name", "is_clock", "is_declared", "is_document", "widened_from", "is_shared")
         described = {key: value for key, value in asdict(self).items() if key not in apart and value}
         kind = self.entry_type if self.is_scalar else pa.large_list(self.entry_type)
         declared = {_DECLARED_KEY: "dtype"} if self.is_declared else {}

@@ -1,20 +1,21 @@
 """Whether the columns of intact rows agree with each other: in their lengths, their spans and their clocks."""
 
 from collections import defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from rollstore.schema.arrow import list_counts, list_values, one_array
+from rollstore.schema.arrow import is_present, list_counts, list_values, one_array
 from rollstore.schema.errors import StorageError
-from rollstore.schema.field import EPISODE, OBSERVATION, STEP, Spec
+from rollstore.schema.field import CHECKSUM, EPISODE, ID, OBSERVATION, STEP, Spec
 from rollstore.schema.layout import COUNT, find, starts_of
 from rollstore.schema.sparse import SIZE, lengths_in, misplaced
 from rollstore.storage.checks import pieces
 from rollstore.storage.rows import Index, Rows
+from rollstore.storage.shared import SAME_AS, ids_in
 from rollstore.storage.version import Version
 
 Problems = Iterator[tuple[str, np.ndarray]]  # what is wrong, and for each row whether it is so
@@ -27,17 +28,66 @@ class Part(NamedTuple):
     table: pa.Table
 
 
+class Sound(NamedTuple):
+    """The intact chunks, or shared values of one column, in id order: how many frames or entries each has."""
+
+    ids: np.ndarray
+    counts: np.ndarray
+    runs_backwards: np.ndarray  # if it is a clock
+
+    def of(self, ids: np.ndarray) -> "Sound":
+        """The count is -1 for an id that is not among them."""
+        at = find(self.ids, ids)
+        return Sound(ids, np.append(self.counts, -1)[at], np.append(self.runs_backwards, False)[at].astype(bool))
+
+
+_NONE = Sound(*np.zeros((3, 0), np.int64))
+
+
+def sound_rows(rows: Rows, parts: Iterable[Part]) -> dict[str, Sound]:
+    """By column, what the intact rows of `media` or `shared` hold. An alias holds what its original does."""
+    specs = [spec for spec in rows.specs.values() if spec not in (ID, CHECKSUM, SAME_AS) and not spec.is_image]
+    found = {spec.name: [np.stack(_NONE)] for spec in specs}
+    aliases = [np.zeros((2, 0), np.int64)]
+    for part in parts:
+        same_as = ids_in(part.table, SAME_AS.name)
+        aliases.append(np.stack([part.rows.ids, same_as])[:, same_as >= 0])
+        for spec in specs:
+            if not spec.is_scalar:
+                counts = _counts(rows, part, spec.name)
+            elif spec.dtype == "int64":  # a chunk's number of frames
+                counts = ids_in(part.table, spec.name)
+            else:
+                counts = np.where(is_present(one_array(part.table[spec.name])), 1, -1)
+            is_wrong = _runs_backwards(rows, part, spec, counts) if spec.is_clock else np.zeros(len(counts), bool)
+            found[spec.name].append(np.stack([part.rows.ids, counts, is_wrong])[:, counts >= 0])
+    ids, same_as = np.hstack(aliases)
+    sound = {}
+    for name, columns in found.items():
+        whole = _in_order(columns)
+        sound[name] = _in_order([np.stack(whole), np.stack(whole.of(same_as)._replace(ids=ids))])
+    return sound
+
+
+def _in_order(parts: list[np.ndarray]) -> Sound:
+    joined = np.hstack(parts)
+    return Sound(*joined[:, np.argsort(joined[0])])
+
+
 class Agreement:
     """Give it the episodes first, since annotations are measured against their axes."""
 
-    def __init__(self, version: Version, chunk_ids: np.ndarray, chunk_frames: np.ndarray) -> None:
-        """chunk_ids, chunk_frames: the sound chunks in order, and how many frames each has."""
-        self._version, self._chunk_ids, self._chunk_frames = version, chunk_ids, np.append(chunk_frames, -1)
+    def __init__(self, version: Version, media: dict[str, Sound], shared: dict[str, Sound]) -> None:
+        self._version, self._chunks, self._shared = version, media["frames"], shared
         self._axes: defaultdict[str, list[np.ndarray]] = defaultdict(list)  # `[2, n]`: ids, and their entries
 
     def of_episodes(self, part: Part) -> Problems:
         rows, ids = self._version.episodes, part.rows.ids
         axes = {STEP: part.table["length"].to_numpy()}
+        for spec in (spec for spec in rows.specs.values() if spec.references.name in rows.specs):
+            values = self._shared_values(part, spec)
+            is_lost = (values.ids >= 0) & (values.counts < 0)
+            yield f"{spec.label} refers to a shared value that is damaged or missing", is_lost
         for spec in _lists(rows):
             entries = yield from self._of_column(rows, part, spec)
             if spec.is_timed:
@@ -60,11 +110,15 @@ class Agreement:
         """Times that run backwards are as they were recorded, perhaps before their field was made a clock."""
         for spec in (spec for spec in _lists(rows) if spec.is_clock):
             wrong = _runs_backwards(rows, part, spec, _counts(rows, part, spec.name))
+            wrong = wrong | self._shared_values(part, spec).runs_backwards
             if wrong.any() and (overlay := self._version.annotations.get(spec.name, rows)) is not rows:
                 with suppress(StorageError):  # An annotation that cannot be read is named by itself.
                     wrong &= overlay.lookup(part.rows.ids) < 0
             advice = "no repair changes that, so annotate it with the right times or delete the episode"
             yield f"{spec.label} is a clock, and runs backwards; {advice}", wrong
+
+    def _shared_values(self, part: Part, spec: Spec) -> Sound:
+        return self._shared.get(spec.name, _NONE).of(ids_in(part.table, spec.references.name))
 
     def _recorded(self, axis: str, ids: np.ndarray) -> np.ndarray:
         """The length of an axis in some episodes, and -1 where it is not known."""
@@ -76,6 +130,8 @@ class Agreement:
     def _of_column(self, rows: Rows, part: Part, spec: Spec) -> Generator[tuple[str, np.ndarray], None, np.ndarray]:
         """Returns each row's number of entries, which is -1 if it lacks the column."""
         counts = _counts(rows, part, spec.name)
+        if spec.references.name in rows.specs:
+            counts = np.maximum(counts, self._shared_values(part, spec).counts)
         if spec.is_image:
             counts, wrong = self._frames(spec, one_array(part.table[spec.name]), counts)
             yield f"{spec.label} refers to frames that are damaged or missing", wrong
@@ -88,7 +144,7 @@ class Agreement:
     def _frames(self, spec: Spec, array: pa.Array, clips: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each episode's number of frames, and whether any of them is not in a sound chunk."""
         chunk, first, count = list_values(spec, array).T
-        available = self._chunk_frames[find(self._chunk_ids, chunk)]
+        available = self._chunks.of(chunk).counts
         edges = starts_of(np.maximum(clips, 0))
         wrong = np.diff(starts_of((first < 0) | (first + count > available))[edges]) > 0
         return np.where(clips < 0, -1, np.diff(starts_of(count)[edges])), wrong

@@ -1,4 +1,4 @@
-"""One writer's commits: chunks first, then the episodes that refer to them."""
+"""One writer's commits: chunks and shared values first, then the episodes that refer to them."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,8 +19,9 @@ from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import MEDIA_SCHEMA, Database
 from rollstore.storage.failures import reported
 from rollstore.storage.records import Body
+from rollstore.storage.shared import shared_names
 from rollstore.storage.table import Table
-from rollstore.storage.version import EPISODES, MEDIA
+from rollstore.storage.version import EPISODES, MEDIA, REFERRED, SHARED
 
 _PART_BYTES = 4 << 20
 Staged = dict[str, list[FragmentMetadata]]  # by table
@@ -46,25 +47,23 @@ class Appender:
         with database.writing():
             self._lease = database.folder.lease(leases.content(chunk=self.first_chunk, since=self._since))
 
-    def append(self, chunks: Sequence[ChunkRow], rows: Sequence[Row], retry: bool) -> None:
-        """With `retry`, leave out whatever an attempt that seemed to fail did commit."""
+    def append(self, chunks: Sequence[ChunkRow], rows: Sequence[Row], retry: bool, values: Sequence[Row] = ()) -> None:
+        """With `retry`, leave out whatever an attempt that seemed to fail did commit. values: the shared ones."""
         database = self._database
         if retry:
             with database.writing("commit to"):
                 chunks = _missing(database.media, chunks, [chunk.id for chunk in chunks])
                 rows = _missing(database.episodes, rows, [row["id"][1] for row in rows])
+                values = values and _missing(database.shared, values, [row["id"][1] for row in values])
         database.confirm_identity()  # Another store must not get these files.
         staged = {}
         try:
             if chunks:
                 staged[MEDIA] = database.media.stage_parts(MEDIA_SCHEMA, _media(chunks))
+            if values:
+                staged[SHARED] = _stage(database.shared, values)
             if rows:
-                latest = database.episodes.latest()
-                rows = sorted(widening.rows_as_stored(rows, latest.specs), key=lambda row: row["id"][1])
-                given = {name for row in rows for name in row}  # Lance reads the other columns as NULL.
-                schema = pa.schema([field for field in latest.schema if field.name in given])
-                parts = (_episodes(group, schema, latest.specs) for group in _groups(rows))
-                staged[EPISODES] = database.episodes.stage_parts(schema.append(CHECKSUM.to_arrow()), parts, latest)
+                staged[EPISODES] = _stage(database.episodes, rows)
             self.commit(staged)
         except StorageError:
             with suppress(StorageError, OSError):
@@ -75,9 +74,10 @@ class Appender:
     def commit(self, staged: Staged) -> None:
         with self._database.writing("commit to"):
             self.protect_from(self.next_floor)
-            if staged.get(EPISODES):
-                staged = staged | {EPISODES: widening.files_as_stored(self._database.episodes, staged[EPISODES])}
-            for name in (MEDIA, EPISODES):
+            for name in (SHARED, EPISODES):
+                if staged.get(name):
+                    staged = staged | {name: widening.files_as_stored(self._database.table(name), staged[name])}
+            for name in (*REFERRED, EPISODES):
                 if staged.get(name):
                     self._database.table(name).commit(staged[name], since=self._since)
 
@@ -87,7 +87,9 @@ class Appender:
             self._lease.update(leases.content(chunk=self.next_floor, since=self._since))
 
     def tidy(self) -> None:
-        upkeep.tidy(self._database, [self._database.media, self._database.episodes])
+        database = self._database
+        shared = [database.shared] if shared_names(database.episodes.latest()) else []
+        upkeep.tidy(database, [database.media, *shared, database.episodes])
 
     def close(self) -> None:
         self._lease.release()
@@ -101,7 +103,7 @@ class Stager(Appender):
     def __init__(self, database: Database) -> None:
         self._database = database
         self.first_chunk = self.next_floor = database.reserve("writer", 1) << 32
-        self.staged: Staged = {MEDIA: [], EPISODES: []}
+        self.staged: Staged = {MEDIA: [], SHARED: [], EPISODES: []}
 
     def commit(self, staged: Staged) -> None:
         for name, fragments in staged.items():
@@ -123,6 +125,15 @@ def _media(chunks: Sequence[ChunkRow]) -> Iterator[pa.Table]:
         yield with_checksums(pa.table([ids, frames, contents], schema=MEDIA_SCHEMA.remove(3)))
 
 
+def _stage(table: Table, rows: Sequence[Row]) -> list[FragmentMetadata]:
+    latest = table.latest()
+    rows = sorted(widening.rows_as_stored(rows, latest.specs), key=lambda row: row["id"][1])
+    given = {name for row in rows for name in row}  # Lance reads the other columns as NULL.
+    schema = pa.schema([field for field in latest.schema if field.name in given])
+    parts = (_table(group, schema, latest.specs) for group in _groups(rows))
+    return table.stage_parts(schema.append(CHECKSUM.to_arrow()), parts, latest)
+
+
 def _groups(rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
     """A large row goes alone, since joining it with others would copy it."""
     start = 0
@@ -137,7 +148,7 @@ def _is_large(value: Any) -> bool:
     return value.nbytes > _PART_BYTES if type(value) is np.ndarray else isinstance(value, pa.Array)
 
 
-def _episodes(rows: Sequence[Row], schema: pa.Schema, specs: Mapping[str, Spec]) -> pa.Table:
+def _table(rows: Sequence[Row], schema: pa.Schema, specs: Mapping[str, Spec]) -> pa.Table:
     values = {name: [row[name][1] if name in row else None for row in rows] for name in schema.names}
     return with_checksums(
         pa.Table.from_arrays([build_column(specs[name], values[name]) for name in values], schema=schema)

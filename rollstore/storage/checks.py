@@ -76,29 +76,37 @@ def _read(page: Page, position: int, size: int) -> bytes:
         return file.read(size)
 
 
+class Referred(NamedTuple):
+    """Chunks or shared values. The episode in row r refers to those numbered `which[starts[r] : starts[r + 1]]`."""
+
+    checks: RowChecks
+    which: np.ndarray
+    starts: np.ndarray
+
+    def holds(self, row: int) -> bool:
+        return all(map(self.checks.holds, self.which[self.starts[row] : self.starts[row + 1]].tolist()))
+
+
 @dataclass(frozen=True)
 class EpisodeChecks:
-    """Episode e has the row `rows[e]`, and row r refers to the chunks `chunks_of[starts[r] : starts[r + 1]]`."""
+    """Episode e has the row `rows[e]`."""
 
     uri: str
     ids: np.ndarray
     rows: np.ndarray
     episodes: RowChecks
-    chunks: RowChecks
-    chunks_of: np.ndarray
-    starts: np.ndarray
+    referred: list[Referred]
     pending: np.ndarray  # by row
 
     def take(self, positions: np.ndarray) -> "EpisodeChecks":
         return replace(self, rows=self.rows[positions])
 
     def check(self, positions: np.ndarray | slice) -> None:
-        """Raise unless these episodes and their frames are as they were written. Each is read only once."""
+        """Raise unless these episodes and all that they refer to are as they were written. Each is read only once."""
         rows = self.rows[positions]
         for row in rows[self.pending[rows]].tolist():
-            chunks = self.chunks_of[self.starts[row] : self.starts[row + 1]].tolist()
             try:
-                is_intact = self.episodes.holds(row) and all(map(self.chunks.holds, chunks))
+                is_intact = self.episodes.holds(row) and all(each.holds(row) for each in self.referred)
             except OSError as error:
                 raise StorageError(f"cannot read episode {self.ids[row]} of {self.uri}: {error}") from None
             if not is_intact:

@@ -25,8 +25,9 @@ from rollstore.storage.failures import reported
 from rollstore.storage.marker import MARKER
 from rollstore.storage.origin import Origin
 from rollstore.storage.rows import Rows
+from rollstore.storage.shared import SHARED_SCHEMA, overlaid_specs, shared_names
 from rollstore.storage.table import Table
-from rollstore.storage.version import ANNOTATION, EPISODES, MEDIA, Version
+from rollstore.storage.version import ANNOTATION, EPISODES, MEDIA, REFERRED, SHARED, Version
 
 if TYPE_CHECKING:
     import lancedb
@@ -62,6 +63,7 @@ class Database:
         self._identity: str | None = None
         self._tables: dict[str, Table] = {}
         self.episodes, self.media = self.table(EPISODES), self.table(MEDIA)
+        self.shared = self.table(SHARED)  # It is made when the first field is shared.
         with reported(f"open {folder.uri}"):
             found = marker.parse(folder, folder.read(MARKER) or self._create(create))
         self.identity_at_opening = str(found.get("id", ""))
@@ -134,15 +136,16 @@ class Database:
         # A table without a manifest is still being created, unless files can tear: then it is damaged, and must fail.
         found = {name for name in found if self.folder.can_tear or self.table(name).exists()}
         lost = set(self.folder.names(copies.COPIES)) - found
-        names = sorted(
-            found | {name for name in lost if name.startswith(ANNOTATION) and self.table(name).acknowledged()}
-        )
-        return [self.episodes, self.media, *(self.table(name) for name in names if name.startswith(ANNOTATION))]
+        names = [SHARED, *sorted(name for name in found | lost if name.startswith(ANNOTATION))]
+        names = [name for name in names if name in found or (name in lost and self.table(name).acknowledged())]
+        return [self.episodes, self.media, *map(self.table, names)]
 
     def latest(self) -> dict[str, Rows]:
         """The latest version of each table, of which none has lost a commit."""
         tables = self.tables()
         rows = dict(zip((table.name for table in tables), map(Table.latest, tables), strict=True))
+        if SHARED not in rows and shared_names(rows[EPISODES]):  # It was made after the tables were listed, or is lost.
+            rows[SHARED] = self.shared.latest()
         self.folder.each(Table.check_whole, tables)
         return rows
 
@@ -171,8 +174,8 @@ class Database:
     def _now(self) -> dict[str, Rows]:
         """Tables are read one after another, episodes first, while others commit.
 
-        Chunks are committed before their episodes. But they and annotations are removed after them, so the episodes
-        must all still be there at the end.
+        Chunks and shared values are committed before their episodes. But they and annotations are removed after
+        them, so the episodes must all still be there at the end.
         """
         while True:
             tables = self.latest()
@@ -266,14 +269,17 @@ class Database:
         """What the tables show to be used. Annotations count too, since they outlive their episodes."""
         tables = self.latest()
         # Episodes may refer to chunks that are lost. The clock keeps those chunks' numbers from being used again.
-        writer = max((tables.pop(MEDIA).last_id() >> 32) + 1, int(time.time()) - _WRITERS_EPOCH)
+        last = max(tables.pop(name).last_id() for name in REFERRED if name in tables)
+        writer = max((last >> 32) + 1, int(time.time()) - _WRITERS_EPOCH)
         return {"episode": max(rows.last_id() for rows in tables.values()) + 1, "writer": writer}
 
     def specs(self) -> dict[str, Spec]:
         """The columns that exist now, annotations included."""
         with reported(f"open {self.folder.uri}"):
-            tables = (table.latest() for table in self.tables() if table is not self.media)
-            return {name: spec for rows in tables for name, spec in rows.specs.items()}
+            tables = {table.name: table.latest() for table in self.tables() if table is not self.media}
+            episodes, shared = tables.pop(EPISODES), tables.pop(SHARED, None)
+            annotated = {name: spec for rows in tables.values() for name, spec in rows.specs.items()}
+            return overlaid_specs(episodes, shared, annotated)
 
     def check_new(self, specs: Iterable[Spec]) -> None:
         """Refuse columns that clash with existing ones. Hold the commit lock from here until they are added."""
@@ -293,6 +299,17 @@ class Database:
             if new := [spec for spec in specs if spec.name not in self.episodes.latest().specs]:
                 marker.require(self.folder, max(spec.format_version for spec in new))
                 self.episodes.add_columns(new)
+
+    def share(self, columns: Iterable[str]) -> None:
+        """From now on, writers store equal values of these columns once. The references come last, and say so."""
+        with self.writing():
+            recorded = self.episodes.latest().specs
+            if specs := [recorded[name] for name in columns if recorded[name].references.name not in recorded]:
+                marker.require(self.folder, specs[0].references.format_version)
+                self.shared.create(SHARED_SCHEMA)
+                if new := [spec for spec in specs if spec.name not in self.shared.latest().specs]:
+                    self.shared.add_columns(new)
+                self.episodes.add_columns([spec.references for spec in specs])
 
     def lancedb_table(self) -> "lancedb.table.Table":
         import lancedb

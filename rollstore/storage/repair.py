@@ -14,10 +14,11 @@ from rollstore.storage import aside, structure, upkeep
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import Database
 from rollstore.storage.failures import is_damage, reported
+from rollstore.storage.merging import unreferenced
 from rollstore.storage.rows import Index, Rows, by_fragment, files_of
 from rollstore.storage.table import Table
 from rollstore.storage.verify import Damage, Findings, RowCheck, intact_in_file, readable, verify
-from rollstore.storage.version import ANNOTATION, EPISODES, MEDIA
+from rollstore.storage.version import ANNOTATION, EPISODES, MEDIA, REFERRED
 from rollstore.storage.widening import in_types
 
 _ACCEPT = "To take the table as it is: `rollstore verify --accept`, or verify(accept=True)"
@@ -79,7 +80,7 @@ def _set_aside(database: Database, check: RowCheck, home: str) -> None:
         aside.record(folder, home, removals)
     for name in sorted(check.found, key=lambda name: name != EPISODES):  # Episodes go before their chunks.
         _remove(database, database.table(name), check.found[name])
-    for name, ids in upkeep.unreferenced(database.version()).items():
+    for name, ids in unreferenced(database.version()).items():
         if name in removals:
             removals[name] = removals[name]._replace(spared=ids.tolist())
     with folder.lock():
@@ -108,13 +109,13 @@ def undo(database: Database) -> list[Damage]:
             raise InputError(f"no repair of {folder.uri} has removed anything that could be put back")
         home, removals = repairs.popitem()
         left = []
-        for name in sorted(removals, key=lambda name: name != MEDIA):  # Chunks come before their episodes.
+        for name in sorted(removals, key=lambda name: name not in REFERRED):  # They come before their episodes.
             removal = removals[name]
             if removal.rows or removal.fragments:
                 rows = Table(folder, f"{home}/{name}").at(removal.version)
                 left += _put_back(database.table(name), rows, removal)
-            if left and name == MEDIA:
-                break  # Episodes would come back without their frames.
+            if left and name in REFERRED:
+                break  # Episodes would come back without their frames or values.
         if not left:
             folder.remove(f"{home}/undo.json")
     advice = "cannot be read, so rows are not back; put a sound copy in its place, and undo again"

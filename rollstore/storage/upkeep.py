@@ -17,9 +17,11 @@ from rollstore.storage import aside, leases
 from rollstore.storage.cleanup import VERSIONS_KEPT, clean, is_cluttered
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
+from rollstore.storage.merging import merge_equal, unreferenced
 from rollstore.storage.rows import Rows, by_fragment
+from rollstore.storage.shared import originals
 from rollstore.storage.table import Table
-from rollstore.storage.version import ANNOTATION, MEDIA, Version
+from rollstore.storage.version import REFERRED
 
 TIER = 8  # This many fragments of about one size are merged into one.
 SMALLEST_TIER_BYTES = 32 << 10
@@ -46,6 +48,7 @@ def compact(database: Database, merge: bool = True) -> None:
     """Free all space that no tag, snapshot or writer needs. With `merge`, also leave as few fragments as can be."""
     with reported(f"compact {database.folder.uri}"), database.folder.lock("upkeep"):
         _delete_unreferenced(database)
+        merge_equal(database)
         for table in database.tables():
             clean(database, table, 1)  # This comes first in case the disk is nearly full.
             plan = _everything if merge else _due
@@ -128,36 +131,24 @@ def rewrite(database: Database, table: Table, rows: Rows, group: list[int]) -> b
 
 
 def _delete_unreferenced(database: Database) -> None:
-    """Delete the chunks that no episode refers to, and the annotations of deleted episodes.
+    """Delete the chunks and shared values that no episode refers to, and the annotations of deleted episodes.
 
     Older versions keep theirs, since a tag or a lease pins every table at once.
     """
     with database.folder.lock():
         version = database.version()
         floors = [claim.chunk for claim in leases.read(database.folder) if claim.chunk is not None]
-    unused, spared = unreferenced(version), aside.spared(database.folder)
-    for floor in floors:  # A live writer may yet refer to any of its chunks from this one on.
-        unused[MEDIA] = unused[MEDIA][(unused[MEDIA] < floor) | (unused[MEDIA] >> 32 != floor >> 32)]
-    unused = {name: np.setdiff1d(ids, spared.get(name, [])) for name, ids in unused.items()}
-    unused = {name: ids for name, ids in unused.items() if len(ids)}
+    kept = {name: np.array(ids, np.int64) for name, ids in aside.spared(database.folder).items()}
+    for name in version.tables.keys() & REFERRED:
+        ids = version.tables[name].index.ids
+        # A live writer may yet refer to any of its rows from its floor on.
+        live = [ids[(ids >= floor) & (ids >> 32 == floor >> 32)] for floor in floors]
+        kept[name] = np.concatenate([kept.get(name, ids[:0]), *live])
+    unused = {name: ids for name, ids in unreferenced(version, kept).items() if len(ids)}
     if unused:  # A damaged id or reference would make something that is needed look unused.
         version.episodes.check(version.episodes.index.addresses)
     for name in unused:
         rows = version.tables[name]
-        rows.check(rows.lookup(unused[name]))
+        is_alias = originals(rows, rows.index.addresses) >= 0
+        rows.check(np.union1d(rows.lookup(unused[name]), rows.index.addresses[is_alias]))
         database.table(name).delete(unused[name])
-
-
-def unreferenced(version: Version) -> dict[str, np.ndarray]:
-    """The ids of the chunks that no episode refers to, and of annotations without an episode, by table."""
-    used = {name: version.episodes.index.ids for name in version.tables if name.startswith(ANNOTATION)}
-    used[MEDIA] = _referenced(version)
-    return {name: np.setdiff1d(version.tables[name].index.ids, ids) for name, ids in used.items()}
-
-
-def _referenced(version: Version) -> np.ndarray:
-    episodes, found = version.episodes, [np.zeros(0, np.int64)]
-    images = [spec for spec in episodes.specs.values() if spec.is_image]
-    for part in episodes.batches(episodes.index.addresses, [spec.name for spec in images]) if images else ():
-        found += [np.unique(list_values(spec, one_array(part[spec.name]))[:, 0]) for spec in images]
-    return np.concatenate(found)

@@ -1,4 +1,4 @@
-"""Checking every row against its checksum, its other columns and the chunks it refers to."""
+"""Checking every row against its checksum, its other columns and the chunks and shared values that it refers to."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,12 +11,12 @@ import pyarrow as pa
 from rollstore.schema.errors import StorageError
 from rollstore.schema.layout import spans
 from rollstore.storage import structure, tags
-from rollstore.storage.agreement import Agreement, Part, Problems
+from rollstore.storage.agreement import Agreement, Part, Problems, Sound, sound_rows
 from rollstore.storage.checksums import holds
 from rollstore.storage.database import Database
 from rollstore.storage.failures import is_damage, reported
 from rollstore.storage.rows import BATCH_BYTES, LARGE_ROW_BYTES, Index, Rows, files_of
-from rollstore.storage.version import EPISODES, MEDIA, Version
+from rollstore.storage.version import EPISODES, MEDIA, REFERRED, SHARED, Version
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class RowCheck:
         self.found = {name: Findings(rows) for name, rows in version.tables.items()}
         self._problems: dict[str, set[int]] = {}
         self._read: dict[str, np.ndarray] = {}  # by data file: the physical rows that have been checked
-        self._agreement = agreement = Agreement(version, *self._check_media(self.found[MEDIA]))
+        self._agreement = agreement = Agreement(version, self._check_referred(MEDIA), self._check_referred(SHARED))
         episodes = self.found[EPISODES]
         for part in self._sound(episodes, ""):
             self._note_rows(episodes, part, agreement.of_episodes(part))
@@ -73,7 +73,7 @@ class RowCheck:
             self._note("; ".join(episodes.lost.values()) + among, absent.tolist())
         self._check_doubles(episodes, "")
         for name, findings in self.found.items():
-            if name not in (EPISODES, MEDIA):
+            if name not in (EPISODES, *REFERRED):
                 label = f"annotation {findings.rows.schema.names[1]!r}: "
                 for part in self._sound(findings, label):
                     self._note_rows(findings, part, agreement.of_annotation(findings.rows, part), label)
@@ -95,7 +95,7 @@ class RowCheck:
                 continue
             for name, rows in version.tables.items():
                 found = Findings(rows)
-                for _ in self._sound(found, label, is_by_episode=name != MEDIA):
+                for _ in self._sound(found, label, is_by_episode=name not in REFERRED):
                     pass
                 self._note_lost(found, label)
         return self._damage()
@@ -118,12 +118,12 @@ class RowCheck:
     def _note(self, problem: str, episodes: list[int]) -> None:
         self._problems.setdefault(problem, set()).update(episodes)
 
-    def _check_media(self, media: Findings) -> np.ndarray:
-        """int64 `[2, n]`: the sound chunks' ids in order, and how many frames each has."""
-        parts = [(part.rows.ids, part.table["frames"].to_numpy()) for part in self._sound(media, "", False)]
-        self._note_lost(media, "")
-        chunks = np.hstack([np.zeros((2, 0), np.int64), *parts])
-        return chunks[:, np.argsort(chunks[0])]
+    def _check_referred(self, name: str) -> dict[str, Sound]:
+        if (found := self.found.get(name)) is None:
+            return {}
+        sound = sound_rows(found.rows, self._sound(found, "", False))
+        self._note_lost(found, "")
+        return sound
 
     def _sound(self, found: Findings, label: str, is_by_episode: bool = True) -> Iterator[Part]:
         """Every row whose checksum holds, of those that have not been read yet. label: how to begin a problem."""

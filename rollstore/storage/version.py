@@ -1,4 +1,4 @@
-"""A store at one moment. This is the only place where annotations are laid over what was recorded."""
+"""A store at one moment. This is the only place where shared values and annotations are laid over rows."""
 
 import hashlib
 from collections.abc import Collection
@@ -10,17 +10,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollstore.schema.arrow import list_counts, list_values, one_array, retyped
-from rollstore.schema.errors import InputError, whole_number
-from rollstore.schema.field import BUILTIN, PRIVATE, SPANS, Spec
+from rollstore.schema.arrow import is_present, list_counts, list_values, one_array, retyped
+from rollstore.schema.errors import InputError, StorageError, whole_number
+from rollstore.schema.field import BUILTIN, PRIVATE, REFERENCES, SPANS, Spec
 from rollstore.schema.layout import COUNT, Layout
 from rollstore.schema.rates import default_rates
-from rollstore.storage.checks import EpisodeChecks
+from rollstore.storage import copies
+from rollstore.storage.checks import EpisodeChecks, Referred
 from rollstore.storage.decoded import cached_column
 from rollstore.storage.origin import Origin
 from rollstore.storage.rows import Index, Rows, by_fragment
+from rollstore.storage.shared import ids_in, locate, overlaid_specs, rows_behind, shared_names
 
-EPISODES, MEDIA, ANNOTATION = "episodes", "media", "annotation_"
+EPISODES, MEDIA, SHARED, ANNOTATION = "episodes", "media", "shared", "annotation_"
+REFERRED = (MEDIA, SHARED)  # Their rows are numbered by writers, and are committed before the episodes that use them.
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,10 @@ class Version:
         return self.tables[MEDIA]
 
     @property
+    def shared(self) -> Rows | None:
+        return self.tables.get(SHARED)
+
+    @property
     def facts(self) -> dict[str, Any]:
         return self.episodes.facts
 
@@ -54,12 +61,13 @@ class Version:
     @cached_property
     def specs(self) -> dict[str, Spec]:
         """Every field, attribute and annotation."""
-        recorded = {name: spec for name, spec in self.episodes.specs.items() if not spec.is_spans}
-        return BUILTIN | recorded | {name: rows.specs[name] for name, rows in self.annotations.items()}
+        annotated = {name: rows.specs[name] for name, rows in self.annotations.items()}
+        specs = overlaid_specs(self.episodes, self.shared, annotated)
+        return BUILTIN | {name: spec for name, spec in specs.items() if not spec.is_private or name in annotated}
 
     def recorded(self) -> "Version":
         """The same version without its annotations."""
-        return replace(self, tables={EPISODES: self.episodes, MEDIA: self.media})
+        return replace(self, tables={name: rows for name, rows in self.tables.items() if name in (EPISODES, *REFERRED)})
 
     def with_private(self) -> "Version":
         return replace(self, shows_private=True)
@@ -81,7 +89,9 @@ class Version:
     def stored(self, index: Index) -> list[str]:
         """The columns in which these episodes may have a value. All others are NULL for them."""
         fragments = list(by_fragment(index.addresses))
-        written = {name for name in self.episodes.specs if self.episodes.written(name, fragments)}
+        written = {
+            name.removeprefix(REFERENCES) for name in self.episodes.specs if self.episodes.written(name, fragments)
+        }
         return [name for name in self.specs if name in written or name in self.annotations]
 
     def _overlay(self, index: Index, name: str) -> tuple[Rows, np.ndarray] | None:
@@ -89,20 +99,49 @@ class Version:
         rows = self.annotations.get(name)
         return None if rows is None else (rows, rows.lookup(index.ids))
 
+    def references(self, addresses: np.ndarray, name: str) -> np.ndarray:
+        """The id of each episode's shared value of a column, and -1 where it has none."""
+        if REFERENCES + name not in self.episodes.specs:
+            return np.full(len(addresses), -1)
+        return ids_in(self.episodes.take(addresses, [REFERENCES + name]), REFERENCES + name)
+
+    def _shared_values(self, index: Index, name: str) -> tuple[Rows, np.ndarray, np.ndarray] | None:
+        """The table of shared values, the addresses of those in use, and which one each episode has, or -1."""
+        if REFERENCES + name not in self.episodes.specs:
+            return None
+        ids = self.references(index.addresses, name)
+        if not (is_shared := ids >= 0).any():
+            return None
+        rows = self.shared
+        found = locate(rows, ids[is_shared]) if rows and name in rows.specs else -ids[is_shared] - 1
+        if rows is None or (found < 0).any():
+            raise self._lost(index.ids[is_shared][found < 0][0], name)
+        which = np.full(len(ids), -1)
+        addresses, which[is_shared] = np.unique(found, return_inverse=True)
+        return rows, addresses, which
+
+    def _lost(self, episode: int, name: str) -> StorageError:
+        return copies.damaged(self.origin.folder, f"the shared value of {name!r} in episode {episode} is missing")
+
     def read(self, index: Index, names: Collection[str]) -> dict[str, pa.Array]:
         """Columns as they are stored, with NULL where an episode has no value."""
         recorded = [name for name in names if name != "id" and name in self.episodes.schema.names]
         table = self.episodes.take(index.addresses, recorded)
         columns = {"id": pa.array(index.ids)} | {name: one_array(table[name]) for name in recorded}
         for name in names:
+            if name in recorded and name in self.specs:
+                columns[name] = retyped(columns[name], self.episodes.specs[name], self.specs[name])
+            if shared := self._shared_values(index, name):
+                rows, addresses, which = shared
+                values = retyped(one_array(rows.take(addresses, [name])[name]), rows.specs[name], self.specs[name])
+                if (is_lost := np.append(~is_present(values), False)[which]).any():
+                    raise self._lost(index.ids[is_lost][0], name)
+                columns[name] = _laid_over(columns[name], values, which)
             if overlay := self._overlay(index, name):
                 rows, addresses = overlay
                 values = one_array(rows.take(addresses, [name])[name])
-                if name in columns:
-                    beneath = retyped(columns[name], self.episodes.specs[name], self.specs[name])
-                    both = pa.concat_arrays([values, beneath.cast(values.type)])
-                    values = both.take(np.arange(len(values)) + len(values) * (addresses < 0))
-                columns[name] = values
+                which = np.where(addresses < 0, -1, np.arange(len(values)))
+                columns[name] = _laid_over(columns[name], values, which) if name in columns else values
             elif name not in columns:
                 columns[name] = pa.nulls(len(index.ids), self.specs[name].entry_type)
         return {name: columns[name] for name in names}
@@ -110,7 +149,14 @@ class Version:
     def layout(self, index: Index, name: str) -> Layout:
         """Where the values of a list or text column lie in files."""
         is_recorded = name in self.episodes.specs
-        layout = self._recorded_layout(index, name) if is_recorded else Layout.absent(len(index.ids))
+        layout = self._layout_in(self.episodes, index.addresses, name) if is_recorded else Layout.absent(len(index.ids))
+        if shared := self._shared_values(index, name):
+            rows, addresses, which = shared
+            values = self._layout_in(rows, addresses, name).take(which)
+            if (is_lost := (values.rows[:, COUNT] < 0) & (which >= 0)).any():
+                raise self._lost(index.ids[is_lost][0], name)
+            values.rows[which < 0] = 0, 0, -1
+            layout = layout.overlay(values)
         if overlay := self._overlay(index, name):
             rows, addresses = overlay
             return layout.overlay(rows.layout(name, addresses))
@@ -143,13 +189,13 @@ class Version:
         spans = pc.coalesce(*arrays) if arrays else None
         return spans if spans is not None and spans.null_count < len(spans) else None
 
-    def _recorded_layout(self, index: Index, name: str) -> Layout:
-        """Between the two commits that widen a column and its annotation, the recorded values are converted."""
-        rows, old, new = self.episodes, self.episodes.specs[name], self.specs[name]
-        if old.dtype == new.dtype or not len(index.ids):
-            return rows.layout(name, index.addresses)
-        key = repr((rows.uri, new, sorted(rows.keys.values()), hashlib.sha256(index.addresses.tobytes()).hexdigest()))
-        arrays = (retyped(one_array(part[name]), old, new) for part in rows.batches(index.addresses, [name]))
+    def _layout_in(self, rows: Rows, addresses: np.ndarray, name: str) -> Layout:
+        """Between the commits that widen a column in each of its tables, the values that lag are converted."""
+        old, new = rows.specs[name], self.specs[name]
+        if old.dtype == new.dtype or not len(addresses):
+            return rows.layout(name, addresses)
+        key = repr((rows.uri, new, sorted(rows.keys.values()), hashlib.sha256(addresses.tobytes()).hexdigest()))
+        arrays = (retyped(one_array(part[name]), old, new) for part in rows.batches(addresses, [name]))
         return cached_column(key, new.to_arrow(), arrays)
 
     def lengths(self, index: Index) -> np.ndarray:
@@ -160,25 +206,25 @@ class Version:
         for name, rows in self.annotations.items():
             if only is None or name in only:
                 rows.check_once()
-        count, owners, referenced = len(index.ids), [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        count, chunks, values = len(index.ids), [np.zeros((2, 0), np.int64)], [np.zeros((2, 0), np.int64)]
         for name in self.stored(index):
             if (spec := self.specs[name]).is_image:
                 clips = self.read(index, [name])[name]
-                owners.append(np.repeat(np.arange(count), np.maximum(list_counts(clips), 0)))
-                referenced.append(list_values(spec, clips)[:, 0])
-        chunk_ids, chunks_of = np.unique(np.concatenate(referenced), return_inverse=True)
-        order = np.argsort(owner := np.concatenate(owners), kind="stable")
-        starts = np.searchsorted(owner[order], np.arange(count + 1))
-        episodes, chunks = (
-            self.episodes.row_checks(index.addresses),
-            self.media.row_checks(self.media.lookup(chunk_ids)),
-        )
-        uri, pending = self.origin.folder.uri, np.ones(count, bool)
-        return EpisodeChecks(uri, index.ids, np.arange(count), episodes, chunks, chunks_of[order], starts, pending)
+                owners = np.repeat(np.arange(count), np.maximum(list_counts(clips), 0))
+                chunks.append(np.stack([owners, list_values(spec, clips)[:, 0]]))
+            elif spec.is_shared:
+                ids = self.references(index.addresses, name)
+                values.append(np.stack([np.flatnonzero(ids >= 0), ids[ids >= 0]]))
+        tables = ((self.media, chunks), (self.shared, values))
+        referred = [_referred(rows, count, *np.hstack(references)) for rows, references in tables if rows]
+        uri, episodes = self.origin.folder.uri, self.episodes.row_checks(index.addresses)
+        return EpisodeChecks(uri, index.ids, np.arange(count), episodes, referred, np.ones(count, bool))
 
     def check_now(self, index: Index, names: Collection[str]) -> None:
         """Check the rows from which these columns would be read, without their frames."""
         self.episodes.check_once(by_fragment(index.addresses))
+        if self.shared:
+            self.shared.check_once(by_fragment(self._shared_rows(self.shared, index.addresses, names)))
         for name in self.annotations.keys() & names:
             self.annotations[name].check_once()
 
@@ -187,5 +233,27 @@ class Version:
         overlay = self._overlay(index, name)
         recorded = index.addresses if overlay is None else index.addresses[overlay[1] < 0]
         sources = [(self.episodes, recorded)] if name in self.episodes.specs else []
+        sources += [(self.shared, self._shared_rows(self.shared, recorded, [name]))] if self.shared else []
         for rows, addresses in sources + ([overlay] if overlay else []):
             rows.check(addresses[addresses >= 0])
+
+    def _shared_rows(self, shared: Rows, addresses: np.ndarray, names: Collection[str]) -> np.ndarray:
+        """The addresses of the shared values that some episodes have in these columns, and of their aliases."""
+        ids = [self.references(addresses, name) for name in shared_names(self.episodes) if name in names]
+        used = np.setdiff1d(np.concatenate([addresses[:0], *ids]), [-1])
+        return np.unique(rows_behind(shared, used, used)[1])
+
+
+def _laid_over(beneath: pa.Array, values: pa.Array, which: np.ndarray) -> pa.Array:
+    """For each row, the value that `which` names, or its own where that is -1."""
+    if beneath.null_count == len(beneath):
+        return values.take(pa.array(which, mask=which < 0))
+    both = pa.concat_arrays([values, beneath.cast(values.type)])
+    return both.take(np.where(which < 0, len(values) + np.arange(len(which)), which))
+
+
+def _referred(rows: Rows, count: int, owners: np.ndarray, ids: np.ndarray) -> Referred:
+    owners, addresses = rows_behind(rows, owners, ids)
+    distinct, which = np.unique(addresses, return_inverse=True)
+    order = np.argsort(owners, kind="stable")
+    return Referred(rows.row_checks(distinct), which[order], np.searchsorted(owners[order], np.arange(count + 1)))

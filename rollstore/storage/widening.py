@@ -29,13 +29,13 @@ class Misfit(StorageError):
 
     def __init__(self, episode: int, problem: str) -> None:
         super().__init__(f"episode {episode} was not stored, since another writer has widened its {problem}")
-        self.episode = episode
+        self.episode, self.problem = episode, problem
 
 
 def can_hold(database: Database, new: Spec) -> bool:
     """Whether every stored value of a column stays exact in another dtype."""
     version = database.version()
-    for rows in (version.episodes, version.annotations.get(new.name)):
+    for rows in (version.episodes, version.shared, version.annotations.get(new.name)):
         old = rows.specs.get(new.name) if rows else None
         if rows and old and old.dtype != new.dtype and old.dtype in ("int64", "uint64"):  # The others always fit.
             try:
@@ -49,10 +49,10 @@ def can_hold(database: Database, new: Spec) -> bool:
 def widen(database: Database, old: Spec, new: Spec) -> bool:
     """Change a column's dtype. False if it is no longer `old`. Call without the commit lock.
 
-    An annotation that overlays the column is committed first. Until the episodes follow, readers convert what was
-    recorded, and if they never do, the next writer of the column finishes the work.
+    An annotation that overlays the column is committed first, and its shared values next. Until the episodes follow,
+    readers convert what was recorded, and if they never do, the next writer of the column finishes the work.
     """
-    rewrites = [_Rewrite(table, new) for table in (database.annotation(new.name), database.episodes)]
+    rewrites = [_Rewrite(table, new) for table in (database.annotation(new.name), database.shared, database.episodes)]
 
     def stage() -> bool:
         if not database.specs().get(old.name, old).same_type(old):

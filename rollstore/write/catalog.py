@@ -24,6 +24,7 @@ from rollstore.write.documents import Documents
 from rollstore.write.fitting import Fitting
 from rollstore.write.inference import typed
 from rollstore.write.pictures import Pictures
+from rollstore.write.sharing import can_be_shared
 
 _UNDECLARED = Field()
 _GROUP = "group_id"
@@ -64,6 +65,7 @@ class Catalog:
         self._has_warned_of_groups = False
         self._suggested: dict[str, tuple[str, Sequence[str] | None]] = {}
         self._expected: dict[str, Spec] = {}
+        self._to_share: set[str] = set()  # the names that a declaration or an importer wants shared
         self.refresh()
         for name, field in declarations(fields).items():
             self.declare(names.clean(name), field)
@@ -74,6 +76,7 @@ class Catalog:
         self.known = self._database.specs()
         self.document_fields = [name for name, spec in self.known.items() if spec.is_document and spec.axis != EPISODE]
         self._recorded = recorded = self._database.episodes.latest().specs
+        self.shared = frozenset(name for name, spec in self.known.items() if spec.is_shared)
         # A widening was cut off between an annotation's commit and that of the episodes.
         self._half_widened = {name for name, spec in recorded.items() if self.known.get(name, spec).dtype != spec.dtype}
 
@@ -93,6 +96,12 @@ class Catalog:
             with suppress(RollstoreError):  # A missing extra is reported when the codec is used.
                 codecs.codec(field.codec)  # Its library is loaded now, and not in the first step.
         self.declared[name] = field
+        if field.shared:
+            self._to_share.add(name)
+
+    def suggest_sharing(self, name: str) -> None:
+        """An importer's wish, for a name and all that is nested under it, unless the user has declared them."""
+        self._to_share.add(names.clean(name))
 
     def suggest(self, name: str, axis: str, labels: Sequence[str] | None = None) -> None:
         """An importer's axis and dimension names for a field, where neither the store nor the user says otherwise."""
@@ -101,6 +110,8 @@ class Catalog:
     def expect(self, spec: Spec) -> None:
         """Another store's column, which is not to be inferred again from its values."""
         self.suggest(spec.name, spec.axis, spec.names)
+        if spec.is_shared:
+            self.suggest_sharing(spec.name)
         if not spec.is_image or spec.format_version > 1:
             self._expected[spec.name] = spec
 
@@ -221,12 +232,27 @@ class Catalog:
         while True:
             known = self.known
             try:
-                if self._store(self._agree(episodes)):
-                    return
+                if self._store(specs := self._agree(episodes)):
+                    return self._share(specs)
             except InputError:
                 self.refresh()
                 if self.known == known:  # Otherwise another writer came first, and its types may do.
                     raise
+
+    def _share(self, specs: dict[str, Spec]) -> None:
+        """Begin to share those of an episode's columns that are meant to be."""
+        if self._to_share and (
+            new := [name for name in specs if name not in self.shared and self._wants_shared(specs[name])]
+        ):
+            self._database.share(new)
+            self.refresh()
+
+    def _wants_shared(self, spec: Spec) -> bool:
+        if not can_be_shared(spec):
+            return False
+        if (field := self.field(spec.name)) is not _UNDECLARED:
+            return field.shared
+        return any(f"{spec.name}/".startswith(f"{name}/") for name in self._to_share)
 
     def _agree(self, episodes: Sequence[dict[str, Values]]) -> dict[str, Spec]:
         """A type for each column that holds the values of all these episodes, and those that are stored."""

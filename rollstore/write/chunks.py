@@ -99,13 +99,18 @@ def chunks_of(row: Row) -> Iterator[tuple[str, Chunk]]:
     for name, (_, entries) in row.items():
         if isinstance(entries, Clips):
             yield from ((name, clip.chunk) for clip in entries.parts)
+        elif isinstance(entries, Chunk):  # the reference to a shared value
+            yield name, entries
 
 
 def resolved(row: Row) -> Row:
     """The row with what it has spilled, and with its clips as references: chunk id, first frame, count."""
-    waiting = {name: column for name, column in row.items() if isinstance(column[1], Clips | Spilled)}
+    waiting = {name: column for name, column in row.items() if isinstance(column[1], Clips | Spilled | Chunk)}
     for name, (spec, value) in waiting.items():
-        waiting[name] = spec, _references(value) if spec.is_image else value.mapped()
+        if isinstance(value, Chunk):
+            waiting[name] = spec, value.id
+        else:
+            waiting[name] = spec, _references(value) if spec.is_image else value.mapped()
     return row | waiting if waiting else row
 
 

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from rollstore.write.blocks import Chunk, Clip, Clips, Spilled, weight
 from rollstore.write.chunks import ChunkIds, Frames, chunks_of, cut, encode, resolved
 from rollstore.write.encoder import BlockEncoder
 from rollstore.write.reports import Reports
+from rollstore.write.sharing import Repeats, SharedValue, taken_out
 
 ENCODE_BACKLOG = 48 << 20
 LIVE_BACKLOG = 256 << 20  # for the episodes of a control loop, which should never wait
@@ -41,14 +42,16 @@ class Pipeline:
     What a failed commit held stays pending and is tried again.
     """
 
-    def __init__(self, appender: Appender, flush_seconds: float) -> None:
+    def __init__(self, appender: Appender, flush_seconds: float, hints: bool = False) -> None:
         self._appender = appender
         self.flush_seconds, self.commits_itself = flush_seconds, appender.commits_itself
         self.on_commit: Callable[[Iterable[int]], None] = lambda ids: None
+        self.shared: Collection[str] = ()  # the columns whose equal values are stored once
         self._state = threading.Condition()
         self._jobs: deque[_Job] = deque()
         self._aside: deque[_Job] = deque()
         self._chunks: list[ChunkRow] = []
+        self._values: list[SharedValue] = []
         self._rows: list[Row] = []
         self._queued_bytes = self._pending_bytes = 0
         self._due = self._latest_due = math.inf  # when to commit, and the latest that the newer rows allow
@@ -60,6 +63,7 @@ class Pipeline:
         self._can_commit = True
         self._reported_failure: RollstoreError | None = None
         self.reports = Reports()
+        self._repeats = Repeats(self.reports) if hints else None
         self.blocks = BlockEncoder(self.reports, self.start, self._wake)
         self._ids = ChunkIds(appender.first_chunk)
         self._stopping = False
@@ -248,10 +252,21 @@ class Pipeline:
         for row, name, chunk in chunks:
             if chunk.content is None:
                 raise StorageError(f"episode {row['id'][1]} was not stored: {name!r} could not be encoded")
+        values: list[SharedValue] = []
+        if self.shared:
+            taken = [taken_out(row, self.shared) for row in rows]
+            rows, values = [row for row, _ in taken], [each for _, some in taken for each in some]
+            size -= sum(weight(each.value) for each in values)
+        if self._repeats:
+            self._repeats.watch(rows, size)
         spilled = [entries.size for row in rows for _, entries in row.values() if type(entries) is Spilled]
         with self._state:
             for _, _, chunk in chunks:
                 self._number(chunk, chunk.content or b"")
+            for each in values:
+                if self._ids.assign(each.chunk):
+                    self._values.append(each)
+                    size += each.value.size if isinstance(each.value, Spilled) else weight(each.value)
             self._rows.extend(rows)
             self._pending_bytes += size + sum(spilled)
             due = min(due, time.monotonic() + self.flush_seconds)
@@ -286,12 +301,13 @@ class Pipeline:
 
     def _commit_pending(self) -> None:
         with self._state:
-            chunks, rows = list(self._chunks), list(self._rows)
+            chunks, values, rows = list(self._chunks), list(self._values), list(self._rows)
             upto, size = self._encoded, self._pending_bytes
             self._due = self._latest_due = math.inf
             self._attempts_begun += 1
         try:
-            self._appender.append(chunks, [resolved(row) for row in rows], retry=self._failure is not None)
+            is_retry = self._failure is not None
+            self._appender.append(chunks, list(map(resolved, rows)), is_retry, [resolved(each.row) for each in values])
         except (Misfit, DamagedJournal) as error:
             return self._give_up(error)
         except Exception as error:
@@ -307,7 +323,7 @@ class Pipeline:
             return
         self.on_commit([row["id"][1] for row in rows])
         with self._state:
-            del self._chunks[: len(chunks)], self._rows[: len(rows)], rows
+            del self._chunks[: len(chunks)], self._values[: len(values)], self._rows[: len(rows)], rows, values
             self.reports.withdraw(self._reported_failure)
             self._reported_failure = None
             self._pending_bytes -= size
@@ -323,11 +339,21 @@ class Pipeline:
         with self._state:
             id = error.episode if isinstance(error, Misfit) else journals.id_of(error.path)
             lost = {each.id for each in self._chunks if not isinstance(error, Misfit) and each.lies_in(error.path)}
-            for row in list(self._rows):  # Another episode may have the same frames.
+            for each in self._values:
+                is_in_journal = each.episode == id and isinstance(each.value, Spilled)
+                if each.chunk.id == id or (is_in_journal and not isinstance(error, Misfit)):
+                    lost.add(each.chunk.id)
+            for row in list(self._rows):  # Another episode may have the same frames or values.
                 if row["id"][1] == id or any(chunk.id in lost for _, chunk in chunks_of(row)):
                     self._rows = [each for each in self._rows if each is not row]
-                    cause = error if isinstance(error, Misfit) else f"episode {row['id'][1]} was not stored: {error}"
+                    own = row["id"][1]
+                    cause = (
+                        Misfit(own, error.problem)
+                        if isinstance(error, Misfit)
+                        else f"episode {own} was not stored: {error}"
+                    )
                     self.reports.add(StorageError(str(cause)))
             self._chunks = [each for each in self._chunks if each.id not in lost]
+            self._values = [each for each in self._values if each.chunk.id not in lost]
             self._ids.forget()
             self._due = 0

@@ -52,10 +52,12 @@ class Sink:
         ids: range = range(0),
         image_codec: str | None = None,
         is_live: bool = True,
+        hints: bool = False,
     ) -> None:
         """ids: to be used first. Whoever has reserved them gives back the rest.
         image_codec: for new image fields that are not declared.
         is_live: steps come at the world's pace. If not, they wait for the encoder.
+        hints: say once if sharing a field would save much.
         """
         if not isinstance(flush_seconds, int | float | np.number) or not flush_seconds >= 0:
             raise InputError(f"flush_seconds must be 0 or more, got {flush_seconds!r}")
@@ -65,7 +67,7 @@ class Sink:
         self.catalog = Catalog(database, fields, image_codec, self._commit_waiting)
         self.facts, self._facts = dict(facts or {}), Facts(database, self.catalog)
         to_json(self.facts)
-        self.pipeline = Pipeline(appender or Appender(database), flush_seconds)
+        self.pipeline = Pipeline(appender or Appender(database), flush_seconds, hints)
         self.spiller = Spiller(database, self.catalog, self.pipeline, lambda: self.facts, is_live)
         self.pipeline.on_commit = self.spiller.forget
         self.closed = False
@@ -165,6 +167,7 @@ class Sink:
             ids |= {episode: self.next_id() if episode.id is None else episode.id for episode in fresh}
             if fresh:
                 rows = [self._row(ids[episode], *values) for episode, values in fresh.items()]
+                self.pipeline.shared = self.catalog.shared
                 self.pipeline.episodes(rows, self.spiller.unsafe_since(rows[0]["id"][1]))
             for episode in episodes:
                 if episode in fresh and (key := episode.source_key):

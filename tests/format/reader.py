@@ -109,7 +109,7 @@ def spread(values, spans, described):
     return [None if size < 0 else values[first] for first, size in spans]
 
 
-def rows(dataset, chunks):
+def rows(dataset, chunks, shared=None):
     table = dataset.to_table()
     for at in range(len(table)):
         present = {field: table[field.name][at] for field in table.schema if table[field.name][at].is_valid}
@@ -118,10 +118,20 @@ def rows(dataset, chunks):
         assert sum(crcs) % 2**32 == checksum
         described = {field.name: json.loads(field.metadata[b"rollstore"]) for field in present}
         row = {field.name: value(scalar, described[field.name], chunks) for field, scalar in present.items()}
+        for references in [name for name in row if name.startswith("/shared/")]:
+            name = references.removeprefix("/shared/")
+            row[name] = shared[row.pop(references)][name]
+            described[name] = json.loads(table.schema.field(name).metadata[b"rollstore"])
         for spans in [name for name in row if described[name].get("is_spans")]:
             name = spans.removeprefix("/spans/")
             row[name] = spread(row[name], row.pop(spans), described[name])
         yield row
+
+
+def by_id(dataset):
+    """The rows of `media` or `shared`, with an alias replaced by the row that it stands for."""
+    found = {row["id"]: row for row in rows(dataset, {})}
+    return {number: found[row.get("/same_as", number)] for number, row in found.items()}
 
 
 def clocks(path):
@@ -145,9 +155,10 @@ def read(path, tag=None):
     if tag:
         versions = json.loads((path / "_rollstore/tags.json").read_text())[tag]
     tables = {name: lance.dataset(path / f"{name}.lance", version) for name, version in versions.items()}
-    chunks = {row["id"]: row["data"] for row in rows(tables.pop("media"), {})}
+    chunks = {number: row["data"] for number, row in by_id(tables.pop("media")).items()}
+    shared = by_id(tables.pop("shared")) if "shared" in tables else {}
     facts = json.loads(tables["episodes"].metadata.get("rollstore.facts", "{}"))
-    episodes = {row["id"]: row for row in rows(tables.pop("episodes"), chunks)}
+    episodes = {row["id"]: row for row in rows(tables.pop("episodes"), chunks, shared)}
     for row in (row for annotation in tables.values() for row in rows(annotation, {})):
         episodes.get(row["id"], {}).update(row)
     return {
