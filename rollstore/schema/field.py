@@ -110,7 +110,7 @@ class Spec:
     `is_declared` says that a user chose the dtype, so the column is never widened.
     `is_document` says that a text column was made for lists and dicts.
     `widened_from` is the dtype that a stored column had before, if any.
-    `is_shared` says that the store keeps equal values once. It is not in the description, but follows from `references`.
+    `is_shared` says that the store keeps equal values once. It follows from the column `references`.
     """
 
     name: str

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from rollstore.schema.arrow import list_values, one_array
 from rollstore.schema.layout import spans
 from rollstore.storage import aside, leases
 from rollstore.storage.cleanup import VERSIONS_KEPT, clean, is_cluttered

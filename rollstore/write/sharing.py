@@ -61,7 +61,7 @@ class Repeats:
 
     def __init__(self, reports: Reports) -> None:
         self._reports = reports
-        self._seen: dict[tuple[str, int, int], int | None] = {}  # the CRC of the last value with each sample
+        self._seen: set[tuple[object, ...]] = set()  # samples, alone and with the CRC of a whole value
         self._repeated: Counter[str] = Counter()
         self._total = 0
         self._has_hinted = False
@@ -77,12 +77,12 @@ class Repeats:
         content = b"".join(_contents(spec, value)) if spec.codec == TEXT else to_bytes(spec, value)
         sample = np.frombuffer(content, np.uint8)[:: len(content) // _SAMPLE_BYTES | 1].tobytes()
         key = spec.name, len(content), zlib.crc32(sample)
-        crc = zlib.crc32(content) if key in self._seen else None
-        if crc is not None and crc == self._seen[key]:
+        whole = (*key, zlib.crc32(content)) if key in self._seen else key
+        if whole in self._seen:
             self._repeated[spec.name] += len(content)
         if len(self._seen) > _SAMPLES_KEPT:
             self._seen.clear()
-        self._seen[key] = crc
+        self._seen.add(whole)
         if (repeated := self._repeated[spec.name]) > max(_LEAST_SAVING, self._total / 3):
             self._has_hinted = True
             self._reports.advise(
