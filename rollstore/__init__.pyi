@@ -22,6 +22,7 @@ from .train.samplers.episode_aware import EpisodeAwareSampler as EpisodeAwareSam
 from .train.samplers.prioritized import PrioritizedSampler as PrioritizedSampler
 from .train.samplers.token_budget import TokenBudgetSampler as TokenBudgetSampler
 from .train.sumtree import SumTree as SumTree
+from .train.tokens.dataset import Tokens as Tokens
 from .train.transitions import Transitions as Transitions
 from .train.windows import Windows as Windows
 from .viewer import view as view

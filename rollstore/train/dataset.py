@@ -96,7 +96,7 @@ class Dataset(Batched):
 
 def core_of(data: Batched) -> DatasetCore:
     if not isinstance(data, Dataset):
-        raise InputError(f"expected Transitions, Windows or Episodes, got {type(data).__name__}")
+        raise InputError(f"expected Transitions, Windows, Episodes or Tokens, got {type(data).__name__}")
     return data._core  # noqa: SLF001
 
 

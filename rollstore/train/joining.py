@@ -10,8 +10,9 @@ from torch.utils.data import default_collate
 
 from rollstore.schema.errors import InputError
 from rollstore.schema.layout import starts_of
+from rollstore.train import token_batches
 from rollstore.train.forms import NUMPY_DTYPES, Entry, Form, Mask, form_of
-from rollstore.train.padding import Batch, Item, Joining, Pad, joining_of, tasks_of
+from rollstore.train.padding import LENGTHS, Batch, Item, Joining, Pad, joining_of, tasks_of
 from rollstore.train.placing import Rows, place, region
 
 _CPU = torch.device("cpu")
@@ -27,6 +28,8 @@ class Piece(NamedTuple):
 
 def first_item(batch: Any, joining: Joining) -> Any:
     """The item in a batch of one. A transform may have given the batch any form."""
+    if joining.tokens and token_batches.is_tokens(batch):
+        return token_batches.split(batch, joining.tokens)[0]
     if isinstance(batch, Mapping):
         item = {
             key: value if joining.is_packed(key) else first_item(value, Batch.joining) for key, value in batch.items()
@@ -39,6 +42,10 @@ def first_item(batch: Any, joining: Joining) -> Any:
 
 def join_items(items: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     joining = joining_of(items[0])
+    if joining.tokens and LENGTHS in items[0]:
+        if any(joining_of(item).tokens not in (None, joining.tokens) or "input_ids" not in item for item in items):
+            raise InputError("items of Tokens can be joined only with others of the same packed=, pad_id= and multiple=")
+        return token_batches.assemble(items, joining.tokens)
 
     def batched(key: str, value: Any) -> Any:
         if joining.is_packed(key):

@@ -6,17 +6,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from typing import Any
 
 from rollstore.schema.errors import InputError, whole_number
+from rollstore.train import token_batches
 from rollstore.train.padding import joining_of, known_cuts
+from rollstore.train.trimming import trimmed
 
 
 class MiniBatchIterator:
     """Yields, for each batch of `loader`, a list of up to `num_mb` minibatches of up to `mb_size` rows.
 
-    They are consecutive views, in the batch's own type. A batch with more rows than that is an error.
+    They are consecutive, and in the batch's own type. A batch with more rows than that is an error.
+    trim: cut each padded minibatch to its own width.
     """
 
-    def __init__(self, loader: Iterable[Any], mb_size: int, num_mb: int) -> None:
-        self.loader = loader
+    def __init__(self, loader: Iterable[Any], mb_size: int, num_mb: int, *, trim: bool = False) -> None:
+        self.loader, self._trim = loader, bool(trim)
         self.mb_size = whole_number("mb_size", mb_size, 1)
         self.num_mb = whole_number("num_mb", num_mb, 1)
         self._pass: Iterator[list[Any]] | None = None
@@ -37,6 +40,9 @@ class MiniBatchIterator:
             raise
 
     def _split(self, batch: Any) -> list[Any]:
+        if token_batches.is_tokens(batch):
+            self._check_size(len(token_batches.lengths_of(batch)))
+            return [_refilled(batch, part) for part in token_batches.minibatches(batch, self.mb_size, self._trim)]
         entries: dict[str, Any] = {}
         _mapped(batch, entries.setdefault)
         edges = _edges(batch, entries)
@@ -45,8 +51,7 @@ class MiniBatchIterator:
         if len(set(sizes.values())) != 1:
             raise InputError(f"cannot split a batch whose entries have these numbers of rows: {sizes or 'none'}")
         (size,) = set(sizes.values())
-        if size > self.mb_size * self.num_mb:
-            raise InputError(f"a batch of {size} does not fit into {self.num_mb} minibatches of {self.mb_size}")
+        self._check_size(size)
 
         def part(start: int, stop: int) -> Any:
             def rows_of(name: str, rows: Any) -> Any:
@@ -54,9 +59,15 @@ class MiniBatchIterator:
                     return rows[edges[cut][start] : edges[cut][stop]]
                 return rows[start : stop + 1] - rows[start] if name in edges else rows[start:stop]
 
-            return _mapped(batch, rows_of)
+            own = {name: rows_of(name, rows) for name, rows in entries.items()}
+            own = trimmed(own, joining_of(batch)) if self._trim and not edges else own
+            return _mapped(batch, lambda name, rows: own[name] if rows is entries.get(name) else rows_of(name, rows))
 
         return [part(start, min(start + self.mb_size, size)) for start in range(0, size, self.mb_size)]
+
+    def _check_size(self, size: int) -> None:
+        if size > self.mb_size * self.num_mb:
+            raise InputError(f"a batch of {size} does not fit into {self.num_mb} minibatches of {self.mb_size}")
 
     def _cut(self, batch: Any, name: str, rows: int, edges: dict[str, list[int]]) -> str | None:
         """The cumulative lengths by which an entry of a packed batch is cut, or None if it has a row an episode."""
@@ -90,6 +101,16 @@ def _edges(batch: Any, entries: Mapping[str, Any]) -> dict[str, list[int]]:
             if is_one_more and rows[0] == 0:
                 found[name] = [int(edge) for edge in (rows.tolist() if hasattr(rows, "tolist") else rows)]
     return found
+
+
+def _refilled(batch: Any, entries: dict[str, Any]) -> Any:
+    """Just these entries, in the batch's own type."""
+    if not isinstance(batch, MutableMapping):
+        return entries
+    result = copy.copy(batch)
+    result.clear()
+    result.update(entries)
+    return result
 
 
 def _has_rows(value: Any) -> bool:

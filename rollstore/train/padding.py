@@ -3,12 +3,19 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 
 from rollstore.schema.errors import one_of
 from rollstore.schema.field import STEP
+from rollstore.schema.layout import starts_of
+
+IGNORED = -100  # the label of a token that is not in the loss
+# A batch of `Tokens` cannot have an entry `key`, since a model would hand it to its attention function.
+SEQUENCE_KEY, LENGTHS = "sequence_key", "seq_lengths"
+BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,37 @@ class Pad:
 
     def __post_init__(self) -> None:
         one_of("side", self.side, ("left", "right"))
+
+
+class TokenForm(NamedTuple):
+    """How `Tokens` lays sequences out."""
+
+    packed: bool = False
+    pad_id: int = 0
+    multiple: int = 1
+
+    def rounded(self, tokens: Any) -> Any:
+        return -(-tokens // self.multiple) * self.multiple
+
+    def lay_out(self, lengths: np.ndarray) -> tuple[tuple[int, int], np.ndarray]:
+        """The batch's shape, and where each sequence begins if its rows are taken end to end."""
+        if self.packed:
+            starts = starts_of(lengths)
+            return (1, self.rounded(int(starts[-1]))), starts[:-1]
+        width = self.rounded(int(lengths.max()))
+        return (len(lengths), width), np.arange(len(lengths)) * width
+
+    def boundaries(self, lengths: np.ndarray, device: torch.device | None = None) -> dict[str, Any]:
+        """What flash attention takes of a packed batch. Padding is one more sequence."""
+        if padding := -int(lengths.sum()) % self.multiple:
+            lengths = np.append(lengths, padding)
+        edges, longest = torch.as_tensor(starts_of(lengths).astype(np.int32), device=device), int(lengths.max())
+        return dict(zip(BOUNDARIES, (edges, edges, longest, longest), strict=True))
+
+
+def counts_name(name: str) -> str:
+    """Where a batch of `Tokens` says how many rows of an entry each sequence has."""
+    return f"{name}_counts"
 
 
 def packing_keys(axis: str) -> tuple[str, str]:
@@ -50,6 +88,7 @@ class Joining:
     ragged: the entries whose mask also covers a dimension that varies from one step to the next, or among the parts of
         a mixture.
     inverses: in a mixture, the masks that are true for padding, by the name of their entry.
+    tokens: the layout, if the batch is one of `Tokens`.
     """
 
     entries: frozenset[str] = frozenset()
@@ -58,6 +97,7 @@ class Joining:
     channels_last: Mapping[str, bool | None] = field(default_factory=dict)
     ragged: frozenset[str] = frozenset()
     inverses: Mapping[str, str] = field(default_factory=dict)
+    tokens: TokenForm | None = None
 
     def __post_init__(self) -> None:
         if self.cuts:
@@ -67,7 +107,7 @@ class Joining:
                 _known_cuts[boundaries, name].add(cut)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Joining, (self.entries, self.pads, self.cuts, self.channels_last, self.ragged, self.inverses)
+        return Joining, (self.entries, self.pads, self.cuts, self.channels_last, self.ragged, self.inverses, self.tokens)
 
     def is_packed(self, key: str) -> bool:
         return key in self.cuts or key in self.cuts.values()
@@ -94,6 +134,11 @@ class Batch(dict[str, Any]):
         batch = cls(entries)
         batch.joining, batch.tasks = joining, tasks
         return batch
+
+    def __missing__(self, name: str) -> Any:
+        if name == "key" and SEQUENCE_KEY in self:
+            return self[SEQUENCE_KEY]
+        raise KeyError(name)
 
     def copy(self) -> Self:
         return self.of(self, self.joining, self.tasks)

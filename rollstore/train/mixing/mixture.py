@@ -12,6 +12,7 @@ from rollstore.train.items import Items
 from rollstore.train.mixing.alignment import warn_of_rates
 from rollstore.train.mixing.blending import Blend, Part, Wanted
 from rollstore.train.mixing.shares import ID_STRIDE, Share, shares_for
+from rollstore.train.mixing.tokens import TokenBlend
 
 
 class Inside(NamedTuple):
@@ -33,7 +34,7 @@ class Mixture(Batched):
         self._inside = Inside(cores, shares_for([core.items for core in cores], weights), weights is not None)
         self._places = Items(np.array([share.size for share in self._inside.shares]))
         self._parts = [Part(number, data) for number, data in enumerate(self.datasets)]
-        self._blends: dict[bool, Blend] = {}  # by whether batches have importance weights, which transforms see too
+        self._blends: dict[bool, Blend | TokenBlend] = {}  # by whether batches have weights, which transforms see too
         try:
             self._joining = self._blend(False).joining
         except KeyError as error:
@@ -45,9 +46,10 @@ class Mixture(Batched):
     def __len__(self) -> int:
         return self._places.total
 
-    def _blend(self, is_weighted: bool) -> Blend:
+    def _blend(self, is_weighted: bool) -> Blend | TokenBlend:
         if is_weighted not in self._blends:
-            self._blends[is_weighted] = Blend(self._parts, is_weighted)
+            kind = TokenBlend if self._parts[0].reader.joining.tokens else Blend
+            self._blends[is_weighted] = kind(self._parts, is_weighted)
         return self._blends[is_weighted]
 
     def _read(self, indices: np.ndarray, weights: np.ndarray | None) -> Any:
@@ -77,7 +79,7 @@ def _checked(datasets: Iterable[Dataset]) -> tuple[Dataset, ...]:
             advice = "; list its .datasets in its place" if isinstance(data, Mixture) else ""
             advice = "; Windows gives clips too" if isinstance(data, torch.utils.data.IterableDataset) else advice
             raise InputError(
-                f"a mixture takes Transitions, Windows or Episodes, but dataset {number} is a "
+                f"a mixture takes Transitions, Windows, Episodes or Tokens, but dataset {number} is a "
                 f"{type(data).__name__}{advice}"
             )
         if not len(data):

@@ -205,6 +205,8 @@ def _eligible(
     for part, (selection, items, reader) in enumerate(cores) if head or tail else ():
         if isinstance(reader, EpisodeReader):
             raise InputError("frames cannot be dropped from Episodes, whose items are whole episodes")
+        if reader.joining.tokens:
+            raise InputError("frames cannot be dropped from Tokens, whose items are whole sequences")
         is_own = runs.parts == part
         first = np.broadcast_to(items.first, len(selection))[runs.episodes[is_own]]
         skipped[is_own] = np.maximum(head - first, 0)

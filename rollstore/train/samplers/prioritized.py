@@ -14,6 +14,7 @@ from rollstore.schema.layout import ramps
 from rollstore.train.collate import Draw
 from rollstore.train.dataset import Batched, DatasetCore
 from rollstore.train.episodes import EpisodeReader
+from rollstore.train.tokens.reader import TokenReader
 from rollstore.train.mixing.mixture import Mixture, find_in_parts
 from rollstore.train.priorities import PartPriorities, as_update, stored_priorities
 from rollstore.train.rng import key_of
@@ -56,7 +57,6 @@ class PrioritizedSampler(Sampler):
         self._is_mixture = isinstance(data, Mixture)
         for core in self._cores:
             core.reader.check_keys(["weight"])
-        self._by_episode = isinstance(self._cores[0].reader, EpisodeReader)
         samples = len(data) if num_samples_per_epoch is None else num_samples_per_epoch
         self._samples = whole_number("num_samples_per_epoch", samples, 1)
         sizes = [core.items.total for core in self._cores]
@@ -88,7 +88,7 @@ class PrioritizedSampler(Sampler):
             selection.check()
         raw = np.full(items.total, np.nan)
         for column in filter(None, columns):
-            if self._by_episode and column.spec.is_timed:
+            if _is_by_episode(core) and column.spec.is_timed:
                 values = _episode_means(column, selection.lengths)
             else:
                 values = stored_priorities(column, *items.locate(np.arange(items.total)))
@@ -137,13 +137,13 @@ class PrioritizedSampler(Sampler):
         """
         from rollstore.write.priorities import save_for_snapshot  # it loads Lance, which workers do without
 
-        for (selection, items, _), part in zip(self._cores, self._priorities.parts, strict=True):
-            slots = np.flatnonzero(part.unsaved)
+        for core, part in zip(self._cores, self._priorities.parts, strict=True):
+            (selection, items, _), slots = core, np.flatnonzero(part.unsaved)
             if self._is_mixture and not len(slots):
                 continue  # Its store may be read-only.
             episodes, steps = items.locate(slots)
             ids, raw = selection.ids[episodes], part.raw[slots]
-            save_for_snapshot(selection.origin, self._name, ids, None if self._by_episode else steps, raw)
+            save_for_snapshot(selection.origin, self._name, ids, None if _is_by_episode(core) else steps, raw)
             part.unsaved[slots] = False
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
@@ -181,6 +181,12 @@ class PrioritizedSampler(Sampler):
             for batch, (items, weights) in ahead.items()
             if is_own and batch >= self._start
         }
+
+
+def _is_by_episode(core: DatasetCore) -> bool:
+    """Whether an item is an episode. The priority of an agent's sequence is that of its first step."""
+    reader = core.reader
+    return isinstance(reader, EpisodeReader) or (isinstance(reader, TokenReader) and not reader.sequences.turns.axis)
 
 
 def _episode_means(column: Column, lengths: np.ndarray) -> np.ndarray:

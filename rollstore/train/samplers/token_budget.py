@@ -7,21 +7,22 @@ from rollstore.read.sparse import SparseColumn
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import RAW, STEP
 from rollstore.schema.layout import ramps, starts_of
-from rollstore.train.dataset import Batched
+from rollstore.train.dataset import Batched, DatasetCore
 from rollstore.train.episodes import EpisodeReader
-from rollstore.train.fields import BatchField
+from rollstore.train.padding import TokenForm
 from rollstore.train.samplers.packing import Plan, Units, cut, even_out
 from rollstore.train.samplers.parts import parts_of, runs_of, units_of
 from rollstore.train.samplers.sampler import Sampler
+from rollstore.train.tokens.reader import TokenReader
 
 ByAxis = dict[str, np.ndarray]
 
 
 class TokenBudgetSampler(Sampler):
-    """Each episode once an epoch, in batches whose order is shuffled.
+    """Each episode, or each sequence of `Tokens`, once an epoch, in batches whose order is shuffled.
 
-    max_tokens: counts padding too, unless the dataset is packed. Tokens are the steps, and the entries of every
-    other axis on which the dataset reads plain integers, such as a prompt's. Ragged integers make each entry of
+    max_tokens: counts padding too, unless the dataset is packed. In `Episodes`, tokens are the steps, and the entries
+    of every other axis on which it reads plain integers, such as a prompt's. Ragged integers make each entry of
     their axis count as many tokens as the batch's longest has.
     by: an attribute, such as "group_id", whose groups stay whole.
     """
@@ -37,22 +38,23 @@ class TokenBudgetSampler(Sampler):
         world_size: int | None = None,
     ) -> None:
         cores = parts_of(data) if isinstance(data, Batched) else []
-        readers = [core.reader for core in cores if isinstance(core.reader, EpisodeReader)]
-        if not readers:
-            raise InputError(f"a token budget needs Episodes, or a mixture of them, got {type(data).__name__}")
-        is_packed = readers[0].packed
+        reader = cores[0].reader if cores else None
+        if not isinstance(reader, EpisodeReader | TokenReader):
+            raise InputError(f"a token budget needs Episodes, Tokens or a mixture of them, got {type(data).__name__}")
+        form = reader.form if isinstance(reader, TokenReader) else TokenForm(reader.packed)
+        is_packed = form.packed
         self._budget = whole_number("max_tokens", max_tokens, 1)
         super().__init__(data, seed, rank, world_size, max_tokens=self._budget, by=by, packed=is_packed)
         if not len(data):
             return
-        items, runs = np.arange(len(data)), runs_of(data)  # Each run is one item.
+        items, runs = np.arange(len(data)), runs_of(data)
         self._units = units = Units.of(items, items) if by is None else units_of(data, items, by)
-        rows = (starts_of(np.array([len(core.selection) for core in cores]))[runs.parts] + runs.episodes)[units.items]
+        firsts = starts_of(np.concatenate([core.items.counts for core in cores]))  # Among the items of all parts.
+        episodes = starts_of(np.array([len(core.selection) for core in cores]))[runs.parts] + runs.episodes
+        rows = (firsts[episodes].repeat(runs.counts) + ramps(runs.counts))[units.items]
         self._copy, self._copies = _among_equals(rows[units.starts[:-1]])  # A mixture repeats units.
-        counted = [
-            _tokens(reader.sequences, core.selection.lengths) for reader, core in zip(readers, cores, strict=True)
-        ]
-        tokens, depths = (each[rows] for each in _side_by_side(counted))
+        tokens, depths = (each[rows] for each in _side_by_side([_tokens(core) for core in cores]))
+        tokens = tokens if is_packed else form.rounded(tokens)
         self._widths, self._depths = (np.maximum.reduceat(each, units.starts[:-1]) for each in (tokens, depths))
         self._sizes = np.add.reduceat(tokens if is_packed else np.ones_like(tokens), units.starts[:-1])
         lengths = (self._widths * self._depths).sum(1)
@@ -62,11 +64,12 @@ class TokenBudgetSampler(Sampler):
         self._ranking = [self._sizes.sum(1), *self._widths.T, lengths]
         if self._depths.max() > 1:
             self._ranking[:0] = [*self._sizes.T, *self._depths.T]
-        costs = (self._sizes * self._widths * self._depths).sum(1)
+        costs = form.rounded((self._sizes * self._widths * self._depths).sum(1))
         if costs.max() > self._budget:
-            episode = runs.ids[units.items[units.starts[costs.argmax()]]]
+            episode = runs.ids.repeat(runs.counts)[units.items[units.starts[costs.argmax()]]]
             what = f"episode {episode}" if by is None else f"the {by} group of episode {episode}"
             raise InputError(f"{what} takes {costs.max()} tokens, more than max_tokens={self._budget}")
+        self._budget -= self._budget % form.multiple  # A packed batch is padded up to one.
 
     def _make_plan(self, world: int) -> Plan:
         rng = np.random.default_rng([self._seed, self._epoch])
@@ -102,8 +105,12 @@ def _among_equals(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return before, total
 
 
-def _tokens(fields: list[BatchField], lengths: np.ndarray) -> tuple[ByAxis, ByAxis]:
-    """For each episode, the entries on each axis, and the tokens in the longest of them."""
+def _tokens(core: DatasetCore) -> tuple[ByAxis, ByAxis]:
+    """For each item, the entries on each axis, and the tokens in the longest of them."""
+    if isinstance(core.reader, TokenReader):
+        return {STEP: core.reader.sequences.lengths}, {}
+    assert isinstance(core.reader, EpisodeReader)
+    fields, lengths = core.reader.sequences, core.selection.lengths
     is_timed = any(each.column.spec.is_timed for each in fields)
     axes = {STEP: lengths * is_timed}
     depths: dict[str, np.ndarray] = {}
@@ -118,7 +125,7 @@ def _tokens(fields: list[BatchField], lengths: np.ndarray) -> tuple[ByAxis, ByAx
 
 
 def _side_by_side(parts: list[tuple[ByAxis, ByAxis]]) -> tuple[np.ndarray, np.ndarray]:
-    """Both as int64 `[episodes of all parts, axes]`."""
+    """Both as int64 `[items of all parts, axes]`."""
     names = list(dict.fromkeys(axis for axes, _ in parts for axis in axes))
     tokens, deepest = [], []
     for axes, depths in parts:

@@ -1,0 +1,1 @@
+"""`Tokens`: rollouts as the inputs of a causal language model."""
