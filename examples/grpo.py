@@ -39,7 +39,7 @@ def roll_out(writer: rs.Writer, prompt: str, version: int) -> None:
     for tokens, chances in zip(actions.tolist(), logprobs, strict=True):
         tokens = tokens[: tokens.index(eos) + 1] if eos in tokens else tokens
         writer.add(
-            {"input_ids": ids[0], "actions": tokens, "logprobs": chances[: len(tokens)]},
+            {"prompt_ids": ids[0], "completion_ids": tokens, "logprobs": chances[: len(tokens)]},
             total_reward=sum(any(map(str.isdigit, tokenizer.decode(token))) for token in tokens) / TOKENS,
             group_id=f"{run}/{version}/{prompt}",
             policy_version=version,
@@ -50,24 +50,22 @@ def roll_out(writer: rs.Writer, prompt: str, version: int) -> None:
 
 def loss(batch: dict) -> torch.Tensor:
     """The clipped surrogate, summed over tokens."""
-    actions, real = batch["actions"], batch["actions_mask"]
-    mask = torch.cat([batch["input_ids_mask"], real], 1).long()
-    ids, positions = torch.cat([batch["input_ids"], actions], 1), (mask.cumsum(1) - 1).clamp(min=0)
-    logits = model(ids, attention_mask=mask, position_ids=positions, logits_to_keep=actions.shape[1] + 1).logits
-    ratio = (logits[:, :-1].log_softmax(-1).gather(2, actions[..., None])[..., 0] - batch["logprobs"]).exp()
-    advantage = batch["advantage"][:, None].float()
-    return -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)[real].sum()
+    real = batch["labels"][:, 1:] != -100  # The logits at one token are about the next.
+    logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits[:, :-1][real]
+    ids, old, advantage = (batch[name][:, 1:][real] for name in ("input_ids", "logprobs", "advantage"))
+    ratio = (logits.log_softmax(-1).gather(1, ids[:, None])[:, 0] - old).exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).sum()
 
 
 for version in range(arguments.rounds):
-    with store.writer(fields={"input_ids": rs.Field(axis="prompt")}) as writer:
+    with store.writer(fields={"prompt_ids": rs.Field(axis="prompt", shared=True)}) as writer:
         for prompt in PROMPTS:
             roll_out(writer, prompt, version)
     fresh = "run = ? and policy_version = ?", [run, version]
     store.annotate("advantage", store.select(*fresh).advantages())
-    data = rs.Episodes(store.select(*fresh), pad={"input_ids": rs.Pad(eos, side="left"), "actions": eos})
+    data = rs.Tokens(store.select(*fresh), ["prompt_ids", "completion_ids"], pad_id=eos)
     loader = DataLoader(data, batch_sampler=rs.EpisodeAwareSampler(data, 16, shuffle=True, by="group_id", seed=version))
-    for minibatches in rs.MiniBatchIterator(loader, mb_size=8, num_mb=2):
+    for minibatches in rs.MiniBatchIterator(loader, mb_size=8, num_mb=2, trim=True):
         optimiser.zero_grad()
         for minibatch in minibatches:
             (loss(minibatch) / (16 * TOKENS)).backward()

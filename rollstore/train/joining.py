@@ -44,7 +44,9 @@ def join_items(items: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     joining = joining_of(items[0])
     if joining.tokens and LENGTHS in items[0]:
         if any(joining_of(item).tokens not in (None, joining.tokens) or "input_ids" not in item for item in items):
-            raise InputError("items of Tokens can be joined only with others of the same packed=, pad_id= and multiple=")
+            raise InputError(
+                "items of Tokens can be joined only with others of the same packed=, pad_id= and multiple="
+            )
         return token_batches.assemble(items, joining.tokens)
 
     def batched(key: str, value: Any) -> Any:

@@ -107,7 +107,15 @@ class Joining:
                 _known_cuts[boundaries, name].add(cut)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Joining, (self.entries, self.pads, self.cuts, self.channels_last, self.ragged, self.inverses, self.tokens)
+        return Joining, (
+            self.entries,
+            self.pads,
+            self.cuts,
+            self.channels_last,
+            self.ragged,
+            self.inverses,
+            self.tokens,
+        )
 
     def is_packed(self, key: str) -> bool:
         return key in self.cuts or key in self.cuts.values()

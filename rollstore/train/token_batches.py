@@ -189,7 +189,9 @@ def _as_batch(item: Mapping[str, Any]) -> dict[str, Any]:
             return value
         return value[:, None] if name == "position_ids" and value.ndim == 2 else value[None]
 
-    return {name: batched(name, value) for name, value in item.items()} | {LENGTHS: torch.tensor([len(item["input_ids"])])}
+    return {name: batched(name, value) for name, value in item.items()} | {
+        LENGTHS: torch.tensor([len(item["input_ids"])])
+    }
 
 
 def minibatches(batch: Mapping[str, Any], size: int, trim: bool) -> list[dict[str, Any]]:

@@ -14,12 +14,12 @@ from rollstore.schema.layout import ramps
 from rollstore.train.collate import Draw
 from rollstore.train.dataset import Batched, DatasetCore
 from rollstore.train.episodes import EpisodeReader
-from rollstore.train.tokens.reader import TokenReader
 from rollstore.train.mixing.mixture import Mixture, find_in_parts
 from rollstore.train.priorities import PartPriorities, as_update, stored_priorities
 from rollstore.train.rng import key_of
 from rollstore.train.samplers.parts import shares_of
 from rollstore.train.samplers.sampler import Sampler, saved_world_size
+from rollstore.train.tokens.reader import TokenReader
 
 _DRAWS_KEPT = 256  # more than any loader draws ahead
 

@@ -48,7 +48,8 @@ class Tokens(Dataset):
             None if history is None else one_of("history", history, (ADDED, WHOLE)),
             None if image_id is None else whole_number("image_id", image_id, 0),
         )
-        super().__init__(snapshot, reader.over(selection_of(snapshot), fields, resize, channels_first), transform)
+        selection = selection_of(snapshot, may_be_empty=True)
+        super().__init__(snapshot, reader.over(selection, fields, resize, channels_first), transform)
 
 
 def _listed(argument: str, given: str | Sequence[str]) -> list[str]:

@@ -50,7 +50,7 @@ def _count(out: np.ndarray, first: int, step: int) -> None:
 def place_pictures(
     is_image: np.ndarray, starts: np.ndarray, lengths: np.ndarray, grids: np.ndarray, edges: np.ndarray, out: np.ndarray
 ) -> int:
-    """mRoPE's `[3, total]` positions. Row r has `grids[edges[r] : edges[r + 1]]`. Returns one that they do not fit, or -1.
+    """mRoPE's `[3, total]` positions. Row r has `grids[edges[r] : edges[r + 1]]`. Returns a misfit row, or -1.
 
     A picture's tokens count along its time, height and width, and text goes on after the largest of these.
     """

@@ -48,8 +48,9 @@ def _stored_masks(selection: Selection, ids: Sequence[str]) -> list[str]:
     if LOSS_MASK in selection.columns:
         return [LOSS_MASK]
     labels = selection.columns.get("labels")
-    is_mask = labels is not None and "labels" not in ids and labels.spec.codec == RAW and not labels.spec.is_scalar
-    return ["labels"] if labels is not None and is_mask and any((each == IGNORED).any() for each in _values(labels)) else []
+    if labels is None or "labels" in ids or labels.spec.codec != RAW or labels.spec.is_scalar:
+        return []
+    return ["labels"] if any((values == IGNORED).any() for values in _values(labels)) else []
 
 
 def _checked(column: Column) -> Column:

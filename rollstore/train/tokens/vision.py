@@ -99,15 +99,18 @@ class Mrope:
         positions = np.tile(out[POSITIONS], (4, 1))
         if self._stored:
             stored = np.ascontiguousarray(self._stored.gather(placed)[:, -3:], np.int64)
-            kernels.continue_positions(stored, self._stored.exists(placed), placed.starts, placed.lengths, positions[1:])
+            kernels.continue_positions(
+                stored, self._stored.exists(placed), placed.starts, placed.lengths, positions[1:]
+            )
         elif counts_name(GRID) in out:
             is_image = out[TOKEN_TYPES] == 1 if self._image_id is None else out["input_ids"] == self._image_id
             grids, edges = out.get(GRID, np.zeros(0)).astype(np.int64).reshape(-1, 3), starts_of(out[counts_name(GRID)])
             row = kernels.place_pictures(is_image, placed.starts, placed.lengths, grids, edges, positions[1:])
             if row >= 0:
                 place = self._sequences.turns.place(self._sequences.opens[placed.items[row]])
-                raise InputError(
-                    f"the {is_image[placed.starts[row] :][: placed.lengths[row]].sum()} image tokens in the sequence at "
-                    f"{place} do not fit its {GRID!r}, {grids[edges[row] : edges[row + 1]].tolist()}"
+                count, own = (
+                    is_image[placed.starts[row] :][: placed.lengths[row]].sum(),
+                    grids[edges[row] : edges[row + 1]],
                 )
+                raise InputError(f"the {count} image tokens from {place} do not fit its {GRID!r}, {own.tolist()}")
         return positions
