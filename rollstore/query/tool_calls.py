@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from rollstore.schema.messages import Turn, text_of
+from rollstore.schema.messages import COPIED, Turn, text_of
 
 _RESULT_ROLES = ("tool", "function", "ipython")
 _TAG = re.compile("(</?(?:tool_call|tool_response|think)>)")
@@ -139,7 +139,8 @@ def calls_in(turns: list[Turn]) -> list[Call]:
                     matcher.answered(event)
         matcher.settle()
         found += _new(made, numbered, found) if found else made
-    return found
+    # What a subagent's context copies was called in another episode.
+    return [call for call in found if turns[call.turn].message.get(COPIED) is not True]
 
 
 def _new(calls: list[Call], sequence: dict[int, Turn], earlier: list[Call]) -> list[Call]:

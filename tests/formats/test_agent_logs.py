@@ -178,6 +178,8 @@ def test_the_public_atif_trajectories(store):
     assert listed(episode["prompt_ids"]) == [each["metrics"]["prompt_token_ids"] for each in steps if "metrics" in each]
     assert contents(episode)[3][0].startswith("Here are the answers")
     assert rs.ingest(store, folder).episodes == 8
+    # The calls in a subagent's copied context are its parent's.
+    assert one(store, "select count(*) from tool_calls join episodes on id = episode_id where is_subagent") == 0
 
 
 def test_verifiers_traces_keep_their_branches_apart(store, tmp_path):

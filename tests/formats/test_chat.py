@@ -96,6 +96,7 @@ def test_recorded_episodes_come_back_equal(store, tmp_path):
     with store.writer(fields=fields) as writer:
         writer.add({}, messages=ROWS[0]["messages"], tools=TOOLS, total_reward=1.0, success=False, metadata={"a": [1]})
         writer.add({}, prompt="p", completion="c", group_id=3, score=4, config={"lr": 0.1}, vector=np.ones(2, "f4"))
+        writer.add({}, prompt="p", completion="d", labels=["a"], input="x", output="y")
         steps = {
             "step_messages": [[say("user", "a"), say("assistant", "b")], [say("assistant", "c")]],
             "prompt_ids": [np.array([1, 2], np.int32), None],
@@ -106,7 +107,7 @@ def test_recorded_episodes_come_back_equal(store, tmp_path):
         writer.add(steps, terminated=True, policy_version=2)
     lines = exported(store, tmp_path / "out.jsonl")
     assert set(lines[0]) == {"messages", "tools", "reward", "success", "metadata", "group_id"}
-    assert [each["content"] for each in lines[2]["messages"]] == ["a", "b", "c"] and lines[2]["reward"] == 2
+    assert [each["content"] for each in lines[3]["messages"]] == ["a", "b", "c"] and lines[3]["reward"] == 2
     rs.ingest(tmp_path / "copy", tmp_path / "out.jsonl")
     for got, given in zip(episodes(rs.open(tmp_path / "copy")), episodes(store), strict=True):
         for name in (got.keys() | given.keys()) - {"created_at", "source", "source_key"}:

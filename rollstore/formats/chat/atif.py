@@ -91,7 +91,7 @@ def _subagent_files(trajectory: Trajectory) -> Iterator[Any]:
 
 
 def _results(step: dict[str, Any]) -> list[dict[str, Any]]:
-    return expected(expected(step.get("observation"), dict, "observation").get("results"), list, "results")  # type: ignore[no-any-return]
+    return expected(expected(step.get("observation"), dict, "observation").get("results"), list, "results")
 
 
 def _beside(folder: Path, name: Any) -> Path | None:
@@ -114,7 +114,7 @@ def _load(folder: Path, name: Any, seen: set[Path], episode: Logged, what: str) 
 
 def _fill(episode: Logged, parts: list[Trajectory], folder: Path) -> dict[str, Any]:
     """Returns what is in no field."""
-    steps, rests = Steps(), []
+    steps, rests = Steps(), list[dict[str, Any]]()
     for part in parts:
         steps.replace()
         if not isinstance(part.get("steps"), list):

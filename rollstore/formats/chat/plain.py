@@ -13,6 +13,7 @@ from rollstore.formats.chat.steps import TOKENS, numbers_in, ragged
 from rollstore.formats.files import blaming, reading, whole
 from rollstore.formats.interface import Candidate
 from rollstore.formats.rewards import Total
+from rollstore.schema.documents import Whole
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, RAW, STEP, TEXT, Spec, numpy_dtype
 from rollstore.schema.messages import messages_in
@@ -170,7 +171,8 @@ def _restore(episode: _Chat, row: dict[str, Any], marker: Mapping[str, Any]) -> 
         name, axis, values = column["name"], column["axis"], row.pop(column.get("key") or column["name"])
         dtype = numpy_dtype(column["dtype"]) if column.get("dtype") else None
         if axis == EPISODE:
-            episode.attributes[name] = values if dtype is None else np.array(values, dtype)
+            document = Whole(values) if isinstance(values, list) else values  # It is no vector, whatever it holds.
+            episode.attributes[name] = document if dtype is None else np.array(values, dtype)
             continue
         episode.axes[name] = axis
         if dtype is None:

@@ -12,7 +12,7 @@ from typing import Any
 from rollstore.formats import dumps, jsonl
 from rollstore.formats.chat import atif, nemo, parquet, plain, traces
 from rollstore.formats.chat.kinds import ATIF, CHAT, NEMO, TRACES, VERIFIERS
-from rollstore.formats.chat.rollout import in_any_order
+from rollstore.formats.chat.rollout import Logged, in_any_order
 from rollstore.formats.files import confined, in_order, parse, read_json, reading
 from rollstore.formats.frames import digest
 from rollstore.formats.interface import Episode, Record, Records, Request, Source
@@ -76,9 +76,12 @@ def _rows(path: Path) -> Iterator[tuple[str, Callable[[], Row], float]]:
 def _records(path: Path, kind: str, request: Request) -> Records:
     total = Total(request.rewards) if request.rewards else None
     run = _run_of(path) if kind == VERIFIERS else {}
-    convert = {NEMO: nemo.to_episodes, TRACES: traces.to_episodes, ATIF: partial(atif.to_episodes, path=path)}.get(
-        kind, partial(plain.to_episodes, run=run)
-    )
+    converters: dict[str, Callable[[Row, Total | None], list[Logged]]] = {
+        NEMO: nemo.to_episodes,
+        TRACES: traces.to_episodes,
+        ATIF: partial(atif.to_episodes, path=path),
+    }
+    convert = converters.get(kind, partial(plain.to_episodes, run=run))
 
     def load(row: Row, key: str, repeat: int) -> list[Episode]:
         with reading("the record"):

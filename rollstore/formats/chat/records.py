@@ -30,7 +30,7 @@ def holds(spec: Spec) -> bool:
         return spec.codec in (RAW, TEXT, "encoded") and not spec.ragged
     if spec.is_image:
         return spec.name == "images" and spec.codec == "encoded" and spec.axis not in (STEP, OBSERVATION)
-    return not spec.shape and spec.axis != OBSERVATION and not spec.name.startswith("_")
+    return not spec.shape and spec.axis != OBSERVATION
 
 
 def records_of(selection: Selection, position: int) -> list[Record]:
@@ -47,7 +47,7 @@ def records_of(selection: Selection, position: int) -> list[Record]:
         return []
     if "group_id" not in layout.get("derived", ()):
         base = {"group_id": None} | base  # Without it, an import would group the episode by its prompt.
-    records = []
+    records: list[Record] = []
     for record, steps, counts in _conversations(selection, position, said, values.get(RESTART), layout):
         record |= base
         columns = []

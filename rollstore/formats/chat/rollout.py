@@ -12,6 +12,7 @@ from rollstore.formats.interface import Candidate, Episode
 from rollstore.formats.mapping import aside
 from rollstore.formats.rewards import Total
 from rollstore.schema import names
+from rollstore.schema.documents import PICTURES
 from rollstore.schema.errors import InputError, suggest
 from rollstore.schema.field import EPISODE, RAW, STEP, TEXT, Spec
 from rollstore.schema.messages import RESTART, ROLES, STEP_MESSAGES
@@ -23,7 +24,7 @@ _PARTS = ("metrics", "rewards", "reward_components", "reward")  # dicts whose nu
 _RENAMED = {"step": "trainer_step", "reward": "dump_reward"}  # as for verl's and TRL's logs
 # A log's values of these names do not mean what the store's do.
 _TAKEN = {*names.RESERVED, *ROLES, RESTART, "source", "created_at", "total_reward", "interrupted", "fps", "action"}
-_TAKEN |= {"observation", "prompt_ids", "completion_ids", "logprobs", "images", "tools", "discount"}
+_TAKEN |= {"observation", "prompt_ids", "completion_ids", "logprobs", "images", "tools", "discount", PICTURES.name}
 
 
 @dataclass

@@ -8,13 +8,14 @@ from rollstore.codecs import encoded
 from rollstore.codecs.encoded import data_url
 from rollstore.formats.chat.records import holds, records_of
 from rollstore.formats.interface import Export
+from rollstore.schema.documents import PICTURES
 from rollstore.schema.errors import InputError
 
 
 def write(export: Export) -> None:
     """A name that ends in .gz is gzipped."""
     selection, lines = export.selection, 0
-    export.leave_out([name for name, spec in export.specs.items() if holds(spec) or name.startswith("_")])
+    export.leave_out([name for name, spec in export.specs.items() if holds(spec) or name == PICTURES.name])
     with (gzip.open if export.out.suffix == ".gz" else open)(export.out, "wt", encoding="ascii") as file:
         for position in export.positions():
             records = records_of(selection, position)
