@@ -151,7 +151,7 @@ def _try_column(sink: Sink, builder: EpisodeBuilder, candidate: Candidate, progr
     """Give the candidate its column if it fits, and otherwise change nothing."""
     name, value, _, axis = candidate
     before = builder.whole
-    if name in before or name in ("metadata", "source_key", "group_id"):
+    if name.lower() in map(str.lower, before) or name in ("metadata", "source_key", "group_id"):
         return False
     try:
         if axis != EPISODE:

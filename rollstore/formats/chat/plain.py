@@ -36,6 +36,11 @@ class _Chat(Logged):
     keys: dict[str, str] = field(default_factory=dict)  # the record's key for each column that is not a candidate's
     types: dict[str, str] = field(default_factory=dict)  # of the values that a column may give back otherwise
 
+    def fit(self, known: Mapping[str, Spec]) -> None:
+        if type(self.attributes.get("group_id")) is int and "group_id" in known and known["group_id"].codec == TEXT:
+            self.types["group_id"] = "int"  # The store names its groups, so the number is stored as text.
+        super().fit(known)
+
     def metadata(self, leftovers: dict[str, Any]) -> Any:
         """The record's own `metadata` comes first. A record that is just as an export would write it needs no more."""
         taken = {each.column: each.replaces for each in self.candidates if each.replaces not in (None, *leftovers)}

@@ -149,7 +149,8 @@ def _as_json(value: Any, spec: Spec, original: str | None) -> Any:
     if isinstance(value, np.ndarray):
         return widened(value).tolist()
     with suppress(KeyError, ValueError, OverflowError, TypeError):
-        if (restored := _TYPES[original or ""](value)) == value:
+        restored = _TYPES[original or ""](value)
+        if restored == value or (spec.name == "group_id" and str(restored) == value):
             return restored
     return value
 
