@@ -9,6 +9,7 @@ import math
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rich.cells import cell_len
@@ -17,6 +18,7 @@ from rollstore_cli.options import Format
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _CELL_WIDTH = 60
+_DOCUMENT = "\t \r\t \r\t"  # ends the JSON of a stored list or dict, as docs/format.md says
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -107,7 +109,17 @@ def print_rows(names: Sequence[str], rows: Iterable[Sequence[Any]], format: Form
 def print_arrow(table: Any, format: Format) -> None:
     batches = table.to_batches(max_chunksize=4096)
     rows = (row for batch in batches for row in zip(*(column.to_pylist() for column in batch.columns), strict=True))
-    print_rows(table.column_names, rows, format)
+    is_json = format not in (Format.table, Format.csv)
+    print_rows(table.column_names, ([_document(value, is_json) for value in row] for row in rows), format)
+
+
+def _document(value: Any, is_json: bool) -> Any:
+    """A stored list or dict is part of JSON output, and otherwise JSON text."""
+    if isinstance(value, str) and value.endswith(_DOCUMENT):
+        with suppress(ValueError, RecursionError):
+            document = json.loads(value)
+            return document if is_json or isinstance(document, str) else value.removesuffix(_DOCUMENT)
+    return value
 
 
 def _csv_cell(value: Any) -> Any:

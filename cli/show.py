@@ -13,7 +13,7 @@ from rollstore_cli.output import axis_of, cell, print_rows, printable, shape_of,
 
 _ENDS = 8  # steps shown at each end
 _LARGEST = 16 << 20  # bytes of a field that is read
-_TEXTS = ("messages", "prompt", "input", "completion", "output")  # those that make a transcript
+_TEXTS = ("messages", "prompt", "input", "step_messages", "completion", "output")  # those that make a transcript
 
 
 def show(
@@ -44,7 +44,9 @@ def show(
         print(f"\n{printable(role)}:")
         print(textwrap.indent(printable(text, "\n\t"), "  "))
     length = values["length"]
-    if timed and length and not turns:
+    by_turns = turns and any(name in timed for name in ("messages", "step_messages"))
+    timed = [name for name in timed if not (by_turns and name in _TEXTS)]
+    if timed and length and (by_turns or not turns):
         steps = [step for step in range(length) if step < _ENDS or step >= length - _ENDS]
         rows = [[step, *(_entry(values[name][step]) for name in timed)] for step in steps]
         print()
@@ -70,16 +72,26 @@ def _summary(field: dict[str, Any]) -> str:
     return printable(", ".join(parts))
 
 
+def _named_pictures(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _named_pictures(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_named_pictures(part) for part in value]
+    return "[image]" if isinstance(value, bytes) or hasattr(value, "getpixel") else value
+
+
 def _entry(value: Any) -> Any:
     """As plain values, of which `cell` needs only the first few. A missing entry is None."""
     if hasattr(value, "mask") and value.mask.all():
         return None
+    if isinstance(value, dict):
+        return json.dumps(strict(_named_pictures(value)), ensure_ascii=False)
     if isinstance(value, list) or getattr(value, "shape", None):
         return [_entry(part) for part in value[:21]]
-    return value.tolist() if hasattr(value, "tolist") else value
+    return value.tolist() if hasattr(value, "tolist") else _named_pictures(value)
 
 
 def _short(value: Any) -> str:
     if isinstance(value, dict):
-        value = json.dumps(strict({key: part for key, part in value.items() if key != "_atropos"}), ensure_ascii=False)
+        value = {key: part for key, part in value.items() if key != "_atropos"}
     return cell(_entry(value))

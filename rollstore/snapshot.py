@@ -14,6 +14,7 @@ from rollstore.huggingface.dataset import to_datasets
 from rollstore.read import groups
 from rollstore.read.selection import Selection
 from rollstore.schema import names
+from rollstore.schema.documents import PICTURES
 from rollstore.schema.errors import InputError, number, whole_number
 from rollstore.schema.field import EPISODE
 
@@ -107,7 +108,10 @@ class Snapshot:
         Unless `ray.init` has been called, this starts Ray on this machine.
         """
         selection = selection_of(self)
-        chosen = selection.columns if fields is None else names.named(fields, selection.specs)
+        chosen = names.each_once(
+            selection.columns if fields is None else names.named(fields, selection.specs), selection.specs
+        )
+        chosen = [name for name in chosen if fields is not None or name != PICTURES.name]
         return to_ray(selection, list(dict.fromkeys(["id", *chosen])))
 
     def __repr__(self) -> str:

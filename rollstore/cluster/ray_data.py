@@ -50,7 +50,7 @@ class _Reader:
 
         part = ray.get(self._parts[task["id"]])
         for position in range(len(part)):
-            row = {name: part.value(name, position) for name in self._names}
+            row = {name: part.value(name, position, as_text=True) for name in self._names}
             for name in self._masked:
                 row[name], row[f"{name}_mask"] = _with_mask(part.specs[name], row[name])
             yield {name: _for_ray(name, value) for name, value in row.items()}

@@ -88,3 +88,15 @@ def restored(value: Any, find: Callable[[str], bytes | None]) -> Any:
         return _base64(file) if file else match[0]
 
     return PLACEHOLDER.sub(text, value)
+
+
+def with_data_urls(text: str, find: Callable[[str], bytes | None]) -> str:
+    """JSON text with each picture in base64, which is the one form that JSON can hold."""
+
+    def written(match: re.Match[str]) -> str:
+        if not (file := find(match[1])):
+            return match[0]
+        kind = "png" if file.startswith(b"\x89PNG") else "webp" if file.startswith(b"RIFF") else "jpeg"
+        return f"data:image/{kind};base64," * bool(match[2]) + _base64(file)
+
+    return PLACEHOLDER.sub(written, text)

@@ -4,12 +4,9 @@ What does not fit a column is kept in `metadata` under its own key. `metadata["_
 hold one rollout's part of a list. A picture is stored as an image, and a short marker takes its place in the text.
 """
 
-import base64
 import gzip
-import hashlib
 import json
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.codecs import encoded
+from rollstore.codecs import inline
 from rollstore.formats import jsonl
 from rollstore.formats.files import whole
 from rollstore.formats.frames import group_id
@@ -41,49 +38,6 @@ COLUMNS = (*PER_TOKEN, "loss_mask", "images", "messages", "metadata", "total_rew
 LAYOUT = "_atropos"
 IGNORED = -100
 SHARED_BYTES = 16 << 20  # a group's own keys go to each rollout, unless that would take more than this
-_DATA_URL = re.compile(r"(?<=;base64,)[A-Za-z0-9+/]{32,}={0,2}")
-_MARKER = re.compile(r"<image [0-9a-f]{24}>")
-
-
-def _marker(picture: bytes) -> str:
-    return f"<image {hashlib.sha256(picture).hexdigest()[:24]}>"
-
-
-class _Pictures:
-    """Takes the pictures out of a group's values. Each distinct text is decoded once."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, bytes | None] = {}
-
-    def _picture(self, text: str) -> bytes | None:
-        if text not in self._known:
-            try:
-                self._known[text] = picture = encoded.to_bytes(text)
-                encoded.check(picture)
-            except InputError:
-                self._known[text] = None
-        return self._known[text]
-
-    def _marked(self, text: str, found: list[bytes]) -> str:
-        if (picture := self._picture(text)) is None:
-            return text
-        found.append(picture)
-        # Base64 with line breaks could not be written again from the picture, so it stays too.
-        return _marker(picture) if len(text) == -(-len(picture) // 3) * 4 and _base64(picture) == text else text
-
-    def take(self, value: Any, found: list[bytes], bare: bool) -> Any:
-        """bare: whether a text may be base64 without being a data URL."""
-        if isinstance(value, list):
-            return [self.take(part, found, bare) for part in value]
-        if isinstance(value, dict):
-            return {key: self.take(part, found, bare) for key, part in value.items()}
-        if isinstance(value, str) and ";base64," in value:
-            return _DATA_URL.sub(lambda match: self._marked(match[0], found), value)
-        return self._marked(value, found) if bare and isinstance(value, str) and len(value) >= 32 else value
-
-
-def _base64(picture: bytes) -> str:
-    return base64.b64encode(picture).decode()
 
 
 def _numbers(value: Any, name: str, length: int | None) -> np.ndarray | None:
@@ -163,7 +117,7 @@ def read(path: Path, request: Request) -> Source:
 
 def to_episodes(group: Mapping[str, Any], key: str, keyed: bool = True, **attributes: Any) -> list[Episode]:
     """key: a name that no other group has. keyed: give each episode a `source_key`."""
-    tokens, pictures = check_group(group), _Pictures()
+    tokens, pictures = check_group(group), inline.Extractor()
     size = len(tokens)
     lists = {name: value for name, value in group.items() if isinstance(value, list) and len(value) == size}
     shared = {name: value for name, value in group.items() if name not in lists}
@@ -201,7 +155,7 @@ def to_episodes(group: Mapping[str, Any], key: str, keyed: bool = True, **attrib
     return episodes
 
 
-def _add_columns(rollout: _Rollout, pictures: _Pictures, found: list[bytes]) -> None:
+def _add_columns(rollout: _Rollout, pictures: inline.Extractor, found: list[bytes]) -> None:
     """Make columns of a rollout's score, pictures and messages. found: the pictures that its whole group has."""
     extras, score = rollout.extras, rollout.extras.get("scores")
     if (type(score) is float and math.isfinite(score)) or (type(score) is int and abs(score) <= 2**53):
@@ -212,9 +166,9 @@ def _add_columns(rollout: _Rollout, pictures: _Pictures, found: list[bytes]) -> 
         if len(found) == before:
             rollout.notes.append("rollout kept an image that is no picture in metadata")
     if "messages" in extras:
-        inline: list[bytes] = []
-        extras["messages"] = messages = pictures.take(extras["messages"], inline, False)
-        found += [picture for picture in dict.fromkeys(inline) if picture not in found]
+        inside: list[bytes] = []
+        extras["messages"] = messages = pictures.take(extras["messages"], inside, False)
+        found += [picture for picture in dict.fromkeys(inside) if picture not in found]
         rollout.layout["plain"] = isinstance(messages, str)
         if messages:
             text = messages if isinstance(messages, str) else json.dumps(messages, ensure_ascii=False)
@@ -240,13 +194,13 @@ def write(export: Export) -> None:
 
 def to_group(selection: Selection, positions: Iterable[int]) -> dict[str, Any]:
     """The group that some episodes came from, or else one that is made of them."""
-    episodes = [{name: selection.value(name, at, as_files=True) for name in COLUMNS} for at in positions]
+    episodes = [_values(selection, at) for at in positions]
     group: dict[str, Any] = {"tokens": [episode["tokens"].tolist() for episode in episodes]}
     rollouts = []
     pictures: dict[str, bytes] = {}
     for episode in episodes:
         metadata = episode["metadata"] if isinstance(episode["metadata"], dict) else {}
-        pictures |= {_marker(picture): picture for picture in episode["images"] or ()}
+        pictures |= {inline.digest(picture): picture for picture in episode["images"] or ()}
         if LAYOUT not in metadata:
             rollouts.append(_native(episode))
             continue
@@ -268,10 +222,19 @@ def to_group(selection: Selection, positions: Iterable[int]) -> dict[str, Any]:
         group |= metadata
     for name in dict.fromkeys(name for rollout in rollouts for name in rollout):
         group[name] = [rollout.get(name) for rollout in rollouts]
-    texts = {marker: _base64(picture) for marker, picture in pictures.items()}
     return group | {
-        name: _with_pictures(group[name], texts) for name in ("images", "messages") if texts and name in group
+        name: inline.restored(group[name], pictures.get)
+        for name in ("images", "messages")
+        if pictures and name in group
     }
+
+
+def _values(selection: Selection, position: int) -> dict[str, Any]:
+    """The pictures inside a list of messages are data URLs, which JSON can hold."""
+    values = {name: selection.value(name, position, as_files=True) for name in COLUMNS}
+    if isinstance(values["messages"], list) and selection.specs["messages"].is_scalar:
+        values["messages"] = json.loads(selection.value("messages", position, as_text=True))
+    return values
 
 
 def _native(episode: Mapping[str, Any]) -> dict[str, Any]:
@@ -281,12 +244,4 @@ def _native(episode: Mapping[str, Any]) -> dict[str, Any]:
     rollout |= {name: present[name].tolist() for name in PER_TOKEN if name in present and name != "tokens"}
     rollout["scores"] = episode["total_reward"]
     rollout |= {name: present[name] for name in ("messages", "policy_version") if name in present}
-    return rollout | ({"images": list(map(_marker, present["images"]))} if "images" in present else {})
-
-
-def _with_pictures(value: Any, texts: Mapping[str, str]) -> Any:
-    if isinstance(value, list):
-        return [_with_pictures(part, texts) for part in value]
-    if isinstance(value, dict):
-        return {key: _with_pictures(part, texts) for key, part in value.items()}
-    return _MARKER.sub(lambda match: texts.get(match[0], match[0]), value) if isinstance(value, str) else value
+    return rollout | ({"images": list(map(inline.placeholder, present["images"]))} if "images" in present else {})

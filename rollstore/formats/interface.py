@@ -13,6 +13,7 @@ from rollstore.formats.mapping import FieldMap
 from rollstore.formats.progress import Progress
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
+from rollstore.schema.documents import with_pictures
 from rollstore.schema.errors import InputError, ranges
 from rollstore.schema.field import EPISODE, Spec
 from rollstore.schema.sparse import MISSING, SIZE
@@ -178,8 +179,15 @@ class Export:
             self.progress.steps += int(self.selection.lengths[position])
             self.progress.report(self.progress.episodes / len(self.selection))
 
+    def note_documents(self, written: Collection[str]) -> None:
+        """For a format that has no lists and dicts."""
+        for name, column in self.selection.columns.items():
+            if name in written and column.spec.is_document:
+                self.progress.note(f"episode has {name!r}, which was written as JSON text", (column.counts >= 0).sum())
+
     def leave_out(self, written: Collection[str]) -> None:
-        """Note each column that holds something and is not written."""
+        """Note each column that holds something and is not written. Documents take their pictures along."""
+        written = with_pictures(written, self.specs)
         for name, column in self.selection.columns.items():
             if name not in written and name not in _BOOKKEEPING:
                 held = self.selection.scalars(name) if name in ("terminated", "truncated") else column.counts >= 0

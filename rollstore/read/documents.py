@@ -24,6 +24,14 @@ class Decoder:
             return texts
         return inline.restored(value, self._find) if self._files and "<image " in texts else value
 
+    def as_text(self, texts: Any) -> Any:
+        """As `decode`, but a document is JSON text, and its pictures are data URLs."""
+        if isinstance(texts, list):
+            return [self.as_text(text) for text in texts]
+        if not isinstance(texts, str) or isinstance(value := documents.loads(texts), str):
+            return value if isinstance(texts, str) else texts
+        return inline.with_data_urls(texts.removesuffix(documents.MARK), self._find)
+
     def _find(self, digest: str) -> bytes | None:
         while digest not in self._found and self._files and (file := next(self._files, None)):
             self._found[inline.digest(file)] = file

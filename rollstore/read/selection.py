@@ -3,7 +3,7 @@
 import datetime
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -110,8 +110,11 @@ class Selection:
         """Whether some episode's last transition has no next value of an observation."""
         return bool(((self.column(name).counts == self.transitions) & (self.transitions > 0)).any())
 
-    def value(self, name: str, position: int, as_files: bool = False) -> Any:
-        """One episode's value as users get it, or None. as_files: images as picture files."""
+    def value(self, name: str, position: int, as_files: bool = False, as_text: bool = False) -> Any:
+        """One episode's value as users get it, or None.
+
+        as_files: images as picture files. as_text: documents as JSON text, for a tool that has no lists and dicts.
+        """
         self.check(position)
         column = self.columns.get(name)
         if column is None or (count := int(column.counts[position])) < 0:
@@ -121,10 +124,14 @@ class Selection:
         entries = column.run(position, 0, count)
         column.check()
         value = plain(column.spec, entries)
-        return self.decoder([position]).decode(value) if documents.may_hold(column.spec) else value
+        if not documents.may_hold(column.spec):
+            return value
+        decoder = Decoder(self.columns.get(PICTURES.name), [position])
+        return decoder.as_text(value) if as_text else decoder.decode(value)
 
-    def decoder(self, positions: Iterable[int]) -> Decoder:
-        return Decoder(self.columns.get(PICTURES.name), positions)
+    def with_placeholders(self) -> "Selection":
+        """The same episodes, whose documents come without their pictures being read."""
+        return replace(self, columns={name: column for name, column in self.columns.items() if name != PICTURES.name})
 
     def episode(self, position: int) -> dict[str, Any]:
         present = [name for name, column in self.columns.items() if column.counts[position] >= 0]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rollstore.schema import documents
 from rollstore.schema.field import TEXT, TIMESTAMP, Spec
 from rollstore.schema.values import cast
 
@@ -82,9 +83,13 @@ def scalar_values(spec: Spec, array: pa.Array) -> np.ndarray:
 
 
 def retyped(array: pa.Array, old: Spec, new: Spec) -> pa.Array:
-    """A column in another dtype, or integers as text. Raises `InputError` unless every value stays exact."""
+    """A column in another dtype, or numbers as text. Raises `InputError` unless every value stays exact."""
     if old.dtype == new.dtype:
         return array
+    if new.codec == TEXT and old.shape:
+        vectors = iter(list_values(old, array))
+        texts = [documents.dumps(next(vectors).tolist()) if has_value else None for has_value in is_present(array)]
+        return pa.array(texts, pa.large_string())
     if new.codec == TEXT:
         return array.cast(pa.large_string())
     if old.is_scalar:

@@ -7,13 +7,13 @@ whitespace, and to SQL and to other readers it is therefore plain JSON text.
 import json
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import BUILTIN, TEXT, Spec
+from rollstore.schema.field import BUILTIN, EPISODE, RAW, TEXT, Spec
 
 MARK = "\t \r\t \r\t"
 # The pictures that were taken out of an episode's documents, each once.
@@ -40,6 +40,15 @@ def may_hold(spec: Spec) -> bool:
     return spec.codec == TEXT and spec.name not in BUILTIN
 
 
+def is_vector(spec: Spec) -> bool:
+    """Whether a column is an attribute of arrays, which can be widened to one of documents."""
+    return spec.axis == EPISODE and spec.codec == RAW and bool(spec.shape) and not spec.is_declared
+
+
+def widened(spec: Spec) -> Spec:
+    return replace(spec, codec=TEXT, dtype="", shape=(), names=None, is_document=True)
+
+
 def is_document(value: Any, depth: int = 0) -> bool:
     """Whether a value is a dict, or a list with more in it than numbers."""
     if not isinstance(value, list):
@@ -53,9 +62,9 @@ def is_dict(text: Any) -> bool:
     return isinstance(text, str) and text.startswith("{") and text.endswith(MARK)
 
 
-def dumps(value: Any, replace: Callable[[Any], Any] = lambda leaf: leaf) -> Stored:
-    """Only what comes back equal is accepted. replace: sees each leaf that is not a number first."""
-    text = json.dumps(_exact(value, replace, ()), ensure_ascii=False, separators=(",", ":"))
+def dumps(value: Any, swap: Callable[[Any], Any] = lambda leaf: leaf) -> Stored:
+    """Only what comes back equal is accepted. swap: sees each leaf that is not a number first."""
+    text = json.dumps(_exact(value, swap, ()), ensure_ascii=False, separators=(",", ":"))
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -63,20 +72,20 @@ def dumps(value: Any, replace: Callable[[Any], Any] = lambda leaf: leaf) -> Stor
     return Stored(text + MARK)
 
 
-def _exact(value: Any, replace: Callable[[Any], Any], path: tuple[Any, ...]) -> Any:
+def _exact(value: Any, swap: Callable[[Any], Any], path: tuple[Any, ...]) -> Any:
     if type(value) in _PLAIN:
         return value
     if len(path) > _DEEPEST:
         raise InputError(f"it contains itself, or is nested more than {_DEEPEST} levels deep")
     if isinstance(value, list):
         is_plain = _PLAIN.issuperset(map(type, value))
-        return value if is_plain else [_exact(part, replace, (*path, at)) for at, part in enumerate(value)]
+        return value if is_plain else [_exact(part, swap, (*path, at)) for at, part in enumerate(value)]
     if isinstance(value, Mapping):
         if others := [key for key in value if not isinstance(key, str)]:
             raise InputError(f"the key {others[0]!r}{_at(path)} would come back as text; give it as text")
-        return {key: _exact(part, replace, (*path, key)) for key, part in value.items()}
+        return {key: _exact(part, swap, (*path, key)) for key, part in value.items()}
     try:
-        value = value.item() if isinstance(value, np.bool_ | np.integer | np.floating) else replace(value)
+        value = value.item() if isinstance(value, np.bool_ | np.integer | np.floating) else swap(value)
     except InputError as error:
         raise InputError(f"{error}{_at(path)}") from None
     if not isinstance(value, str | int | float):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollstore.schema.errors import InputError, suggest
+from rollstore.schema.field import Spec
 
 # Columns that the store, its SQL views or every batch fill in themselves.
 RESERVED = frozenset({"id", "length", "checksum", "start", "stop", "step", "episode_id", "key"})
@@ -91,6 +92,12 @@ def named(fields: str | Iterable[str], known: Collection[str]) -> list[str]:
     """Column names, with `observation` standing for all that is nested under it, and a dict for itself too."""
     found = (each for name in listed(fields) for each in (name, *expand(name, known)))
     return list(dict.fromkeys(each for each in found if each in known))
+
+
+def each_once(names: Collection[str], specs: Mapping[str, Spec]) -> list[str]:
+    """Without the documents of dicts whose leaves are among the names."""
+    wholes = {name[:at] for name in names for at, letter in enumerate(name) if letter == "/"}
+    return [name for name in names if name not in wholes or not specs[name].is_document]
 
 
 def renames(fields: str | Iterable[str]) -> dict[str, str]:

@@ -13,6 +13,7 @@ import pyarrow as pa
 from lance.file import LanceFileReader
 from lance.fragment import FragmentMetadata
 
+from rollstore.schema import documents
 from rollstore.schema.arrow import one_array, retyped
 from rollstore.schema.errors import InputError, StorageError
 from rollstore.schema.field import CHECKSUM, TEXT, Row, Spec
@@ -94,7 +95,10 @@ class _Rewrite:
             return
         old = rows.specs[name]
         field = dataclasses.replace(
-            old, codec=self._new.codec, dtype=self._new.dtype, widened_from=old.dtype
+            documents.widened(old) if self._new.is_document else old,
+            codec=self._new.codec,
+            dtype=self._new.dtype,
+            widened_from=old.dtype,
         ).to_arrow()
         schema = rows.schema.set(rows.schema.get_field_index(name), field)
         if list(schema)[: len(self._schema)] != list(self._schema):  # Only added columns leave the files valid.
@@ -102,7 +106,7 @@ class _Rewrite:
         self._schema = schema
         for number, key in rows.keys.items():
             if key not in self._replacements:
-                is_kept = self._can_keep(rows, number)
+                is_kept = not self._new.is_document and self._can_keep(rows, number)  # Text has fewer fields.
                 self._replacements[key] = [rows.fragments[number]] if is_kept else self._write(rows, number)
         self._fragments = [fragment for key in rows.keys.values() for fragment in self._replacements[key]]
 
@@ -164,6 +168,7 @@ def rows_as_stored(rows: Sequence[Row], stored: Mapping[str, Spec]) -> list[Row]
         for name, (spec, value) in row.items():
             if (now := stored.get(name, spec)).dtype != spec.dtype:
                 try:
+                    value = documents.dumps(value[0].tolist()) if now.is_document else value
                     value = str(value) if now.codec == TEXT else cast(np.asarray(value), False, now.numpy)[()]
                 except InputError as error:
                     raise Misfit(row["id"][1], f"{spec.label}: {error}") from None

@@ -62,9 +62,15 @@ def join_items(items: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     ]
     batch = join(batches, [1] * len(items))
     for key, value in items[0].items():
-        if isinstance(value, Mapping | tuple):
+        # A stored dict, whose keys may differ from item to item, stays in a list. One that a transform made has arrays.
+        is_stored = isinstance(value, Mapping) and key in joining.entries and not _has_arrays(value)
+        if isinstance(value, Mapping | tuple) and not is_stored:
             batch[key] = default_collate(batch[key])
     return batch
+
+
+def _has_arrays(value: Any) -> bool:
+    return any(map(_has_arrays, value.values())) if isinstance(value, Mapping) else hasattr(value, "dtype")
 
 
 def join(batches: Sequence[Mapping[str, Any]], sizes: Sequence[int]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from rollstore.query.views import episode_rows
 from rollstore.read import groups
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection
+from rollstore.schema import documents
 from rollstore.schema.field import EPISODE, INTERRUPTED, is_interrupted
 from rollstore.schema.messages import ROLES, messages_in
 from rollstore.storage.version import Version
@@ -76,7 +77,7 @@ def _cell(name: str, value: Any) -> Any:
         return value.strftime("%Y-%m-%d %H:%M:%S")
     if isinstance(value, int) and abs(value) > 2**53:  # JavaScript would round it
         return str(value)
-    return value[:200] if isinstance(value, str) else value
+    return value.removesuffix(documents.MARK)[:200] if isinstance(value, str) else value
 
 
 def _pictures(episode: Selection, position: int, streams: Collection[str]) -> list[dict[str, Any]]:
@@ -92,13 +93,15 @@ def _pictures(episode: Selection, position: int, streams: Collection[str]) -> li
 def episode(version: Version, one: Selection) -> dict[str, Any]:
     columns, length = one.columns, int(one.lengths[0])
     about = {
-        name: _cell(name, one.value(name, 0))
+        name: _cell(name, one.with_placeholders().value(name, 0, as_text=True))
         for name, column in columns.items()
         if column.spec.is_scalar and name not in (*_HIDDEN, *ROLES)
     }
     one.check()
     streams = alignment.streams(one)
-    is_language = any(name in columns and columns[name].spec.axis == EPISODE for name in ROLES)
+    is_language = any(
+        name in columns and (columns[name].spec.axis == EPISODE or columns[name].spec.is_document) for name in ROLES
+    )
     is_rollout = is_language or "tokens" in columns or _pictures(one, 0, streams)
     return {
         "about": about,

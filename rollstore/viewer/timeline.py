@@ -24,8 +24,12 @@ def is_missing(column: Column, entry: int) -> bool:
 
 def texts(one: Selection) -> dict[str, list[str | None]]:
     """A ragged entry has a line for each of its texts."""
+    one = one.with_placeholders()
     return {
-        name: [text and ("\n".join(text) if column.spec.ragged else text)[:_LETTERS] for text in one.value(name, 0)]
+        name: [
+            text and ("\n".join(text) if column.spec.ragged else text)[:_LETTERS]
+            for text in one.value(name, 0, as_text=True)
+        ]
         for name, column in one.columns.items()
         if column.spec.is_timed and column.spec.codec == TEXT
     }

@@ -15,6 +15,7 @@ from rollstore.schema.field import OBSERVATION, STEP, TEXT
 from rollstore.schema.sparse import is_missing
 from rollstore.write import inlined
 from rollstore.write.catalog import Values
+from rollstore.write.dicts import has_leaves
 from rollstore.write.fields import Axis, Extension, TrackMaker, Tracks, matched, mismatch
 from rollstore.write.journal import NO_PROGRESS, Progress
 from rollstore.write.lengths import length_of
@@ -22,7 +23,7 @@ from rollstore.write.notes import merge_notes
 from rollstore.write.sink import Sink
 from rollstore.write.sparse import SparseTrack
 from rollstore.write.tracks import Leaves, Track
-from rollstore.write.whole import has_leaves, overlaid, whole_values
+from rollstore.write.whole import overlaid, whole_values
 
 
 class EpisodeBuilder:

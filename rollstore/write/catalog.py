@@ -287,6 +287,9 @@ class Catalog:
         del columns[name]
 
     def _recast(self, spec: Spec, values: Values) -> Values:
+        if self.documents.are_lists(spec, values.spec):
+            entries = values.entries if values.spec.is_document else [documents.dumps(values.entries[0].tolist())]
+            return Values(spec if spec.is_document else documents.widened(spec), entries)
         if spec.name != _GROUP and not spec.same_type(dataclasses.replace(values.spec, dtype=spec.dtype)):
             raise InputError(f"{spec.label} is stored as {spec.describe()}, not {values.spec.describe()}")
         try:
@@ -316,6 +319,8 @@ class Catalog:
             return True
         if new:
             self._database.register(new)
+        for spec in (spec for spec in wider if spec.is_document):
+            self.documents.warn_of_widening(known[spec.name])
         is_done = all(self.fitting.widen(known[spec.name], spec) for spec in wider)
         self.refresh()
         return is_done

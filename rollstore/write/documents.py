@@ -16,6 +16,7 @@ class Documents:
 
     def __init__(self) -> None:
         self.extractor: inline.Extractor | None = inline.Extractor()  # Without one, pictures are not taken out.
+        self.listed: set[str] = set()  # The attributes that were given as Python lists, which need not be vectors.
         self._warned: set[str] = set()
 
     def text(self, spec: Spec, entry: Any) -> str:
@@ -33,6 +34,19 @@ class Documents:
         text = documents.dumps(value, lambda leaf: self.extractor.take(leaf, found) if self.extractor else leaf)
         text.pictures = tuple(found)
         return text
+
+    def are_lists(self, column: Spec, given: Spec) -> bool:
+        """Whether only a column of documents can hold an attribute's values of both types."""
+        if column.shape == given.shape or not (column.is_document or column.name in self.listed):
+            return False
+        return all(documents.is_vector(spec) or (spec.is_document and spec.is_scalar) for spec in (column, given))
+
+    def warn_of_widening(self, old: Spec) -> None:
+        self.warn(
+            old.name,
+            f"{old.label} held vectors of shape {old.shape}, and is given a list that is none. All of its values "
+            "are lists from now on, and JSON in SQL. Declare its dtype, or give arrays, to have such a value refused",
+        )
 
     def warn(self, name: str, message: str) -> None:
         """Once for each attribute."""

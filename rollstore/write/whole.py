@@ -1,19 +1,20 @@
 """Fields that are given whole, and attributes: checking them, and taking copies."""
 
 import datetime
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
 
 from rollstore.schema import documents, names
-from rollstore.schema.documents import Stored, Whole
+from rollstore.schema.documents import Whole
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, SPANS, STEP, Spec
 from rollstore.schema.sparse import Sparse
 from rollstore.schema.values import as_array, to_json
 from rollstore.write.blocks import Clips
 from rollstore.write.catalog import Catalog, Values, default_axis
+from rollstore.write.dicts import add_leaves, as_document, has_leaves
 from rollstore.write.documents import merged
 from rollstore.write.entries import to_run
 from rollstore.write.fields import advice, check_field_name
@@ -31,7 +32,7 @@ def whole_values(
     fields = names.flatten(fields, catalog.document_fields)
     attributes = dict(_with_json(attributes))
     dicts = {name: attributes.pop(name) for name in list(attributes) if isinstance(attributes[name], Mapping)}
-    texts = {name: _document(catalog, names.clean(name), value, fields, taken) for name, value in dicts.items()}
+    texts = {name: as_document(catalog, names.clean(name), value, fields, taken) for name, value in dicts.items()}
     attributes = names.flatten(attributes | {name: texts[name] or value for name, value in dicts.items()})
     columns: dict[str, Values] = {}
     empty = {}
@@ -63,59 +64,8 @@ def whole_values(
     for name, value in attributes.items():
         add(name, value, True)
     for name in filter(texts.get, dicts):
-        _add_leaves(catalog, names.clean(name), dicts[name], columns, add)
+        add_leaves(catalog, names.clean(name), dicts[name], columns, add)
     return columns, empty
-
-
-def _document(catalog: Catalog, name: str, value: Any, *fields: Container[str]) -> Stored | None:
-    """A dict as one value. None if it can only have its leaves as columns."""
-    known = catalog.known.get(name)
-    if name in BUILTIN or any(name in each for each in fields) or catalog.axis(name, EPISODE) != EPISODE:
-        return None
-    try:
-        if known and not documents.may_hold(known):
-            raise InputError(f"it is stored as {known.describe()}")
-        if not known:
-            names.check_new(name, [*catalog.known, *BUILTIN])
-        return catalog.documents.dumps(value)
-    except InputError as error:
-        if known:
-            message = f"attribute {name!r} is stored only as its leaves, such as '{name}/...', and not whole: {error}"
-            catalog.documents.warn(name, message)
-        return None
-
-
-def _add_leaves(
-    catalog: Catalog, whole: str, value: Any, columns: dict[str, Values], add: Callable[[str, Any, bool], None]
-) -> None:
-    """Each gets a column too, if it can. One that is declared must."""
-    try:
-        leaves = names.flatten({whole: value})
-    except InputError as error:
-        return catalog.documents.leave_out(whole, whole, error)
-    spellings: dict[str, str] = {}
-    for name, leaf in leaves.items():
-        try:
-            if (other := spellings.setdefault(name.lower(), name)) != name:
-                names.check_new(name, [other])
-            if name not in columns:
-                add(name, Leaf(leaf) if isinstance(leaf, list) and leaf else leaf, True)
-        except InputError as error:
-            field, known = catalog.field(name), catalog.known.get(name)
-            if field.dtype or field.codec or (known and known.is_declared):
-                raise
-            catalog.documents.leave_out(whole, name, error)
-    return None
-
-
-class Leaf(list[Any]):
-    """A list inside a dict. The dict has it whole, so no column is changed for its sake."""
-
-
-def has_leaves(name: str, columns: dict[str, Values]) -> bool:
-    values = columns[name]
-    is_dict = values.spec.is_scalar and documents.is_dict(values.entries[0])
-    return is_dict and any(other.startswith(f"{name}/") for other in columns)
 
 
 def _holds_lists(catalog: Catalog, name: str) -> bool:
@@ -165,8 +115,13 @@ def _columns(
     if name == "created_at":
         return {name: Values(BUILTIN[name], [_timestamp(value)])}
     is_one = axis == EPISODE and type(value) is not Clips
-    if is_one and isinstance(value, list) and name not in catalog.known and value and not _is_vector(value):
-        value = Whole(value)
+    if is_one and isinstance(value, list) and value:
+        known, shape = catalog.known.get(name), _vector_shape(value)
+        if type(value) is list and not catalog.field(name).dtype:
+            catalog.documents.listed.add(name)
+            if known and documents.is_vector(known) and shape != known.shape:
+                return {name: Values(documents.widened(known), [catalog.documents.dumps(value)])}
+        value = Whole(value) if not known and shape is None else value
     columns = to_run(catalog, name, [value] if is_one else value, axis, None, takes_none).columns()
     # Nobody else can change an importer's map, and a field's frames are copied as they are shipped.
     is_own = not takes_none and isinstance(value.values if isinstance(value, Sparse) else value, np.memmap)
@@ -176,11 +131,11 @@ def _columns(
     return columns
 
 
-def _is_vector(value: list[Any]) -> bool:
+def _vector_shape(value: list[Any]) -> tuple[int, ...] | None:
     try:
-        return not documents.is_document(value) and as_array(value)[0].size >= 0
+        return None if documents.is_document(value) or not (array := as_array(value)[0]).size else array.shape
     except InputError:
-        return False
+        return None
 
 
 def _timestamp(value: Any) -> np.datetime64:

@@ -140,6 +140,19 @@ class StoreMachine(RuleBasedStateMachine):
             self.flush_writer()
 
     @operation()
+    def add_conversation(self, random):
+        """Documents and strings in one column."""
+        said = [{"role": "user", "content": self.entry("task")}]
+        fields = as_fields([self.new_step(with_note=False)], None)
+        attributes = self.new_attributes(random) | {
+            "source_key": None,
+            "talk": random.choice([said, self.entry("task")]),
+        }
+        id = self.writer.add(fields, **attributes)
+        self.model.claim(id)
+        self.model.end(as_episode(id, fields, attributes))
+
+    @operation()
     def begin(self, random):
         for _ in range(2):
             episode = self.writer.begin()

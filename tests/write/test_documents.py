@@ -2,12 +2,24 @@
 
 import base64
 import io
+import json
+import subprocess
+import sys
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
 import rollstore as rs
+from rollstore.read.loading import load
+from rollstore.schema.documents import MARK
+from rollstore.store import database_of
+from rollstore.train.joining import join_items
+from rollstore.viewer import pages
+from rollstore_cli.options import Format
+from rollstore_cli.output import print_arrow
+from rollstore_cli.show import show
 
 CHAT = [
     {"role": "user", "content": "héllo"},
@@ -85,3 +97,166 @@ def test_copies_keep_documents(store, tmp_path, to):
     rs.ingest(copy, tmp_path / f"out.{to}")
     for id in (0, 1):
         assert copy.episode(id) | {"source_key": None} == store.episode(id)
+
+
+def test_a_leaf_that_fits_no_column_is_kept_with_one_warning(store):
+    configs = [
+        {"x": 1, "v": [1, 2]},
+        {"x": "one", "v": [1]},
+        {"x": [], "": 1, "a": 1, "A": 2},
+        {"a.b": 1, "a": {"b": 2}},
+    ]
+    with store.writer() as writer, pytest.warns(UserWarning, match="config->>'x'") as caught:
+        for config in configs:
+            writer.add({}, config=config)
+    assert len(caught) == 1
+    assert [store.episode(id)["config"] for id in range(4)] == configs
+
+
+def test_open_episodes_may_disagree_on_a_leaf_and_dicts_given_twice_are_merged(store):
+    with store.writer() as writer:
+        first, second = writer.begin(config={"x": 1}), writer.begin(config={"x": "one"}, reward={"part": 1.0})
+        second.step({"reward": 1.0})
+        first.end(config={"y": 2})
+        with pytest.warns(UserWarning, match="stored whole"):
+            second.end()
+    assert [store.episode(id)["config"] for id in (0, 1)] == [{"x": 1, "y": 2}, {"x": "one"}]
+    assert store.episode(1)["reward/part"] == 1
+
+
+def test_batches_have_documents_only_when_named(store):
+    with store.writer() as writer:
+        for seed in (1, 2):
+            writer.add({"calls": [seeing(png(seed)), []], "reward": [0.0, 1.0]}, config={"lr": 1}, tags=["a"] * seed)
+    snapshot = store.select()
+    assert set(rs.Transitions(snapshot).batch([0])) & {"config", "config/lr", "tags", "calls"} == {"config/lr"}
+    assert not {"config", "inline_pictures"} & set(rs.Episodes(snapshot).batch([0]))
+    batch = rs.Transitions(snapshot, fields=["config", "tags", "calls"]).batch([0, 1, 2])
+    assert batch["config/lr"].tolist() == [1] * 3 and "config" not in batch
+    assert (batch["tags"], batch["calls"]) == ([["a"], ["a"], ["a", "a"]], [seeing(png(1)), [], seeing(png(2))])
+    assert rs.Episodes(snapshot, fields=["calls"]).batch([1])["calls"] == [[seeing(png(2)), []]]
+
+
+def test_items_with_dicts_of_different_keys_are_joined(store):
+    with store.writer() as writer:
+        writer.add({"calls": [{"a": 1}, {"b": None}]})
+    data = rs.Transitions(store.select(), fields=["calls"])
+    assert join_items([data[0], data[1]])["calls"] == [{"a": 1}, {"b": None}]
+
+
+def test_vectors_become_lists_when_a_length_differs(store):
+    with store.writer() as writer, store.writer(flush_seconds=3600) as other:
+        ids = [writer.add({}, ids=[1, 2], later=1)]
+        writer.flush()
+        ids.append(writer.add({}, later=2))
+        writer.flush()
+        store.tag("before")
+        ids.append(other.add({}, ids=[5, 6], later=3))
+        with pytest.raises(rs.InputError, match="expected shape"):
+            writer.add({}, ids=np.arange(3))
+        with pytest.warns(UserWarning, match="lists from now on"):
+            ids.append(writer.add({}, ids=[3], later=4))
+        ids.append(other.add({}, ids=[7, 8], later=5))
+    found = [store.episode(id) for id in ids]
+    assert [each.get("ids") for each in found] == [[1, 2], None, [5, 6], [3], [7, 8]]
+    assert [each["later"] for each in found] == [1, 2, 3, 4, 5]
+    assert rs.open(store.path, version="before").episode(ids[0])["ids"].shape == (2,)
+    assert not store.verify()
+
+
+@pytest.mark.parametrize(
+    ("value", "problem"),
+    [
+        ([{1: "a"}], "key 1"),
+        ([{"a": (1, 2)}], r"tuple at \[0\]\['a'\]"),
+        ([{"a": np.zeros(2)}], "give it as a list"),
+        (["\ud800"], "not valid Unicode"),
+        ([{"a": b"no picture"}], "PNG, JPEG or WebP"),
+    ],
+)
+def test_what_would_come_back_changed_is_refused(store, value, problem):
+    with store.writer() as writer, pytest.raises(rs.InputError, match=problem):
+        writer.add({}, messages=value)
+
+
+def test_odd_values_are_exact(store):
+    texts = ["{}" + MARK, "not JSON" + MARK, '[{"role": "user"}]']
+    odd = [{"big": 2**80, "inf": float("inf"), "small": np.float32(0.5), "text": "<image " + "0" * 24 + " bytes>"}]
+    with store.writer() as writer:
+        writer.add({"note": texts}, odd=odd, uneven=[[1], [2, None]], pictures=[png(1)], empty=[], tools=[])
+    found = store.episode(0)
+    assert [found[name] for name in ("note", "odd", "uneven", "pictures")] == [texts, odd, [[1], [2, None]], [png(1)]]
+    assert "empty" not in found and found["tools"] == []
+
+
+def test_messages_on_two_axes_says_what_to_do(store):
+    with store.writer() as writer:
+        writer.add({}, messages=CHAT)
+        with pytest.raises(rs.InputError, match="step_messages"):
+            writer.begin().step({"messages": CHAT})
+        with pytest.raises(rs.InputError, match="step_messages"):
+            writer.add({"messages": [CHAT, CHAT]})
+
+
+AGENT = """
+import json, os, signal, sys
+import rollstore as rs
+episode = (writer := rs.open(sys.argv[1]).writer(flush_seconds=3600)).begin(prompt=json.loads(sys.argv[2])[0])
+for messages in json.loads(sys.argv[2]):
+    episode.step({"messages": messages, "reward": 1.0})
+writer.flush()
+episode.step({"messages": [], "reward": 1.0})
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_killed_agent_keeps_its_turns_and_their_pictures(store):
+    steps = [seeing(url(1)), CHAT, None, seeing(url(2), url(1))]
+    assert subprocess.run([sys.executable, "-c", AGENT, store.path, json.dumps(steps)], check=False).returncode == -9
+    found = rs.open(store.path).episode(0)
+    assert (found["messages"], found["prompt"], found["interrupted"]) == (steps, steps[0], True)
+    assert pictures_of(store, 0) == 2
+
+
+def test_annotations_take_documents(store):
+    with store.writer() as writer:
+        writer.add({"reward": [0.0, 1.0]}, messages=CHAT, config={"lr": 1})
+    store.annotate("messages", {0: CHAT[:1]})
+    store.annotate("judged", {0: [{"ok": True}, None]}, axis="step")
+    assert (store.episode(0)["messages"], store.episode(0)["judged"]) == (CHAT[:1], [{"ok": True}, None])
+    with pytest.raises(rs.InputError, match="config/lr"):
+        store.annotate("config", {0: {"lr": 2}})
+
+
+@pytest.fixture
+def agent(store):
+    fields = {"messages": [seeing(png(1)), CHAT], "restart": [False, True], "tokens": [1, 2], "action": [0, 1]}
+    with store.writer() as writer:
+        writer.add(fields | {"observation": [0.0, 1.0, 2.0]}, config={"tags": ["a"]}, seen=seeing(image(1)))
+    return store
+
+
+def test_restarts_and_documents_are_shown(agent, tmp_path, capsys):
+    assert [role for role, _ in agent.transcript(0)] == ["user", "restart", "user", "assistant"]
+    show(agent.path, 0)
+    print_arrow(agent.sql("SELECT config FROM episodes"), Format.json)
+    printed = capsys.readouterr().out
+    assert "restart:" in printed and '[{"config": {"tags": ["a"]}}]' in printed
+    assert "PIL" not in printed and "\\r" not in printed
+    agent.render(0, tmp_path / "sheet.png")
+    assert Image.open(tmp_path / "sheet.png").width >= 48
+    version = database_of(agent).version()
+    page = pages.episode(version, load(version))
+    assert page["about"]["config"] == '{"tags":["a"]}' and len(page["rollouts"][0]["turns"]) == 4
+    assert json.loads(page["texts"]["messages"][1]) == CHAT
+
+
+def test_formats_without_documents_get_json_with_data_urls(agent, tmp_path):
+    h5py = pytest.importorskip("h5py")
+    rs.export(agent.select(), tmp_path / "agent-v0", "minari")
+    with h5py.File(tmp_path / "agent-v0/data/main_data.hdf5") as file:
+        assert json.loads(file["episode_0/infos/messages"][0]) == seeing(url(1))
+        assert json.loads(file["episode_0"].attrs["seen"]) == seeing(url(1))
+    rs.export(agent.select(), tmp_path / "robot", "lerobot", fps=10)
+    (data,) = (tmp_path / "robot/data").rglob("*.parquet")
+    assert json.loads(pq.read_table(data)["messages"][0].as_py()) == seeing(url(1))

@@ -86,6 +86,7 @@ def write(export: Export) -> None:
     written, task_names = [spec.name for spec in specs.values()], _task_names(export)
     rate_names = [name for name, spec in export.specs.items() if is_automatic(spec)]
     export.leave_out([*written, *attributes, *task_names, "timestamp", "episode_index", *rate_names])
+    export.note_documents([*written, *attributes])
     has_final = np.any([selection.columns[name].counts > selection.lengths for name in written], 0)
     export.progress.note("episode has a final observation, which this format cannot hold", has_final.sum())
     ends = {key: flags for key, flags in _ends(export).items() if key not in features}
@@ -97,7 +98,7 @@ def write(export: Export) -> None:
     for position in export.positions():
         length, start = int(selection.lengths[position]), export.progress.steps
         said, began = _tasks(export, task_names, position), _first_timestamp(export, position, fps)
-        row = {name: selection.value(name, position) for name in attributes}
+        row = {name: selection.value(name, position, as_text=True) for name in attributes}
         row["metadata"] = row.get("metadata") and json.dumps(row["metadata"])
         row |= {"episode_index": position, "tasks": list(dict.fromkeys(said)), "length": length}
         columns, pictures = {}, {}
@@ -108,7 +109,7 @@ def write(export: Export) -> None:
                 columns[key] = pa.nulls(length)
                 pictures[key] = cast(FrameColumn, selection.columns[spec.name]).files(position)
             else:
-                values = selection.value(spec.name, position)[:length]
+                values = selection.value(spec.name, position, as_text=True)[:length]
                 columns[key] = _column(key, values, features[key], began)
                 if isinstance(values, np.ndarray) and (not spec.is_image or spec.format_version > 1):
                     statistics.add_values(key, values)
@@ -167,7 +168,7 @@ def _tasks(export: Export, names: list[str], position: int) -> list[str]:
     """Each step's task."""
     length = int(export.selection.lengths[position])
     for name in names:
-        if (value := export.selection.value(name, position)) is not None:
+        if (value := export.selection.value(name, position, as_text=True)) is not None:
             return list(map(str, value[:length])) if export.specs[name].is_timed else [str(value)] * length
     return [""] * length
 

@@ -49,7 +49,7 @@ def _made_space(export: Export, name: str, specs: Mapping[str, Spec]) -> dict[st
     if spec.codec == TEXT:
         letters, longest = set[str](), 1
         for position in range(len(export.selection)):
-            for text in export.selection.value(name, position) or ():
+            for text in export.selection.value(name, position, as_text=True) or ():
                 letters, longest = letters.union(text), max(longest, len(text))
         return {"type": "Text", "max_length": longest, "min_length": 0, "charset": "".join(sorted(letters))}
     if spec.codec == "encoded" and not spec.shape:
@@ -102,13 +102,17 @@ def write(export: Export) -> None:
     is_open = ends["truncations"] & ~selection.scalars("truncated")
     export.progress.note("episode is neither terminated nor truncated, so it was written as truncated", is_open.sum())
     export.leave_out([*paths, *attributes, *_OWN])
+    export.note_documents([*paths, *attributes])
     (export.out / "data").mkdir(parents=True)
     with h5py.File(export.out / "data/main_data.hdf5", "w", track_order=True) as file:
         for position in export.positions():
             group, length = file.create_group(f"episode_{position}"), int(selection.lengths[position])
             for name, path in paths.items():
-                if (count := int(selection.columns[name].counts[position])) >= 0:
-                    _write_field(h5py, group, path, selection.columns[name], position, count)
+                if (count := int(selection.columns[name].counts[position])) >= 0 and specs[name].codec == TEXT:
+                    texts = np.array(selection.value(name, position, as_text=True), object)
+                    group.create_dataset(path, data=texts, dtype=h5py.string_dtype())
+                elif count >= 0:
+                    _write_field(group, path, selection.columns[name], position, count)
             if not rewarded[position]:
                 group["rewards"] = np.zeros(length)
             if (total := selection.value("total_reward", position)) is not None:
@@ -118,7 +122,7 @@ def write(export: Export) -> None:
                 group[path] = (np.arange(length) == length - 1) & flags[position]
             group.attrs.update({"id": position, "total_steps": length})
             for name in attributes:
-                if (value := export.selection.value(name, position)) is not None:
+                if (value := export.selection.value(name, position, as_text=True)) is not None:
                     group.attrs[name] = json.dumps(value) if name == "metadata" else value
     _write_metadata(export, identifier, spaces)
 
@@ -153,7 +157,7 @@ def _write_metadata(export: Export, identifier: str, spaces: Mapping[str, Any]) 
     (export.out / "data/metadata.json").write_text(json.dumps(described))
 
 
-def _write_field(h5py: Any, group: Any, path: str, column: Column, position: int, count: int) -> None:
+def _write_field(group: Any, path: str, column: Column, position: int, count: int) -> None:
     spec = column.spec
     if spec.is_image and count:
         dtype = widened(np.zeros(0, spec.numpy)).dtype
@@ -161,6 +165,5 @@ def _write_field(h5py: Any, group: Any, path: str, column: Column, position: int
         for start in range(0, count, 64):
             target[start : start + 64] = widened(column.run(position, start, min(start + 64, count)))
     else:
-        values = widened(column.run(position, 0, count))
-        group.create_dataset(path, data=values, dtype=h5py.string_dtype() if spec.codec == TEXT else None)
+        group.create_dataset(path, data=widened(column.run(position, 0, count)))
     column.check()
