@@ -50,7 +50,8 @@ class _Chat(Logged):
         own, others = leftovers.get("metadata"), [name for name in leftovers if name != "metadata"]
         self.notes += [f"episode kept {name!r} in metadata" for name in others if leftovers[name] not in (None, [], {})]
         is_merged = isinstance(own, dict) and own and own.keys().isdisjoint([*others, LAYOUT])
-        layout = {"keys": keys, "derived": self.derived, "unmarked": unmarked, "types": self.types}
+        derived = [column for column in self.derived if column not in taken]
+        layout = {"keys": keys, "derived": derived, "unmarked": unmarked, "types": self.types}
         if not others and not any(layout.values()) and (is_merged or not isinstance(own, dict | None) or not leftovers):
             return own
         # A column of whole numbers or flags may have to widen for another record's value.
