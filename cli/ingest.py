@@ -43,7 +43,7 @@ def ingest(
     ] = None,
     reward: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME[=WEIGHT]", help="A column of a TRL or verl log to add to total_reward. Repeatable."),
+        typer.Option(metavar="NAME[=WEIGHT]", help="A column of a log of rollouts to add to total_reward. Repeatable."),
     ] = None,
     map: Annotated[
         list[str] | None,

@@ -55,7 +55,7 @@ def ingest(
     map: for each field, a pattern of the source's columns, such as {"observation": "obs_*"}.
     without: the fields to leave out.
     attributes: for every imported episode. dry_run: store nothing, and say in the summary what would be stored.
-    rewards: for TRL's and verl's logs, the columns that add up to `total_reward`, or a dict of their weights.
+    rewards: for logs of language models, the columns that add up to `total_reward`, or a dict of their weights.
     codec: "lossless", "jpeg" or "video", for every new field of frames. Imports otherwise keep them as they come.
     workers: how many processes play; by default one, or with `ray` one for each of the cluster's CPUs.
     ray: a Ray cluster's address, or True for the one that is connected, else `RAY_ADDRESS`, else a new local one.
