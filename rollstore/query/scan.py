@@ -33,6 +33,7 @@ class Scan:
         """among: the ids of the only episodes that the views show."""
         self.version = version
         self.visible = np.arange(len(self.ids)) if among is None else find(self.ids, among)
+        self.is_stopped = False  # whether the query has run out of time
         self.specs = version.specs
         self.annotations = version.annotations
         hidden = {CHECKSUM.name, *(name for name, spec in version.episodes.specs.items() if spec.is_private)}

@@ -53,7 +53,12 @@ def run_sql(
     views |= {"messages": MessagesView(scan), "tool_calls": ToolCallsView(scan)}
     views |= {_AXIS_VIEW.format(number): view for number, view in enumerate(axes.values())}
     with tempfile.TemporaryDirectory(prefix="rollstore-") as spill, duckdb.connect(config=SETTINGS) as connection:
-        timer = threading.Timer(seconds or 0, connection.interrupt)
+
+        def stop() -> None:
+            scan.is_stopped = True
+            connection.interrupt()
+
+        timer = threading.Timer(seconds or 0, stop)
         try:
             if not is_query(connection, query):
                 raise QueryError("expected one SELECT, PIVOT or EXPLAIN of one: SQL only reads the store")
@@ -71,9 +76,9 @@ def run_sql(
                 timer.start()
             result = connection.sql(query, params=_plain(parameters)).to_arrow_table()
             ranked = ranked_columns(connection, query) if scan.with_nan else set()
-        except duckdb.InterruptException:
-            raise QueryError(f"the query was stopped after {seconds} seconds") from None
         except (duckdb.Error, pa.ArrowException, OSError) as error:
+            if scan.is_stopped or isinstance(error, duckdb.InterruptException):
+                raise QueryError(f"the query was stopped after {seconds} seconds") from None
             for view in views.values():
                 if view.failure:
                     raise view.failure from None

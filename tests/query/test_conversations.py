@@ -2,12 +2,16 @@
 
 import json
 import random
+import time
 
 import pytest
 
 import rollstore as rs
 from rollstore.query import conversations, scan
-from tests.support import cli, fill, sample
+from rollstore.query.sql import run_sql
+from rollstore.read.frames import FrameColumn
+from rollstore.store import database_of
+from tests.support import cli, fill, picture, sample
 
 
 def rows(store, query):
@@ -195,11 +199,43 @@ def test_random_conversations_come_whole_in_small_batches(store, monkeypatch):
     assert len(read) == 3
 
 
+def test_no_picture_is_read_or_searched(store, monkeypatch):
+    parts = [{"type": "image", "image": picture()}, {"type": "text", "text": "a red thing"}]
+    with store.writer() as writer:
+        writer.add({}, messages=[say("user", parts), calling(call("b")), say("tool", parts)])
+    monkeypatch.delattr(FrameColumn, "files")
+    assert rows(store, "select content from messages where turn = 0") == [("[image]\na red thing",)]
+    assert rows(store, "select result from tool_calls") == [("[image]\na red thing",)]
+    assert store.search("red")["text"].to_pylist() == ["a red thing b"]
+
+
+def test_a_time_limit_stops_a_scan_that_finds_no_rows(store, monkeypatch):
+    fill(store, [1] * 100, prompt="no calls")
+    read = []
+    monkeypatch.setattr(conversations, "turns_of", lambda *_: read.append(time.sleep(0.1)) or [])
+    with pytest.raises(rs.QueryError, match="stopped after"):
+        run_sql(database_of(store).version(), "from tool_calls", seconds=0.2)
+    assert len(read) < 100
+
+
 def test_conversations_in_a_bucket(bucket):
     with bucket.writer() as writer:
         writer.add({}, prompt="go")
         writer.add({"messages": [[calling(call("b"))], None, [say("tool", "B")]]})
     assert rows(bucket, "from tool_calls") == [(1, 0, *B, "B")]
+
+
+@pytest.mark.parametrize(
+    ("name", "view", "count"),
+    [
+        ("verifiers-wordle", "messages", 200),
+        ("nemo-gym-workplace", "tool_calls where result is not null", 8),
+        ("atif-harbor/harbor_terminus2_summarization.json", "tool_calls where result is not null", 7),
+    ],
+)
+def test_real_logs_have_their_known_counts(store, name, view, count):
+    rs.ingest(store, sample(f"public/{name}"))
+    assert rows(store, f"select count(*) from {view}") == [(count,)]
 
 
 def test_real_atropos_logs_read_as_their_transcripts(store):

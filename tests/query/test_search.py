@@ -104,6 +104,12 @@ def test_a_phrase_is_exact_and_lies_within_one_message(store):
     assert found(store, '"sys.exit(.)"') == found(store, "call7") == found(store, "arguments") == []
 
 
+def test_the_values_of_a_dict_are_searched_apart_and_once(store):
+    fill(store, [1], config={"first": "give", "second": ["up", 17]})
+    assert found(store, "give up 17") == [0] and found(store, '"give up"') == found(store, "second") == []
+    assert store.search('"give"')["score"].to_pylist() == [1]
+
+
 def test_a_role_narrows_words_and_phrases(store):
     with store.writer() as writer:
         writer.add({}, messages=said("no cheating", role="user") + said("fine"))
