@@ -36,7 +36,7 @@ def passages(selection: Selection, names: list[str], position: int, role: str | 
 
 
 def _leaves(value: Any, is_message: bool) -> Iterator[str]:
-    """A document's strings and numbers, without pictures. What a tool is given is the model's own, whatever its keys."""
+    """A document's strings and numbers, without pictures. A tool's arguments count whatever their keys."""
     waiting = [(value, is_message, False)]
     while waiting:
         value, is_message, may_be_json = waiting.pop()

@@ -14,6 +14,7 @@ DATASETS = [
     lambda snapshot: rs.Transitions(snapshot, n_step=3, fields=["action", "advantage"]),
     lambda snapshot: rs.Windows(snapshot, {"action": [0, 0.1]}, pad=False, unit="seconds"),
     lambda snapshot: rs.Episodes(snapshot, pad={"action": 1}, packed=True),
+    lambda snapshot: rs.Tokens(snapshot, ["prompt_ids", "completion_ids"], packed=True),
 ]
 
 
@@ -42,8 +43,9 @@ def test_a_dataset_has_no_items(nothing, make):
         lambda data: rs.TokenBudgetSampler(data, 100, by="group_id", rank=1, world_size=2),
     ],
 )
-def test_a_sampler_yields_nothing(nothing, make):
-    data = rs.Episodes(nothing)
+@pytest.mark.parametrize("dataset", DATASETS[2:])
+def test_a_sampler_yields_nothing(nothing, dataset, make):
+    data = dataset(nothing)
     sampler = make(data)
     minibatches = rs.MiniBatchIterator(DataLoader(data, batch_sampler=sampler), 2, 2)
     assert len(minibatches) == 0 and list(minibatches) == list(minibatches) == []
