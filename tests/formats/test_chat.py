@@ -55,7 +55,9 @@ def test_chat_comes_in_and_back_however_it_is_saved(store, tmp_path, name):
 def test_any_keys_and_values_come_back(store, tmp_path, seed):
     rng = random.Random(seed)
     keys = "id reward score total_reward group_id metadata source step length Model model a.b a/b terminated tools"
-    keys += " created_at _chat images image prompt_ids response_ids policy_version metrics restart source_key fps tokens"
+    keys += (
+        " created_at _chat images image prompt_ids response_ids policy_version metrics restart source_key fps tokens"
+    )
     values = [None, 0, 1, 2.5, True, False, "", "x", "1.5", [], {}, [1, 2], ["a"], {"k": 1}, 2**70, URL, [URL]]
     values += [float("nan"), URL.replace("png", "x-png"), {"id": 2, "_chat": 1}]
     talks = [
