@@ -6,7 +6,7 @@ from collections.abc import Callable, Set
 from pathlib import Path
 from typing import Any
 
-from rollstore.formats.chat.kinds import MARKER, kind_of
+from rollstore.formats.chat_kinds import MARKER, kind_of
 from rollstore.formats.files import Line, head
 from rollstore.formats.frames import digest
 from rollstore.formats.interface import Episode, Record, Records, Request

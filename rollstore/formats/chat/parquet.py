@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollstore.codecs.encoded import data_url
-from rollstore.formats.chat.kinds import CHAT, VERIFIERS, kind_of
+from rollstore.formats.chat_kinds import CHAT, VERIFIERS, kind_of
 from rollstore.formats.files import parse, reading
 from rollstore.formats.tables.file import column_names, is_bytes, is_list, is_number
 

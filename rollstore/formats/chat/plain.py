@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.formats.chat.kinds import MARKER, VERIFIERS, kind_of
 from rollstore.formats.chat.pictures import is_exact, is_picture
 from rollstore.formats.chat.rollout import Logged, expected
 from rollstore.formats.chat.steps import TOKENS, numbers_in, ragged
+from rollstore.formats.chat_kinds import MARKER, VERIFIERS, kind_of
 from rollstore.formats.files import blaming, reading, whole
 from rollstore.formats.interface import Candidate
 from rollstore.formats.rewards import Total

@@ -11,8 +11,8 @@ from typing import Any
 
 from rollstore.formats import dumps, jsonl
 from rollstore.formats.chat import atif, nemo, parquet, plain, traces
-from rollstore.formats.chat.kinds import ATIF, CHAT, NEMO, TRACES, VERIFIERS
 from rollstore.formats.chat.rollout import Logged, in_any_order
+from rollstore.formats.chat_kinds import ATIF, CHAT, NEMO, TRACES, VERIFIERS
 from rollstore.formats.files import confined, in_order, parse, read_json, reading
 from rollstore.formats.frames import digest
 from rollstore.formats.interface import Episode, Record, Records, Request, Source

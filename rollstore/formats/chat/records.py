@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from rollstore.codecs.encoded import data_url
-from rollstore.formats.chat.kinds import MARKER, kind_of
 from rollstore.formats.chat.plain import LAYOUT, are_tools, spelt_out, usual_key
 from rollstore.formats.chat.rollout import column_for
+from rollstore.formats.chat_kinds import MARKER, kind_of
 from rollstore.read.conversation import turns_of
 from rollstore.read.selection import Selection
 from rollstore.schema.field import EPISODE, OBSERVATION, RAW, STEP, TEXT, Spec

@@ -1,4 +1,4 @@
-"""Which kind of log a record belongs to."""
+"""Which kind of chat or agent log a record belongs to."""
 
 from collections.abc import Collection
 
