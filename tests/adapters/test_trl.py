@@ -76,6 +76,7 @@ def test_a_run_is_stored_as_its_reward_functions_saw_it(model, store, tmp_path):
     groups = store.sql("select count(*) n, count(distinct answer) k from episodes group by group_id order by min(id)")
     assert groups.to_pydict() == {"n": [2, 2, 2, 2, 4, 4], "k": [1] * 6}
     assert_advantages_are_trls(store)
+    assert {each["name"] for each in store.info()["fields"] if each["shared"]} == {"prompt", "prompt_ids"}
     assert not store.verify()
 
 
@@ -106,6 +107,9 @@ def test_logprobs_are_the_models(model, store, tmp_path):
         expected = trainer.ref_model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
         for name in ("logprobs", "ref_logprobs"):
             np.testing.assert_allclose(got[name], expected.detach()[-got["length"] :, 0], atol=1e-5)
+    batch = rs.Tokens(store.select(), ["prompt_ids", "completion_ids"], packed=True).batch(range(4))
+    loss = trainer.ref_model(**batch, use_cache=False).loss.item()
+    assert loss == pytest.approx(-batch["logprobs"][batch["labels"] != -100].mean().item(), abs=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore:.*experimental")
@@ -127,6 +131,8 @@ def test_a_samplers_logprobs_masks_and_unscored_rollouts(model, store, tmp_path)
     for name in ("prompt_ids", "completion_ids", "logprobs", "seed"):
         assert [np.asarray(each[name]).tolist() for each in got] == given[name]
     assert [each["loss_mask"].tolist() for each in got] == [[1, 0, 1], [0, 0], [1, 1], [1]]
+    labels = rs.Tokens(store.select(), ["prompt_ids", "completion_ids"]).batch([0])["labels"]
+    assert labels.tolist() == [[-100, -100, -100, 8, -100, 0]]
     assert ["old_logprobs" in each for each in got] == [True, False, True, True]
     assert [(each["total_reward"], each["truncated"]) for each in got] == [(1, 0), (0, 1), (None, 0), (1, 0)]
 
