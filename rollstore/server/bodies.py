@@ -72,9 +72,10 @@ def _too_large() -> HTTPException:
 
 
 async def received(request: Request) -> bytes:
-    if int(request.headers.get("content-length", 0)) > MAX_BODY:
+    headers = dict(reversed(request.scope["headers"]))
+    if int(headers.get(b"content-length", 0)) > MAX_BODY:
         raise _too_large()
-    is_packed = "gzip" in request.headers.get("content-encoding", "").lower()
+    is_packed = b"gzip" in headers.get(b"content-encoding", b"").lower()
     unpacker, body, sent = isal_zlib.decompressobj(31), bytearray(), 0
     try:
         async for piece in request.stream():

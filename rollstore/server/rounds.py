@@ -26,7 +26,9 @@ class Rounds:
         while self._arrived:
             posts, self._arrived = self._arrived, []
             try:
-                ids = await asyncio.to_thread(self._log.write, [each for episodes, _ in posts for each in episodes])
+                # On the thread, each of Arrow's many calls would hand the GIL over and back.
+                encoded = self._log.encoded([each for episodes, _ in posts for each in episodes])
+                ids = await asyncio.to_thread(self._log.write, encoded)
             except Exception as error:
                 for _, done in posts:
                     if not done.cancelled():

@@ -23,7 +23,7 @@ from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.write import segments
 from rollstore.write.pipeline import COMMIT_BYTES
-from rollstore.write.segments import Mark, Segment
+from rollstore.write.segments import Encoded, Mark, Segment
 from rollstore.write.sink import Sink
 
 QUIET_SECONDS = 0.03  # A segment is committed once nothing has come for this long,
@@ -68,7 +68,19 @@ class WriteAheadLog:
     def takes(self, episodes: Episodes) -> bool:
         return episodes.columns.keys() <= self._usable
 
-    def write(self, episodes: Sequence[Episodes] = (), marks: Sequence[Mark] = ()) -> list[int]:
+    def encoded(self, episodes: Sequence[Episodes]) -> Encoded:
+        """What `write` takes. This part never waits."""
+        alike: dict[frozenset[str], tuple[list[Episodes], list[int]]] = {}
+        count = 0
+        for each in episodes:
+            parts, places = alike.setdefault(frozenset(each.columns), ([], []))
+            parts.append(each)
+            places += range(count, count := count + len(each.lengths))
+        tables = [_table(parts, self._fields) for parts, _ in alike.values()]
+        table = segments.joined(tables) if len(tables) > 1 else tables[0]
+        return Encoded.of(table, [at for _, places in alike.values() for at in places])
+
+    def write(self, episodes: Encoded | None = None, marks: Sequence[Mark] = ()) -> list[int]:
         """Make all or none durable, and return the episodes' ids. While commits fail, a full backlog refuses more."""
         with self._state:
             self._state.wait_for(lambda: self._failure or not self._is_full())
@@ -77,15 +89,11 @@ class WriteAheadLog:
         with self._writing, reported(f"write to {self._home}"):
             if self._is_closed:
                 raise StorageError("the server is shutting down")
-            alike: dict[frozenset[str], list[Episodes]] = {}
-            ids: list[int] = []
-            for lengths, columns in episodes:
-                ids += (own := [self._sink.next_id() for _ in lengths])
-                alike.setdefault(frozenset(columns), []).append(Episodes(lengths, columns | {"id": own}))
-            tables = [_table(parts, self._fields) for parts in alike.values()]
+            order = episodes.order if episodes else []
+            ids = [self._sink.next_id() for _ in order]
             segment = self._open_segment()
             try:
-                segment.write(segments.joined(tables) if tables else None, marks)
+                segment.write(episodes, [ids[at] for at in order], marks)
             except BaseException:
                 self._seal(segment)  # A record that follows one that may be torn could not be read.
                 raise
@@ -171,9 +179,9 @@ class WriteAheadLog:
             del segment
 
     def _commit(self, segment: Segment) -> None:
-        segments.commit(self._database, segment.tables, segment.marks, retry=self._failure is not None)
+        segments.commit(self._database, segment.tables, segment.ids, segment.marks, retry=self._failure is not None)
         if segment.tables:
-            self.committed_id = int(segment.tables[-1]["id"].to_numpy().max())
+            self.committed_id = max(segment.ids)
             self._sink.pipeline.tidy_soon()
         self.refresh()
         segment.remove()

@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from rollstore import posix
 from rollstore.schema.errors import InputError, RollstoreError
+from rollstore.schema.field import ID
 from rollstore.storage import widening
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import Database
@@ -37,6 +38,21 @@ class Mark(NamedTuple):
     value: int
 
 
+class Encoded(NamedTuple):
+    """Episodes without their ids, as a table and as a record's body. order: where each row's episode was given."""
+
+    table: pa.Table
+    body: memoryview
+    order: list[int]
+
+    @staticmethod
+    def of(table: pa.Table, order: list[int]) -> "Encoded":
+        body = pa.BufferOutputStream()
+        with pa.ipc.new_stream(body, table.schema) as stream:
+            stream.write_table(table)
+        return Encoded(table, memoryview(body.getvalue()), order)
+
+
 class Segment:
     """It also keeps in memory what it has written."""
 
@@ -54,21 +70,19 @@ class Segment:
         self.began = self.written = time.monotonic()
         self.is_sealed = False
         self.tables: list[pa.Table] = []
+        self.ids: list[int] = []
         self.marks: list[Mark] = []
 
     @property
     def size(self) -> int:
         return self._file.size
 
-    def write(self, episodes: pa.Table | None, marks: Sequence[Mark]) -> None:
-        """Add one record, durably."""
-        body = pa.BufferOutputStream()
-        if episodes is not None:
-            with pa.ipc.new_stream(body, episodes.schema) as stream:
-                stream.write_table(episodes)
-        self._file.append({"annotations": marks}, memoryview(body.getvalue()))
+    def write(self, episodes: Encoded | None, ids: list[int], marks: Sequence[Mark]) -> None:
+        """Add one record, durably. ids: those of the table's rows."""
+        self._file.append({"ids": ids, "annotations": marks}, episodes.body if episodes else b"")
         self._file.sync()
-        self.tables += [] if episodes is None else [episodes]
+        self.tables += [episodes.table] if episodes else []
+        self.ids += ids
         self.marks += marks
         self.written = time.monotonic()
 
@@ -91,10 +105,10 @@ def joined(tables: Sequence[pa.Table]) -> pa.Table:
     return pa.concat_tables(tables, promote_options="default")
 
 
-def commit(database: Database, tables: Sequence[pa.Table], marks: Sequence[Mark], retry: bool) -> None:
+def commit(database: Database, tables: Sequence[pa.Table], ids: list[int], marks: Sequence[Mark], retry: bool) -> None:
     """With `retry`, leave out the episodes that an earlier attempt has committed."""
     if tables:
-        _commit_episodes(database, joined(tables), retry)
+        _commit_episodes(database, joined(tables).append_column(ID.to_arrow(), pa.array(ids, pa.int64())), retry)
     for name in dict.fromkeys(mark.name for mark in marks):
         _commit_marks(database, name, {id: mark.value for mark in marks if mark.name == name for id in mark.ids})
 
@@ -195,10 +209,11 @@ def _held(path: Path) -> Iterator[bool]:
 def _recover(database: Database, path: Path) -> None:
     if not os.access(path, os.W_OK):
         raise RollstoreError(f"{path} waits for a process with write permission to open the store")
-    tables, marks, damage = [], [], None
+    tables, ids, marks, damage = [], [], [], None
     try:
         for said, body in records(path):
             tables += [pa.ipc.open_stream(body.read()).read_all()] if body.size else []
+            ids += said["ids"]
             marks += [Mark(*each) for each in said["annotations"]]
     except DamagedJournal as error:
         damage = error
@@ -206,8 +221,8 @@ def _recover(database: Database, path: Path) -> None:
     for table in tables:
         table.validate(full=True)
     if tables:  # The counter may have been lost.
-        database.reserve("episode", 0, {"episode": int(tables[-1]["id"].to_numpy().max()) + 1})
-    commit(database, tables, marks, retry=True)
+        database.reserve("episode", 0, {"episode": max(ids) + 1})
+    commit(database, tables, ids, marks, retry=True)
     if damage:
         path.rename(kept := path.with_suffix(".damaged"))
         warnings.warn(f"{damage}, so only the posts before that are stored. It is now {kept}", stacklevel=2)
