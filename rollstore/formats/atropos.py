@@ -91,12 +91,12 @@ def check_group(group: Mapping[str, Any]) -> list[np.ndarray]:
 class _Rollout(Episode):
     """Its extras are its entries of the group's lists."""
 
-    shared: dict[str, Any] = field(default_factory=dict)  # the group's other keys
+    common: dict[str, Any] = field(default_factory=dict)  # the group's other keys
     layout: dict[str, Any] = field(default_factory=dict)
 
     def metadata(self, leftovers: dict[str, Any]) -> dict[str, Any]:
         self.notes += _kept("rollout", leftovers, ["images"])
-        metadata, layout = self.shared | leftovers, self.layout | {"own": list(leftovers)}
+        metadata, layout = self.common | leftovers, self.layout | {"own": list(leftovers)}
         if LAYOUT in metadata:
             layout["shadowed"] = metadata[LAYOUT]
         return metadata | {LAYOUT: layout}
@@ -140,7 +140,7 @@ def to_episodes(group: Mapping[str, Any], key: str, keyed: bool = True, **attrib
             {"group_id": group_id(key), "source_key": f"atropos:{key}:{at}" if keyed else None, **attributes},
             {name: values[at] for name, values in lists.items()},
             axes={"images": "image"},
-            shared={} if is_large and at else shared,
+            common={} if is_large and at else shared,
             notes=[] if at else _kept("group", shared, ["env_id", "images"]),
         )
         for name, values in arrays.items():

@@ -63,7 +63,7 @@ class WriteAheadLog:
         """Learn which of the columns the store has, in just the type that they come in."""
         stored = self._database.episodes.latest().specs
         fitting = (name for name, spec in self._specs.items() if name in stored and stored[name].same_type(spec))
-        self._usable = {name for name in fitting if not stored[name].is_clock}
+        self._usable = {name for name in fitting if not (stored[name].is_clock or stored[name].is_shared)}
 
     def takes(self, episodes: Episodes) -> bool:
         return episodes.columns.keys() <= self._usable

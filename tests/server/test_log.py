@@ -98,6 +98,7 @@ def test_plain_groups_are_stored_and_served_as_any_other(tmp_path):
             exchange.batch()
             assert logged(exchange, *posted) if is_quick else exchange.post(general)
             batch = json.dumps(exchange.batch(), sort_keys=True)
+        assert store.info()["format_version"] == 1
         rows = store.table().to_arrow().sort_by("id")
         assert len(set(rows["group_id"].to_pylist())) == 2 * len(posted) and store.verify() == []
         rows = rows.drop_columns(["created_at", "group_id", "server_run", "checksum"])
@@ -209,3 +210,10 @@ def test_columns_that_are_widened_meanwhile_take_the_logged_rollouts(held, excha
         exchange._log.flush()
     assert firsts(store) == [0, 1, 2, 0] and store.verify() == []
     assert logged(exchange, scored(3)) is None
+
+
+def test_a_column_that_comes_to_be_shared_is_left_to_the_general_way(exchange, store):
+    with store.writer({"tokens": rs.Field(shared=True)}) as writer:
+        writer.add({"tokens": np.array([1, 1])})
+    exchange.post([scored(2)])
+    assert logged(exchange, scored(3)) is None and exchange.batch() == [scored(2)]
