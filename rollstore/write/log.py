@@ -21,6 +21,7 @@ from rollstore.schema.field import BUILTIN, Spec
 from rollstore.schema.layout import starts_of
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
+from rollstore.storage.shared import shared_names
 from rollstore.write import segments
 from rollstore.write.pipeline import COMMIT_BYTES
 from rollstore.write.segments import Encoded, Mark, Segment
@@ -60,10 +61,11 @@ class WriteAheadLog:
         self._thread.start()
 
     def refresh(self) -> None:
-        """Learn which of the columns the store has, in just the type that they come in."""
-        stored = self._database.episodes.latest().specs
+        """Learn which of the columns the store has, in just the type that they come in, and does not share."""
+        rows = self._database.episodes.latest()
+        stored = rows.specs
         fitting = (name for name, spec in self._specs.items() if name in stored and stored[name].same_type(spec))
-        self._usable = {name for name in fitting if not (stored[name].is_clock or stored[name].is_shared)}
+        self._usable = {name for name in fitting if not stored[name].is_clock}.difference(shared_names(rows))
 
     def takes(self, episodes: Episodes) -> bool:
         return episodes.columns.keys() <= self._usable
