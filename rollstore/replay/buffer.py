@@ -208,7 +208,7 @@ class ReplayBuffer:
         """The stored names to read, by their name in the batch. Transitions have them in the store's order."""
         pool = self._contents.pool
         if self._read is None:
-            return {name: name for name in pool.columns}
+            return {name: name for name, column in pool.columns.items() if not column.spec.is_document}
         sources = names.renamed(self._read, readable(pool))
         if isinstance(self._reader, TransitionReader):
             order = [*pool.columns, *FLAGS]

@@ -260,3 +260,26 @@ def test_formats_without_documents_get_json_with_data_urls(agent, tmp_path):
     rs.export(agent.select(), tmp_path / "robot", "lerobot", fps=10)
     (data,) = (tmp_path / "robot/data").rglob("*.parquet")
     assert json.loads(pq.read_table(data)["messages"][0].as_py()) == seeing(url(1))
+
+
+def test_shared_documents_keep_their_pictures_and_can_be_widened(store):
+    fields = dict.fromkeys(["prompt", "config", "ids"], rs.Field(shared=True))
+    with store.writer(fields) as writer:
+        for _ in range(2):
+            writer.add({}, prompt=seeing(png(1)), config={"a": ["b"]}, ids=[1, 2])
+        with pytest.warns(UserWarning, match="lists from now on"):
+            writer.add({}, ids=[3])
+    store.delete("id = 0")
+    store.compact()
+    found = store.episode(1)
+    assert (found["prompt"], found["config"], found["ids"]) == (seeing(png(1)), {"a": ["b"]}, [1, 2])
+    assert store.episode(2)["ids"] == [3]
+    assert not store.verify()
+
+
+def test_a_replay_buffer_takes_documents(store):
+    with rs.ReplayBuffer(store, capacity=10) as buffer:
+        for step in range(3):
+            buffer.add(0.0 + step, 0, 1.0, 1.0 + step, step == 2, said=seeing(png(step)))
+        assert "said" not in buffer.sample(2)
+    assert store.episode(0)["said"] == [seeing(png(step)) for step in range(3)]
