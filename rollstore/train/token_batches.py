@@ -64,7 +64,7 @@ def kinds_of(batch: Mapping[str, Any]) -> dict[str, Kind]:
         if name in BOUNDARIES:
             continue
         own, dtype = tuple(getattr(values, "shape", ())), values.dtype if isinstance(values, torch.Tensor) else None
-        if counts_name(name) in batch and dtype:
+        if dtype and getattr(batch.get(counts_name(name)), "ndim", None) == 1:
             kinds[name] = Kind(COUNTED, dtype, own[1:])
         elif name == "position_ids" and own[1:] == shape:
             kinds[name] = Kind(POSITION, dtype, own[:1])
@@ -161,10 +161,15 @@ def assemble(items: Sequence[Mapping[str, Any]], form: TokenForm, kinds: Mapping
         if kind.mask and kinds.get(kind.mask, Kind(ROW, torch.bool)).dtype == torch.bool:
             reals = [_real(item, name, kind) for item in items]
             batch[kind.mask] = joined(kind.mask, Kind(kind.goes, torch.bool), reals)
-    for name in {name for item in items for name in item if counts_name(name) in item}:
+    for name in {name for item in items for name in item if _is_counted(item, name)}:
         batch[name] = _concatenated(name, [item[name] for item in items if name in item])
     batch[LENGTHS] = torch.from_numpy(lengths).to(device)
     return Batch.of(batch | (form.boundaries(lengths, device) if form.packed else {}), batch.joining)
+
+
+def _is_counted(item: Mapping[str, Any], name: str) -> bool:
+    """A stored field may have the name of another's counts, but it has a number for each token."""
+    return getattr(item.get(counts_name(name)), "ndim", None) == 0
 
 
 def _real(item: Mapping[str, Any], name: str, kind: Kind) -> torch.Tensor | None:
@@ -185,7 +190,7 @@ def _as_batch(item: Mapping[str, Any]) -> dict[str, Any]:
     def batched(name: str, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return [value]
-        if counts_name(name) in item:
+        if _is_counted(item, name):
             return value
         return value[:, None] if name == "position_ids" and value.ndim == 2 else value[None]
 

@@ -202,6 +202,12 @@ def test_an_empty_selection_is_an_empty_epoch(store):
     assert len(data) == 0 and not list(DataLoader(data, batch_sampler=rs.TokenBudgetSampler(data, 64)))
 
 
+def test_a_field_that_is_named_like_counts_is_just_a_field(store):
+    rollouts(store)
+    data = rs.Tokens(store.select(), IDS, True, fields={"word": "logprobs", "word_counts": "completion_ids"})
+    assert listed(rs.collate([data[0], data[1]])) == listed(data.batch([0, 1]))
+
+
 def test_a_mixture_masks_what_a_part_lacks(store):
     rollouts(store)
     snapshot = store.select("id = 1")
