@@ -27,6 +27,7 @@ def episode(rng):
         "observation": rng.integers(4, size=(length + 1, 8, 8), dtype=np.uint8),
         "camera": rng.integers(255, size=(length, 16, 16, 3), dtype=np.uint8),
         "photos": [picture()],
+        "prompt": np.arange(length),
         "action": rng.random((length, 2), np.float32),
         "reward": rng.random(length),
         "said": [f"word {rng.integers(99)}" for _ in range(length)],
@@ -41,6 +42,7 @@ def steps(store):
     rng, fields = np.random.default_rng(0), {"camera": rs.Field(codec="video"), "photos": rs.Field(axis="photo")}
     fields |= {"depth": rs.Field(codec="lossless"), "points": rs.Field(ragged=True)}
     fields |= {"imu": rs.Field(axis="imu"), "imu/time": rs.Field(axis="imu", clock=True)}
+    fields |= {"task": rs.Field(shared=True), "prompt": rs.Field(axis="prompt", shared=True)}
     for turn in range(4):
         with store.writer(fields=fields, facts={"fps": 10, f"turn{turn}": turn}) as writer:
             ids = [writer.add(episode(rng), task=f"task {turn}") for _ in range(3)]
@@ -118,7 +120,7 @@ def server_run(store):
     return exchange.run
 
 
-QUERY = """select reward, said, points, "imu/accel" from steps s left join entries('imu') i
+QUERY = """select reward, said, points, (select max(task) from episodes) as task, "imu/accel" from steps s left join entries('imu') i
     on s.episode_id = i.episode_id and step = entry order by 1"""
 READS = {
     "episodes": lambda path, check: episodes(rs.open(path, check=check)),

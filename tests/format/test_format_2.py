@@ -96,6 +96,8 @@ FRAMES = np.zeros((2, 8, 8), np.uint8)
         (rs.Field(), ["text", None], 2),
         (rs.Field(codec="jpeg"), [FRAMES[0], None], 2),
         (rs.Field(ragged=True), [[1.0], [2.0]], 2),
+        (rs.Field(shared=True), [1.0, 2.0], 2),
+        (rs.Field(shared=True, codec="jpeg"), FRAMES, 2),
         (rs.Field(ragged=True, codec="lossless"), list(FRAMES), 2),
     ],
 )

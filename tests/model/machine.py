@@ -240,6 +240,18 @@ class StoreMachine(RuleBasedStateMachine):
         self.model.recorded[id] = as_episode(id, fields, {})
         self.check_buffer()
 
+    @operation()
+    def share(self, random):
+        """Other writers each store the same episode, and some of its columns are shared from then on."""
+        declared = dict.fromkeys(some(random, [POSITION, "action", "note", "task"]), rs.Field(shared=True))
+        fields, attributes = as_fields([self.new_step(with_note=True)]), {"task": self.entry("task")}
+        for copies in (2, 1):
+            with rs.open(self.store.path).writer(declared) as other:
+                ids = [other.add(fields, **attributes) for _ in range(copies)]
+            for id in ids:
+                self.model.claim(id)
+                self.model.recorded[id] = as_episode(id, fields, attributes)
+
     # Curating
 
     def some_episodes(self, random):

@@ -176,6 +176,16 @@ def test_documents_are_shared(store):
     assert ([each["prompt"] for each in store.select()], held(store, "prompt")) == ([messages] * 2, 1)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_shared_list_of_numbers_becomes_a_document_when_its_length_varies(store):
+    given = [[1, 2], [1, 2], [1, 2, 3], [1, 2], [1, 2, 3]]
+    with store.writer({"choices": rs.Field(shared=True)}) as writer:
+        for choices in given:
+            writer.add({"reward": [0.0]}, choices=choices)
+    store.compact()
+    assert ([each["choices"] for each in store.select()], held(store, "choices"), store.verify()) == (given, 2, [])
+
+
 def test_a_shared_column_is_widened_beside_a_writer_and_a_tag(store):
     with store.writer(PROMPT, flush_seconds=3600) as slow:
         slow.add({"prompt_ids": np.int8([1, 2])})
