@@ -120,7 +120,8 @@ def server_run(store):
     return exchange.run
 
 
-QUERY = """select reward, said, points, (select max(task) from episodes) as task, "imu/accel" from steps s left join entries('imu') i
+QUERY = """select reward, said, points, (select max(task) from episodes) as task, "imu/accel"
+    from steps s left join entries('imu') i
     on s.episode_id = i.episode_id and step = entry order by 1"""
 READS = {
     "episodes": lambda path, check: episodes(rs.open(path, check=check)),
