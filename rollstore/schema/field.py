@@ -22,7 +22,7 @@ _KEY = b"rollstore"
 _DECLARED_KEY, _WIDENED_KEY, _CLOCK_KEY = b"rollstore.declared", b"rollstore.widened", b"rollstore.clock"
 _DOCUMENT_KEY = b"rollstore.document"
 PRIVATE = "/"  # begins the names of the store's own columns and annotations, as no user's name can
-SPANS, REFERENCES = f"{PRIVATE}spans/", f"{PRIVATE}shared/"
+SPANS, REFERENCES, DICTS = f"{PRIVATE}spans/", f"{PRIVATE}shared/", f"{PRIVATE}dict/"
 
 
 def numpy_dtype(dtype: Any) -> np.dtype:

@@ -18,7 +18,7 @@ import pyarrow as pa
 from rollstore.schema import names
 from rollstore.schema.clocks import check_one_each
 from rollstore.schema.errors import InputError, StorageError
-from rollstore.schema.field import BUILTIN, CHECKSUM, EPISODE, ID, SPANS, Spec
+from rollstore.schema.field import BUILTIN, CHECKSUM, DICTS, EPISODE, ID, SPANS, Spec
 from rollstore.storage import copies, journals, leases, marker
 from rollstore.storage.backends.base import HOME, Backend
 from rollstore.storage.failures import reported
@@ -286,7 +286,8 @@ class Database:
         known = self.specs()
         for spec in specs:
             if spec.name not in known:
-                names.check_new(spec.name.removeprefix(SPANS), [*known, *BUILTIN])
+                if not spec.name.startswith(DICTS):  # A dict gives way to whatever else has its name.
+                    names.check_new(spec.name.removeprefix(SPANS), [*known, *BUILTIN])
                 known[spec.name] = spec
             elif not spec.same_type(known[spec.name]):
                 raise InputError(f"{spec.label} is stored as {known[spec.name].describe()}, not {spec.describe()}")

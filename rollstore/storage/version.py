@@ -1,4 +1,4 @@
-"""A store at one moment. This is the only place where shared values and annotations are laid over rows."""
+"""A store at one moment. This is the only place where dicts, shared values and annotations are laid over rows."""
 
 import hashlib
 from collections.abc import Collection
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from rollstore.schema.arrow import is_present, list_counts, list_values, one_array, retyped
 from rollstore.schema.errors import InputError, StorageError, whole_number
-from rollstore.schema.field import BUILTIN, PRIVATE, REFERENCES, SPANS, Spec
+from rollstore.schema.field import BUILTIN, DICTS, PRIVATE, REFERENCES, SPANS, TEXT, Spec
 from rollstore.schema.layout import COUNT, Layout
 from rollstore.schema.rates import default_rates
 from rollstore.storage import copies
@@ -63,7 +63,18 @@ class Version:
         """Every field, attribute and annotation."""
         annotated = {name: rows.specs[name] for name, rows in self.annotations.items()}
         specs = overlaid_specs(self.episodes, self.shared, annotated)
-        return BUILTIN | {name: spec for name, spec in specs.items() if not spec.is_private or name in annotated}
+        shown, taken = dict(BUILTIN), {name.lower() for name in specs}
+        for name, spec in specs.items():
+            if not spec.is_private or name in annotated:
+                shown[name] = spec
+            elif name.startswith(DICTS) and (own := name.removeprefix(DICTS)).lower() not in taken:
+                shown[own] = replace(spec, name=own)
+        return shown
+
+    def _has_dicts(self, name: str) -> bool:
+        """Whether dicts lie beneath a name. They give way to a column of that name that cannot hold them."""
+        spec = self.specs.get(name) if DICTS + name in self.episodes.specs else None
+        return spec is not None and spec.codec == TEXT and spec.is_scalar
 
     def recorded(self) -> "Version":
         """The same version without its annotations."""
@@ -89,9 +100,9 @@ class Version:
     def stored(self, index: Index) -> list[str]:
         """The columns in which these episodes may have a value. All others are NULL for them."""
         fragments = list(by_fragment(index.addresses))
-        written = {
-            name.removeprefix(REFERENCES) for name in self.episodes.specs if self.episodes.written(name, fragments)
-        }
+        columns = [name for name in self.episodes.specs if self.episodes.written(name, fragments)]
+        written = {name.removeprefix(REFERENCES) for name in columns}
+        written |= set(filter(self._has_dicts, (name.removeprefix(DICTS) for name in columns)))
         return [name for name in self.specs if name in written or name in self.annotations]
 
     def _overlay(self, index: Index, name: str) -> tuple[Rows, np.ndarray] | None:
@@ -131,6 +142,9 @@ class Version:
         for name in names:
             if name in recorded and name in self.specs:
                 columns[name] = retyped(columns[name], self.episodes.specs[name], self.specs[name])
+            if self._has_dicts(name):
+                dicts = one_array(self.episodes.take(index.addresses, [DICTS + name]).column(0))
+                columns[name] = pc.coalesce(columns[name].cast(dicts.type), dicts) if name in columns else dicts
             if shared := self._shared_values(index, name):
                 rows, addresses, which = shared
                 values = retyped(one_array(rows.take(addresses, [name])[name]), rows.specs[name], self.specs[name])
@@ -150,6 +164,8 @@ class Version:
         """Where the values of a list or text column lie in files."""
         is_recorded = name in self.episodes.specs
         layout = self._layout_in(self.episodes, index.addresses, name) if is_recorded else Layout.absent(len(index.ids))
+        if self._has_dicts(name):
+            layout = self.episodes.layout(DICTS + name, index.addresses).overlay(layout)
         if shared := self._shared_values(index, name):
             rows, addresses, which = shared
             values = self._layout_in(rows, addresses, name).take(which)
@@ -232,7 +248,7 @@ class Version:
         """Check the rows that hold these episodes' values of a column, before those are written anew."""
         overlay = self._overlay(index, name)
         recorded = index.addresses if overlay is None else index.addresses[overlay[1] < 0]
-        sources = [(self.episodes, recorded)] if name in self.episodes.specs else []
+        sources = [(self.episodes, recorded)] if name in self.episodes.specs or self._has_dicts(name) else []
         sources += [(self.shared, self._shared_rows(self.shared, recorded, [name]))] if self.shared else []
         for rows, addresses in sources + ([overlay] if overlay else []):
             rows.check(addresses[addresses >= 0])

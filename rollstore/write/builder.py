@@ -15,7 +15,6 @@ from rollstore.schema.field import OBSERVATION, STEP, TEXT
 from rollstore.schema.sparse import is_missing
 from rollstore.write import inlined
 from rollstore.write.catalog import Values
-from rollstore.write.dicts import has_leaves
 from rollstore.write.fields import Axis, Extension, TrackMaker, Tracks, matched, mismatch
 from rollstore.write.journal import NO_PROGRESS, Progress
 from rollstore.write.lengths import length_of
@@ -286,9 +285,6 @@ class EpisodeBuilder:
             raise InputError(f"field {name!r}: {error} at step {steps} of {self._place}") from None
 
     def _track(self, name: str, value: Any, at: int) -> Track | SparseTrack:
-        if name in self.whole and name not in self._catalog.known and has_leaves(name, self.whole):
-            # The attribute's leaves have their own columns, so its name is left to the field.
-            self.whole = {other: values for other, values in self.whole.items() if other != name}
         if (axis := self._maker.axis_of(name, self.whole)) in self._axes:
             raise InputError(f"its axis {axis!r} is extended, so a step cannot give it")
         return self._maker.track(name, axis, value, at)

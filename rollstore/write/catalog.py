@@ -15,7 +15,7 @@ from rollstore import codecs
 from rollstore.codecs import encoded, planes
 from rollstore.schema import documents, names
 from rollstore.schema.errors import InputError, RollstoreError
-from rollstore.schema.field import BUILTIN, EPISODE, IMAGE_CODECS, OBSERVATION, STEP, TEXT, Field, Spec
+from rollstore.schema.field import BUILTIN, DICTS, EPISODE, IMAGE_CODECS, OBSERVATION, STEP, TEXT, Field, Spec
 from rollstore.schema.values import as_array, as_sequence, as_text, cast
 from rollstore.storage.database import Database
 from rollstore.write import clocks
@@ -75,7 +75,7 @@ class Catalog:
     def refresh(self) -> None:
         self.known = self._database.specs()
         self.document_fields = [name for name, spec in self.known.items() if spec.is_document and spec.axis != EPISODE]
-        self._recorded = recorded = self._database.episodes.latest().specs
+        self.recorded = recorded = self._database.episodes.latest().specs
         self.shared = frozenset(name for name, spec in self.known.items() if spec.is_shared)
         # A widening was cut off between an annotation's commit and that of the episodes.
         self._half_widened = {name for name, spec in recorded.items() if self.known.get(name, spec).dtype != spec.dtype}
@@ -123,11 +123,12 @@ class Catalog:
 
     def unused(self) -> list[str]:
         """Declared names that cover no column."""
-        return [name for name in self.declared if not any(f"{each}/".startswith(f"{name}/") for each in self._recorded)]
+        columns = [f"{name.removeprefix(DICTS)}/" for name in self.recorded]
+        return [name for name in self.declared if not any(each.startswith(f"{name}/") for each in columns)]
 
     def misspelt(self) -> list[tuple[str, str]]:
         """Declared names that cover no column, each with a like column that no declaration covers."""
-        loose = [name for name in self._recorded if self.field(name) is _UNDECLARED and name not in BUILTIN]
+        loose = [name for name in self.recorded if self.field(name) is _UNDECLARED and name not in BUILTIN]
         return [(name, near) for name in self.unused() for near in difflib.get_close_matches(name, loose, 1, 0.85)]
 
     def axis(self, name: str, default: str) -> str:
@@ -242,12 +243,12 @@ class Catalog:
     def _share(self, specs: dict[str, Spec]) -> None:
         """Begin to share those of an episode's columns that are meant to be."""
         if self._to_share and (
-            new := [name for name in specs if name not in self.shared and self._wants_shared(specs[name])]
+            new := [name for name in specs if name not in self.shared and self.wants_shared(specs[name])]
         ):
             self._database.share(new)
             self.refresh()
 
-    def _wants_shared(self, spec: Spec) -> bool:
+    def wants_shared(self, spec: Spec) -> bool:
         if not can_be_shared(spec):
             return False
         if (field := self.field(spec.name)) is not _UNDECLARED:
@@ -279,7 +280,7 @@ class Catalog:
     def _leave_out(self, columns: dict[str, Values], name: str, error: InputError) -> None:
         """Only a leaf of a dict that the episode has whole can do without its column."""
         whole, values = name, None
-        while (whole := whole.rpartition("/")[0]) and not (values := columns.get(whole)):
+        while (whole := whole.rpartition("/")[0]) and not (values := columns.get(DICTS + whole) or columns.get(whole)):
             pass
         if not (values and values.spec.is_scalar and documents.is_dict(values.entries[0])):
             raise error
@@ -309,7 +310,7 @@ class Catalog:
     def _store(self, specs: dict[str, Spec]) -> bool:
         """False if another writer has widened one of the columns first."""
         known = self.known
-        new = [known.get(name, spec) for name, spec in specs.items() if name not in self._recorded]
+        new = [known.get(name, spec) for name, spec in specs.items() if name not in self.recorded]
         wider = [
             spec
             for name, spec in specs.items()
@@ -319,6 +320,9 @@ class Catalog:
             return True
         if new:
             self._database.register(new)
+        for spec in new:
+            if DICTS + spec.name in (self.recorded | specs) and not (spec.codec == TEXT and spec.is_scalar):
+                self.documents.only_leaves(spec.name, f"the name is also that of {spec.describe()}")
         for spec in (spec for spec in wider if spec.is_document):
             self.documents.warn_of_widening(known[spec.name])
         is_done = all(self.fitting.widen(known[spec.name], spec) for spec in wider)

@@ -1,31 +1,37 @@
-"""An attribute that is a dict is stored twice: whole, as a document, and as a column for each leaf."""
+"""An attribute that is a dict is stored twice: whole, as a document, and as a column for each leaf.
 
-from collections.abc import Callable, Container
+The document has a private column, so that the dict's name stays free for a field, a number or an annotation.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from rollstore.schema import documents, names
-from rollstore.schema.documents import Stored
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import BUILTIN, EPISODE
+from rollstore.schema.field import BUILTIN, DICTS, EPISODE, TEXT, Spec
 from rollstore.write.catalog import Catalog, Values
 
 
-def as_document(catalog: Catalog, name: str, value: Any, *fields: Container[str]) -> Stored | None:
+def as_document(catalog: Catalog, name: str, value: Any) -> Values | None:
     """A dict as one value. None if it can only have its leaves as columns."""
-    known = catalog.known.get(name)
-    if name in BUILTIN or any(name in each for each in fields) or catalog.axis(name, EPISODE) != EPISODE:
+    known, column = catalog.known.get(name), DICTS + name
+    if name in BUILTIN or catalog.axis(name, EPISODE) != EPISODE:
         return None
     try:
-        if known and not documents.may_hold(known):
+        if known and not (documents.may_hold(known) and known.is_scalar):
             raise InputError(f"it is stored as {known.describe()}")
-        if not known:
-            names.check_new(name, [*catalog.known, *BUILTIN])
-        return catalog.documents.dumps(value)
+        if column not in catalog.recorded:
+            names.check_new(name, [*BUILTIN, *(other.removeprefix(DICTS) for other in catalog.recorded)])
+        text = catalog.documents.dumps(value)
     except InputError as error:
-        if known:
-            message = f"attribute {name!r} is stored only as its leaves, such as '{name}/...', and not whole: {error}"
-            catalog.documents.warn(name, message)
+        if known or column in catalog.recorded:
+            catalog.documents.only_leaves(name, error)
         return None
+    own = Spec(name, EPISODE, TEXT, is_document=True)
+    if name in catalog.shared or catalog.wants_shared(own):  # Private columns are not shared.
+        return Values(known or own, [text])
+    return Values(catalog.recorded.get(column) or replace(own, name=column), [text])
 
 
 def add_leaves(
@@ -58,4 +64,4 @@ class Leaf(list[Any]):
 def has_leaves(name: str, columns: dict[str, Values]) -> bool:
     values = columns[name]
     is_dict = values.spec.is_scalar and documents.is_dict(values.entries[0])
-    return is_dict and any(other.startswith(f"{name}/") for other in columns)
+    return is_dict and any(other.startswith(f"{name.removeprefix(DICTS)}/") for other in columns)

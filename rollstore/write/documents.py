@@ -54,6 +54,9 @@ class Documents:
             self._warned.add(name)
             warnings.warn(message, stacklevel=2)
 
+    def only_leaves(self, name: str, problem: object) -> None:
+        self.warn(name, f"attribute {name!r} comes back only as its leaves, '{name}/...', and not whole: {problem}")
+
     def leave_out(self, whole: str, leaf: str, problem: object) -> None:
         self.warn(
             whole,

@@ -32,9 +32,9 @@ def whole_values(
     fields = names.flatten(fields, catalog.document_fields)
     attributes = dict(_with_json(attributes))
     dicts = {name: attributes.pop(name) for name in list(attributes) if isinstance(attributes[name], Mapping)}
-    texts = {name: as_document(catalog, names.clean(name), value, fields, taken) for name, value in dicts.items()}
-    attributes = names.flatten(attributes | {name: texts[name] or value for name, value in dicts.items()})
-    columns: dict[str, Values] = {}
+    texts = {name: as_document(catalog, names.clean(name), value) for name, value in dicts.items()}
+    attributes = names.flatten(attributes | {name: value for name, value in dicts.items() if not texts[name]})
+    columns = {values.spec.name: values for values in texts.values() if values}
     empty = {}
 
     def add(name: str, value: Any, is_attribute: bool) -> None:

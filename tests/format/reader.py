@@ -125,6 +125,8 @@ def rows(dataset, chunks, shared=None):
         for spans in [name for name in row if described[name].get("is_spans")]:
             name = spans.removeprefix("/spans/")
             row[name] = spread(row[name], row.pop(spans), described[name])
+        for dicts in [name for name in row if name.startswith("/dict/")]:
+            row.setdefault(dicts.removeprefix("/dict/"), row.pop(dicts))
         yield row
 
 

@@ -1,5 +1,6 @@
 """Real models give a rollout in a batch of `Tokens` the log-probabilities that they give it alone."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -133,6 +134,19 @@ def test_a_vision_language_model(store, qwen, way):
         for parts in ([batch], *splits, *([each] for each in joined)):
             found = [logprobs(qwen(**part, use_cache=False).logits, part["labels"]) for part in parts]
             torch.testing.assert_close(torch.cat(found), torch.cat(alone), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_trainer_has_the_loss_of_the_rollouts_alone(store, qwen, tmp_path, packed):
+    alone = []
+    for turns in record(store, qwen, "turns"):
+        labels = [part for each in turns for part in (each["prompt_ids"] * 0 - 100, each["completion_ids"])]
+        alone.append(logprobs(qwen(**inputs_of(turns)).logits, torch.cat(labels)[None]))
+    data = rs.Tokens(store.select(), IDS, packed, multiple=4, image_id=IMAGE)
+    options = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, save_strategy="no", report_to=[])
+    with torch.enable_grad():
+        done = transformers.Trainer(copy.deepcopy(qwen), options, rs.collate, data).train()
+    assert done.training_loss == pytest.approx(-torch.cat(alone).mean().item(), abs=1e-4)
 
 
 def test_positions_are_never_guessed(store, qwen):

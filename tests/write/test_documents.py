@@ -118,10 +118,50 @@ def test_open_episodes_may_disagree_on_a_leaf_and_dicts_given_twice_are_merged(s
         first, second = writer.begin(config={"x": 1}), writer.begin(config={"x": "one"}, reward={"part": 1.0})
         second.step({"reward": 1.0})
         first.end(config={"y": 2})
-        with pytest.warns(UserWarning, match="stored whole"):
+        with pytest.warns(UserWarning, match="stored whole"), pytest.warns(UserWarning, match="only as its leaves"):
             second.end()
     assert [store.episode(id)["config"] for id in (0, 1)] == [{"x": 1, "y": 2}, {"x": "one"}]
     assert store.episode(1)["reward/part"] == 1
+
+
+OTHER_USES = {
+    "field": (lambda writer: writer.add({"cost": [2.5]}), [2.5]),
+    "step": (lambda writer: (episode := writer.begin(), episode.step({"cost": 2.5}), episode.end())[2], [2.5]),
+    "number": (lambda writer: writer.add({"reward": [0.0]}, cost=2.5), 2.5),
+    "vector": (lambda writer: writer.add({"reward": [0.0]}, cost=[1, 2]), [1, 2]),
+    "text": (lambda writer: writer.add({"reward": [0.0]}, cost="high"), "high"),
+    "both": (lambda writer: writer.add({"cost": [2.5]}, cost={"x": 1}), [2.5]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:attribute 'cost' comes back only as its leaves")
+@pytest.mark.parametrize("is_dict_first", [True, False])
+@pytest.mark.parametrize("use", OTHER_USES)
+def test_a_dict_leaves_its_name_free(store, use, is_dict_first):
+    add, expected = OTHER_USES[use]
+    with store.writer() as writer, store.writer() as unaware:
+        other = None if is_dict_first else add(writer)
+        ids = [writer.add({"reward": [0.0]}, cost={"x": 1})]
+        writer.flush()
+        other = add(writer) if is_dict_first else other
+        ids.append(unaware.add({"reward": [0.0]}, cost={"x": 1}))
+    assert np.array_equal(store.episode(other)["cost"], expected)
+    for id in ids:
+        assert (store.episode(id)["cost/x"], store.episode(id).get("cost")) == (1, {"x": 1} if use == "text" else None)
+    batch = rs.Episodes(store.select(f"id = {other}")).batch([0])
+    assert np.array_equal(batch["cost"][0], expected)
+    assert not store.verify()
+
+
+def test_a_dict_leaves_its_name_to_an_annotation_and_to_another_spelling(store):
+    with store.writer() as writer:
+        writer.add({}, cost={"x": 1}, config={"lr": 1})
+        writer.add({}, Config=3)
+    store.annotate("cost", {0: 2.5})
+    assert store.sql('SELECT cost, "cost/x" AS x, Config FROM episodes ORDER BY id').to_pylist() == [
+        {"cost": 2.5, "x": 1, "Config": None},
+        {"cost": None, "x": None, "Config": 3},
+    ]
 
 
 def test_batches_have_documents_only_when_named(store):
