@@ -15,6 +15,7 @@ from rollstore.schema.values import as_array, as_reward, as_sequence
 from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.catalog import Values, default_axis
 from rollstore.write.entries import to_run
+from rollstore.write.registration import register
 from rollstore.write.sink import Sink
 
 SINGLE = -1  # the number of an environment that is not part of a vector
@@ -170,7 +171,7 @@ class Collector:
             except InputError as error:
                 raise InputError(f"field {name!r}: {error}") from None
         if new:
-            catalog.register(new)
+            register(catalog, new)
 
     def widen_columns(self) -> None:
         """Make the store's columns hold the unfinished episodes, which are drawn in one batch with stored ones."""
@@ -181,7 +182,7 @@ class Collector:
                 for name, (track, count) in (episode.leaves().items() if episode.is_open else ())
                 if track.spec.dtype != catalog.known.get(name, track.spec).dtype
             }
-            catalog.register(wider)
+            register(catalog, wider)
 
     def committed(self) -> list[int]:
         """The episodes that were committed since the last call."""

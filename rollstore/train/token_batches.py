@@ -208,7 +208,7 @@ def minibatches(batch: Mapping[str, Any], size: int, trim: bool) -> list[dict[st
         return [assemble(items[start : start + size], form._replace(packed=True), kinds) for start in starts]
     parts = []
     for start in starts:
-        rows, part = slice(start, start + size), {}
+        rows, part = slice(start, start + size), dict[str, Any]()
         columns = slice(form.rounded(int(lengths[rows].max())) if trim else None)
         for name, (goes, *_) in kinds.items():
             values = batch[name]

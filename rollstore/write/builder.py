@@ -11,13 +11,13 @@ import numpy as np
 from rollstore.schema import names
 from rollstore.schema.documents import PICTURES
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import OBSERVATION, STEP, TEXT
+from rollstore.schema.field import OBSERVATION
 from rollstore.schema.sparse import is_missing
-from rollstore.write import inlined
+from rollstore.write import inlined, observations
 from rollstore.write.catalog import Values
 from rollstore.write.fields import Axis, Extension, TrackMaker, Tracks, matched, mismatch
 from rollstore.write.journal import NO_PROGRESS, Progress
-from rollstore.write.lengths import length_of
+from rollstore.write.lengths import length_of, with_empty
 from rollstore.write.notes import merge_notes
 from rollstore.write.sink import Sink
 from rollstore.write.sparse import SparseTrack
@@ -120,7 +120,7 @@ class EpisodeBuilder:
         if not self.steps:
             self._start()
         if tracks is not self.tracks:
-            self._worded = {name: track for name, track in tracks.items() if _may_be_text(track)}
+            self._worded = inlined.worded(tracks)
         if self._worded:
             self._keep(inlined.in_tracks({name: tracks[name] for name in self._worded}))
         self._ahead, self.tracks = ahead, tracks
@@ -174,17 +174,7 @@ class EpisodeBuilder:
 
     def continues_with(self, observation: dict[str, Any]) -> bool:
         """Whether a flat observation is the one that the last step led to."""
-        tracks = self.tracks
-        try:
-            for name, value in observation.items():
-                if not tracks[name].holds(self.steps, value):
-                    return False
-        except KeyError:
-            whole = matched(tracks, observation, self._ahead)[1]
-            return whole.keys() <= tracks.keys() and self.continues_with(whole)
-        except InputError:
-            return False
-        return True
+        return observations.is_held(self.tracks, self._ahead, self.steps, observation)
 
     def end(self, final_observation: Any = None, /, **attributes: Any) -> int:
         """Hand the episode over, and return its id: that of the stored one, if its `source_key` is known."""
@@ -203,7 +193,7 @@ class EpisodeBuilder:
         if attributes:
             self.set({}, attributes)
         if final_observation is not None:
-            self.observe(self._final_values(final_observation))
+            self.observe(observations.by_column(self.tracks, final_observation))
 
     def accepted(self, id: int, job: int) -> None:
         """The sink has taken the episode, or has found it stored under another id."""
@@ -249,14 +239,6 @@ class EpisodeBuilder:
     def wait_until_durable(self) -> None:
         self._sink.pipeline.flush(self._job)
 
-    def _final_values(self, observation: Any) -> dict[str, Any]:
-        """The observation itself, or a dict of all fields on the observation axis."""
-        nested = names.flatten({"observation": observation})
-        if isinstance(observation, Mapping) and not nested.keys() <= self.tracks.keys():
-            by_name = names.flatten(observation)
-            return by_name if by_name.keys() <= self.tracks.keys() else nested
-        return nested
-
     def _matched(self, values: dict[str, Any], expected: Set[str]) -> tuple[Tracks, dict[str, Any]]:
         """A copy of the tracks that a step may change, and its values under their names."""
         if not self.steps and values.keys() >= expected:
@@ -301,18 +283,6 @@ class EpisodeBuilder:
         merge_notes(columns)
         self.length = length_of(columns, self.steps if self.tracks or self.steps else None)
         if self.empty:
-            self._add_empty(columns)
+            self.length, kept = with_empty(columns, self.empty, self.length, bool(self.tracks))
+            columns |= {name: values for name, values in self.whole.items() if name in kept}
         return self.length, columns
-
-    def _add_empty(self, columns: dict[str, Values]) -> None:
-        """An empty list means the same whether or not its column exists yet: absent, if its axis has entries."""
-        filled = {spec.axis for spec, entries in columns.values() if len(entries)}
-        if self.length == 1 and STEP in self.empty.values() and STEP not in filled and not self.tracks:
-            self.length = 0  # The one observation is the final one.
-        if self.length:
-            filled |= {STEP, OBSERVATION}
-        columns |= {name: self.whole[name] for name in self.whole if self.empty.get(name) not in (None, *filled)}
-
-
-def _may_be_text(track: Track | SparseTrack) -> bool:
-    return track.spec.codec == TEXT or (isinstance(track, SparseTrack) and track.values is None)

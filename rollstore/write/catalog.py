@@ -1,8 +1,6 @@
 """Matching given values to columns: inferring new ones, and checking against those that exist."""
 
-import dataclasses
 import difflib
-import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -13,13 +11,13 @@ from PIL import Image
 
 from rollstore import codecs
 from rollstore.codecs import encoded, planes
-from rollstore.schema import documents, names
+from rollstore.schema import names
 from rollstore.schema.errors import InputError, RollstoreError
 from rollstore.schema.field import BUILTIN, DICTS, EPISODE, IMAGE_CODECS, OBSERVATION, STEP, TEXT, Field, Spec
 from rollstore.schema.values import as_array, as_sequence, as_text, cast
 from rollstore.storage.database import Database
 from rollstore.write import clocks
-from rollstore.write.blocks import Clips, Spilled
+from rollstore.write.blocks import Clips
 from rollstore.write.documents import Documents
 from rollstore.write.fitting import Fitting
 from rollstore.write.inference import typed
@@ -57,7 +55,7 @@ class Catalog:
         flush: Callable[[], None] = lambda: None,
     ) -> None:
         """flush: commits the episodes that have been accepted, before a column is widened."""
-        self._database = database
+        self.database = database
         self.declared: dict[str, Field] = {}
         self.image_codec = image_codec  # for new image fields that are not declared
         self.fitting, self.pictures = Fitting(database, flush), Pictures()
@@ -73,12 +71,12 @@ class Catalog:
             self.refresh()
 
     def refresh(self) -> None:
-        self.known = self._database.specs()
+        self.known = self.database.specs()
         self.document_fields = [name for name, spec in self.known.items() if spec.is_document and spec.axis != EPISODE]
-        self.recorded = recorded = self._database.episodes.latest().specs
+        self.recorded = recorded = self.database.episodes.latest().specs
         self.shared = frozenset(name for name, spec in self.known.items() if spec.is_shared)
         # A widening was cut off between an annotation's commit and that of the episodes.
-        self._half_widened = {name for name, spec in recorded.items() if self.known.get(name, spec).dtype != spec.dtype}
+        self.half_widened = {name for name, spec in recorded.items() if self.known.get(name, spec).dtype != spec.dtype}
 
     def declare(self, name: str, field: Field) -> None:
         if not isinstance(field, Field):
@@ -159,7 +157,7 @@ class Catalog:
             spec = self.known.get(name) or self.infer(name, entries, axis)
         if spec and spec.names and sorted(_column_names(entries) or ()) == sorted(spec.names):
             entries = entries[list(spec.names)]
-        return None if spec is None else self._conform(spec, as_sequence(entries))
+        return None if spec is None else self.conform(spec, as_sequence(entries))
 
     def convert_rows(self, name: str, entry: Any, axis: str, spec: Spec | None = None) -> Values | None:
         """Check the rows of one ragged entry."""
@@ -169,13 +167,13 @@ class Catalog:
         if spec.shape and len(entry) and (shape := as_array(entry)[0].shape)[1:] != spec.shape:
             raise InputError(f"expected shape {('n', *spec.shape)}, got {shape}".replace("'", ""))
         if not spec.is_image:
-            return self._conform(spec, as_sequence(entry))
+            return self.conform(spec, as_sequence(entry))
         values = self._numbers(spec, as_sequence(entry))
         if values.entries.nbytes > planes.MAX_RAGGED_BYTES:
             raise InputError(f"a ragged entry as 'lossless' takes at most {planes.MAX_RAGGED_BYTES >> 20} MB")
         return values
 
-    def _conform(self, spec: Spec, entries: Any, may_round: bool = True) -> Values:
+    def conform(self, spec: Spec, entries: Any, may_round: bool = True) -> Values:
         if spec.name == _GROUP:
             return self._groups(spec, entries)
         if spec.codec == TEXT and not isinstance(entries, Clips):
@@ -228,25 +226,10 @@ class Catalog:
         column = Spec(name, axis, names=labels, ragged=field.ragged, is_clock=field.clock)
         return typed(column, entries, field, self.fitting.preferred.get(name), self.pictures, self.image_codec)
 
-    def register(self, *episodes: dict[str, Values]) -> None:
-        """Give new names their columns, and widen those that are too narrow. Values are cast to their columns."""
-        while True:
-            known = self.known
-            try:
-                if self._store(specs := self._agree(episodes)):
-                    return self._share(specs)
-            except InputError:
-                self.refresh()
-                if self.known == known:  # Otherwise another writer came first, and its types may do.
-                    raise
-
-    def _share(self, specs: dict[str, Spec]) -> None:
-        """Begin to share those of an episode's columns that are meant to be."""
-        if self._to_share and (
-            new := [name for name in specs if name not in self.shared and self.wants_shared(specs[name])]
-        ):
-            self._database.share(new)
-            self.refresh()
+    def newly_shared(self, specs: dict[str, Spec]) -> list[str]:
+        """Those of these columns that are meant to be shared, and are not yet."""
+        candidates = specs if self._to_share else ()
+        return [name for name in candidates if name not in self.shared and self.wants_shared(specs[name])]
 
     def wants_shared(self, spec: Spec) -> bool:
         if not can_be_shared(spec):
@@ -254,80 +237,6 @@ class Catalog:
         if (field := self.field(spec.name)) is not _UNDECLARED:
             return field.shared
         return any(f"{spec.name}/".startswith(f"{name}/") for name in self._to_share)
-
-    def _agree(self, episodes: Sequence[dict[str, Values]]) -> dict[str, Spec]:
-        """A type for each column that holds the values of all these episodes, and those that are stored."""
-        specs: dict[str, Spec] = {}
-        differing = set()
-        for columns in episodes:
-            for name, values in list(columns.items()):
-                spec = specs[name] = specs.get(name) or self.known.get(name, values.spec)
-                if spec is not values.spec and not spec.same_type(values.spec):
-                    try:
-                        columns[name] = self._recast(spec, values)
-                    except InputError as error:
-                        self._leave_out(columns, name, error)
-                        continue
-                    specs[name] = columns[name].spec
-                    differing.add(name)
-        for name, columns in itertools.product(differing, episodes):
-            if name in columns and not specs[name].same_type(columns[name].spec):
-                columns[name] = self._recast(specs[name], columns[name])
-                if not specs[name].same_type(columns[name].spec):
-                    raise InputError(f"{specs[name].label}: no dtype holds the values of all of these episodes")
-        return specs
-
-    def _leave_out(self, columns: dict[str, Values], name: str, error: InputError) -> None:
-        """Only a leaf of a dict that the episode has whole can do without its column."""
-        whole, values = name, None
-        while (whole := whole.rpartition("/")[0]) and not (values := columns.get(DICTS + whole) or columns.get(whole)):
-            pass
-        if not (values and values.spec.is_scalar and documents.is_dict(values.entries[0])):
-            raise error
-        self.documents.leave_out(whole, name, error)
-        del columns[name]
-
-    def _recast(self, spec: Spec, values: Values) -> Values:
-        if self.documents.are_lists(spec, values.spec):
-            entries = values.entries if values.spec.is_document else [documents.dumps(values.entries[0].tolist())]
-            return Values(spec if spec.is_document else documents.widened(spec), entries)
-        if spec.name != _GROUP and not spec.same_type(dataclasses.replace(values.spec, dtype=spec.dtype)):
-            raise InputError(f"{spec.label} is stored as {spec.describe()}, not {values.spec.describe()}")
-        try:
-            if isinstance(values.entries, Spilled):
-                return self._recast_in_parts(spec, values.entries)
-            return self._conform(spec, values.entries, may_round=values.spec not in self.fitting.proposed)
-        except InputError as error:
-            raise InputError(f"{spec.label}: {error}") from None
-
-    def _recast_in_parts(self, spec: Spec, entries: Spilled) -> Values:
-        """They are cast only as they are read, so nothing is rounded."""
-        for part in entries.parts():
-            if (wider := self._conform(spec, part, may_round=False).spec) is not spec:
-                return self._recast_in_parts(wider, entries)
-        return Values(spec, dataclasses.replace(entries, spec=spec))
-
-    def _store(self, specs: dict[str, Spec]) -> bool:
-        """False if another writer has widened one of the columns first."""
-        known = self.known
-        new = [known.get(name, spec) for name, spec in specs.items() if name not in self.recorded]
-        wider = [
-            spec
-            for name, spec in specs.items()
-            if known.get(name, spec).dtype != spec.dtype or name in self._half_widened
-        ]
-        if not new and not wider:
-            return True
-        if new:
-            self._database.register(new)
-        for spec in new:
-            if DICTS + spec.name in (self.recorded | specs) and not (spec.codec == TEXT and spec.is_scalar):
-                self.documents.only_leaves(spec.name, f"the name is also that of {spec.describe()}")
-        for spec in (spec for spec in wider if spec.is_document):
-            self.documents.warn_of_widening(known[spec.name])
-        is_done = all(self.fitting.widen(known[spec.name], spec) for spec in wider)
-        self.refresh()
-        return is_done
 
 
 def check_sequence(value: Any, axis: str) -> None:

@@ -13,6 +13,7 @@ from rollstore.schema.rates import FACTS_KEY, FPS, STATED_KEY, default_rates, ho
 from rollstore.schema.values import to_json
 from rollstore.storage.database import Database
 from rollstore.write.catalog import Catalog, Values
+from rollstore.write.registration import register
 
 DEFAULT_RATES = "/rates"  # Beside the facts of a store that is merged: the rates that its episodes may have.
 
@@ -30,7 +31,7 @@ class Facts:
             self._added = dict(facts)
         if self._rate:
             rates = [{FPS.name: self._rate} for _ in episodes]
-            self._catalog.register(*rates)
+            register(self._catalog, *rates)
             for columns, rate in zip(episodes, rates, strict=True):
                 columns.setdefault(FPS.name, rate[FPS.name])
 

@@ -33,6 +33,15 @@ def in_columns(columns: dict[str, Values]) -> list[bytes]:
     return [file for spec, entries in columns.values() if spec.codec == TEXT for file in pictures_in(entries)]
 
 
+def worded(tracks: Tracks) -> Tracks:
+    """Those that may hold documents: text, and those that have had only missing entries."""
+    return {
+        name: track
+        for name, track in tracks.items()
+        if track.spec.codec == TEXT or (isinstance(track, SparseTrack) and track.values is None)
+    }
+
+
 def in_tracks(tracks: Tracks) -> list[bytes]:
     """Those in the entries that each track was given last."""
     found: list[bytes] = []

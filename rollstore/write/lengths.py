@@ -24,6 +24,19 @@ def length_of(columns: dict[str, Values], steps: int | None) -> int:
     return steps
 
 
+def with_empty(columns: dict[str, Values], empty: dict[str, str], length: int, has_steps: bool) -> tuple[int, set[str]]:
+    """The length, and the empty lists that are stored. empty: the axis of each field that was given as one.
+
+    An empty list means the same whether or not its column exists yet: absent, if its axis has entries.
+    """
+    filled = {spec.axis for spec, entries in columns.values() if len(entries)}
+    if length == 1 and STEP in empty.values() and STEP not in filled and not has_steps:
+        length = 0  # The one observation is the final one.
+    if length:
+        filled |= {STEP, OBSERVATION}
+    return length, {name for name, axis in empty.items() if axis not in filled}
+
+
 def _misfit(name: str, count: int, but: str) -> InputError:
     return InputError(
         f"field {name!r} has {count} entries, but {but}. If it has a length of its own, "

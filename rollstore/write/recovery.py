@@ -22,6 +22,7 @@ from rollstore.write.blocks import Block, Chunk, Clip, Clips, Saved, Spilled
 from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.catalog import Values
 from rollstore.write.notes import merge_notes
+from rollstore.write.registration import register
 from rollstore.write.sink import Sink
 
 PATIENCE_SECONDS = 5.0  # with a process that holds a lock, since opening a store must not hang on a suspended one
@@ -178,7 +179,7 @@ def _rebuilt(sink: Sink, id: int, contents: _Contents, mark: dict[str, Any]) -> 
         else:
             episode.whole[spec.name] = Values(spec, spilled.read() if spec.axis == EPISODE else spilled)
     merge_notes(episode.whole)
-    sink.catalog.register(dict(episode.whole))  # If that fails, no frames have been written in vain.
+    register(sink.catalog, dict(episode.whole))  # If that fails, no frames have been written in vain.
     for name, blocks in images.items():
         for block in blocks:
             episode.whole[name].entries.parts += _clips(sink, block, mark["qualities"].get(name))

@@ -21,6 +21,7 @@ from rollstore.write.blocks import Spilled
 from rollstore.write.catalog import Catalog, Values
 from rollstore.write.facts import Facts
 from rollstore.write.pipeline import Pipeline
+from rollstore.write.registration import register
 from rollstore.write.spiller import Spiller
 
 FLUSH_SECONDS = 5.0
@@ -161,7 +162,7 @@ class Sink:
             self._check_open()  # another thread may have closed it since the call began
             known = {episode: self.existing(episode.source_key) for episode in episodes}
             fresh = {episode: episode.columns() for episode in episodes if known[episode] is None}
-            self.catalog.register(*(columns for _, columns in fresh.values()))
+            register(self.catalog, *(columns for _, columns in fresh.values()))
             self._facts.apply(self.facts, [columns for _, columns in fresh.values()])
             ids = {episode: found for episode, found in known.items() if found is not None}
             ids |= {episode: self.next_id() if episode.id is None else episode.id for episode in fresh}

@@ -9,7 +9,7 @@ import numpy as np
 from rollstore.schema import documents, names
 from rollstore.schema.documents import Whole
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import BUILTIN, EPISODE, SPANS, STEP, Spec
+from rollstore.schema.field import BUILTIN, DICTS, EPISODE, SPANS, STEP, Spec
 from rollstore.schema.sparse import Sparse
 from rollstore.schema.values import as_array, to_json
 from rollstore.write.blocks import Clips
@@ -89,6 +89,7 @@ def overlaid(earlier: dict[str, Values], later: dict[str, Values]) -> dict[str, 
     if not earlier:
         return later
     replaced = {SPANS + name for name in later}
+    replaced |= {name for name, values in earlier.items() if values.spec.is_document and DICTS + name in later}
     columns = {name: values for name, values in earlier.items() if name not in replaced} | later
     for name in earlier.keys() & later.keys():
         texts = [each.entries[0] for each in (earlier[name], later[name]) if each.spec.is_scalar]

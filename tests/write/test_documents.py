@@ -115,13 +115,13 @@ def test_a_leaf_that_fits_no_column_is_kept_with_one_warning(store):
 
 def test_open_episodes_may_disagree_on_a_leaf_and_dicts_given_twice_are_merged(store):
     with store.writer() as writer:
-        first, second = writer.begin(config={"x": 1}), writer.begin(config={"x": "one"}, reward={"part": 1.0})
+        first, second = writer.begin(config={"x": 1}, plan=["a"]), writer.begin(config={"x": "one"}, reward={"part": 1.0})
         second.step({"reward": 1.0})
-        first.end(config={"y": 2})
+        first.end(config={"y": 2}, plan={"b": 1})
         with pytest.warns(UserWarning, match="stored whole"), pytest.warns(UserWarning, match="only as its leaves"):
             second.end()
     assert [store.episode(id)["config"] for id in (0, 1)] == [{"x": 1, "y": 2}, {"x": "one"}]
-    assert store.episode(1)["reward/part"] == 1
+    assert (store.episode(0)["plan"], store.episode(1)["reward/part"]) == ({"b": 1}, 1)
 
 
 OTHER_USES = {

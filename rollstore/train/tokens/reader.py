@@ -158,7 +158,7 @@ class TokenReader(Reader):
             return value if spec.axis == EPISODE else value[start:stop]
         frames = column.run(episode, start, stop)
         column.check()
-        is_missing = np.ma.getmaskarray(frames).reshape(len(frames), -1).all(1) if len(frames) else []
+        is_missing = [mask.all() for mask in np.ma.getmaskarray(frames)]
         pictures = [
             None if missing or frame is None else to_tensor(frame)
             for frame, missing in zip(np.ma.getdata(frames), is_missing, strict=True)

@@ -87,9 +87,9 @@ class Mrope:
                 f"token; but {stored.column.spec.label} is {stored.column.spec.describe()}"
             )
         self._stored = stored
-        has_stored = np.zeros(sequences.total, bool) if stored is None else (stored.firsts >= 0).any(1)[sequences.opens]
+        has_stored = False if stored is None else (stored.firsts[sequences.opens] >= 0).any(1)
         for name in inputs.keys() & ({VIDEO_GRID} if stored is None else {GRID, VIDEO_GRID}):
-            if (is_lacking := (inputs[name].counts > 0) & ~has_stored).any():
+            if (is_lacking := (inputs[name].counts > 0) & np.logical_not(has_stored)).any():
                 raise InputError(
                     f"{sequences.turns.place(sequences.opens[is_lacking.argmax()])} has {name!r} but no {POSITIONS!r}; "
                     "record what the model's get_rope_index gives, as [tokens, 3]"
