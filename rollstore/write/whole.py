@@ -117,12 +117,12 @@ def _columns(
         return {name: Values(BUILTIN[name], [_timestamp(value)])}
     is_one = axis == EPISODE and type(value) is not Clips
     if is_one and isinstance(value, list) and value:
-        known, shape = catalog.known.get(name), _vector_shape(value)
+        known = catalog.known.get(name)
         if type(value) is list and not catalog.field(name).dtype:
             catalog.documents.listed.add(name)
-            if known and documents.is_vector(known) and shape != known.shape:
+            if known and documents.is_vector(known) and _vector_shape(value) != known.shape:
                 return {name: Values(documents.widened(known), [catalog.documents.dumps(value)])}
-        value = Whole(value) if not known and shape is None else value
+        value = Whole(value) if not known and _vector_shape(value) is None else value
     columns = to_run(catalog, name, [value] if is_one else value, axis, None, takes_none).columns()
     # Nobody else can change an importer's map, and a field's frames are copied as they are shipped.
     is_own = not takes_none and isinstance(value.values if isinstance(value, Sparse) else value, np.memmap)

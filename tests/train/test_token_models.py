@@ -149,6 +149,13 @@ def test_the_trainer_has_the_loss_of_the_rollouts_alone(store, qwen, tmp_path, p
     assert done.training_loss == pytest.approx(-torch.cat(alone).mean().item(), abs=1e-4)
 
 
+def test_fields_with_the_names_of_a_models_own_arguments_do_not_come_unasked(store, qwen):
+    with store.writer() as writer:
+        writer.add({name: [1, 2] for name in ("tokens", "value", "hidden_states", "logits", "target", "logprobs")})
+    batch = rs.Tokens(store.select(), "tokens").batch([0])
+    assert "logprobs" in batch and qwen(**batch).loss == qwen(batch["input_ids"], labels=batch["labels"]).loss
+
+
 def test_positions_are_never_guessed(store, qwen):
     record(store, qwen, "image_id")
     with pytest.raises(rs.InputError, match="Give image_id="):

@@ -115,7 +115,10 @@ def test_a_leaf_that_fits_no_column_is_kept_with_one_warning(store):
 
 def test_open_episodes_may_disagree_on_a_leaf_and_dicts_given_twice_are_merged(store):
     with store.writer() as writer:
-        first, second = writer.begin(config={"x": 1}, plan=["a"]), writer.begin(config={"x": "one"}, reward={"part": 1.0})
+        first, second = (
+            writer.begin(config={"x": 1}, plan=["a"]),
+            writer.begin(config={"x": "one"}, reward={"part": 1.0}),
+        )
         second.step({"reward": 1.0})
         first.end(config={"y": 2}, plan={"b": 1})
         with pytest.warns(UserWarning, match="stored whole"), pytest.warns(UserWarning, match="only as its leaves"):
@@ -162,6 +165,17 @@ def test_a_dict_leaves_its_name_to_an_annotation_and_to_another_spelling(store):
         {"cost": 2.5, "x": 1, "Config": None},
         {"cost": None, "x": None, "Config": 3},
     ]
+
+
+def test_dicts_are_searched_checked_and_compacted_beside_strings(store):
+    values = [{"said": "needle"}, "hay", {"said": "straw"}]
+    for value in values:
+        with store.writer() as writer:
+            writer.add({"reward": [0.0]}, note=value)
+    store.compact()
+    assert [rs.open(store.path, check=True).episode(id)["note"] for id in range(3)] == values
+    assert store.sql("SELECT id FROM episodes WHERE note LIKE '%needle%' OR note = 'hay' ORDER BY id").num_rows == 2
+    assert store.search("straw").num_rows == 1
 
 
 def test_batches_have_documents_only_when_named(store):
@@ -241,7 +255,8 @@ def test_messages_on_two_axes_says_what_to_do(store):
 AGENT = """
 import json, os, signal, sys
 import rollstore as rs
-episode = (writer := rs.open(sys.argv[1]).writer(flush_seconds=3600)).begin(prompt=json.loads(sys.argv[2])[0])
+writer = rs.open(sys.argv[1]).writer(flush_seconds=3600)
+episode = writer.begin(prompt=json.loads(sys.argv[2])[0], config={"lr": 1})
 for messages in json.loads(sys.argv[2]):
     episode.step({"messages": messages, "reward": 1.0})
 writer.flush()
@@ -255,6 +270,7 @@ def test_a_killed_agent_keeps_its_turns_and_their_pictures(store):
     assert subprocess.run([sys.executable, "-c", AGENT, store.path, json.dumps(steps)], check=False).returncode == -9
     found = rs.open(store.path).episode(0)
     assert (found["messages"], found["prompt"], found["interrupted"]) == (steps, steps[0], True)
+    assert found["config"] == {"lr": 1}
     assert pictures_of(store, 0) == 2
 
 

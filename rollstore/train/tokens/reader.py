@@ -25,8 +25,8 @@ from rollstore.train.tokens.vision import GRID, POSITIONS, ROW_RANKS, TOKEN_TYPE
 
 _INPUTS = ("input_ids", "labels", POSITIONS, "attention_mask")
 _MADE = ("input_ids", "labels", "attention_mask", LENGTHS, SEQUENCE_KEY, *BOUNDARIES)
-# A model hands the arguments that it does not know to its attention function, which has these already.
-_TAKEN = ("query", "key", "value", "module", "dropout", "scaling")
+# A model hands the arguments that it does not know to its layers and its loss, which have these already.
+_TAKEN = ("query", "key", "value", "module", "dropout", "scaling", "hidden_states", "logits", "target")
 
 
 class TokenReader(Reader):
