@@ -13,6 +13,7 @@ from rollstore.schema.field import STEP, TEXT
 from rollstore.schema.messages import ROLES, STEP_MESSAGES
 
 Message = dict[str, Any]
+TEMPLATE_KWARGS = "chat_template_kwargs"
 PLAIN_PAIRS = (["prompt", "completion"], ["input", "output"])
 
 
@@ -33,6 +34,19 @@ def is_plain(selection: Selection, names: Iterable[str]) -> bool:
 def has_pictures(selection: Selection) -> bool:
     messages = (turn.message for at in range(len(selection)) for turn in turns_of(selection, at))
     return any(_picture_in(part) for message in messages for part in _parts(message))
+
+
+def template_kwargs(selection: Selection, position: int) -> dict[str, Any]:
+    """What TRL passes to the chat template, and it takes no null. An import keeps them in `metadata`."""
+    column = selection.columns.get(TEMPLATE_KWARGS)
+    found = selection.value(TEMPLATE_KWARGS, position) if column and column.spec.is_scalar else None
+    if found is None and isinstance(metadata := selection.value("metadata", position), dict):
+        found = metadata.get(TEMPLATE_KWARGS)
+    return found if isinstance(found := _parsed(found), dict) else {}
+
+
+def has_template_kwargs(selection: Selection) -> bool:
+    return any(template_kwargs(selection, at) for at in range(len(selection)))
 
 
 def stored_pictures(selection: Selection, position: int) -> list[bytes]:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from rollstore.huggingface import chat
-from rollstore.read.conversation import sequence_numbers, turns_of
+from rollstore.read.conversation import sequence_numbers, turns_of, was_split
 from rollstore.read.frames import FrameColumn, is_files
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn, existing
@@ -61,6 +61,8 @@ class _Rows:
         spoken = chat.conversation_columns(selection)
         known = [*selection.specs, *(["messages"] if spoken else [])]
         every = [name for name in selection.columns if name != PICTURES.name]  # Those are back in their documents.
+        if fields is None and "prompt" in spoken and any(was_split(selection, at) for at in range(len(selection))):
+            every.append("messages")
         chosen = list(dict.fromkeys(["id", *(every if fields is None else names.named(fields, known))]))
         self._selection = selection = selection.with_defaults([name for name in chosen if name in selection.specs])
         self._is_whole = bool(spoken) and any(
@@ -70,15 +72,19 @@ class _Rows:
         self._halves = [] if self._is_whole or chat.is_plain(selection, halves) else halves
         self._said = said = ["messages"] if self._is_whole else self._halves
         self._has_pictures = bool(said) and chat.has_pictures(selection)
+        self._has_kwargs = False
         replaced = [*spoken, "messages"] if self._is_whole else said
         if self._has_pictures:
             replaced = [*replaced, *(name for name in ("images", "image") if name in chosen and self._is_files(name))]
+        if said and (fields is None or chat.TEMPLATE_KWARGS in chosen) and chat.has_template_kwargs(selection):
+            replaced, self._has_kwargs = [*replaced, chat.TEMPLATE_KWARGS], True
         self._names = [name for name in chosen if name not in replaced]
         self._documents = {name for name in self._names if self._has_documents(name)}
         self.unspoken: list[int] = []  # the ids of episodes whose `messages` are plain text, once they are read
         self._is_split = self._is_whole and any(len(self._sequences(at)) > 1 for at in range(len(selection)))
         added = {name: datasets.List(datasets.Json()) for name in said}
         added |= {"images": datasets.List(datasets.Image())} if self._has_pictures else {}
+        added |= {chat.TEMPLATE_KWARGS: datasets.Json()} if self._has_kwargs else {}
         added |= {"sequence": datasets.Value("int64")} if self._is_split else {}
         if clash := next((name for name in added if name in self._names), None):
             raise InputError(f"the conversation needs the name {clash!r}, which a column has; leave it out of fields=")
@@ -134,6 +140,8 @@ class _Rows:
                 for turn, message in zip(own, messages, strict=True):
                     row["messages" if self._is_whole else turn.column].append(chat.json_text(message))
                 row |= {"images": [{"bytes": each} for each in pictures]} if self._has_pictures else {}
+                if self._has_kwargs:
+                    row[chat.TEMPLATE_KWARGS] = chat.json_text(chat.template_kwargs(selection, position))
                 yield row | ({"sequence": sequence} if self._is_split else {})
 
     def _within(self, name: str, cell: Any, steps: tuple[int, int] | None) -> Any:

@@ -176,6 +176,8 @@ def test_the_public_atif_trajectories(store):
     assert one(store, "select count(*) from tool_calls") == 7
     assert sum(map(len, episode["completion_ids"])) == episode["completion_tokens"].sum() == 690
     assert listed(episode["prompt_ids"]) == [each["metrics"]["prompt_token_ids"] for each in steps if "metrics" in each]
+    # The file's ids are made up: every prompt counts from 100, and none has the completion before it.
+    assert episode["restart"].tolist() == [False] + [True] * 6
     assert contents(episode)[3][0].startswith("Here are the answers")
     assert rs.ingest(store, folder).episodes == 8
     # The calls in a subagent's copied context are its parent's.
@@ -209,3 +211,19 @@ def test_verifiers_traces_keep_their_branches_apart(store, tmp_path):
     assert listed(episode["completion_ids"]) == [[3], [5], [6, 7]]
     assert episode["restart"].tolist() == [False, False, True]
     assert episode["metadata"]["nodes"][5]["token_ids"] == [8]
+
+
+def test_each_step_of_a_harbor_task_has_its_own_reward_and_group(store, tmp_path):
+    for trial, rewards in {"a": (1, 0), "b": (0.5, 0.25)}.items():
+        results = []
+        for name, reward in zip(("build", "test"), rewards, strict=True):
+            steps = [{"source": "user", "message": name}, {"source": "agent", "message": trial}]
+            trajectory = {"schema_version": "ATIF-v1.7", "agent": {"name": "x"}, "steps": steps}
+            save(tmp_path / "job" / trial / "steps" / name / "agent" / "trajectory.json", trajectory)
+            results.append({"step_name": name, "verifier_result": {"rewards": {"reward": reward}}})
+        save(tmp_path / "job" / trial / "result.json", {"task_name": "t", "trial_name": trial, "step_results": results})
+    rs.ingest(store, tmp_path / "job")
+    found = episodes(store)
+    expected = [("build", 1), ("test", 0), ("build", 0.5), ("test", 0.25)]
+    assert [(each["step_name"], each["total_reward"]) for each in found] == expected
+    assert found[0]["group_id"] == found[2]["group_id"] != found[1]["group_id"] == found[3]["group_id"]

@@ -234,3 +234,44 @@ def test_the_public_verifiers_results(store, tmp_path):
     rows = [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
     same_json(exported(store, tmp_path / "out.jsonl"), rows)
     assert rs.ingest(store, save(tmp_path / "a.parquet", rows)).episodes == 0
+
+
+def long_prompted(count):
+    prompt = [say("system", random.Random(0).randbytes(50_000).hex()), say("user", "a"), say("assistant", "b")]
+    return [
+        {"messages": [*prompt, say("user", "c"), say("assistant", str(at))], "reward": float(at), "group_id": 1}
+        for at in range(count)
+    ]
+
+
+def test_a_long_prompt_in_messages_is_shared_and_comes_back(store, tmp_path):
+    def size(name, rows):
+        rs.ingest(tmp_path / name, save(tmp_path / f"{name}.jsonl", rows))
+        same_json(exported(rs.open(tmp_path / name), tmp_path / f"{name}-out.jsonl"), rows)
+        return sum(path.stat().st_size for path in (tmp_path / name).rglob("*") if path.is_file())
+
+    rows = long_prompted(16)
+    assert size("sixteen", rows) < 1.3 * size("one", rows[:1])
+    assert episodes(rs.open(tmp_path / "one"))[0]["messages"] == rows[0]["messages"]
+    odd = [{"messages": [say("user", "a")]}, {"messages": [say("assistant", "a")]}, ROWS[0] | {"prompt": "p"}]
+    size("odd", [*rows[:2], *ROWS, *odd])
+    split = rs.open(tmp_path / "sixteen")
+    assert len(split.sql("select * from messages")) == 16 * 5
+    rs.export(split.select(), tmp_path / "pairs.jsonl", "pairs")
+    assert json.loads((tmp_path / "pairs.jsonl").read_text())["prompt"] == rows[0]["messages"][:4]
+    # What was recorded as `messages` stays so.
+    with store.writer() as writer:
+        for row in rows[:2]:
+            writer.add({}, messages=row["messages"])
+    exported(store, tmp_path / "recorded.jsonl")
+    rs.ingest(tmp_path / "copy", tmp_path / "recorded.jsonl")
+    assert [each["messages"] for each in episodes(rs.open(tmp_path / "copy"))] == [row["messages"] for row in rows[:2]]
+
+
+def test_messages_stay_whole_where_prompt_is_a_field_of_tokens(store, tmp_path):
+    with store.writer() as writer:
+        writer.add({"prompt": [1, 2]})
+    rows = long_prompted(2)
+    rs.ingest(store, save(tmp_path / "a.jsonl", rows))
+    assert episodes(store)[-1]["messages"] == rows[-1]["messages"]
+    same_json(exported(store, tmp_path / "out.jsonl"), rows)

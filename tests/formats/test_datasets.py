@@ -14,6 +14,7 @@ from PIL import Image
 import rollstore as rs
 from rollstore.codecs.encoded import data_url
 from rollstore.huggingface import dataset
+from tests.formats.chat_logs import save
 from tests.support import picture, random_store, sparse_store
 
 USER, ANSWER = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
@@ -146,3 +147,24 @@ def test_memory_does_not_grow_with_the_snapshot(store, monkeypatch):
     data, peak = snapshot.to_datasets(), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(data) == 100 and peak < 6e6
+
+
+def test_messages_that_an_import_split_are_whole_again(store, tmp_path):
+    talk = [USER | {"content": "q" * 1000}, ANSWER]
+    rs.ingest(store, save(tmp_path / "a.jsonl", [{"messages": talk}] * 2))
+    assert store.episode(0)["prompt"] == talk[:1]
+    row = store.select().to_datasets()[1]
+    assert row["messages"] == talk and "prompt" not in row
+
+
+def test_chat_template_kwargs_reach_the_trainers(store, tmp_path):
+    kwargs = {"enable_thinking": False}
+    rows = [
+        {"messages": [USER, ANSWER | {"content": str(at)}], "reward": at, "chat_template_kwargs": kwargs}
+        for at in range(2)
+    ]
+    rs.ingest(store, save(tmp_path / "a.jsonl", rows))
+    rs.export(store.select(), tmp_path / "pairs.jsonl", "pairs")
+    assert json.loads((tmp_path / "pairs.jsonl").read_text())["chat_template_kwargs"] == kwargs
+    filled(store, {"messages": [USER, ANSWER]}, {"messages": [USER, ANSWER], "chat_template_kwargs": {"a": 1}})
+    assert [row["chat_template_kwargs"] for row in store.select().to_datasets()] == [kwargs, kwargs, {}, {"a": 1}]

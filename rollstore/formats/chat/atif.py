@@ -25,7 +25,8 @@ _NEXT, _EMBEDDED = "continued_trajectory_ref", "subagent_trajectories"
 
 def trials(folder: Path) -> list[Path]:
     """The trajectories of a folder that is one of Harbor's trials, or a job of them."""
-    return [*folder.glob("agent/trajectory.json"), *folder.glob("[!.]*/agent/trajectory.json")]
+    places = ("", "steps/*/", "[!.]*/", "[!.]*/steps/*/")  # A task of several steps has a trajectory for each.
+    return [path for place in places for path in folder.glob(f"{place}agent/trajectory.json")]
 
 
 def linked(path: Path) -> list[Path]:
@@ -55,6 +56,7 @@ def to_episodes(row: Trajectory, total: Total | None, path: Path) -> list[Logged
             rest = present(rest, episode.score(rest, total) or "")
         if not rest["is_subagent"]:
             task = trial.get("task_name") or episode.attributes["prompt"]
+            task = [task, trial["step_name"]] if "step_name" in trial else task
             episode.group(task, rest.get("agent_name"), rest.get("model"))
         episode.keep(rest)
         episode.attributes["source_key"] = key
@@ -67,7 +69,9 @@ def to_episodes(row: Trajectory, total: Total | None, path: Path) -> list[Logged
 
 def _trial(path: Path) -> dict[str, Any]:
     """ATIF has no reward. Harbor writes it into the trial's result.json."""
-    folder = path.absolute().parent.parent
+    folder, step = path.absolute().parent.parent, None
+    if folder.parent.name == "steps" and not (folder / "result.json").is_file():
+        folder, step = folder.parent.parent, folder.name
     if (
         path.absolute().parent.name != "agent"
         or path.name != "trajectory.json"
@@ -75,9 +79,11 @@ def _trial(path: Path) -> dict[str, Any]:
     ):
         return {}
     result = read_json(inside(folder, "result.json"))
-    rewards = expected(expected(result.get("verifier_result"), dict, "verifier_result").get("rewards"), dict, "rewards")
+    steps = {each.get("step_name"): each for each in expected(result.get("step_results"), list, "step_results")}
+    verified = (steps.get(step, {}) if step else result).get("verifier_result")
+    rewards = expected(expected(verified, dict, "verifier_result").get("rewards"), dict, "rewards")
     only = next(iter(rewards.values())) if len(rewards) == 1 else rewards.get("reward")
-    names = {name: result.get(name) for name in ("task_name", "trial_name")}
+    names = {name: result.get(name) for name in ("task_name", "trial_name")} | {"step_name": step}
     return present(names | {"reward": only, "rewards": rewards or None, "result": result})
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from rollstore.formats.interface import Export
 from rollstore.huggingface import chat
 from rollstore.read import groups
-from rollstore.read.conversation import turns_of
+from rollstore.read.conversation import turns_of, was_split
 from rollstore.read.selection import Selection
 from rollstore.schema.documents import PICTURES
 from rollstore.schema.errors import InputError
@@ -46,13 +46,14 @@ def write(export: Export) -> None:
     plain = spoken if spoken in chat.PLAIN_PAIRS and chat.is_plain(selection, spoken) else None
     beside = [name for name in ("images", "image") if name in export.specs and export.specs[name].is_image]
     has_pictures = bool(beside) or chat.has_pictures(selection)
+    has_kwargs = chat.has_template_kwargs(selection)
     scores, members = _scores(export), groups.members(groups.labels(selection.column("group_id")))
     with (gzip.open if export.out.suffix == ".gz" else open)(export.out, "wt", encoding="ascii") as file:
         for done, positions in enumerate(members, 1):
             try:
                 pair = _best_and_worst(export, positions[~np.isnan(scores[positions])], scores)
                 record = _texts(selection, pair, plain) if plain else _messages(selection, pair)
-                record |= _tools(selection, pair)
+                record |= _tools(selection, pair) | (_template_kwargs(selection, pair) if has_kwargs else {})
             except _NoPair as reason:
                 progress.note(f"group has no pair, since {reason}")
             else:
@@ -68,7 +69,7 @@ def write(export: Export) -> None:
     if not progress.episodes:
         reasons = "; ".join(f"{count} x {note}" for note, count in progress.notes.items())
         raise InputError(f"no group has a pair: {reasons}")
-    export.leave_out([*spoken, *beside, PICTURES.name, "tools", "group_id", "total_reward"])
+    export.leave_out([*spoken, *beside, PICTURES.name, "tools", chat.TEMPLATE_KWARGS, "group_id", "total_reward"])
 
 
 def _scores(export: Export) -> np.ndarray:
@@ -123,7 +124,7 @@ def _messages(selection: Selection, pair: list[int]) -> dict[str, Any]:
     turns = [turns_of(selection, at) for at in pair]
     best, worst = ([_Said(*chat.for_trainer([turn.message])) for turn in own] for own in turns)
     size, common = _stored_prompt(turns[0]), min(len(best), len(worst))
-    if not size or size != _stored_prompt(turns[1]):
+    if not size or size != _stored_prompt(turns[1]) or was_split(selection, pair[0]):
         size = next((at for at in range(common) if best[at] != worst[at]), common)
     if best[:size] != worst[:size] or not size:
         raise _NoPair(_OTHER_PROMPTS)
@@ -159,6 +160,13 @@ def _tools(selection: Selection, pair: list[int]) -> dict[str, Any]:
     if tools != others:
         raise _NoPair("its best and worst have different tools")
     return {"tools": tools}
+
+
+def _template_kwargs(selection: Selection, pair: list[int]) -> dict[str, Any]:
+    kwargs, others = (chat.template_kwargs(selection, at) for at in pair)
+    if kwargs != others:
+        raise _NoPair(f"its best and worst have different {chat.TEMPLATE_KWARGS}")
+    return {chat.TEMPLATE_KWARGS: kwargs}
 
 
 def _origin(selection: Selection, pair: list[int], scores: np.ndarray) -> dict[str, Any]:
