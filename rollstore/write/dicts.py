@@ -3,7 +3,7 @@
 The document has a private column, so that the dict's name stays free for a field, a number or an annotation.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,12 @@ from rollstore.schema import documents, names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, DICTS, EPISODE, TEXT, Spec
 from rollstore.write.catalog import Catalog, Values
+
+
+def gives_way(catalog: Catalog, name: str, value: Any) -> bool:
+    """Whether a value leaves its name free. An empty conversation does too, since it tells no column's type."""
+    is_empty = type(value) is list and not value and name in documents.LISTS and name not in catalog.known
+    return is_empty or isinstance(value, Mapping)
 
 
 def as_document(catalog: Catalog, name: str, value: Any) -> Values | None:

@@ -96,11 +96,16 @@ def _store(catalog: Catalog, specs: dict[str, Spec]) -> bool:
         return True
     if new:
         catalog.database.register(new)
-    for spec in new:
-        if DICTS + spec.name in (catalog.recorded | specs) and not (spec.codec == TEXT and spec.is_scalar):
-            catalog.documents.only_leaves(spec.name, f"the name is also that of {spec.describe()}")
+        _warn_of_hidden_dicts(catalog, new, catalog.recorded | specs)
     for spec in (spec for spec in wider if spec.is_document):
         catalog.documents.warn_of_widening(known[spec.name])
     is_done = all(catalog.fitting.widen(known[spec.name], spec) for spec in wider)
     catalog.refresh()
     return is_done
+
+
+def _warn_of_hidden_dicts(catalog: Catalog, new: list[Spec], specs: dict[str, Spec]) -> None:
+    for spec in new:
+        is_hiding = DICTS + spec.name in specs and not (spec.codec == TEXT and spec.is_scalar)
+        if is_hiding and any(name.startswith(f"{spec.name}/") for name in specs):
+            catalog.documents.only_leaves(spec.name, f"the name is also that of {spec.describe()}")

@@ -14,7 +14,7 @@ from rollstore.schema.sparse import Sparse
 from rollstore.schema.values import as_array, to_json
 from rollstore.write.blocks import Clips
 from rollstore.write.catalog import Catalog, Values, default_axis
-from rollstore.write.dicts import add_leaves, as_document, has_leaves
+from rollstore.write.dicts import add_leaves, as_document, gives_way, has_leaves
 from rollstore.write.documents import merged
 from rollstore.write.entries import to_run
 from rollstore.write.fields import advice, check_field_name
@@ -31,7 +31,7 @@ def whole_values(
     """Their columns, and the axis of each field that is an empty list. taken: the episode's fields that grow."""
     fields = names.flatten(fields, catalog.document_fields)
     attributes = dict(_with_json(attributes))
-    dicts = {name: attributes.pop(name) for name in list(attributes) if isinstance(attributes[name], Mapping)}
+    dicts = {name: attributes.pop(name) for name in list(attributes) if gives_way(catalog, name, attributes[name])}
     texts = {name: as_document(catalog, names.clean(name), value) for name, value in dicts.items()}
     attributes = names.flatten(attributes | {name: value for name, value in dicts.items() if not texts[name]})
     columns = {values.spec.name: values for values in texts.values() if values}
@@ -63,13 +63,14 @@ def whole_values(
             add(name, value, False)
     for name, value in attributes.items():
         add(name, value, True)
-    for name in filter(texts.get, dicts):
-        add_leaves(catalog, names.clean(name), dicts[name], columns, add)
+    for name, value in dicts.items():
+        if value and texts[name]:
+            add_leaves(catalog, names.clean(name), value, columns, add)
     return columns, empty
 
 
 def _holds_lists(catalog: Catalog, name: str) -> bool:
-    return catalog.known[name].is_document if name in catalog.known else name in documents.LISTS
+    return name in catalog.known and catalog.known[name].is_document
 
 
 def _check_axis(name: str, value: Any, axis: str, is_attribute: bool) -> None:

@@ -167,6 +167,14 @@ def test_a_dict_leaves_its_name_to_an_annotation_and_to_another_spelling(store):
     ]
 
 
+def test_an_empty_list_decides_no_columns_type(store):
+    with store.writer() as writer:
+        writer.add({}, messages=[], tools=[], tool_calls=[])
+        writer.add({"tool_calls": [3]}, messages=CHAT, tools=[1, 2])
+    assert [store.episode(id)["messages"] for id in (0, 1)] == [[], CHAT]
+    assert (store.episode(1)["tools"].tolist(), store.episode(1)["tool_calls"].tolist()) == ([1, 2], [3])
+
+
 def test_dicts_are_searched_checked_and_compacted_beside_strings(store):
     values = [{"said": "needle"}, "hay", {"said": "straw"}]
     for value in values:
