@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from rollstore.huggingface import chat
-from rollstore.read.conversation import sequence_numbers, turns_of, was_split
+from rollstore.read.conversation import sequence_numbers, turns_of
 from rollstore.read.frames import FrameColumn, is_files
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn, existing
@@ -61,8 +61,6 @@ class _Rows:
         spoken = chat.conversation_columns(selection)
         known = [*selection.specs, *(["messages"] if spoken else [])]
         every = [name for name in selection.columns if name != PICTURES.name]  # Those are back in their documents.
-        if fields is None and "prompt" in spoken and any(was_split(selection, at) for at in range(len(selection))):
-            every.append("messages")
         chosen = list(dict.fromkeys(["id", *(every if fields is None else names.named(fields, known))]))
         self._selection = selection = selection.with_defaults([name for name in chosen if name in selection.specs])
         self._is_whole = bool(spoken) and any(

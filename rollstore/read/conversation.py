@@ -4,7 +4,7 @@ import numpy as np
 
 from rollstore.read.selection import Selection
 from rollstore.schema.field import STEP, TEXT
-from rollstore.schema.messages import LAYOUT, RESTART, ROLES, STEP_MESSAGES, Turn, messages_in
+from rollstore.schema.messages import RESTART, ROLES, STEP_MESSAGES, Turn, messages_in
 
 
 def turns_of(selection: Selection, position: int) -> list[Turn]:
@@ -21,14 +21,6 @@ def turns_of(selection: Selection, position: int) -> list[Turn]:
             for step, sequence in enumerate(sequence_numbers(selection, position, len(entries))):
                 turns += [Turn(each, name, step, sequence) for each in messages_in(entries[step], role)]
     return turns
-
-
-def was_split(selection: Selection, position: int) -> bool:
-    """Whether an import made the episode's `prompt` and `completion` out of one list of `messages`."""
-    found = selection.value("metadata", position) if "metadata" in selection.specs else None
-    for key in (LAYOUT, "keys", "prompt"):
-        found = found.get(key) if isinstance(found, dict) else None
-    return found == "messages"
 
 
 def sequence_numbers(selection: Selection, position: int, steps: int) -> list[int]:

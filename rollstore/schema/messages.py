@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 STEP_MESSAGES = "step_messages"
 RESTART = "restart"  # a bool for each step: the model's context there does not continue the steps before
 COPIED = "is_copied_context"  # true in a message that a restart repeats. The name is ATIF's.
-LAYOUT = "_chat"  # in the `metadata` of an imported chat record: what it takes to write the record again
 # In the order in which they are read, each with the role of text that names none.
 ROLES = {
     "messages": "text",

@@ -149,14 +149,6 @@ def test_memory_does_not_grow_with_the_snapshot(store, monkeypatch):
     assert len(data) == 100 and peak < 6e6
 
 
-def test_messages_that_an_import_split_are_whole_again(store, tmp_path):
-    talk = [USER | {"content": "q" * 1000}, ANSWER]
-    rs.ingest(store, save(tmp_path / "a.jsonl", [{"messages": talk}] * 2))
-    assert store.episode(0)["prompt"] == talk[:1]
-    row = store.select().to_datasets()[1]
-    assert row["messages"] == talk and "prompt" not in row
-
-
 def test_chat_template_kwargs_reach_the_trainers(store, tmp_path):
     kwargs = {"enable_thinking": False}
     rows = [

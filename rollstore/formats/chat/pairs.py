@@ -8,7 +8,7 @@ import numpy as np
 from rollstore.formats.interface import Export
 from rollstore.huggingface import chat
 from rollstore.read import groups
-from rollstore.read.conversation import turns_of, was_split
+from rollstore.read.conversation import turns_of
 from rollstore.read.selection import Selection
 from rollstore.schema.documents import PICTURES
 from rollstore.schema.errors import InputError
@@ -124,7 +124,7 @@ def _messages(selection: Selection, pair: list[int]) -> dict[str, Any]:
     turns = [turns_of(selection, at) for at in pair]
     best, worst = ([_Said(*chat.for_trainer([turn.message])) for turn in own] for own in turns)
     size, common = _stored_prompt(turns[0]), min(len(best), len(worst))
-    if not size or size != _stored_prompt(turns[1]) or was_split(selection, pair[0]):
+    if not size or size != _stored_prompt(turns[1]):
         size = next((at for at in range(common) if best[at] != worst[at]), common)
     if best[:size] != worst[:size] or not size:
         raise _NoPair(_OTHER_PROMPTS)

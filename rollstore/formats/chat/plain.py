@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.formats.chat import openings
 from rollstore.formats.chat.pictures import is_exact, is_picture
-from rollstore.formats.chat.rollout import Logged, expected, present
+from rollstore.formats.chat.rollout import Logged, expected
 from rollstore.formats.chat.steps import TOKENS, numbers_in, ragged
 from rollstore.formats.chat_kinds import MARKER, VERIFIERS, kind_of
 from rollstore.formats.files import blaming, reading, whole
@@ -17,10 +16,10 @@ from rollstore.formats.rewards import Total
 from rollstore.schema.documents import Whole
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, RAW, STEP, TEXT, Spec, numpy_dtype
-from rollstore.schema.messages import LAYOUT, messages_in
+from rollstore.schema.messages import messages_in
 
-_HALVES = ("prompt", "completion")
-CONVERSATION = ("messages", *_HALVES)
+LAYOUT = "_chat"
+CONVERSATION = ("messages", "prompt", "completion")
 _TOOLS = ("tools", "tool_defs", "oai_tools")
 _LABELS = ("example_id", "group", "prompt_id", "uid")
 # Rollouts that differ in these are no group.
@@ -36,24 +35,11 @@ _TOKENS = {
 class _Chat(Logged):
     keys: dict[str, str] = field(default_factory=dict)  # the record's key for each column that is not a candidate's
     types: dict[str, str] = field(default_factory=dict)  # of the values that a column may give back otherwise
-    prompt_size: int = 0  # how many of `messages` to store apart, as `prompt`
 
     def fit(self, known: Mapping[str, Spec]) -> None:
         if type(self.attributes.get("group_id")) is int and "group_id" in known and known["group_id"].codec == TEXT:
             self.types["group_id"] = "int"  # The store names its groups, so the number is stored as text.
-        if self.prompt_size and "messages" in self.attributes and all(self._is_free(name, known) for name in _HALVES):
-            self._split()
         super().fit(known)
-
-    def _is_free(self, name: str, known: Mapping[str, Spec]) -> bool:
-        spec = known.get(name)
-        return name not in self.attributes and (spec is None or (spec.codec == TEXT and spec.is_scalar))
-
-    def _split(self) -> None:
-        messages, size = self.attributes.pop("messages"), self.prompt_size
-        self.attributes |= {"prompt": messages[:size], "completion": messages[size:] or None}
-        self.keys = present(self.keys, "messages") | dict.fromkeys(_HALVES, "messages")
-        self.notes.append("episode's messages are stored as 'prompt' and 'completion', so that its prompt is shared")
 
     def metadata(self, leftovers: dict[str, Any]) -> Any:
         """The record's own `metadata` comes first. A record that is just as an export would write it needs no more."""
@@ -90,16 +76,13 @@ def spelt_out(name: str, text: str) -> list[dict[str, Any]] | None:
     return found if found and all(each["role"] for each in found) else None
 
 
-def to_episodes(record: dict[str, Any], total: Total | None, run: Mapping[str, str], split: bool) -> list[Logged]:
-    """run: labels that the whole file has. split: whether to store `messages` as `prompt` and `completion`."""
+def to_episodes(record: dict[str, Any], total: Total | None, run: Mapping[str, str]) -> list[Logged]:
+    """run: labels that the whole file has."""
     episode, row = _Chat({}, {}), dict(record)
     if MARKER in row:
         with blaming(f"field {MARKER!r}"), reading("it"):
             _restore(episode, row, row.pop(MARKER))
     _take_conversation(episode, row)
-    episode.prompt_size = len(openings.prompt_in(record)) if split else 0
-    if openings.has_long_prompt(record):
-        episode.types["messages"] = "list"  # With a layout, an export adds no marker to keep them whole.
     # In an export, `score` is an attribute like any other.
     if key := episode.score(row if total or MARKER not in record else {"reward": row.get("reward")}, total):
         episode.keys["total_reward"] = key
@@ -156,7 +139,8 @@ def _take_group(episode: _Chat, row: dict[str, Any], record: Mapping[str, Any]) 
         return
     opening = record.get("prompt")
     if opening is None:
-        opening = openings.opening(messages_in(record.get("messages"), "user"))
+        messages = messages_in(record.get("messages"), "user")
+        opening = messages[: next((at for at, each in enumerate(messages) if each["role"] == "assistant"), None)]
     labels = [*_LABELS, *_RUN, *(["id"] if kind_of(record) == VERIFIERS and "example_id" not in record else [])]
     shown = [episode.attributes.get("tools"), record.get("images"), record.get("image")]
     episode.group(opening, shown, own, {name: record.get(name) for name in labels})

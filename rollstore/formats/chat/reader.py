@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rollstore.formats import dumps, jsonl
-from rollstore.formats.chat import atif, nemo, openings, parquet, plain, traces
+from rollstore.formats.chat import atif, nemo, parquet, plain, traces
 from rollstore.formats.chat.rollout import Logged, in_any_order
 from rollstore.formats.chat_kinds import ATIF, CHAT, NEMO, TRACES, VERIFIERS
 from rollstore.formats.files import confined, in_order, parse, read_json, reading
@@ -73,14 +73,6 @@ def _rows(path: Path) -> Iterator[tuple[str, Callable[[], Row], float]]:
             yield f"{path}, {line.place}", line.parsed, line.position / max(size, line.position)
 
 
-def _first_rows(path: Path) -> Iterator[Row]:
-    """The import itself says what is wrong with a bad record or file."""
-    with suppress(InputError):
-        for _, parsed, _ in itertools.islice(_rows(path), openings.SAMPLE):
-            with suppress(InputError):
-                yield parsed()
-
-
 def _records(path: Path, kind: str, request: Request) -> Records:
     total = Total(request.rewards) if request.rewards else None
     run = _run_of(path) if kind == VERIFIERS else {}
@@ -89,8 +81,7 @@ def _records(path: Path, kind: str, request: Request) -> Records:
         TRACES: traces.to_episodes,
         ATIF: partial(atif.to_episodes, path=path),
     }
-    split = kind == CHAT and openings.repeat_a_long_prompt(_first_rows(path))
-    convert = converters.get(kind, partial(plain.to_episodes, run=run, split=split))
+    convert = converters.get(kind, partial(plain.to_episodes, run=run))
 
     def load(row: Row, key: str, repeat: int) -> list[Episode]:
         with reading("the record"):

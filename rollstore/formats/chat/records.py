@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from rollstore.codecs.encoded import data_url
-from rollstore.formats.chat.openings import has_long_prompt
-from rollstore.formats.chat.plain import are_tools, spelt_out, usual_key
+from rollstore.formats.chat.plain import LAYOUT, are_tools, spelt_out, usual_key
 from rollstore.formats.chat.rollout import column_for
 from rollstore.formats.chat_kinds import MARKER, kind_of
-from rollstore.read.conversation import turns_of, was_split
+from rollstore.read.conversation import turns_of
 from rollstore.read.selection import Selection
 from rollstore.schema.field import EPISODE, OBSERVATION, RAW, STEP, TEXT, Spec
-from rollstore.schema.messages import LAYOUT, RESTART, ROLES, STEP_MESSAGES, Turn
+from rollstore.schema.messages import RESTART, ROLES, STEP_MESSAGES, Turn
 from rollstore.schema.values import widened
 
 _BOOKKEEPING = ("id", "length", "created_at", "source_key", "source", "metadata")
@@ -91,8 +90,7 @@ def _is_misleading(record: Record, values: Record) -> bool:
     """Whether an import would take one of the store's attributes for something else."""
     names = record.keys() & values.keys() - {"group_id", "tools"}
     is_other_format = "tokens" in record or {"input", "output"} <= record.keys() or kind_of(record) is None
-    is_renamed = "score" in names or any(column_for(name) != name for name in names)
-    return is_other_format or is_renamed or has_long_prompt(record)
+    return is_other_format or "score" in names or any(column_for(name) != name for name in names)
 
 
 def _kept(metadata: dict[str, Any], layout: dict[str, Any]) -> Record:
@@ -107,9 +105,6 @@ def _conversations(
     selection: Selection, position: int, said: Record, restarts: Any, layout: Record
 ) -> Iterator[tuple[Record, slice, list[Record]]]:
     """For each sequence: the keys that hold its messages, its steps, and what `_by_step` gives."""
-    if was_split(selection, position):
-        yield {"messages": [turn.message for turn in turns_of(selection, position)]}, slice(None), []
-        return
     stepwise = [name for name in said if selection.specs[name].axis == STEP]
     if not stepwise or "messages" in layout.get("unmarked", ()):
         said = said | {name: said[name][0] for name in stepwise}  # An import put all of them into one step.
