@@ -144,8 +144,10 @@ def test_the_trainer_has_the_loss_of_the_rollouts_alone(store, qwen, tmp_path, p
         alone.append(logprobs(qwen(**inputs_of(turns)).logits, torch.cat(labels)[None]))
     data = rs.Tokens(store.select(), IDS, packed, multiple=4, image_id=IMAGE)
     options = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, save_strategy="no", report_to=[])
+    model = copy.deepcopy(qwen)
+    model.config.get_text_config().use_cache = False
     with torch.enable_grad():
-        done = transformers.Trainer(copy.deepcopy(qwen), options, rs.collate, data).train()
+        done = transformers.Trainer(model, options, rs.collate, data).train()
     assert done.training_loss == pytest.approx(-torch.cat(alone).mean().item(), abs=1e-4)
 
 
