@@ -27,6 +27,7 @@ from rollstore.train.reader import Reader, to_tensor
 from rollstore.train.rng import fill_uniform, key_of
 from rollstore.train.transitions import TransitionReader
 from rollstore.train.windows import Offsets, WindowReader
+from rollstore.write.segments import settle
 from rollstore.write.sink import Sink
 
 REFRESH_SECONDS, SAVE_SECONDS = 5.0, 60.0
@@ -165,6 +166,11 @@ class ReplayBuffer:
 
     def refresh(self) -> int:
         """Take in other processes' new episodes, and count them. `sample` does this every few seconds."""
+        settle(self._database)
+        return self._refresh()
+
+    def _refresh(self) -> int:
+        """It waits for no server's commit."""
         self._take_in()
         if self._collector:
             self._collector.widen_columns()
@@ -178,7 +184,7 @@ class ReplayBuffer:
         """
         self._take_in()
         if time.monotonic() > self._refresh_at or self._contents.pool.misfits:
-            self.refresh()
+            self._refresh()
             if misfits := self._contents.pool.misfits:
                 raise InputError(f"no dtype holds both the stored and the new values of {min(misfits.values())!r}")
         count = whole_number("batch_size", batch_size, 1)

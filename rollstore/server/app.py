@@ -5,13 +5,13 @@ import json
 import socket
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.responses import JSONResponse, PlainTextResponse
+from fastapi.routing import APIRoute
 
 from rollstore import listening
 from rollstore.schema.errors import InputError, RollstoreError
@@ -38,7 +38,7 @@ def run(store: Store, listener: socket.socket) -> None:
             url, step, waiting = listening.url_of(listener), exchange.state["step"], exchange.waiting.total()
             log.info(f"serving run {exchange.run} at {url}: step {step}, {waiting} groups wait")
             names = {"localhost", "host.docker.internal"} if listening.is_loopback(listener) else None
-            listening.run(listening.guarded(_app(exchange), names), listener)
+            listening.run(listening.guarded(_with_shortcut(_app(exchange), "/scored_data"), names), listener)
         finally:
             gc.unfreeze()
             exchange.close()
@@ -83,8 +83,9 @@ def _failed(error: RollstoreError) -> Response:
     return JSONResponse({"detail": ascii(str(error))[1:-1]}, 422 if isinstance(error, InputError) else 503)
 
 
-def _with_shortcut(app: FastAPI, path: str, route: Callable[[Request], Awaitable[Response]]) -> listening.App:
+def _with_shortcut(app: FastAPI, path: str) -> listening.App:
     """FastAPI's middleware and routing take longer than it does to store a small group."""
+    (route,) = (each.endpoint for each in app.routes if isinstance(each, APIRoute) and each.path == path)
 
     async def dispatch(scope: Any, receive: Any, send: Any) -> None:
         if scope["path"] != path or scope["method"] != "POST":
@@ -100,7 +101,7 @@ def _with_shortcut(app: FastAPI, path: str, route: Callable[[Request], Awaitable
     return dispatch
 
 
-def _app(exchange: Exchange) -> listening.App:
+def _app(exchange: Exchange) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.add_middleware(GZipMiddleware, minimum_size=1000, compresslevel=1)
 
@@ -194,7 +195,7 @@ def _app(exchange: Exchange) -> listening.App:
         exchange.reset()
         return PlainTextResponse("Reset successful")
 
-    return _with_shortcut(app, "/scored_data", scored_data)
+    return app
 
 
 def env_status(state: dict[str, Any], waiting: Counter[tuple[int | None, int]], number: int) -> dict[str, Any]:

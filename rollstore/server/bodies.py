@@ -76,23 +76,24 @@ async def received(request: Request) -> bytes:
     if int(headers.get(b"content-length", 0)) > MAX_BODY:
         raise _too_large()
     is_packed = b"gzip" in headers.get(b"content-encoding", b"").lower()
-    unpacker, body, sent = isal_zlib.decompressobj(31), bytearray(), 0
+    unpacker, pieces, size, sent = isal_zlib.decompressobj(31), [], 0, 0
     try:
         async for piece in request.stream():
             sent += len(piece)
-            if not is_packed:
-                body += piece
-            while is_packed and piece and len(body) <= MAX_BODY:
-                unpacker = isal_zlib.decompressobj(31) if unpacker.eof else unpacker  # gzip files can be joined
-                body += unpacker.decompress(piece, MAX_BODY + 1 - len(body))
-                piece = unpacker.unused_data
-            if max(sent, len(body)) > MAX_BODY:
+            while piece and size <= MAX_BODY:
+                if is_packed:
+                    unpacker = isal_zlib.decompressobj(31) if unpacker.eof else unpacker  # gzip files can be joined
+                    pieces.append(unpacker.decompress(piece, MAX_BODY + 1 - size))
+                else:
+                    pieces.append(piece)
+                size, piece = size + len(pieces[-1]), unpacker.unused_data
+            if max(sent, size) > MAX_BODY:
                 raise _too_large()
         if is_packed and sent and not unpacker.eof:
             raise ValueError("it is cut short")
     except (ValueError, isal_zlib.error) as error:  # type: ignore[misc]  # Its stubs take the class for an instance.
         raise HTTPException(400, f"Invalid gzip payload: {error}") from None
-    return bytes(body)
+    return b"".join(pieces)
 
 
 def _refusal(place: tuple[Any, ...], message: str, kind: str = "value_error") -> HTTPException:

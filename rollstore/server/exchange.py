@@ -65,7 +65,7 @@ class Exchange:
 
     @property
     def run(self) -> str:
-        return f"{self.state['run']}-{self.state['id']}"
+        return runs.name_of(self.state)
 
     @property
     def waiting(self) -> Counter[tuple[int | None, int]]:
@@ -115,12 +115,13 @@ class Exchange:
             if first is None:
                 return self._save(**begun)
             changes = "; ".join(runs.changes(first, trainer).values())
-            if runs.is_another_experiment(first, trainer):
+            if runs.is_another_experiment(first, trainer, self.state["step"]):
                 last, left = self.run, self.waiting.total()
-                self._save(**runs.new_run(self.state["run"] + 1) | begun)
+                self._save(**runs.new_run(self.state["run"] + 1, self.state) | begun)
                 log.warning(
                     f"a trainer has registered as another experiment ({changes}), so the new run {self.run} begins. "
-                    f"Start its environments anew. {left} waiting groups of run {last} stay stored, and are not served"
+                    f"Start its environments anew. {left} waiting groups of run {last} stay stored, and are not served. "
+                    "A trainer that is restarted resumes its run if it keeps its wandb_group and its settings"
                 )
             elif changes:
                 self._save(trainer=trainer | {"starting_step": first["starting_step"]})
@@ -141,19 +142,25 @@ class Exchange:
             )
 
     def env(self, number: int | None) -> dict[str, Any] | None:
-        envs = self.state["envs"]
-        return envs[number] if number is not None and 0 <= number < len(envs) else None
+        return runs.env_of(self.state, number)
 
     def reset(self) -> None:
         with self._changing:
             self._save(**runs.new_run(self.state["run"] + 1))
 
-    def _attributes(self, posted: Sequence[dict[str, Any]]) -> tuple[Queue, list[dict[str, Any]]]:
-        """The queue of the run that the groups belong to, and what each one's episodes say of it."""
+    def _attributes(self, posted: Sequence[dict[str, Any]]) -> tuple[list[Queue], list[dict[str, Any]]]:
+        """For each group, the queue of the run that it belongs to, and what its episodes say of that."""
         with self._queueing:
-            common = {RUN: self.run, "trainer_step": self.state["step"]}
-            envs = (self.env(group.get("env_id")) for group in posted)
-            return self._queue, [common | {"source": env and env["name"]} for env in envs]
+            state, queue = self.state, self._queue
+        queues, attributes = [], []
+        for group in posted:
+            run = runs.owner(state, number := group.get("env_id"))
+            name, env = runs.name_of(run), runs.env_of(run, number)
+            if run is not state:
+                self._warn(f"environment {number} of run {name} still posts; its groups are stored, and are not served")
+            queues.append(queue if run is state else Queue())
+            attributes.append({RUN: name, "trainer_step": run["step"], "source": env and env["name"]})
+        return queues, attributes
 
     def post(self, posted: Sequence[dict[str, Any]]) -> list[int | None]:
         """Store groups, all or none, and return when they are committed.
@@ -161,7 +168,7 @@ class Exchange:
         For a group of another size than its environment registered, the result is what Atropos calls the buffer's size.
         """
         self._sink.check()
-        queue, attributes = self._attributes(posted)
+        queues, attributes = self._attributes(posted)
         rollouts = [
             atropos.to_episodes(group, uuid.uuid4().hex, keyed=False, **own)
             for group, own in zip(posted, attributes, strict=True)
@@ -169,19 +176,21 @@ class Exchange:
         builders = add_episodes(self._sink, [episode for each in rollouts for episode in each], Progress())
         added = _grouped(list(builders), list(map(len, rollouts)), posted)
         with self._queueing:
-            self._pending.extend((builders[group.ids[0]], queue, group) for group in added)
+            self._pending.extend(
+                (builders[group.ids[0]], queue, group) for queue, group in zip(queues, added, strict=True)
+            )
         if added:
             builders[added[0].ids[0]].wait_until_durable()
         self._settle()
         if self._log:
             self._log.refresh()  # These groups may have made the columns that later ones need.
-        return [self._buffered(queue, group) for group in added]
+        return list(map(self._buffered, queues, added))
 
     async def post_plain(self, posted: Sequence[plain.Plain]) -> list[int | None] | None:
         """As `post`, through the log. None if that cannot take them."""
         self._sink.check()
         others = [group.others for group in posted]
-        queue, attributes = self._attributes(others)
+        queues, attributes = self._attributes(others)
         episodes = [
             group.with_attributes(group_id=self._random.getrandbits(_GROUP_BITS), **own)
             for group, own in zip(posted, attributes, strict=True)
@@ -190,9 +199,9 @@ class Exchange:
             return None
         ids = await self._rounds.write(episodes)
         added = _grouped(ids, [len(each.lengths) for each in episodes], others)
-        for group, content in zip(added, posted, strict=True):
+        for queue, group, content in zip(queues, added, posted, strict=True):
             queue.add(group, content)
-        return [self._buffered(queue, group) for group in added]
+        return list(map(self._buffered, queues, added))
 
     def _settle(self) -> None:
         """Queue what has been committed, even if its post was told of a failure that has since been made good."""

@@ -37,10 +37,18 @@ def cut_out(body: bytes) -> tuple[bytes, dict[str, Matrix]]:
     while found := _START.search(body, at):
         name = f"{_STAND_IN}{len(matrices)}"
         pieces += [body[at : found.end()], f'"{name}"'.encode()]
-        at = body.index(b"]]", found.end()) + 2
+        at = _end(body, found.end())
         read = _integers if FLAT[found[1].decode()] is np.int64 else _floats
         matrices[name] = read(memoryview(body)[found.end() : at])
     return b"".join([*pieces, body[at:]]), matrices
+
+
+def _end(body: bytes, at: int) -> int:
+    """After the next `]]`. A search for one byte is many times quicker than one for two."""
+    while True:
+        at = body.index(_CLOSE, at) + 1
+        if body[at : at + 1] == b"]":
+            return at + 1
 
 
 @kernel

@@ -19,7 +19,7 @@ from rollstore.schema.layout import starts_of
 from rollstore.schema.values import to_json
 from rollstore.server.bodies import Scored
 from rollstore.server.matrices import FLAT, Matrix, cut_out
-from rollstore.write.log import Episodes
+from rollstore.write.logged import Episodes
 
 SPECS = (
     *(Spec(name, STEP, RAW, np.dtype(dtype).name) for name, dtype in FLAT.items()),
@@ -90,7 +90,8 @@ def _plain(others: Any, matrices: dict[str, Matrix], text_bytes: int) -> Plain:
 
 
 def _loss_mask(tokens: np.ndarray, masks: np.ndarray) -> np.ndarray:
-    return masks != (0 if atropos.are_binary([(tokens, masks)]) else atropos.IGNORED)
+    is_binary = 0 <= masks.item(-1) <= 1 and atropos.are_binary([(tokens, masks)])  # The last entry mostly tells.
+    return masks != (0 if is_binary else atropos.IGNORED)
 
 
 def _attributes(group: dict[str, Any], size: int, arrays: Mapping[str, Any]) -> dict[str, list[Any]]:

@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Sequence
 
-from rollstore.write.log import Episodes, WriteAheadLog
+from rollstore.write.log import WriteAheadLog
+from rollstore.write.logged import Episodes
 
 
 class Rounds:
@@ -26,9 +27,7 @@ class Rounds:
         while self._arrived:
             posts, self._arrived = self._arrived, []
             try:
-                # On the thread, each of Arrow's many calls would hand the GIL over and back.
-                encoded = self._log.encoded([each for episodes, _ in posts for each in episodes])
-                ids = await asyncio.to_thread(self._log.write, encoded)
+                ids = await asyncio.to_thread(self._log.write, [each for episodes, _ in posts for each in episodes])
             except Exception as error:
                 for _, done in posts:
                     if not done.cancelled():

@@ -11,11 +11,28 @@ from rollstore.storage.backends.base import HOME, Backend
 from rollstore.storage.failures import reported
 
 STATE = f"{HOME}/server.json"
-_NAMES = ("wandb_project", "wandb_group")
 
 
-def new_run(number: int) -> dict[str, Any]:
-    return {"run": number, "id": uuid.uuid4().hex[:12], "trainer": None, "started": False, "step": 0, "envs": []}
+def new_run(number: int, displaced: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """displaced: the state of the run that another experiment has ended, whose environments may still post."""
+    last = displaced and {key: displaced[key] for key in ("run", "id", "step", "envs")}
+    own = {"run": number, "id": uuid.uuid4().hex[:12], "trainer": None, "started": False, "step": 0, "envs": []}
+    return own | {"displaced": last}
+
+
+def name_of(state: Mapping[str, Any]) -> str:
+    return f"{state['run']}-{state['id']}"
+
+
+def env_of(state: Mapping[str, Any], number: int | None) -> dict[str, Any] | None:
+    envs = state["envs"]
+    return envs[number] if number is not None and 0 <= number < len(envs) else None
+
+
+def owner(state: Mapping[str, Any], env: int | None) -> Mapping[str, Any]:
+    """The run that an environment's groups belong to."""
+    last = state.get("displaced")
+    return last if last and env_of(last, env) and not env_of(state, env) else state
 
 
 def saved(folder: Backend) -> dict[str, Any] | None:
@@ -42,8 +59,14 @@ def changes(first: Mapping[str, Any], trainer: Mapping[str, Any]) -> dict[str, s
     return {key: f"{key} is {trainer[key]!a}, not {first[key]!a}" for key in changed}
 
 
-def is_another_experiment(first: Mapping[str, Any], trainer: Mapping[str, Any]) -> bool:
-    """It has other names, or starts over with other settings. One that goes on from a later step may change them."""
+def is_another_experiment(first: Mapping[str, Any], trainer: Mapping[str, Any], step: int) -> bool:
+    """It has other names, or starts over with other settings. One that goes on from a later step may change them.
+
+    Trainers that are given no group draw one at each start, so a checkpoint of this run counts for more than that.
+    step: the one that the run has reached.
+    """
     changed = changes(first, trainer)
-    starts_over = trainer["starting_step"] <= first["starting_step"]
-    return any(name in changed for name in _NAMES) or (bool(changed) and starts_over)
+    goes_on = trainer["starting_step"] > first["starting_step"]
+    is_from_checkpoint = goes_on and trainer["starting_step"] <= step and "checkpoint_dir" not in changed
+    is_renamed = "wandb_project" in changed or ("wandb_group" in changed and not is_from_checkpoint)
+    return is_renamed or (bool(changed) and not goes_on)

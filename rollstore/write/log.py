@@ -4,42 +4,34 @@ A call writes one record and syncs it. A thread commits a segment of records at 
 Episodes come as columns, so only those whose columns exist and need no checking can take this way.
 """
 
-import itertools
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import BUILTIN, Spec
-from rollstore.schema.layout import starts_of
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.storage.shared import shared_names
 from rollstore.write import segments
+from rollstore.write.logged import Episodes, stamped
 from rollstore.write.pipeline import COMMIT_BYTES
-from rollstore.write.segments import Encoded, Mark, Segment
+from rollstore.write.segments import Mark, Segment
 from rollstore.write.sink import Sink
 
-QUIET_SECONDS = 0.03  # A segment is committed once nothing has come for this long,
-LAG_SECONDS = 0.4  # and at the latest at this age.
+QUIET_SECONDS = 0.2  # A segment is committed once nothing has come for this long, or a reader waits,
+LAG_SECONDS = 2.0  # and at the latest at this age.
 BACKLOG_BYTES = 2 * COMMIT_BYTES
-_REST = 4  # Within that age, the thread rests this many times as long as its last commit took.
+_REST = 4  # Before that age, the thread rests this many times as long as its last commit took,
+_LONGEST_REST = 0.3  # up to this many seconds.
+_POLL_SECONDS = 0.02  # between looks for a reader
 _RETRY_SECONDS = 1.0
 _log = logging.getLogger("rollstore.serve")
-
-
-class Episodes(NamedTuple):
-    """columns: a list with a value for each episode, or for a step field one array with their entries end to end."""
-
-    lengths: list[int]
-    columns: dict[str, Any]
 
 
 class WriteAheadLog:
@@ -47,7 +39,7 @@ class WriteAheadLog:
         """sink: it gives the ids, and merges small files. specs: the columns that episodes may bring."""
         self._database, self._home, self._sink = database, home, sink
         self._specs = BUILTIN | {spec.name: spec for spec in specs}
-        self._fields = {name: spec.to_arrow() for name, spec in self._specs.items()}
+        self._schema = pa.schema([spec.to_arrow() for spec in self._specs.values()])
         self._state = threading.Condition()
         self._writing = threading.Lock()  # held while a record is added, so that no segment is sealed meanwhile
         self._segments: deque[Segment] = deque()
@@ -70,19 +62,7 @@ class WriteAheadLog:
     def takes(self, episodes: Episodes) -> bool:
         return episodes.columns.keys() <= self._usable
 
-    def encoded(self, episodes: Sequence[Episodes]) -> Encoded:
-        """What `write` takes. This part never waits."""
-        alike: dict[frozenset[str], tuple[list[Episodes], list[int]]] = {}
-        count = 0
-        for each in episodes:
-            parts, places = alike.setdefault(frozenset(each.columns), ([], []))
-            parts.append(each)
-            places += range(count, count := count + len(each.lengths))
-        tables = [_table(parts, self._fields) for parts, _ in alike.values()]
-        table = segments.joined(tables) if len(tables) > 1 else tables[0]
-        return Encoded.of(table, [at for _, places in alike.values() for at in places])
-
-    def write(self, episodes: Encoded | None = None, marks: Sequence[Mark] = ()) -> list[int]:
+    def write(self, episodes: Sequence[Episodes] = (), marks: Sequence[Mark] = ()) -> list[int]:
         """Make all or none durable, and return the episodes' ids. While commits fail, a full backlog refuses more."""
         with self._state:
             self._state.wait_for(lambda: self._failure or not self._is_full())
@@ -91,11 +71,10 @@ class WriteAheadLog:
         with self._writing, reported(f"write to {self._home}"):
             if self._is_closed:
                 raise StorageError("the server is shutting down")
-            order = episodes.order if episodes else []
-            ids = [self._sink.next_id() for _ in order]
+            ids = [self._sink.next_id() for each in episodes for _ in each.lengths]
             segment = self._open_segment()
             try:
-                segment.write(episodes, [ids[at] for at in order], marks)
+                segment.write(list(map(stamped, episodes)), ids, marks)
             except BaseException:
                 self._seal(segment)  # A record that follows one that may be torn could not be read.
                 raise
@@ -136,7 +115,7 @@ class WriteAheadLog:
             if self._segments and not self._segments[-1].is_sealed:
                 return self._segments[-1]
         self._database.confirm_identity()
-        segment = Segment(self._home)
+        segment = Segment(self._home, self._schema)
         with self._state:
             self._segments.append(segment)
             self._state.notify_all()
@@ -150,10 +129,12 @@ class WriteAheadLog:
                 return None
             segment = self._segments[0]
             while not (segment.is_sealed or self._is_closed):
-                due = min(max(segment.written + QUIET_SECONDS, self._rested), segment.began + LAG_SECONDS)
-                if due <= time.monotonic():
+                now = time.monotonic()
+                if now >= segment.began + LAG_SECONDS:
                     break
-                self._state.wait(due - time.monotonic())
+                if now >= self._rested and (now >= segment.written + QUIET_SECONDS or segment.is_awaited):
+                    break
+                self._state.wait(_POLL_SECONDS)
             segment.is_sealed = True
         with self._writing:  # A record may be on its way into it.
             return segment
@@ -176,30 +157,15 @@ class WriteAheadLog:
             else:
                 with self._state:
                     self._segments.popleft()
-                    self._failure, self._rested = None, time.monotonic() + _REST * (time.monotonic() - began)
+                    rest = min(_REST * (time.monotonic() - began), _LONGEST_REST)
+                    self._failure, self._rested = None, time.monotonic() + rest
                     self._state.notify_all()
             del segment
 
     def _commit(self, segment: Segment) -> None:
-        segments.commit(self._database, segment.tables, segment.ids, segment.marks, retry=self._failure is not None)
-        if segment.tables:
-            self.committed_id = max(segment.ids)
+        segments.commit(self._database, segment.contents, retry=self._failure is not None)
+        if ids := segment.contents.ids:
+            self.committed_id = ids[-1]
             self._sink.pipeline.tidy_soon()
         self.refresh()
         segment.remove()
-
-
-def _table(parts: Sequence[Episodes], fields: Mapping[str, pa.Field]) -> pa.Table:
-    """Episodes that have the same columns, with those that every episode has."""
-    lengths = np.array([length for part in parts for length in part.lengths], np.int64)
-    offsets, unset = pa.array(starts_of(lengths)), pa.array(np.zeros(len(lengths), bool))
-    now = pa.array(np.full(len(lengths), time.time_ns() // 1000), fields["created_at"].type)
-    arrays = {"length": pa.array(lengths), "terminated": unset, "truncated": unset, "created_at": now}
-    for name, first in parts[0].columns.items():
-        values = [part.columns[name] for part in parts]
-        if isinstance(first, np.ndarray):
-            entries = np.concatenate(values).view(np.uint8 if first.dtype == bool else first.dtype)
-            arrays[name] = pa.LargeListArray.from_arrays(offsets, pa.array(entries))
-        else:
-            arrays[name] = pa.array(list(itertools.chain.from_iterable(values)), fields[name].type, from_pandas=False)
-    return pa.Table.from_arrays(list(arrays.values()), schema=pa.schema([fields[name] for name in arrays]))

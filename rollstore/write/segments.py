@@ -17,17 +17,18 @@ import pyarrow as pa
 
 from rollstore import posix
 from rollstore.schema.errors import InputError, RollstoreError
-from rollstore.schema.field import ID
 from rollstore.storage import widening
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.storage.records import DamagedJournal, RecordFile, records
+from rollstore.write import logged
 from rollstore.write.annotations import annotate
 from rollstore.write.recovery import patiently, wait_for_commits
 
 PATIENCE_SECONDS = 15.0  # with a writer whose commits fail, or that is suspended
 _SUFFIX = ".log"
+_AWAITED = "awaited"  # A reader that waits makes this file, and the writer then commits sooner.
 
 
 class Mark(NamedTuple):
@@ -38,25 +39,19 @@ class Mark(NamedTuple):
     value: int
 
 
-class Encoded(NamedTuple):
-    """Episodes without their ids, as a table and as a record's body. order: where each row's episode was given."""
+class Contents(NamedTuple):
+    """A segment's. schema: the columns that its episodes may have."""
 
-    table: pa.Table
-    body: memoryview
-    order: list[int]
-
-    @staticmethod
-    def of(table: pa.Table, order: list[int]) -> "Encoded":
-        body = pa.BufferOutputStream()
-        with pa.ipc.new_stream(body, table.schema) as stream:
-            stream.write_table(table)
-        return Encoded(table, memoryview(body.getvalue()), order)
+    schema: pa.Schema
+    episodes: list[logged.Episodes]
+    ids: list[int]
+    marks: list[Mark]
 
 
 class Segment:
     """It also keeps in memory what it has written."""
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, schema: pa.Schema) -> None:
         if not home.is_dir():
             home.mkdir()
             posix.sync_path(home.parent)
@@ -69,21 +64,26 @@ class Segment:
             self._lock.close()
         self.began = self.written = time.monotonic()
         self.is_sealed = False
-        self.tables: list[pa.Table] = []
-        self.ids: list[int] = []
-        self.marks: list[Mark] = []
+        self.contents = Contents(schema, [], [], [])
 
     @property
     def size(self) -> int:
         return self._file.size
 
-    def write(self, episodes: Encoded | None, ids: list[int], marks: Sequence[Mark]) -> None:
-        """Add one record, durably. ids: those of the table's rows."""
-        self._file.append({"ids": ids, "annotations": marks}, episodes.body if episodes else b"")
+    @property
+    def is_awaited(self) -> bool:
+        return os.access(self._file.path.with_name(_AWAITED), os.F_OK)
+
+    def write(self, episodes: Sequence[logged.Episodes], ids: list[int], marks: Sequence[Mark]) -> None:
+        """Add one record, durably."""
+        if not self.size:
+            self._file.append({}, self.contents.schema.serialize().to_pybytes())
+        said, body = logged.encoded(episodes)
+        self._file.append({"ids": ids, "episodes": said, "annotations": marks}, body)
         self._file.sync()
-        self.tables += [episodes.table] if episodes else []
-        self.ids += ids
-        self.marks += marks
+        self.contents.episodes.extend(episodes)
+        self.contents.ids.extend(ids)
+        self.contents.marks.extend(marks)
         self.written = time.monotonic()
 
     def remove(self) -> None:
@@ -97,18 +97,15 @@ class Segment:
 def _remove(path: Path) -> None:
     """Durably, since a segment that came back would bring back the episodes that were deleted after it."""
     path.unlink(missing_ok=True)
+    path.with_name(_AWAITED).unlink(missing_ok=True)
     posix.sync_path(path.parent)
 
 
-def joined(tables: Sequence[pa.Table]) -> pa.Table:
-    """A column that some of them lack is NULL there."""
-    return pa.concat_tables(tables, promote_options="default")
-
-
-def commit(database: Database, tables: Sequence[pa.Table], ids: list[int], marks: Sequence[Mark], retry: bool) -> None:
+def commit(database: Database, contents: Contents, retry: bool) -> None:
     """With `retry`, leave out the episodes that an earlier attempt has committed."""
-    if tables:
-        _commit_episodes(database, joined(tables).append_column(ID.to_arrow(), pa.array(ids, pa.int64())), retry)
+    schema, episodes, ids, marks = contents
+    if episodes:
+        _commit_episodes(database, logged.table_of(episodes, ids, schema), retry)
     for name in dict.fromkeys(mark.name for mark in marks):
         _commit_marks(database, name, {id: mark.value for mark in marks if mark.name == name for id in mark.ids})
 
@@ -119,9 +116,7 @@ def _commit_episodes(database: Database, rows: pa.Table, retry: bool) -> None:
         with database.writing("commit to"):
             table.sync_latest()
             is_missing = table.latest().lookup(ids) < 0
-        rows, ids = rows.filter(is_missing), ids[is_missing]
-    if (np.diff(ids) < 0).any():
-        rows = rows.sort_by("id")
+        rows = rows.filter(is_missing)
     database.confirm_identity()  # Another store must not get these files.
     latest = table.latest()
     rows = with_checksums(rows.combine_chunks())
@@ -130,7 +125,7 @@ def _commit_episodes(database: Database, rows: pa.Table, retry: bool) -> None:
     parts = [rows.cast(schema)] if rows.schema.types == schema.types else _in_types(rows, schema)
     if not sum(map(len, parts)):
         return
-    staged = table.stage_parts(schema, [joined(parts)], latest)
+    staged = table.stage_parts(schema, [pa.concat_tables(parts)], latest)
     try:
         with database.writing("commit to"):
             table.commit(widening.files_as_stored(table, staged))
@@ -203,26 +198,31 @@ def _held(path: Path) -> Iterator[bool]:
         yield True
         return
     with file:
-        yield posix.lock(file.fileno(), shared=not file.writable(), wait=False)
+        is_free = posix.lock(file.fileno(), shared=not file.writable(), wait=False)
+        if not is_free:
+            with suppress(OSError):  # Without write permission, the wait is only longer.
+                path.with_name(_AWAITED).touch()
+        yield is_free
 
 
 def _recover(database: Database, path: Path) -> None:
     if not os.access(path, os.W_OK):
         raise RollstoreError(f"{path} waits for a process with write permission to open the store")
-    tables, ids, marks, damage = [], [], [], None
+    contents, damage = Contents(pa.schema([]), [], [], []), None
     try:
         for said, body in records(path):
-            tables += [pa.ipc.open_stream(body.read()).read_all()] if body.size else []
-            ids += said["ids"]
-            marks += [Mark(*each) for each in said["annotations"]]
+            if not said:
+                contents = contents._replace(schema=pa.ipc.read_schema(pa.py_buffer(body.read())))
+                continue
+            contents.episodes.extend(logged.decoded(said["episodes"], body.read()))
+            contents.ids.extend(said["ids"])
+            contents.marks.extend(Mark(*each) for each in said["annotations"])
     except DamagedJournal as error:
         damage = error
     wait_for_commits(database)
-    for table in tables:
-        table.validate(full=True)
-    if tables:  # The counter may have been lost.
-        database.reserve("episode", 0, {"episode": max(ids) + 1})
-    commit(database, tables, ids, marks, retry=True)
+    if contents.ids:  # The counter may have been lost.
+        database.reserve("episode", 0, {"episode": max(contents.ids) + 1})
+    commit(database, contents, retry=True)
     if damage:
         path.rename(kept := path.with_suffix(".damaged"))
         warnings.warn(f"{damage}, so only the posts before that are stored. It is now {kept}", stacklevel=2)

@@ -36,7 +36,7 @@ def exchange(store):
 
 @pytest.fixture
 def held(monkeypatch):
-    """The log commits only when it is flushed or full."""
+    """The log commits only when it is flushed, full or awaited."""
     monkeypatch.setattr(log, "QUIET_SECONDS", 600)
     monkeypatch.setattr(log, "LAG_SECONDS", 600)
 
@@ -130,12 +130,17 @@ def test_checksums_of_many_numbers_are_those_of_each(dtype):
     assert list(checksums._crcs(pa.array(values)[5:], 7)) == expected
 
 
-def test_a_reader_sees_every_answered_post_and_mark(exchange, store):
+def test_a_reader_sees_every_answered_post_and_mark(held, exchange, store):
     for number in range(1, 4):
         assert logged(exchange, scored(number))
         assert len(store) == 2 * number + 2
         exchange.batch()
         assert store.episode(2 * number)["served_step"] == 5 + number
+
+
+def test_a_replay_buffer_that_is_refreshed_sees_every_answered_post(held, exchange, store):
+    with closing(rs.ReplayBuffer(store, 100, fields=["tokens"])) as buffer:
+        assert logged(exchange, scored(1)) and buffer.refresh() == 2
 
 
 @pytest.mark.parametrize("kept_bytes", [0, waiting.KEPT_BYTES])
@@ -154,7 +159,7 @@ def test_a_dead_servers_log_is_stored_once_and_as_far_as_it_is_whole(held, excha
     logged(exchange, scored(1))
     exchange.batch()
     logged(exchange, scored(2))
-    (segment,) = Path(store.path, "_rollstore/log").iterdir()
+    (segment,) = Path(store.path, "_rollstore/log").glob("*.log")
     content = segment.read_bytes()
 
     def crashed(name, content):

@@ -259,6 +259,26 @@ def test_another_experiment_begins_a_new_run_and_a_restarted_trainer_resumes(ser
     assert runs["n"].to_pylist() == [10, 2, 2]
 
 
+def test_a_trainer_with_a_new_group_resumes_from_a_checkpoint_and_old_environments_stay_out_of_a_new_run(server, store):
+    client = server.client
+    start(client, 2)
+    register(client, 2)
+    for number in range(3):
+        client.post("/scored_data", json=scored(number, env_id=0))
+    assert served(client) == [0]
+    client.post("/register", json=TRAINER | {"batch_size": 2, "wandb_group": "drawn", "starting_step": 6})
+    assert served(client) == [1]
+    client.post("/register", json=TRAINER | {"batch_size": 2, "wandb_group": "again"})
+    client.post("/scored_data", json=scored(3, env_id=0))
+    client.post("/scored_data_list", json=[scored(4, env_id=0, images=["no picture"] * 2), scored(5)])
+    assert [served(client), served(client)] == [[5], None]
+    register(client, 2)
+    client.post("/scored_data", json=scored(6, env_id=0))
+    assert served(client) == [6] and "still posts" in server.log.read_text()
+    runs = store.sql("select count(*) as n from episodes group by server_run order by server_run")
+    assert runs["n"].to_pylist() == [10, 4]
+
+
 def test_a_kill_under_load_loses_no_answered_post_and_serves_none_twice(server, store):
     start(server.client, 2)
     answered, fetched = [], []
