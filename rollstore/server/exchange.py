@@ -120,8 +120,8 @@ class Exchange:
                 self._save(**runs.new_run(self.state["run"] + 1, self.state) | begun)
                 log.warning(
                     f"a trainer has registered as another experiment ({changes}), so the new run {self.run} begins. "
-                    f"Start its environments anew. {left} waiting groups of run {last} stay stored, and are not served. "
-                    "A trainer that is restarted resumes its run if it keeps its wandb_group and its settings"
+                    f"Start its environments anew. {left} waiting groups of run {last} stay stored, and are not "
+                    "served. A trainer that is restarted resumes its run if it keeps its wandb_group and its settings"
                 )
             elif changes:
                 self._save(trainer=trainer | {"starting_step": first["starting_step"]})

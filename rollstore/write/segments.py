@@ -75,12 +75,18 @@ class Segment:
         return os.access(self._file.path.with_name(_AWAITED), os.F_OK)
 
     def write(self, episodes: Sequence[logged.Episodes], ids: list[int], marks: Sequence[Mark]) -> None:
-        """Add one record, durably."""
+        """Add one record, durably. After a failure, add no more."""
         if not self.size:
             self._file.append({}, self.contents.schema.serialize().to_pybytes())
         said, body = logged.encoded(episodes)
+        before = self.size
         self._file.append({"ids": ids, "episodes": said, "annotations": marks}, body)
-        self._file.sync()
+        try:
+            self._file.sync()
+        except OSError:
+            with suppress(OSError):  # The client will post them again, so a recovery must not find them.
+                os.truncate(self._file.path, before)
+            raise
         self.contents.episodes.extend(episodes)
         self.contents.ids.extend(ids)
         self.contents.marks.extend(marks)

@@ -1,6 +1,7 @@
 """The quick way of a plain group, against the general one, and what readers make of the write-ahead log."""
 
 import asyncio
+import errno
 import json
 import random
 import shutil
@@ -15,6 +16,7 @@ import pytest
 from fastapi import HTTPException
 
 import rollstore as rs
+from rollstore import posix
 from rollstore.server import bodies, plain, waiting
 from rollstore.server.exchange import Exchange
 from rollstore.storage import checksums
@@ -174,6 +176,25 @@ def test_a_dead_servers_log_is_stored_once_and_as_far_as_it_is_whole(held, excha
         assert crashed("flipped", content[:-1] + b"x") == [0, 1]
     exchange._log.flush()
     assert crashed("committed", content) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("call", ["write_at", "sync_path"])
+def test_a_post_that_a_full_disk_refuses_is_not_stored_after_a_crash(
+    held, exchange, store, tmp_path, monkeypatch, call
+):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    logged(exchange, scored(1))
+    with monkeypatch.context() as patch:
+        patch.setattr(log, "_RETRY_SECONDS", 0.01)
+        patch.setattr(segments, "commit", lambda *_, **__: full())
+        patch.setattr(posix, call, full)
+        with pytest.raises(rs.StorageError, match="No space"):
+            logged(exchange, scored(2))
+        shutil.copytree(store.path, tmp_path / "crashed")
+    assert firsts(rs.open(tmp_path / "crashed")) == [0, 1]
+    assert logged(exchange, scored(2)) and firsts(store) == [0, 1, 2]
 
 
 def test_failing_commits_lose_nothing_and_bound_the_backlog(exchange, store, monkeypatch):
