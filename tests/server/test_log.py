@@ -16,10 +16,10 @@ import pytest
 from fastapi import HTTPException
 
 import rollstore as rs
-from rollstore import posix
 from rollstore.server import bodies, plain, waiting
 from rollstore.server.exchange import Exchange
 from rollstore.storage import checksums
+from rollstore.storage.records import RecordFile
 from rollstore.storage.table import Table
 from rollstore.write import log, segments
 from tests.formats.test_jsonl import AWKWARD, PNG
@@ -178,7 +178,7 @@ def test_a_dead_servers_log_is_stored_once_and_as_far_as_it_is_whole(held, excha
     assert crashed("committed", content) == [0, 1, 2]
 
 
-@pytest.mark.parametrize("call", ["write_at", "sync_path"])
+@pytest.mark.parametrize("call", ["append", "sync"])
 def test_a_post_that_a_full_disk_refuses_is_not_stored_after_a_crash(
     held, exchange, store, tmp_path, monkeypatch, call
 ):
@@ -189,8 +189,8 @@ def test_a_post_that_a_full_disk_refuses_is_not_stored_after_a_crash(
     with monkeypatch.context() as patch:
         patch.setattr(log, "_RETRY_SECONDS", 0.01)
         patch.setattr(segments, "commit", lambda *_, **__: full())
-        patch.setattr(posix, call, full)
-        with pytest.raises(rs.StorageError, match="No space"):
+        patch.setattr(RecordFile, call, full)
+        with pytest.raises(rs.StorageError, match="log: the disk is full"):
             logged(exchange, scored(2))
         shutil.copytree(store.path, tmp_path / "crashed")
     assert firsts(rs.open(tmp_path / "crashed")) == [0, 1]
