@@ -38,7 +38,7 @@ def run_import(readers: Sequence[Reader], request: Request, sink: Sink, add: Add
             # Shards take turns at coming first, since each file may hold only one episode.
             sources.append(source := read(replace(request, shard=Shard((number + at) % total, total))))
             sink.facts = source.facts
-            request.progress.layouts += {source.layout}.difference(request.progress.layouts)
+            request.progress.layouts += {source.layout}.difference(request.progress.layouts, [""])
             for spec in source.specs:
                 sink.catalog.expect(spec)
                 if spec.is_clock:

@@ -52,7 +52,9 @@ SUFFIXES = tuple(dict.fromkeys(suffix for each in FORMATS for suffix in each.suf
 _NO_REWARDS = "--reward picks columns of TRL's and verl's logs, and of chat and agent logs; this source is none of them"
 
 
-def readers_for(source: Path | Store, needs_numbers: bool, needs_rewards: bool, field_map: FieldMap) -> list[Reader]:
+def readers_for(
+    source: Path | Store, needs_numbers: bool, needs_rewards: bool, field_map: FieldMap, skip_bad: bool = False
+) -> list[Reader]:
     """One reader, or one for each file of a folder."""
     if isinstance(source, Store):
         if needs_rewards or field_map:
@@ -60,7 +62,15 @@ def readers_for(source: Path | Store, needs_numbers: bool, needs_rewards: bool, 
         return [partial(_named, "rollstore", partial(store.read, source))]
     known = [*plugins.installed(), *FORMATS]
     found = _format_of(source, known)
-    formats = {source: found} if found else {path: _format_of(path, known) for path in _files(source)}
+    formats: dict[Path, Format | None] = {source: found} if found else {}
+    unknown: dict[Path, InputError] = {}
+    for path in () if found else _files(source):
+        try:
+            formats[path] = _format_of(path, known)
+        except InputError as error:
+            unknown[path] = error
+    if unknown and not (skip_bad and formats):
+        raise InputError(f"{next(iter(unknown.values()))}{' (--skip-bad goes on without such files)' * bool(formats)}")
     readers: list[Reader] = []
     for path, found in formats.items():
         if not found or not found.read:
@@ -74,7 +84,11 @@ def readers_for(source: Path | Store, needs_numbers: bool, needs_rewards: bool, 
         for role in (role for role in ROLES if field_map.role(role) and role not in found.roles):
             raise InputError(f"--map {role}= does not apply to {path}: a {found.name} source has its own {role}s")
         readers.append(partial(_named, found.name, partial(found.read, path), file="" if path == source else path.name))
-    return readers
+    return readers + [partial(_bad, path, error) for path, error in unknown.items()]
+
+
+def _bad(path: Path, error: InputError, request: Request) -> Source:
+    return Source(request.bad(path, error))
 
 
 def _named(name: str, read: Reader, request: Request, file: str = "") -> Source:

@@ -1,6 +1,7 @@
 """Another store, whose episodes are copied with their frames as they are and their annotations apart."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,8 +20,9 @@ from rollstore.read.selection import Selection, plain
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema import documents
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import BUILTIN, EPISODE, TEXT, Spec, is_interrupted
+from rollstore.schema.field import BUILTIN, EPISODE, STEP, TEXT, Spec, is_interrupted
 from rollstore.schema.layout import spans
+from rollstore.schema.messages import STEP_MESSAGES
 from rollstore.schema.sparse import Sparse
 from rollstore.storage import annotations
 from rollstore.storage.database import Database
@@ -88,9 +90,9 @@ def copied(
     target = database_of(request.target).version()
     is_text = target.specs["group_id"].codec == TEXT
     stored = by_key(target, "group_id")
-    # The values alone would not tell: the rows of ragged entries look like plain entries.
+    # The values alone would not tell: the rows of ragged entries look like plain entries, and a field like a list.
     shared = [name for name in specs if name in target.specs]
-    clashes = [name for name in shared if specs[name].ragged != target.specs[name].ragged]
+    clashes = [name for name in shared if _clash(specs[name], target.specs[name])]
     mixed = [name for name in shared if is_interrupted(specs[name]) != is_interrupted(target.specs[name])]
     taken = set(map(str, target.read(target.episodes.index, ["group_id"])["group_id"].drop_null().unique().to_pylist()))
     new_groups: dict[int | str, int | str] = {}
@@ -119,10 +121,33 @@ def copied(
             for name in mixed
             if values.get(name) is not None
         ]
-        return [Episode(fields, values, notes=notes)]
+        copy = Episode(fields, values, notes=notes)
+        if "messages" in shared and specs["messages"].codec == target.specs["messages"].codec == TEXT:
+            _fit_messages(copy, specs, target.specs["messages"].axis)
+        return [copy]
 
     for position, (place, key, _) in enumerate(copies):
         yield Record(place, partial(episode, position, key), (position + 1) / len(copies), key)
+
+
+def _clash(one: Spec, other: Spec) -> bool:
+    are_messages = one.name == "messages" and one.codec == other.codec == TEXT and {one.axis, other.axis} <= {STEP, EPISODE}
+    return one.ragged != other.ragged or ((one.axis == EPISODE) != (other.axis == EPISODE) and not are_messages)
+
+
+def _fit_messages(copy: Episode, specs: Mapping[str, Spec], axis: str) -> None:
+    """One store may have `messages` for each step, and the other as an attribute. axis: the target's."""
+    if axis == EPISODE and specs["messages"].axis == STEP and copy.fields.get("messages") is not None:
+        if copy.fields.get(STEP_MESSAGES) is not None:
+            raise InputError(f"it has 'messages' and {STEP_MESSAGES!r} for each step, and the store has room for one")
+        copy.fields[STEP_MESSAGES] = copy.fields.pop("messages")
+        copy.specs.append(replace(specs["messages"], name=STEP_MESSAGES))
+        copy.notes.append(f"episode's 'messages' are stored as {STEP_MESSAGES!r}, since the store has that attribute")
+    elif axis == STEP and copy.attributes.get("messages") is not None:
+        raise InputError(
+            "it has the attribute 'messages', and the store has 'messages' for each step; "
+            "merge both into a new store, and the one with the attribute first"
+        )
 
 
 def by_key(version: Version, name: str) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class Import:
 
     def readers(self) -> list[Reader]:
         source = self.source.local() if isinstance(self.source, HubSource) else self.source
-        return readers_for(source, self.only is not None, self.rewards is not None, self.field_map)
+        return readers_for(source, self.only is not None, self.rewards is not None, self.field_map, self.skip_bad)
 
     def run(self, target: Store, progress: Progress, shard: Shard = WHOLE, stager: Stager | None = None) -> None:
         run_import(self.readers(), self._request(target, progress, shard), _sink(target, self, stager))

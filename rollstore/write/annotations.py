@@ -89,6 +89,10 @@ def _is_one(value: Any) -> bool:
     return isinstance(value, str | Mapping) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0
 
 
+def _has_several(value: Any) -> bool:
+    return not _is_one(value) and not isinstance(value, bytes) and len(value) > 1
+
+
 def _converted(
     catalog: Catalog, version: Version, name: str, axis: str | None, index: Index, given: list[Any]
 ) -> tuple[Spec, list[Any]]:
@@ -101,6 +105,8 @@ def _converted(
         raise InputError(f"it is stored as {spec.describe()}; its axis cannot change")
     axis = spec.axis if spec else axis or (EPISODE if _is_one(given[0]) else default_axis(name))
     if axis == EPISODE:
+        if spec and spec.is_scalar and spec.codec != TEXT and any(map(_has_several, given)):
+            raise InputError("it has one number an episode; give a value for each step, or a vector, another name")
         spec, entries = _typed(catalog, name, given, axis, spec)
         return spec, list(entries) if spec.is_scalar else [entry[None] for entry in entries]
     counts = _counts(version, axis, index)

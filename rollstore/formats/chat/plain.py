@@ -17,6 +17,7 @@ from rollstore.schema.documents import Whole
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, RAW, STEP, TEXT, Spec, numpy_dtype
 from rollstore.schema.messages import messages_in
+from rollstore.schema.sparse import Sparse, spans_of
 
 LAYOUT = "_chat"
 CONVERSATION = ("messages", "prompt", "completion")
@@ -39,7 +40,20 @@ class _Chat(Logged):
     def fit(self, known: Mapping[str, Spec]) -> None:
         if type(self.attributes.get("group_id")) is int and "group_id" in known and known["group_id"].codec == TEXT:
             self.types["group_id"] = "int"  # The store names its groups, so the number is stored as text.
+        self._make_one_turn(known)
         super().fit(known)
+
+    def _make_one_turn(self, known: Mapping[str, Spec]) -> None:
+        """In a store that has tokens for each turn, a record's are those of one turn."""
+        stored = [known[name] for name in TOKENS if name in known]
+        if not stored or not all(spec.ragged and spec.axis == STEP for spec in stored):
+            return
+        for at, each in enumerate(self.candidates):
+            if each.column in TOKENS and each.axis != EPISODE:
+                spec = Spec(each.column, STEP, RAW, each.value.dtype.name, ragged=True)
+                turn = Sparse(each.value, spans_of(spec, np.array([len(each.value)])))
+                self.candidates[at] = each._replace(value=turn, axis=STEP)
+                self.specs.append(spec)
 
     def metadata(self, leftovers: dict[str, Any]) -> Any:
         """The record's own `metadata` comes first. A record that is just as an export would write it needs no more."""

@@ -56,6 +56,8 @@ def records_of(selection: Selection, position: int) -> list[Record]:
             spec, known = selection.specs[name], layout.get("keys", {}).get(name)
             key = known or ("step_reward" if name == "reward" else usual_key(name))
             record[key] = _as_json(value[steps] if spec.axis == STEP else value, spec, layout.get("types", {}).get(key))
+            if spec.ragged and name in layout.get("unmarked", ()):
+                record[key] = record[key][0]  # An import made one turn of the record's tokens.
             if not known and name not in layout.get("unmarked", ()) and _needs_marker(spec, value):
                 columns.append(_described(spec, key))
         if steps != slice(None):

@@ -91,12 +91,12 @@ class Logged(Episode):
             self.fields["messages"] = [self.attributes.pop("messages")]
         elif is_on("messages", EPISODE) and "messages" in self.fields:
             self.fields[STEP_MESSAGES] = self.fields.pop("messages")
-        # A single prompt's tokens do not fit the column of an agent's, which has a list for each step.
+        # Plain entries do not fit a column that has a list for each step.
         self.candidates = [
             each
             for each in self.candidates
             if each.column not in known or (is_on(each.column, EPISODE) == (each.axis == EPISODE))
-            if each.column not in known or not known[each.column].ragged
+            if each.column not in known or known[each.column].ragged == isinstance(each.value, Sparse)
         ]
         for name, value in self.fields.items():
             if not isinstance(value, Sparse):

@@ -85,6 +85,13 @@ def _turn_axis(specs: Sequence[Spec]) -> str | None:
     return axis_of(ragged[0]) if ragged else None
 
 
+def _has_replies(selection: Selection) -> np.ndarray:
+    """A conversation that was stored whole has no steps, yet it is a rollout."""
+    said = [selection.columns[name] for name in ("messages", "completion") if name in selection.columns]
+    whole = [each.counts >= 0 for each in said if each.spec.axis == EPISODE]
+    return np.asarray(np.any([selection.lengths > 0, *whole], 0))
+
+
 def _check_ids(column: Column, selection: Selection) -> None:
     spec = column.spec
     if spec.axis == EPISODE:
@@ -93,7 +100,7 @@ def _check_ids(column: Column, selection: Selection) -> None:
         )
     if spec.codec != RAW or spec.shape or spec.numpy.kind not in "iu":
         raise InputError(f"{spec.label} must hold token ids, one integer each, but is {spec.describe()}")
-    is_lacking = (column.counts < 0) & (selection.lengths > 0 if spec.is_timed else True)
+    is_lacking = (column.counts < 0) & (_has_replies(selection) if spec.is_timed else True)
     if isinstance(column, SparseColumn) and not spec.ragged:
         is_lacking |= column.counts > column.values.counts
     if is_lacking.any():
