@@ -131,7 +131,9 @@ def copied(
 
 
 def _clash(one: Spec, other: Spec) -> bool:
-    are_messages = one.name == "messages" and one.codec == other.codec == TEXT and {one.axis, other.axis} <= {STEP, EPISODE}
+    are_messages = (
+        one.name == "messages" and one.codec == other.codec == TEXT and {one.axis, other.axis} <= {STEP, EPISODE}
+    )
     return one.ragged != other.ragged or ((one.axis == EPISODE) != (other.axis == EPISODE) and not are_messages)
 
 

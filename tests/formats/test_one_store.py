@@ -9,7 +9,13 @@ from tests.support import picture
 
 IDS = ["prompt_ids", "completion_ids"]
 TALK = [say("user", "a"), say("assistant", "b")]
-RECORD = {"messages": TALK, "reward": 1.0, "prompt_token_ids": [1, 2], "completion_ids": [3, 4], "logprobs": [-1.0, -2.0]}
+RECORD = {
+    "messages": TALK,
+    "reward": 1.0,
+    "prompt_token_ids": [1, 2],
+    "completion_ids": [3, 4],
+    "logprobs": [-1.0, -2.0],
+}
 
 
 def record_agent(store, name="step_messages", turns=(TALK, TALK)):
