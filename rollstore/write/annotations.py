@@ -106,7 +106,9 @@ def _converted(
     axis = spec.axis if spec else axis or (EPISODE if _is_one(given[0]) else default_axis(name))
     if axis == EPISODE:
         if spec and spec.is_scalar and spec.codec != TEXT and any(map(_has_several, given)):
-            raise InputError("it has one number an episode; give a value for each step, or a vector, another name")
+            raise InputError(
+                "expected shape (), since it has one number an episode; a vector or values by step need another name"
+            )
         spec, entries = _typed(catalog, name, given, axis, spec)
         return spec, list(entries) if spec.is_scalar else [entry[None] for entry in entries]
     counts = _counts(version, axis, index)
