@@ -7,24 +7,21 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from rollstore.read.selection import Selection
 from rollstore.replay.collector import SINGLE, Collector
 from rollstore.replay.contents import Contents
+from rollstore.replay.demos import Demonstrations
+from rollstore.replay.drawing import Drawing
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, number, one_of, whole_number
 from rollstore.schema.field import Field
-from rollstore.schema.values import as_array, as_reward, cast
+from rollstore.schema.values import as_array, as_reward
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.storage import upkeep
 from rollstore.store import Store, database_of
-from rollstore.train.dataset import DatasetCore, Transform
-from rollstore.train.fields import FLAGS, is_interrupted, readable
+from rollstore.train.dataset import Transform
 from rollstore.train.images import Resize
-from rollstore.train.joining import join
-from rollstore.train.padding import joining_of, masks_of
 from rollstore.train.priorities import Priorities, as_update
-from rollstore.train.reader import Reader, to_tensor
-from rollstore.train.rng import fill_uniform, key_of
+from rollstore.train.rng import key_of
 from rollstore.train.transitions import TransitionReader
 from rollstore.train.windows import Offsets, WindowReader
 from rollstore.write.segments import settle
@@ -72,34 +69,31 @@ class ReplayBuffer:
             raise InputError("offsets give windows, which have no n_step or frame_stack")
         if offsets is None and (unit, match, tolerance) != ("steps", "nearest", None):
             raise InputError("unit, match and tolerance are for windows, so they need offsets")
-        self._reader: Reader = (
+        reader = (
             TransitionReader(n_step, gamma, frame_stack)
             if offsets is None
             else WindowReader(offsets, True, unit, match, tolerance)
         )
-        self._revision = -1  # of the pool, when the reader was bound to it
-        self._images = resize, channels_first
         self._max_length = whole_number("max_length", max_length, 1)
         mode = getattr(autoreset_mode, "value", autoreset_mode)
         self._mode = one_of("autoreset_mode", mode, ("NextStep", "SameStep", "Disabled"))
-        self._declared, self._read = _declared_and_read(fields)
-        wanted = None if self._read is None else list(self._read.values())
+        self._declared, read = _declared_and_read(fields)
+        wanted = None if read is None else list(read.values())
         if isinstance(offsets, Mapping):
-            self._read = self._read or {}
-            wanted = [*names.listed(name for name in offsets if name not in self._read), *self._read.values()]
+            read = read or {}
+            wanted = [*names.listed(name for name in offsets if name not in read), *read.values()]
         if wanted and "task" in wanted:
             wanted.append("step_task")
         capacity = whole_number("capacity", capacity, 1)
         priorities = Priorities(capacity, alpha, eps) if number("alpha", alpha) else None
         self._contents = Contents(self._database, capacity, priorities, wanted)
         self._collector: Collector | None = None
-        self._demos: DatasetCore | None = None
-        self._demos_revision = -1
-        self._spared = np.zeros(0, np.int64)
-        self._drawn, self._closed = 0, False
+        self._closed = False
         self._save_at = time.monotonic() + SAVE_SECONDS
         self.refresh()
-        self._key = key_of(whole_number("seed", seed, 0), len(self))
+        key = key_of(whole_number("seed", seed, 0), len(self))
+        self._drawing = Drawing(self._contents, reader, read, (resize, channels_first), key)
+        self._demos = Demonstrations(self._drawing, self._database.folder.uri)
 
     def __len__(self) -> int:
         """How many steps can be drawn."""
@@ -188,76 +182,11 @@ class ReplayBuffer:
             if misfits := self._contents.pool.misfits:
                 raise InputError(f"no dtype holds both the stored and the new values of {min(misfits.values())!r}")
         count = whole_number("batch_size", batch_size, 1)
-        batch = self._own(count) if demos is None else self._mixed(count, selection_of(demos), demo_ratio)
-        return self._transform(batch) if self._transform else batch
-
-    def _uniform(self, limit: int, count: int) -> np.ndarray:
-        drawn = np.empty(count, np.int64)
-        fill_uniform(self._key, self._drawn, float(limit), drawn)
-        self._drawn += count
-        return drawn
-
-    def _own(self, count: int) -> dict[str, Any]:
-        ring, pool, priorities = self._contents.ring, self._contents.pool, self._contents.priorities
-        if not ring.pushed:
-            raise InputError("the replay buffer is empty")
-        if self._revision != pool.revision:
-            self._reader, self._revision = self._reader.over(pool, self._sources(), *self._images), pool.revision
-        if priorities:
-            slots, weights = priorities.draw(self._key, self._drawn, count, number("beta", self.beta))
-            self._drawn += count
+        if demos is None:
+            batch = self._drawing.batch(count, self.beta)
         else:
-            slots, weights = self._uniform(len(ring), count), None
-        return self._reader.batch(*ring.read(slots), weights)
-
-    def _sources(self) -> dict[str, str]:
-        """The stored names to read, by their name in the batch. Transitions have them in the store's order."""
-        pool = self._contents.pool
-        if self._read is None:
-            return {name: name for name, column in pool.columns.items() if not column.spec.is_document}
-        sources = names.renamed(self._read, readable(pool))
-        if isinstance(self._reader, TransitionReader):
-            order = [*pool.columns, *FLAGS]
-            return dict(sorted(sources.items(), key=lambda source: order.index(source[1])))
-        return sources
-
-    def _mixed(self, count: int, demos: Selection, ratio: float) -> dict[str, Any]:
-        """The buffer's rows, then the demonstrations'. Their ids become -1 - id, which `update` passes over."""
-        _, items, reader = self._demo_data(demos)
-        shown = round(count * number("demo_ratio", ratio, 0, 1))
-        parts = [self._own(count - shown)] if shown < count else []
-        if shown:
-            weights = np.ones(shown, np.float32) if self._contents.priorities else None
-            parts.append(reader.batch(*items.locate(self._uniform(items.total, shown)), weights))
-            parts[-1]["key"][:, 0] = -1 - parts[-1]["key"][:, 0]
-        if len(parts) == 2 and demos.origin.folder.uri == self._database.folder.uri:
-            _widen_like(*parts)
-        for name in reader.joining.entries & parts[0].keys() & parts[-1].keys():
-            masks = (part[masks_of(part)[name]] for part in parts if name in joining_of(part).ragged)
-            varying = max((mask.ndim for mask in masks), default=1)
-            shapes = sorted({tuple(part[name].shape[varying:]) for part in parts if not isinstance(part[name], list)})
-            if len(shapes) > 1:
-                raise InputError(f"{name!r} has different shapes in the buffer and the demonstrations: {shapes}")
-        (self._reader if shown < count else reader).check_keys(["is_demo"])
-        batch = join(parts, [len(part["key"]) for part in parts])
-        batch["is_demo"] = to_tensor(np.arange(count) >= count - shown)
-        return batch
-
-    def _demo_data(self, demos: Selection) -> DatasetCore:
-        pool = self._contents.pool
-        if not self._demos or self._demos.selection is not demos or self._demos_revision != pool.revision:
-            if pool.columns and not pool.columns.keys() & demos.columns.keys():
-                raise InputError(f"the demonstrations have none of the buffer's fields: {', '.join(pool.columns)}")
-            fields = self._read
-            if pool.columns:
-                offered = demos.columns.keys() | (FLAGS.keys() - demos.specs.keys())
-                offered |= {name for name, spec in demos.specs.items() if is_interrupted(spec)}
-                fields = {name: stored for name, stored in self._sources().items() if stored in offered}
-            reader = self._reader.over(demos, fields, *self._images)
-            self._demos, self._demos_revision = DatasetCore(demos, reader.items(demos), reader), pool.revision
-            if demos.origin.folder.uri == self._database.folder.uri:
-                self._spared = np.union1d(self._spared, demos.ids)
-        return self._demos
+            batch = self._demos.mixed(count, self.beta, selection_of(demos), demo_ratio)
+        return self._transform(batch) if self._transform else batch
 
     def update(self, keys: Any, priorities: Any) -> None:
         """Give the steps of `batch["key"]` new priorities, all or none. Steps that have left are passed over."""
@@ -287,7 +216,7 @@ class ReplayBuffer:
         """
         database = self._database.writable()
         self.flush()
-        count = database.delete(np.setdiff1d(self._contents.displaced(), self._spared))
+        count = database.delete(np.setdiff1d(self._contents.displaced(), self._demos.spared))
         if self._collector:
             self._collector.sink.pipeline.forget_digests()
         upkeep.compact(database, merge=False)
@@ -328,10 +257,3 @@ def _declared_and_read(fields: Iterable[str] | None) -> tuple[dict[str, Field] |
         return None, None if fields is None else names.renames(fields)
     declared = {name: field for name, field in fields.items() if not isinstance(field, str)}
     return declared, None if len(declared) == len(fields) else names.renames(fields)
-
-
-def _widen_like(own: dict[str, Any], shown: dict[str, Any]) -> None:
-    """Demonstrations may be a snapshot from before their store's columns were widened."""
-    for name in own.keys() & shown.keys():
-        if hasattr(shown[name], "dtype") and shown[name].dtype != getattr(own[name], "dtype", shown[name].dtype):
-            shown[name] = to_tensor(cast(as_array(shown[name])[0], False, as_array(own[name])[0].dtype))

@@ -1,0 +1,65 @@
+"""Drawing a buffer's steps, and reading them as a batch."""
+
+from typing import Any
+
+import numpy as np
+
+from rollstore.read.episode_set import EpisodeSet
+from rollstore.replay.contents import Contents
+from rollstore.schema import names
+from rollstore.schema.errors import InputError, number
+from rollstore.train.fields import FLAGS, readable
+from rollstore.train.images import Resize
+from rollstore.train.reader import Reader
+from rollstore.train.rng import fill_uniform
+from rollstore.train.transitions import TransitionReader
+
+
+class Drawing:
+    """fields: the stored names to read, by their name in the batch. key: of the random numbers."""
+
+    def __init__(
+        self,
+        contents: Contents,
+        reader: Reader,
+        fields: dict[str, str] | None,
+        images: tuple[Resize, bool],
+        key: np.uint64,
+    ) -> None:
+        self.contents, self.reader, self.fields = contents, reader, fields
+        self._images, self._key = images, key
+        self._revision = -1  # of the pool, when the reader was bound to it
+        self._drawn = 0
+
+    def uniform(self, limit: int, count: int) -> np.ndarray:
+        drawn = np.empty(count, np.int64)
+        fill_uniform(self._key, self._drawn, float(limit), drawn)
+        self._drawn += count
+        return drawn
+
+    def batch(self, count: int, beta: float) -> dict[str, Any]:
+        ring, pool, priorities = self.contents.ring, self.contents.pool, self.contents.priorities
+        if not ring.pushed:
+            raise InputError("the replay buffer is empty")
+        if self._revision != pool.revision:
+            self.reader, self._revision = self.reader_over(pool, self.sources()), pool.revision
+        if priorities:
+            slots, weights = priorities.draw(self._key, self._drawn, count, number("beta", beta))
+            self._drawn += count
+        else:
+            slots, weights = self.uniform(len(ring), count), None
+        return self.reader.batch(*ring.read(slots), weights)
+
+    def reader_over(self, episodes: EpisodeSet, fields: dict[str, str] | None) -> Reader:
+        return self.reader.over(episodes, fields, *self._images)
+
+    def sources(self) -> dict[str, str]:
+        """The stored names to read, by their name in the batch. Transitions have them in the store's order."""
+        pool = self.contents.pool
+        if self.fields is None:
+            return {name: name for name, column in pool.columns.items() if not column.spec.is_document}
+        sources = names.renamed(self.fields, readable(pool))
+        if isinstance(self.reader, TransitionReader):
+            order = [*pool.columns, *FLAGS]
+            return dict(sorted(sources.items(), key=lambda source: order.index(source[1])))
+        return sources
