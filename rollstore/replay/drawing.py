@@ -24,7 +24,7 @@ class Drawing:
         reader: Reader,
         fields: dict[str, str] | None,
         images: tuple[Resize, bool],
-        key: np.uint64,
+        key: int,
     ) -> None:
         self.contents, self.reader, self.fields = contents, reader, fields
         self._images, self._key = images, key
