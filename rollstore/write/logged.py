@@ -28,7 +28,7 @@ def stamped(episodes: Episodes) -> Episodes:
 
 def encoded(parts: Sequence[Episodes]) -> tuple[list[dict[str, Any]], bytes]:
     """What a record says of them, in which an array is named by its dtype, and its body: the arrays end to end."""
-    said, arrays = [], list[np.ndarray]()
+    said, arrays = [], list[Any]()
     for lengths, columns in parts:
         own = {name: value for name, value in columns.items() if type(value) is np.ndarray}
         said.append({"lengths": lengths, "columns": columns | {name: each.dtype.str for name, each in own.items()}})
