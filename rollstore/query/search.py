@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -12,9 +13,10 @@ import pyarrow as pa
 from rollstore.query import cells
 from rollstore.query.passages import passages, stored_texts
 from rollstore.query.scan import in_order, per_batch
+from rollstore.read.conversation import turns_of
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection
-from rollstore.schema.errors import InputError
+from rollstore.schema.errors import InputError, suggest
 from rollstore.schema.field import BUILTIN, EPISODE, RAW, TEXT, is_float
 from rollstore.schema.layout import find
 from rollstore.storage.rows import Index
@@ -85,7 +87,19 @@ def by_text(version: Version, among: Index, query: str, role: str | None, limit:
     matches = ((place, text) for place, text in candidates if all(_find(each, text) for each in phrases))
     excerpts = {place: _excerpt(text, [*phrases, words, *words.split()]) for place, text in islice(matches, limit)}
     best, texts = list(excerpts), cells.texts(list(excerpts.values())).cast(pa.string())
+    if role is not None and not best:
+        _warn_if_unheard(selection, role)
     return pa.table({"id": selection.ids[positions[best]], "score": scores[best], "text": texts})
+
+
+def _warn_if_unheard(selection: Selection, role: str) -> None:
+    """A misspelt role must not look like a search that found nothing."""
+    roles: set[str] = set()
+    for position in range(len(selection)):
+        roles.update(str(turn.message["role"]) for turn in turns_of(selection, position))
+        if role in roles:
+            return
+    warnings.warn(f"no message has the role {role!r}{suggest(role, roles)}", stacklevel=4)
 
 
 def _find(piece: str, text: str) -> re.Match[str] | None:

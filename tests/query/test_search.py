@@ -115,6 +115,8 @@ def test_a_role_narrows_words_and_phrases(store):
         writer.add({}, messages=said("no cheating", role="user") + said("fine"))
         writer.add({}, prompt="solve it", completion="no cheating here", task="maths")
         writer.add({"step_messages": [said("fine"), said("cheats", role="tool")]})
+    with pytest.warns(UserWarning, match="no message has the role 'asistant'.*assistant"):
+        assert found(store, "cheat", role="asistant") == []
     assert found(store, "cheat", role="assistant") == found(store, '"no cheating"', role="assistant") == [1]
     assert (found(store, "cheat", role="user"), found(store, "cheat", role="tool")) == ([0], [2])
     assert found(store, "maths", role="user") == found(store, "cheat", role="nobody") == []
