@@ -7,10 +7,12 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from rollstore.replay.actors import Actor, Actors
 from rollstore.replay.collector import SINGLE, Collector
 from rollstore.replay.contents import Contents
 from rollstore.replay.demos import Demonstrations
 from rollstore.replay.drawing import Drawing
+from rollstore.replay.lock import Lock
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, number, one_of, whole_number
 from rollstore.schema.field import Field
@@ -31,12 +33,14 @@ REFRESH_SECONDS, SAVE_SECONDS = 5.0, 60.0
 
 
 class ReplayBuffer:
-    """Draws from the store's newest `capacity` steps, its own unfinished episodes included. For one thread.
+    """Draws from the store's newest `capacity` steps, its own unfinished episodes included. Threads may share it.
 
     Batches are those of `Transitions`, or with `offsets` those of `Windows`, as are `unit`, `match` and `tolerance`.
     alpha: above 0, draws are prioritised as by `PrioritizedSampler`. `beta` is an attribute; set it to anneal.
     max_length: an episode is cut, as truncated, after this many steps. Until it ends it is drawn from memory.
     autoreset_mode: that of a vector environment. "NextStep" leaves out the steps that only reset.
+    detect_resets: an observation that is not the last next observation begins a new episode. With False it is passed
+    over, and the next observation stands for both, as suits observations that are normalised anew before each `add`.
     fields: what to read, as for a dataset; or a dict of `Field`s for how to store new fields, as for a writer.
     A dict with both reads just its keys.
     """
@@ -58,6 +62,7 @@ class ReplayBuffer:
         eps: float = 1e-6,
         max_length: int = 10_000,
         autoreset_mode: Any = "NextStep",
+        detect_resets: bool = True,
         seed: int = 0,
         fields: Iterable[str] | Mapping[str, Field | str] | None = None,
         resize: Resize = None,
@@ -88,6 +93,7 @@ class ReplayBuffer:
         priorities = Priorities(capacity, alpha, eps) if number("alpha", alpha) else None
         self._contents = Contents(self._database, capacity, priorities, wanted)
         self._collector: Collector | None = None
+        self._lock, self._actors, self._detect_resets = Lock(), Actors(), bool(detect_resets)
         self._closed = False
         self._save_at = time.monotonic() + SAVE_SECONDS
         self.refresh()
@@ -97,8 +103,9 @@ class ReplayBuffer:
 
     def __len__(self) -> int:
         """How many steps can be drawn."""
-        self._take_in()
-        return len(self._contents.ring)
+        with self._lock.held:
+            self._take_in()
+            return len(self._contents.ring)
 
     def add(
         self,
@@ -114,36 +121,47 @@ class ReplayBuffer:
     ) -> None:
         """Copy one step, or one of each environment if `terminated` is an array.
 
-        An observation that is not the last step's next observation begins a new episode.
+        Each thread's steps make their own episodes.
         info: a vector environment's, of which only `final_obs` is used.
         fields: more values of this step, such as `log_prob`. One that is declared on an axis of its own takes any
-        number of entries.
+        number of entries. `policy_version`, `group_id`, `source`, `metadata` and the names that are on the episode
+        axis are attributes of the episode.
         """
-        collector = self._collector or self._open_collector()
-        collector.sink.check()
-        if collector.ended and collector.ended[0].is_durable:
-            self.refresh()
-        seen, values = {"observation": observation}, {"observation": next_observation, "action": action}
-        runs = None
-        if fields or type(observation) is not np.ndarray or isinstance(action, dict | tuple):
-            seen, values = names.flatten(seen), names.flatten(values | fields)
-            runs = collector.take_runs(values) if fields else None
-        if type(terminated) is bool or not np.ndim(terminated):
-            if type(truncated) is not bool and np.size(truncated) != 1:
-                raise InputError("truncated has a value for each environment, but terminated is one value")
-            values["reward"] = as_reward(reward)
-            collector.add(SINGLE, seen, values, bool(terminated), bool(truncated), runs)
-        else:
-            flags = as_array(terminated)[0], as_array(truncated)[0]
-            if flags[0].size != len(flags[0]) or (flags[1].size != 1 and flags[1].shape != flags[0].shape):
-                shapes = " and ".join(str(each.shape) for each in flags)
-                raise InputError(f"terminated and truncated need a value for each environment, got shapes {shapes}")
-            ended, timed_out = np.broadcast_arrays(*flags)
-            collector.add_vector(seen, values | {"reward": reward}, ended, timed_out, info or {}, runs)
+        with self._lock.held:
+            collector = self._collector or self._open_collector()
+            collector.sink.check()
+            if collector.ended and collector.ended[0].is_durable:
+                self.refresh()
+            seen, values = {"observation": observation}, {"observation": next_observation, "action": action}
+            runs, attributes = None, collector.take_attributes(fields) if fields else None
+            if fields or type(observation) is not np.ndarray or isinstance(action, dict | tuple):
+                seen, values = names.flatten(seen), names.flatten(values | fields)
+                runs = collector.take_runs(values) if fields else None
+            if type(terminated) is bool or not np.ndim(terminated):
+                if type(truncated) is not bool and np.size(truncated) != 1:
+                    raise InputError("truncated has a value for each environment, but terminated is one value")
+                values["reward"] = as_reward(reward)
+                collector.add(SINGLE, seen, values, bool(terminated), bool(truncated), runs, attributes)
+            else:
+                flags = as_array(terminated)[0], as_array(truncated)[0]
+                if flags[0].size != len(flags[0]) or (flags[1].size != 1 and flags[1].shape != flags[0].shape):
+                    shapes = " and ".join(str(each.shape) for each in flags)
+                    raise InputError(f"terminated and truncated need a value for each environment, got shapes {shapes}")
+                ended, timed_out = np.broadcast_arrays(*flags)
+                collector.add_vector(seen, values | {"reward": reward}, ended, timed_out, info or {}, runs, attributes)
+
+    def actor(self) -> Actor[...]:
+        """Its `add` makes episodes of its own, whichever thread calls it. For environments that share threads."""
+        with self._lock.held:
+            self._check_open()
+            if self._collector:
+                self._collector.end_forsaken()
+            return Actor(self._actors, self.add)
 
     def _open_collector(self) -> Collector:
         self._check_open()
-        self._collector = Collector(Sink(self._database, self._declared), self._max_length, self._mode)
+        sink = Sink(self._database, self._declared)
+        self._collector = Collector(sink, self._actors, self._max_length, self._mode, self._detect_resets)
         atexit.register(self.close)  # after the sink's own, so it runs first
         if any(field.clock for field in (self._declared or {}).values()):
             self.refresh()  # A stored column may have just become a clock.
@@ -160,8 +178,9 @@ class ReplayBuffer:
 
     def refresh(self) -> int:
         """Take in other processes' new episodes, and count them. `sample` does this every few seconds."""
-        settle(self._database)
-        return self._refresh()
+        with self._lock.held:
+            settle(self._database)
+            return self._refresh()
 
     def _refresh(self) -> int:
         """It waits for no server's commit."""
@@ -176,25 +195,27 @@ class ReplayBuffer:
 
         demos: a snapshot from which `demo_ratio` of the batch is drawn, uniformly. The batch gains `is_demo`.
         """
-        self._take_in()
-        if time.monotonic() > self._refresh_at or self._contents.pool.misfits:
-            self._refresh()
-            if misfits := self._contents.pool.misfits:
-                raise InputError(f"no dtype holds both the stored and the new values of {min(misfits.values())!r}")
-        count = whole_number("batch_size", batch_size, 1)
-        if demos is None:
-            batch = self._drawing.batch(count, self.beta)
-        else:
-            batch = self._demos.mixed(count, self.beta, selection_of(demos), demo_ratio)
+        with self._lock.held:
+            self._take_in()
+            if time.monotonic() > self._refresh_at or self._contents.pool.misfits:
+                self._refresh()
+                if misfits := self._contents.pool.misfits:
+                    raise InputError(f"no dtype holds both the stored and the new values of {min(misfits.values())!r}")
+            count = whole_number("batch_size", batch_size, 1)
+            if demos is None:
+                batch = self._drawing.batch(count, self.beta)
+            else:
+                batch = self._demos.mixed(count, self.beta, selection_of(demos), demo_ratio)
         return self._transform(batch) if self._transform else batch
 
     def update(self, keys: Any, priorities: Any) -> None:
         """Give the steps of `batch["key"]` new priorities, all or none. Steps that have left are passed over."""
-        if not self._contents.priorities:
-            raise InputError("this buffer draws uniformly; for priorities make it with alpha above 0")
-        self._contents.update(*as_update(keys, priorities))
-        if time.monotonic() > self._save_at:
-            self._save()
+        with self._lock.held:
+            if not self._contents.priorities:
+                raise InputError("this buffer draws uniformly; for priorities make it with alpha above 0")
+            self._contents.update(*as_update(keys, priorities))
+            if time.monotonic() > self._save_at:
+                self._save()
 
     def _save(self) -> None:
         self._save_at = time.monotonic() + SAVE_SECONDS
@@ -203,36 +224,42 @@ class ReplayBuffer:
 
     def flush(self) -> None:
         """On return, every step is on disk, and every episode that has ended is stored with its priorities."""
-        self._check_open()
-        if self._collector:
-            self._collector.sink.flush()
-        self.refresh()
-        self._save()
+        with self._lock.held:
+            self._check_open()
+            if self._collector:
+                self._collector.end_forsaken()
+                self._collector.sink.flush()
+            self.refresh()
+            self._save()
 
     def evict(self) -> int:
         """Delete from the store the episodes that `capacity` has pushed out, free their space, and count them.
 
         Episodes that `sample` has been given as `demos` stay.
         """
-        database = self._database.writable()
-        self.flush()
-        count = database.delete(np.setdiff1d(self._contents.displaced(), self._demos.spared))
-        if self._collector:
-            self._collector.sink.pipeline.forget_digests()
-        upkeep.compact(database, merge=False)
-        self.refresh()
-        return count
+        with self._lock.held:
+            database = self._database.writable()
+            self.flush()
+            count = database.delete(np.setdiff1d(self._contents.displaced(), self._demos.spared))
+            if self._collector:
+                self._collector.sink.pipeline.forget_digests()
+            upkeep.compact(database, merge=False)
+            self.refresh()
+            return count
 
     def close(self) -> None:
         """Flush, and keep the unfinished episodes too."""
-        if self._closed or (self._collector and self._collector.sink.is_forked):
+        if self._collector and self._collector.sink.is_forked:
             return
-        if self._collector:
-            self._collector.sink.close()
-        self.refresh()
-        self._save()
-        self._closed = True
-        atexit.unregister(self.close)
+        with self._lock.held:
+            if self._closed:
+                return
+            if self._collector:
+                self._collector.sink.close()
+            self.refresh()
+            self._save()
+            self._closed = True
+            atexit.unregister(self.close)
 
     def __enter__(self) -> Self:
         return self

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.replay import attributes as attributed
+from rollstore.replay.actors import Actors, Latest
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP
+from rollstore.schema.field import EPISODE, OBSERVATION, STEP
 from rollstore.schema.sparse import is_missing
 from rollstore.schema.values import as_array, as_reward, as_sequence
 from rollstore.write.builder import EpisodeBuilder
@@ -17,6 +19,7 @@ from rollstore.write.catalog import Values, default_axis
 from rollstore.write.entries import to_run
 from rollstore.write.registration import register
 from rollstore.write.sink import Sink
+from rollstore.write.tracks import Leaves
 
 SINGLE = -1  # the number of an environment that is not part of a vector
 
@@ -32,6 +35,9 @@ class LiveEpisode(EpisodeBuilder):
         self.row, self.pushed = -1, 0
         self.columns_shown = 0  # how many of its leaves the pool has been told of
         self.terminated = self.awaits_reset = False
+        self.was_cut = False  # by `max_length`, so that its environment goes on
+        self.attributes: dict[str, Any] = {}  # as they were last given
+        self._attribute_leaves: Leaves = {}
         self.is_settled = False  # whether it is open, and each field of its steps has its column in the store
 
     def accepted(self, id: int, job: int) -> None:
@@ -39,19 +45,31 @@ class LiveEpisode(EpisodeBuilder):
         self.is_settled = False
         self._queue.append(self)
 
+    def set_attributes(self, attributes: dict[str, Any]) -> None:
+        self.set({}, attributes)
+        self.attributes = self.attributes | attributes
+        self._attribute_leaves = attributed.as_leaves(self._catalog, self.whole)
+
+    def drawable(self) -> Leaves:
+        """Its leaves, and those of its attributes."""
+        return self.leaves() | self._attribute_leaves if self._attribute_leaves else self.leaves()
+
     def settle(self) -> None:
         self.is_settled = self.tracks.keys() <= self.leaves().keys()
 
 
 class Collector:
-    def __init__(self, sink: Sink, max_length: int, autoreset_mode: str) -> None:
-        self.sink = sink
+    def __init__(self, sink: Sink, actors: Actors, max_length: int, autoreset_mode: str, detect_resets: bool) -> None:
+        self.sink, self._actors, self._trusts_flags = sink, actors, not detect_resets
+        self.steps = 0  # how many it has been given, without those that only reset
         self.changed: dict[LiveEpisode, None] = {}  # in order
         self.ended: deque[LiveEpisode] = deque()  # until `committed` has told of them
         self._max_length, self._mode = max_length, autoreset_mode
-        self._latest: dict[int, LiveEpisode] = {}  # by environment
-        self._breaks = 0
+        self._breaks = self._moves = 0
         self._stepped: set[str] = set()  # the names that are known to have one entry a step
+
+    def take_attributes(self, fields: dict[str, Any]) -> dict[str, Any] | None:
+        return None if fields.keys() <= self._stepped else attributed.take(self.sink.catalog, fields)
 
     def take_runs(self, values: dict[str, Any]) -> dict[str, Any] | None:
         """Take out of flat values those that lie on axes of their own, where a step brings any number of entries."""
@@ -62,7 +80,7 @@ class Collector:
             parts = [each for each in catalog.known if each.startswith(f"{name}/")] if values[name] is None else []
             axes = {catalog.axis(each, STEP) for each in parts or [name]}
             if name == "action" or names.is_observation(name) or axes & {STEP, OBSERVATION, EPISODE}:
-                self._stepped |= {name} if name in catalog.known else set()
+                self._stepped |= {name} if name in catalog.known and EPISODE not in axes else set()
             elif (entries := values.pop(name)) is not None or not parts:
                 runs[name] = entries
         return runs
@@ -75,16 +93,23 @@ class Collector:
         terminated: bool,
         truncated: bool,
         runs: dict[str, Any] | None = None,
+        attributes: dict[str, Any] | None = None,
     ) -> None:
         """seen: the flat observation. values: the action, the reward and the observation that followed."""
-        episode = self._latest.get(env)
-        if episode and episode.is_settled and not runs and episode.continues_with(seen):
-            episode.step(values)
-        elif episode and episode.is_open and episode.continues_with(seen):
-            self._register(values, runs)
-            episode.step(values, runs)
-            episode.settle()
-        elif episode and episode.awaits_reset and episode.continues_with(seen):
+        if (latest := self._actors.local.latest) is None:
+            self.end_forsaken()
+            latest = self._actors.enrol_thread()
+        episode = latest.get(env) or self._actors.inherit(latest, env, seen)
+        if episode and episode.is_open and (self._trusts_flags or episode.continues_with(seen)):
+            if attributes and (attributes := attributed.changed(attributes, episode.attributes)):
+                attributed.admit(self.sink.catalog, attributes, episode.id)
+            if episode.is_settled and not runs:
+                episode.step(values)
+            else:
+                self._register(values, runs)
+                episode.step(values, runs)
+                episode.settle()
+        elif episode and episode.awaits_reset and (self._trusts_flags or episode.continues_with(seen)):
             episode.awaits_reset = False  # this step was the reset, and its action was ignored
             if np.any(values["reward"]):
                 warnings.warn(
@@ -94,10 +119,17 @@ class Collector:
                 )
             return
         else:
-            episode = self._begin(env, seen, values, runs)
+            if episode and episode.was_cut and (self._trusts_flags or episode.continues_with(seen)):
+                attributes = episode.attributes | (attributes or {})
+            if attributes:
+                attributed.admit(self.sink.catalog, attributes, None)
+            episode = self._begin(latest, env, seen, values, runs)
         self.changed[episode] = None
+        self.steps += 1
+        if attributes:
+            episode.set_attributes(attributes)
         if terminated or truncated or episode.steps == self._max_length:
-            episode.terminated = terminated
+            episode.terminated, episode.was_cut = terminated, not (terminated or truncated)
             episode.end(terminated=terminated, truncated=truncated or not terminated)
             episode.awaits_reset = env != SINGLE and self._mode == "NextStep" and (terminated or truncated)
 
@@ -109,6 +141,7 @@ class Collector:
         truncated: np.ndarray,
         info: Mapping[str, Any] | list[dict[str, Any]],
         runs: dict[str, Any] | None,
+        attributes: dict[str, Any] | None,
     ) -> None:
         if isinstance(info, list):  # `DictInfoToList` gives a dict for each environment.
             finals = [each.get("final_obs") for each in info]
@@ -120,18 +153,20 @@ class Collector:
             )
         steps = zip(_each(seen, len(terminated)), _each(values, len(terminated)), terminated, truncated, strict=True)
         own_runs = list(_each(runs, len(terminated))) if runs else None
+        own_attributes = attributed.by_environment(attributes, len(terminated)) if attributes else None
         for env, (before, after, ended, timed_out) in enumerate(steps):
             final = info["final_obs"][env] if (ended or timed_out) and "final_obs" in info else None
             if final is not None:
                 after = {name: value for name, value in after.items() if not names.is_observation(name)}
                 after = names.flatten({"observation": final}) | after
             after["reward"] = as_reward(after["reward"])
-            self.add(env, before, after, bool(ended), bool(timed_out), own_runs[env] if own_runs else None)
-            if final is not None:
-                self._latest[env].awaits_reset = False
+            more = own_runs[env] if own_runs else None, own_attributes[env] if own_attributes else None
+            self.add(env, before, after, bool(ended), bool(timed_out), *more)
+            if final is not None and (latest := self._actors.local.latest):
+                latest[env].awaits_reset = False
 
     def _begin(
-        self, env: int, seen: dict[str, Any], values: dict[str, Any], runs: dict[str, Any] | None
+        self, latest: Latest, env: int, seen: dict[str, Any], values: dict[str, Any], runs: dict[str, Any] | None
     ) -> LiveEpisode:
         differing = seen.keys() ^ {name for name in values if names.is_observation(name)}
         if differing and (differing := differing - _missing_dicts(differing, seen | values)):
@@ -142,24 +177,39 @@ class Collector:
         episode.observe(seen)
         episode.step(values, runs)
         episode.settle()
-        broken, self._latest[env] = self._latest.get(env), episode
+        broken, latest[env] = latest.get(env), episode
         if broken and broken.is_open:
             broken.end()
             self.changed[broken] = None
-            self._breaks = self._breaks + 1 if broken.steps == 1 else 0
-            if self._breaks == 100:
-                warnings.warn(
-                    "the observation is never the last step's next observation, so every step becomes an episode. "
-                    "Add each environment's steps in order, and those of several environments as one vector",
-                    stacklevel=4,
-                )
+            self._warn_of_breaks(broken, self._moves < 20 and self._actors.is_another_threads(latest, env, seen))
         return episode
+
+    def _warn_of_breaks(self, broken: LiveEpisode, has_moved: bool) -> None:
+        self._breaks = self._breaks + 1 if broken.steps == 1 else 0
+        self._moves += has_moved
+        if self._breaks == 100:
+            warnings.warn(
+                "the observation is never the last step's next observation, so every step becomes an episode. "
+                "Add each environment's steps in order: several as one vector, or each through its own actor(). "
+                "If observations are normalised anew before each add, make the buffer with detect_resets=False",
+                stacklevel=5,
+            )
+        if has_moved and self._moves == 20:
+            warnings.warn(
+                "an environment seems to move between threads, which cuts its episodes. "
+                "Give each environment its own actor(), and add through that",
+                stacklevel=5,
+            )
+
+    def end_forsaken(self) -> None:
+        """They are kept as at `close`, neither terminated nor truncated."""
+        for episode in self._actors.forsaken():
+            episode.end()
+            self.changed[episode] = None
 
     def _register(self, values: dict[str, Any], runs: dict[str, Any] | None = None) -> None:
         """Fix the types of new fields now, since their steps are drawn before the episode ends."""
         catalog, new = self.sink.catalog, {}
-        if attributes := values.keys() & BUILTIN.keys():
-            raise InputError(f"{min(attributes)!r} is an attribute, and add takes values of a step: use another name")
         given = values | runs if runs else values
         for name in [name for name in given if name not in catalog.known and given[name] is not None]:
             try:
@@ -176,7 +226,7 @@ class Collector:
     def widen_columns(self) -> None:
         """Make the store's columns hold the unfinished episodes, which are drawn in one batch with stored ones."""
         catalog = self.sink.catalog
-        for episode in self._latest.values():
+        for episode in self._actors.episodes():
             wider = {
                 name: Values(track.spec, track.entries(count))
                 for name, (track, count) in (episode.leaves().items() if episode.is_open else ())

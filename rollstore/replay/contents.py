@@ -50,7 +50,7 @@ class Contents:
         pool, runs, count = self.pool, [], 0
         for episode in episodes:
             assert episode.id is not None
-            leaves = episode.leaves()
+            leaves = episode.drawable()
             if len(leaves) != episode.columns_shown:
                 episode.columns_shown = len(leaves)
                 self._add_columns(leaves)

@@ -9,10 +9,10 @@ from rollstore.read.columns import Column
 from rollstore.read.pooled import PooledArrays, PooledColumn, grown, pooled_column
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
+from rollstore.replay.collector import LiveEpisode
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import OBSERVATION, Spec
 from rollstore.schema.rates import only_rate
-from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.journal import Leaves
 from rollstore.write.tracks import ArrayTrack, Track
 
@@ -39,7 +39,7 @@ class Pool:
         self._free: list[int] = []
         self._leases: dict[int, object] = {}  # by part
         self._last_part = self._retypings = 0
-        self._in_memory: dict[int, EpisodeBuilder] = {}  # by row
+        self._in_memory: dict[int, LiveEpisode] = {}  # by row
         self.misfits: dict[int, str] = {}  # Rows in memory that cannot be drawn until a column is wider, and which.
 
     @property
@@ -91,7 +91,7 @@ class Pool:
             self._begin_column(spec)
             self._retypings += 1
         for row, episode in self._in_memory.items():
-            self._put_tracks(row, episode.leaves())
+            self._put_tracks(row, episode.drawable())
 
     def set_default_rates(self, rates: tuple[float, ...]) -> None:
         self.default_rates = rates
@@ -113,7 +113,7 @@ class Pool:
         self.row_of.update(zip(ids, rows, strict=True))
         return rows
 
-    def put_memory(self, row: int, episode: EpisodeBuilder, leaves: Leaves, terminated: bool) -> None:
+    def put_memory(self, row: int, episode: LiveEpisode, leaves: Leaves, terminated: bool) -> None:
         self.transitions[row], self.terminated[row] = episode.steps, terminated
         self.lengths[row], self.is_open[row] = episode.steps, episode.is_open
         self._in_memory[row] = episode

@@ -40,7 +40,7 @@ def with_sampler(store, **options):
         (lambda store: rs.ingest(store, store, only=1), "a list of episode numbers"),
         (lambda store: rs.ingest(store, "CartPole-v1", fields=["action"]), "a dict from name"),
         (lambda store: rs.ingest(store, "CartPole-v1", policy=lambda _: 0, workers=2), "that they can import"),
-        (lambda store: rs.ReplayBuffer(store).add(0, 0, 0.0, 1, True, policy_version=1), "is an attribute"),
+        (lambda store: rs.ReplayBuffer(store).add(0, 0, 0.0, 1, True, length=1), "is the store.s own"),
     ],
 )
 def test_a_mistake_is_explained(store, mistake, message):
