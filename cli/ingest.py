@@ -1,6 +1,8 @@
 """`rollstore ingest`"""
 
+import json
 import re
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -17,7 +19,7 @@ def ingest(
         str,
         typer.Argument(
             metavar="SOURCE",
-            help="A Gymnasium id such as ALE/Pong-v5, or a dataset, a log or a store to import.",
+            help="An environment such as ALE/Pong-v5 or module:Env-v0, or a dataset, a log or a store to import.",
         ),
     ],
     episodes: Annotated[int | None, typer.Option(help="How many to play. Without it and --steps: 10.")] = None,
@@ -25,6 +27,16 @@ def ingest(
     seed: Annotated[int | None, typer.Option(help="Episode i is played from this plus i. Default: random.")] = None,
     policy: Annotated[
         str | None, typer.Option(metavar="MODULE:CALLABLE", help="From observation to action. Default: random.")
+    ] = None,
+    env_kwarg: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Make the environment with this. Repeatable.")
+    ] = None,
+    wrapper: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME[(ARGUMENTS)]",
+            help="One of Gymnasium's, as in 'FrameStackObservation(4)', or module:callable. Repeatable.",
+        ),
     ] = None,
     pixels: Annotated[bool, typer.Option("--pixels", help="Keep rendered frames, as observation/pixels.")] = False,
     infos: Annotated[bool, typer.Option("--infos", help="Keep the environment's info dicts.")] = False,
@@ -51,9 +63,9 @@ def ingest(
     ] = None,
     without: Annotated[list[str] | None, typer.Option(metavar="FIELD", help="Leave this out. Repeatable.")] = None,
     attribute: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Label every imported episode. Repeatable.")
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Label every episode. Repeatable.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be imported, and store nothing.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be stored, and store nothing.")] = False,
 ) -> None:
     """Record or import episodes. The store is made if it is missing."""
     for_all = [each for each in codec or () if "=" not in each]
@@ -80,13 +92,26 @@ def ingest(
             without=without or None,
             attributes={name: literal(text) for name, text in _pairs("--attribute", attribute).items()} or None,
             dry_run=dry_run,
+            env_kwargs={name: _argument(text) for name, text in _pairs("--env-kwarg", env_kwarg).items()} or None,
+            wrappers=wrapper or None,
         )
     if dry_run:
         print(printable(f"layout: {', '.join(summary.layouts)}"))
         print_rows(
             ("field", "from", "axis", "dtype", "shape", "codec"), [_row(each) for each in summary.fields], Format.table
         )
-    print_summary(f"{'would add' if dry_run else 'added'} {totals(summary)} to {store}", summary)
+    if dry_run and any(layout.endswith(" environment") for layout in summary.layouts):
+        print_summary(f"played {totals(summary)} as a trial, and added nothing to {store}", summary)
+    else:
+        print_summary(f"{'would add' if dry_run else 'added'} {totals(summary)} to {store}", summary)
+
+
+def _argument(text: str) -> Any:
+    """As an attribute's value, but environments also take lists and dicts."""
+    if text.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+    return literal(text)
 
 
 def _row(field: dict[str, Any]) -> tuple[str, ...]:

@@ -1,32 +1,27 @@
 """Playing an environment with a policy, and recording it."""
 
-import importlib
-import os
-import random
 import secrets
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import gymnasium
-import numpy as np
-
+from rollstore.envs.loading import name_of, reason
+from rollstore.envs.making import EnvMaker
+from rollstore.envs.player import Player, Policy
 from rollstore.envs.recorder import Recorder
 from rollstore.envs.spaces import describe_env
-from rollstore.schema.errors import InputError, RollstoreError, require, whole_number
+from rollstore.schema.errors import InputError, RollstoreError, whole_number
 from rollstore.schema.field import Field
 from rollstore.write.sink import Sink
-
-Policy = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
 class EnvRunner:
     """Episode i is reset and played from `seed + i`, so it is the same whichever process plays it."""
 
-    env_id: str
+    maker: EnvMaker
     episodes: int  # Collecting ends at whichever of this and `steps` comes first.
     steps: int
     seed: int
@@ -35,94 +30,55 @@ class EnvRunner:
     infos: bool
     codec: str | None
     fields: dict[str, Field]
+    attributes: dict[str, Any]
 
     @staticmethod
-    def checked(env_id: str, episodes: int | None, steps: int | None, seed: int | None, **rest: Any) -> "EnvRunner":
+    def checked(maker: EnvMaker, episodes: int | None, steps: int | None, seed: int | None, **rest: Any) -> "EnvRunner":
         """Whatever is wrong with the request shows here, before a store is made or changed."""
         episodes = 10 if episodes is None and steps is None else episodes
         episodes = sys.maxsize if episodes is None else whole_number("episodes", episodes, 1)
         steps = sys.maxsize if steps is None else whole_number("steps", steps, 1)
         seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, 0)
-        runner = EnvRunner(env_id, episodes, steps, seed, **rest)
-        runner._load_policy()
-        with runner._make_env() as env:
+        runner = EnvRunner(maker, episodes, steps, seed, **rest)
+        Player(runner.policy).check()
+        with closing(maker.make(runner.pixels)) as env:
             describe_env(env)
             if runner.pixels and env.render_mode != "rgb_array":
                 raise InputError("recording pixels needs an environment made with render_mode='rgb_array'")
         return runner
 
-    def _make_env(self) -> gymnasium.Env:
-        _importable_from_here()
-        if self.env_id.startswith("ALE/"):
-            ale = require("ale_py", "atari")
-            ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
-        elif self.env_id not in gymnasium.registry:
-            with suppress(ImportError):
-                importlib.import_module("ale_py")  # it registers names such as PongNoFrameskip-v4
-        options: dict[str, Any] = {"render_mode": "rgb_array"} if self.pixels else {}
-        try:
-            return gymnasium.make(self.env_id, **options)
-        except Exception as error:
-            raise InputError(
-                f"{self.env_id!r} is neither a path nor an environment that can be made: {error}"
-            ) from error
-
-    def _load_policy(self) -> Policy | None:
-        if not isinstance(self.policy, str):
-            return self.policy
-        module, _, path = self.policy.partition(":")
-        if not module or not path:
-            raise InputError(f"a policy is named as module:callable, got {self.policy!r}")
-        _importable_from_here()
-        try:
-            found: Any = importlib.import_module(module)
-            for part in path.split("."):
-                found = getattr(found, part)
-        except Exception as error:
-            raise InputError(f"cannot load the policy {self.policy!r}: {error}") from error
-        if not callable(found):
-            raise InputError(f"the policy {self.policy!r} is not callable")
-        return found
-
     def play(self, sink: Sink, numbers: Iterable[int]) -> Generator[None, None, None]:
         """Yields between the steps of an episode. Closing the generator keeps an unfinished one."""
-        policy, env = self._load_policy(), self._make_env()
+        player, env = Player(self.policy), self.maker.make(self.pixels)
+        # An attribute of its own would show in every batch, and `metadata` does not.
+        note = {"policy": "random" if self.policy is None else name_of(self.policy)} | self.maker.note()
+        attributes = self.attributes | {"metadata": note}
         sink.facts |= describe_env(env)
-        with Recorder(env, sink, {}, self.infos, self.pixels) as recorder:
+        with Recorder(env, sink, attributes, self.infos, self.pixels) as recorder:
             for number in numbers:
-                yield from self._episode(recorder, policy, self.seed + number)
+                yield from self._explained(_episode(recorder, player, self.seed + number), self.seed + number)
 
-    def _episode(self, env: gymnasium.Env, policy: Policy | None, seed: int) -> Iterator[None]:
-        env.action_space.seed(seed)
-        if policy:
-            _seed_globals(seed)
+    def _explained(self, steps: Iterator[None], seed: int) -> Iterator[None]:
         step = 0
         try:
-            observation, _ = env.reset(seed=seed)
-            while True:
-                action = policy(observation) if policy else env.action_space.sample()
-                observation, _, terminated, truncated, _ = env.step(action)
-                if terminated or truncated:
-                    return
+            for _ in steps:
                 step += 1
                 yield
         except RollstoreError:
             raise
         except Exception as error:
             place = f"at step {step} of the episode with seed {seed}"
-            raise RollstoreError(
-                f"{self.env_id} or its policy failed {place}: {type(error).__name__}: {error}"
-            ) from error
+            raise RollstoreError(f"{self.maker.id} or its policy failed {place}: {reason(error)}") from error
 
 
-def _importable_from_here() -> None:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-
-
-def _seed_globals(seed: int) -> None:
-    """A policy has no other way to get the episode's seed."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)
+def _episode(env: Any, player: Player, seed: int) -> Iterator[None]:
+    env.action_space.seed(seed)
+    player.seed(seed)
+    observation, _ = env.reset(seed=seed)
+    player.reset()
+    while True:
+        action = env.action_space.sample() if player.policy is None else player.policy(observation)
+        observation, _, terminated, truncated, _ = env.step(action)
+        if terminated or truncated:
+            return
+        yield

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollstore import codecs
+from rollstore.envs.making import EnvMaker
 from rollstore.envs.play import EnvRunner
 from rollstore.formats import hub
 from rollstore.formats.mapping import FieldMap
@@ -14,8 +15,10 @@ from rollstore.formats.progress import Progress, ProgressCallback, Summary
 from rollstore.formats.recognition import refuse_pointer
 from rollstore.formats.registry import SUFFIXES
 from rollstore.formats.rewards import checked_weights
+from rollstore.jobs.preview import preview
 from rollstore.jobs.scheduler import ingest_on_workers
 from rollstore.jobs.tasks import Block, Budget, Import, collect
+from rollstore.jobs.workers import check_portable
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, one_of, require, whole_number
 from rollstore.schema.field import Field
@@ -23,6 +26,8 @@ from rollstore.storage.backends.bucket import is_url
 from rollstore.storage.database import MARKER
 from rollstore.store import Store, open
 from rollstore.write.catalog import declarations
+
+_PLAYED = ("seed", "observation", "action", "reward", "terminated", "truncated")
 
 
 def ingest(
@@ -32,7 +37,7 @@ def ingest(
     episodes: int | None = None,
     steps: int | None = None,
     seed: int | None = None,
-    policy: str | Callable[[Any], Any] | None = None,
+    policy: str | Callable[..., Any] | None = None,
     pixels: bool = False,
     infos: bool = False,
     workers: int | None = None,
@@ -47,14 +52,20 @@ def ingest(
     without: str | Iterable[str] | None = None,
     attributes: Mapping[str, Any] | None = None,
     dry_run: bool = False,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Iterable[str | Callable[[Any], Any]] | None = None,
 ) -> Summary:
     """Play a Gymnasium id or import a path or `hf://datasets/OWNER/NAME` into a store, made if it is missing.
 
-    For environments: `episodes`, `steps`, `seed`, `policy`, `pixels`, `infos`.
+    For environments: `episodes`, `steps`, `seed`, `policy`, `pixels`, `infos`, `env_kwargs`, `wrappers`.
+    policy: from observation to action. Its `reset()`, if it has one, is called as each episode begins.
+    env_kwargs: for `gymnasium.make`.
+    wrappers: innermost first. Each is a callable, or text such as "FrameStackObservation(4)" or "module:callable".
     For imports: `only` (the source's episode numbers) and `skip_bad`. Running one again doubles nothing.
     map: for each field, a pattern of the source's columns, such as {"observation": "obs_*"}.
     without: the fields to leave out.
-    attributes: for every imported episode. dry_run: store nothing, and say in the summary what would be stored.
+    attributes: for every episode.
+    dry_run: store nothing, and say in the summary what would be stored. An environment is played for a few steps.
     rewards: for logs of language models, the columns that add up to `total_reward`, or a dict of their weights.
     codec: "lossless", "jpeg" or "video", for every new field of frames. Imports otherwise keep them as they come.
     workers: how many processes play; by default one, or with `ray` one for each of the cluster's CPUs.
@@ -63,15 +74,19 @@ def ingest(
     fields = declarations(fields)
     if codec is not None:
         codecs.codec(one_of("codec", codec, ("lossless", "jpeg", "video")))
-    options = {"episodes": episodes, "steps": steps, "seed": seed, "policy": policy, "pixels": pixels, "infos": infos}
+    options: dict[str, Any] = {"episodes": episodes, "steps": steps, "seed": seed}
+    options |= {"policy": policy, "pixels": pixels, "infos": infos}
     workers = None if workers is None else whole_number("workers", workers, 1)
     job: EnvRunner | Import
     if (found := _stored(source)) is None:
         importing = {"only": only, "skip_bad": skip_bad, "reward": rewards, "map": map, "without": without}
-        _refuse(importing | {"attribute": attributes, "dry_run": dry_run}, "imports, and this is no path")
-        job = EnvRunner.checked(str(source), **options, codec=codec, fields=fields)  # type: ignore[arg-type]
+        _refuse(importing, "imports, and this is no path")
+        options |= {"codec": codec, "fields": fields, "attributes": _checked(attributes, _PLAYED)}
+        job = EnvRunner.checked(EnvMaker.checked(str(source), env_kwargs, wrappers), **options)
+        if workers not in (None, 1) and not ray:
+            check_portable(job)
     else:
-        _refuse(options, "environments; an import takes --only")
+        _refuse(options | {"env_kwarg": env_kwargs, "wrapper": wrappers}, "environments; an import takes --only")
         _refuse({"workers": workers not in (None, 1) and not ray}, "environments, and for imports with --ray")
         if isinstance(only, str) or not isinstance(only, Iterable | None):
             raise InputError(f"only takes a list of episode numbers, got {only!r}")
@@ -80,8 +95,8 @@ def ingest(
         found = found.absolute() if ray and isinstance(found, Path) else found
         job = Import(found, numbers, skip_bad, codec, fields, weights, FieldMap(map, without), _checked(attributes))
         job.readers()  # An unknown format is refused before a store is made.
-        if dry_run:
-            return _preview(store, job, Progress(progress))
+    if dry_run:
+        return _preview(store, job, Progress(progress))
     if ray:
         require("ray", "ray")
     counted = Progress(progress)
@@ -99,21 +114,21 @@ def ingest(
     return counted.summary()
 
 
-def _checked(attributes: Mapping[str, Any] | None) -> dict[str, Any]:
+def _checked(attributes: Mapping[str, Any] | None, taken: Iterable[str] = ()) -> dict[str, Any]:
     if not isinstance(attributes, Mapping | None):
         raise InputError(f"attributes takes a dict from name to value, got {attributes!r}")
     for name in (flat := names.flatten(attributes or {})):
         names.check_new(name, ())
-        if name.partition("/")[0] in ("source_key", "metadata"):
-            raise InputError(f"an import fills in {name!r} itself; choose another name")
+        if name.partition("/")[0] in ("source_key", "metadata", *taken):
+            raise InputError(f"{'playing' if taken else 'an import'} fills in {name!r} itself; choose another name")
     return flat
 
 
-def _preview(store: Store | str | os.PathLike[str], job: Import, progress: Progress) -> Summary:
+def _preview(store: Store | str | os.PathLike[str], job: EnvRunner | Import, progress: Progress) -> Summary:
     if not isinstance(store, Store) and (is_url(store) or (Path(store).expanduser() / MARKER).exists()):
         store = open(store)
     with progress.stopped_by_signals():
-        job.preview(store if isinstance(store, Store) else None, progress)
+        preview(job, store if isinstance(store, Store) else None, progress)
     return progress.summary()
 
 

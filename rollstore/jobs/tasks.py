@@ -1,7 +1,6 @@
 """What one process does of an ingest: all of it, or else a share of the episodes or a shard of an import."""
 
 import multiprocessing
-import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -17,9 +16,9 @@ from rollstore.formats.mapping import FieldMap
 from rollstore.formats.preview import Preview
 from rollstore.formats.progress import Progress
 from rollstore.formats.registry import readers_for
-from rollstore.schema.field import BUILTIN, REFERENCES, Field
+from rollstore.schema.field import Field
 from rollstore.storage.appender import Stager
-from rollstore.store import Store, database_of, open
+from rollstore.store import Store, database_of
 from rollstore.write.sink import FLUSH_SECONDS, Sink
 
 
@@ -48,19 +47,8 @@ class Import:
             return replace(request, source_name=self.source.name, fetch=partial(self.source.fetch, progress=progress))
         return request
 
-    def preview(self, target: Store | None, progress: Progress) -> None:
-        """Nothing is written but a scratch store, which has the target's columns."""
-        with tempfile.TemporaryDirectory(prefix="rollstore-") as folder:
-            scratch, keys = open(Path(folder) / "preview", create=True), []
-            if target is not None:
-                specs = database_of(target).episodes.latest().specs.values()
-                database_of(scratch).register(
-                    [spec for spec in specs if not (spec.name in BUILTIN or spec.name.startswith(REFERENCES))]
-                )
-                keys = target.sql("select source_key from episodes")["source_key"].drop_null().to_pylist()
-            preview = Preview(keys)
-            run_import(self.readers(), self._request(scratch, progress), _sink(scratch, self, None), preview.add)
-            progress.fields = preview.fields(scratch.info()["fields"])
+    def preview(self, scratch: Store, progress: Progress, preview: Preview) -> None:
+        run_import(self.readers(), self._request(scratch, progress), _sink(scratch, self, None), preview.add)
 
     def finish(self, target: Store) -> None:
         """What is left to do once every shard is committed."""

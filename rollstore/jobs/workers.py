@@ -10,13 +10,16 @@ from contextlib import suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import ForkingPickler
 from typing import Generic, Protocol, TypeVar
 
 from rollstore import posix
 from rollstore.cluster.connection import connect, cpus
+from rollstore.envs.loading import explained
 from rollstore.schema.errors import InputError, RollstoreError
 
 RETRIES, WAIT_SECONDS, CLOSE_SECONDS = 5, 0.1, 5.0
+_ADVICE = "workers need a policy, wrappers and env_kwargs that they can import, such as 'module:callable'"
 Task = TypeVar("Task", contravariant=True)
 Result = TypeVar("Result")
 Work = Callable[[Task, Callable[[], bool]], Result]  # Its second argument says whether to stop early.
@@ -40,16 +43,28 @@ class Workers(Protocol[Task, Result]):
     def close(self) -> None: ...
 
 
+def check_portable(job: object) -> None:
+    try:
+        pickle.dumps(job)
+    except Exception as error:
+        raise InputError(f"{_ADVICE}: {error}") from None
+
+
+class _Packed:
+    """It arrives in the worker as bytes, so that the worker lives to say why it cannot load them."""
+
+    def __init__(self, work: object) -> None:
+        self._work = work
+
+    def __reduce__(self) -> tuple[type[bytes], tuple[bytes]]:
+        return bytes, (bytes(ForkingPickler.dumps(self._work)),)
+
+
 class LocalWorkers(Generic[Task, Result]):
     """Each task has a process of its own."""
 
     def __init__(self, work: Work[Task, Result], count: int) -> None:
-        try:
-            pickle.dumps(work)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            advice = "workers need a policy that they can import, such as 'module:callable'"
-            raise InputError(f"{advice}: {error}") from None
-        self.count, self._work = count, work
+        self.count, self._work = count, _Packed(work)
         self.running: dict[Connection, int] = {}
         self._processes: dict[Connection, BaseProcess] = {}
         # Workers stop when this pipe closes, which it also does if this process is killed.
@@ -98,16 +113,22 @@ class LocalWorkers(Generic[Task, Result]):
             process.join()
 
 
-def _serve(work: Work[Task, Result], task: Task, pipe: Connection, stop: Connection) -> None:
+def _serve(packed: bytes, task: object, pipe: Connection, stop: Connection) -> None:
     """A local worker. Signals that go to the whole process group are left to its parent."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     posix.block_interrupts(False)
-    watcher = threading.Thread(target=wait, args=([stop],), daemon=True)
-    watcher.start()
-    if stop.poll():  # It was stopped while it loaded, so it must not take even one step.
-        watcher.join()
-    result = work(task, lambda: not watcher.is_alive())
+    try:
+        with explained(_ADVICE):
+            work = pickle.loads(packed)
+    except InputError as error:
+        result = error
+    else:
+        watcher = threading.Thread(target=wait, args=([stop],), daemon=True)
+        watcher.start()
+        if stop.poll():  # It was stopped while it loaded, so it must not take even one step.
+            watcher.join()
+        result = work(task, lambda: not watcher.is_alive())
     with suppress(ConnectionError):  # The parent may have been killed.
         pipe.send(result)
 
