@@ -14,7 +14,7 @@ import rollstore as rs
 from rollstore.envs.loading import split_call
 from tests.support import cli
 
-HERE = "tests.envs.test_playing"
+HERE, UNCHECKED = "tests.envs.test_playing", {"disable_env_checker": True}
 
 
 class Alternating:
@@ -96,11 +96,12 @@ def test_the_note_is_in_sql_and_not_in_batches(store):
         assert not any(isinstance(values, list) for values in data.batch([0]).values())
 
 
-def test_the_note_leaves_out_large_values_and_keeps_rare_infos(store):
+def test_the_note_leaves_out_large_values_and_keeps_rare_infos(store, tmp_path):
     kwargs = {"endless": list(range(1000, 2000)), "last_seed": np.int64(7), "players": range(0)}
-    rs.ingest(store, "tests.environments:FirstIsEndless-v0", episodes=1, seed=0, env_kwargs=kwargs)
-    assert store.episode(0)["metadata"]["env_kwargs"] == {"endless": "<list>", "last_seed": 7, "players": "<range>"}
-    rs.ingest(other := store.path.with_name("other"), "tests.environments:Ticking-v0", steps=5, infos=True)
+    rs.ingest(store, "tests.environments:FirstIsEndless-v0", steps=1, seed=0, env_kwargs=kwargs | UNCHECKED)
+    noted = {"endless": "<list>", "last_seed": 7, "players": "<range>"}
+    assert store.episode(0)["metadata"]["env_kwargs"] == noted | UNCHECKED
+    rs.ingest(other := tmp_path / "other", "tests.environments:Ticking-v0", steps=5, infos=True)
     assert rs.open(other).episode(0)["metadata"] == {"policy": "random", "info/rare": {"3": "three"}}
 
 
