@@ -60,7 +60,8 @@ def test_flags_make_the_environment_that_gymnasium_would_in_every_worker(tmp_pat
     cli("ingest", tmp_path, "CartPole-v1", "--episodes", 4, "--workers", 2, *flags)
     env = FrameStackObservation(ReshapeObservation(gym.make("CartPole-v1"), (2, 2)), 3, padding_type="zero")
     kwargs = {"sutton_barto_reward": True, "max_episode_steps": 5}
-    assert len(snapshot := rs.open(tmp_path).select("level = 2 and run = 'a''b' and truncated")) == 4
+    snapshot = rs.open(tmp_path).select("level = 2 and run = 'a''b' and truncated")
+    assert len(snapshot) == 4
     for episode in snapshot:
         assert_replays(episode, env)
         assert episode["reward"].tolist() == [0] * 5
