@@ -8,7 +8,7 @@ from benchmarks import peers
 from benchmarks.harness import TOOLS, verdict
 
 OTHERS = ("growth", "upkeep", "serving", "bucket", "commits", "check", "clocks", "demonstration")
-OTHERS += ("collators", "beyond", "scattered", "video", "pusht", "shuffle", "imports", "sharing")
+OTHERS += ("collators", "beyond", "scattered", "video", "pusht", "shuffle", "imports", "sharing", "hindsight")
 
 
 def draw(path: Path, results: list[tuple[peers.Row, float]]) -> None:

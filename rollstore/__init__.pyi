@@ -14,6 +14,7 @@ from .store import open as open
 from .train.clips import ClipStream as ClipStream
 from .train.collate import collate as collate
 from .train.episodes import Episodes as Episodes
+from .train.goals.options import Goals as Goals
 from .train.lerobot import to_lerobot as to_lerobot
 from .train.minibatches import MiniBatchIterator as MiniBatchIterator
 from .train.mixing.mixture import Mixture as Mixture

@@ -10,9 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torchrl.data import LazyMemmapStorage, PrioritizedSampler, ReplayBuffer, SliceSampler, TensorStorage
+from torchrl.data import (
+    HERReplayBuffer,
+    LazyMemmapStorage,
+    LazyTensorStorage,
+    PrioritizedSampler,
+    ReplayBuffer,
+    SliceSampler,
+    TensorStorage,
+)
 
 from benchmarks import sources
+from benchmarks.contenders import goals
 
 Contender = tuple[Callable[[], Any], Callable[[], None]]
 _KEYS = ("obs", "act", "rew", "next_obs", "done")
@@ -69,6 +78,25 @@ def windows(folder: Path) -> Contender:
     sampler = SliceSampler(slice_len=sources.WINDOW, traj_key="episode", cache_values=True, truncated_key=None)
     buffer = _filled(sources.WINDOWS * sources.WINDOW, arrays, sampler=sampler)
     return buffer.sample, lambda: sources.check_windows(*map(buffer.sample().get, _KEYS[:3]))
+
+
+def hindsight(folder: Path, steps: str) -> Contender:
+    """In RAM. Its goals come from the steps' own observations, so that is what the reward is about."""
+    seen, actions = goals.episodes(int(steps))
+    now, then = (
+        {name: torch.tensor(values[:, at : at + goals.LENGTH]).flatten(0, 1) for name, values in seen.items()}
+        for at in (0, 1)
+    )
+    count = len(actions) * goals.LENGTH
+    then |= {"reward": -torch.ones(count, 1), "done": (torch.arange(1, count + 1) % goals.LENGTH == 0)[:, None]}
+
+    def reward(batch: TensorDict) -> torch.Tensor:
+        return -((batch["achieved_goal"] - batch["desired_goal"]).norm(dim=-1, keepdim=True) > 0.05).float()
+
+    buffer = HERReplayBuffer(reward, her_ratio=goals.FUTURE, storage=LazyTensorStorage(count), batch_size=goals.BATCH)
+    buffer.extend(TensorDict(now | {"action": torch.tensor(actions).flatten(0, 1), "next": then}, [count]))
+    names = ("achieved_goal", "desired_goal", ("next", "desired_goal"), ("next", "reward"))
+    return buffer.sample, lambda: goals.check(*map(buffer.sample().get, names))
 
 
 def large(folder: Path, work: str) -> Contender:

@@ -21,6 +21,8 @@ from rollstore.snapshot import Snapshot, selection_of
 from rollstore.storage import upkeep
 from rollstore.store import Store, database_of
 from rollstore.train.dataset import Transform
+from rollstore.train.goals.draws import GoalDraws
+from rollstore.train.goals.options import Goals, sources_of
 from rollstore.train.images import Resize
 from rollstore.train.priorities import Priorities, as_update
 from rollstore.train.rng import key_of
@@ -36,6 +38,7 @@ class ReplayBuffer:
     """Draws from the store's newest `capacity` steps, its own unfinished episodes included. Threads may share it.
 
     Batches are those of `Transitions`, or with `offsets` those of `Windows`, as are `unit`, `match` and `tolerance`.
+    goals: how to give transitions goals in hindsight, as for `Transitions`.
     alpha: above 0, draws are prioritised as by `PrioritizedSampler`. `beta` is an attribute; set it to anneal.
     max_length: an episode is cut, as truncated, after this many steps. Until it ends it is drawn from memory.
     autoreset_mode: that of a vector environment. "NextStep" leaves out the steps that only reset.
@@ -57,6 +60,7 @@ class ReplayBuffer:
         unit: str = "steps",
         match: str = "nearest",
         tolerance: float | None = None,
+        goals: Goals | None = None,
         alpha: float = 0.0,
         beta: float = 0.4,
         eps: float = 1e-6,
@@ -72,6 +76,8 @@ class ReplayBuffer:
         self._database, self.beta, self._transform = database_of(store).bound(), beta, transform
         if offsets is not None and (n_step, frame_stack) != (1, 1):
             raise InputError("offsets give windows, which have no n_step or frame_stack")
+        if offsets is not None and goals is not None:
+            raise InputError("goals are for transitions, so they cannot go with offsets")
         if offsets is None and (unit, match, tolerance) != ("steps", "nearest", None):
             raise InputError("unit, match and tolerance are for windows, so they need offsets")
         reader = (
@@ -89,6 +95,8 @@ class ReplayBuffer:
             wanted = [*names.listed(name for name in offsets if name not in read), *read.values()]
         if wanted and "task" in wanted:
             wanted.append("step_task")
+        if wanted and goals is not None:
+            wanted += sources_of(goals)
         capacity = whole_number("capacity", capacity, 1)
         priorities = Priorities(capacity, alpha, eps) if number("alpha", alpha) else None
         self._contents = Contents(self._database, capacity, priorities, wanted)
@@ -98,6 +106,8 @@ class ReplayBuffer:
         self._save_at = time.monotonic() + SAVE_SECONDS
         self.refresh()
         key = key_of(whole_number("seed", seed, 0), len(self))
+        if goals is not None and isinstance(reader, TransitionReader):
+            reader.goals = GoalDraws(goals, key, self._contents.ring)
         self._drawing = Drawing(self._contents, reader, read, (resize, channels_first), key)
         self._demos = Demonstrations(self._drawing, self._database.folder.uri)
 

@@ -16,13 +16,17 @@ from rollstore.read.decoded import FrameWindow
 from rollstore.schema.errors import InputError
 from rollstore.train.joining import first_item, join_items
 from rollstore.train.padding import Item, Joining
+from rollstore.train.rng import Place
 
 
 class Draw(list[int]):
     """What a sampler yields: a list of indices that carries their importance weights through workers.
 
     frames: under `memory=`, where the decoded frames of its blocks are kept.
+    place: where it lies in its sampler's order, for a dataset that draws random numbers.
     """
+
+    place: Place | None = None
 
     def __init__(self, array: np.ndarray, weights: np.ndarray | None = None, frames: FrameWindow | None = None) -> None:
         self._drawn = array.tolist()
@@ -37,7 +41,8 @@ class Draw(list[int]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.sent[:] = [True]  # so its sampler knows that workers draw ahead
-        return Draw, (self.array if self.is_as_drawn else np.array(self, np.int64), weights_of(self), self.frames)
+        array = self.array if self.is_as_drawn else np.array(self, np.int64)
+        return Draw, (array, weights_of(self), self.frames), {"place": self.place}
 
 
 def weights_of(indices: object) -> np.ndarray | None:

@@ -15,6 +15,7 @@ from rollstore.train.items import Items, as_keys
 from rollstore.train.joining import first_item
 from rollstore.train.padding import Joining
 from rollstore.train.reader import Reader
+from rollstore.train.rng import current_place
 
 Transform = Callable[[dict[str, Any]], Any] | None
 Indices = Sequence[int] | np.ndarray | torch.Tensor
@@ -46,12 +47,16 @@ class Batched(torch.utils.data.Dataset):
 
     def batch(self, indices: Indices) -> Any:
         """The items at `indices`, as a dict of tensors with the batch first."""
-        if type(indices) is Draw and indices.is_as_drawn:
+        if type(indices) is not Draw or not indices.is_as_drawn:
+            return self._read(_as_indices(indices), weights_of(indices))
+        token = current_place.set(indices.place)
+        try:
             if indices.frames is None:
                 return self._read(indices.array, indices.weights)
             with indices.frames.in_use():
                 return self._read(indices.array, indices.weights)
-        return self._read(_as_indices(indices), weights_of(indices))
+        finally:
+            current_place.reset(token)
 
     def at(self, keys: Any) -> Any:
         """The batch with these `[B, 2]` keys: each an episode's id and a step, as in `batch["key"]`."""

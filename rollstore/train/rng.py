@@ -1,8 +1,13 @@
 """Random numbers that are a function of a key and a position, so that any point of a stream can be resumed."""
 
+from contextvars import ContextVar
+
 import numpy as np
 
 from rollstore.schema.compiled import kernel
+
+Place = tuple[int, int]  # of a batch: the key of its pass, and its number in that
+current_place: ContextVar[Place | None] = ContextVar("current_place", default=None)  # of the batch being read
 
 
 def key_of(*numbers: int) -> int:
@@ -23,6 +28,14 @@ def fill_uniform(key: int, position: int, scale: float, out: np.ndarray) -> None
     """Numbers in [0, scale). An integer `out` gets their whole parts."""
     for i in range(len(out)):
         out[i] = (_bits(key, position + i) >> np.uint64(11)) * 2.0**-53 * scale
+
+
+@kernel
+def fill_by_item(key: int, batch: int, ids: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
+    """`[B, K]` numbers in [0, 1). They also go by the items, so ranks and a mixture's parts that share a key differ."""
+    for i in range(len(out)):
+        own = np.int64(_bits(np.int64(_bits(np.int64(_bits(key, batch)), ids[i])), steps[i]))
+        fill_uniform(own, i * out.shape[1], 1.0, out[i])
 
 
 @kernel

@@ -7,7 +7,8 @@ import numpy as np
 
 from rollstore.read.arrays import WindowGather
 from rollstore.read.clocks import Rule
-from rollstore.read.columns import HERE
+from rollstore.read.columns import HERE, Column, Runs
+from rollstore.read.episode_set import EpisodeSet
 from rollstore.read.selection import Selection
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number, suggest, whole_number
@@ -15,8 +16,12 @@ from rollstore.schema.field import OBSERVATION, STEP, TEXT, is_float
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.dataset import Dataset, Transform
 from rollstore.train.fields import BatchField, Gathered
+from rollstore.train.goals.draws import GoalDraws
+from rollstore.train.goals.hindsight import Hindsight, Outlook
+from rollstore.train.goals.options import Goals
 from rollstore.train.images import Resize
 from rollstore.train.items import Items
+from rollstore.train.needs import Need
 from rollstore.train.padding import mask_name
 from rollstore.train.reader import Reader
 
@@ -51,10 +56,17 @@ def _discount(rewards: np.ndarray, steps: np.ndarray, later: np.ndarray, powers:
 
 
 class TransitionReader(Reader):
+    goals: GoalDraws | None = None  # to be set before the reader is bound
+    _hindsight: Hindsight | None = None
+
     def __init__(self, n_step: int, gamma: float, frame_stack: int) -> None:
         self._ahead = np.arange(whole_number("n_step", n_step, 1))
         self._powers = number("gamma", gamma, 0, 1) ** np.arange(n_step + 1)
         self._stack = np.arange(1 - whole_number("frame_stack", frame_stack, 1), 1)
+
+    def bind(self, episodes: EpisodeSet, fields: Iterable[str] | None, resize: Resize, channels_first: bool) -> None:
+        self._images = resize, channels_first
+        super().bind(episodes, fields, resize, channels_first)
 
     def choose(self, fields: Iterable[str] | None) -> dict[str, str]:
         """`terminated` is always there, as that of the transition."""
@@ -70,9 +82,13 @@ class TransitionReader(Reader):
             for name, field in observed.items()
         }
         masks = [field.mask for field in (*fields, *self._next.values()) if field.masked]
-        self.check_keys(["terminated", "discount", *observed, *masks, *self.masks_by_time()])
+        made = ["terminated", "discount", *observed, *masks, *self.masks_by_time()]
         layouts |= {name: layouts[field.name] for name, field in observed.items() if field.name in layouts}
         self.joining = replace(self.joining, entries=frozenset(entries), channels_last=layouts)
+        if self.goals:
+            self._hindsight = Hindsight(self.goals, self, self._next, self._images, self._stack, self._powers)
+            self.joining, made = self._hindsight.described(self.joining), made + self._hindsight.made()
+        self.check_keys(made)
         self._others = [field for field in fields if not field.is_array]
         self._summed = [field for field in self.fields if len(self._ahead) > 1 and _is_reward(field)]
         for spec in (field.column.spec for field in self._summed if field.column.spec.ragged):
@@ -91,7 +107,10 @@ class TransitionReader(Reader):
         self._arrays = WindowGather(windows)
 
     def outputs(self) -> list[BatchField]:
-        return [*self.fields, *self._next.values()]
+        return [*self.fields, *self._next.values(), *(self._hindsight.outputs if self._hindsight else ())]
+
+    def needs(self, steps: Runs) -> list[Need]:
+        return super().needs(steps) + (self._hindsight.needs(steps) if self._hindsight else [])
 
     def offsets_of(self, field: BatchField) -> np.ndarray:
         if field.axis == OBSERVATION:
@@ -107,13 +126,16 @@ class TransitionReader(Reader):
         batch, source = len(episodes), self.episodes
         later, terminated, discount = np.empty(batch, np.int64), np.empty(batch, np.bool_), np.empty(batch, np.float32)
         _look_ahead(episodes, steps, source.transitions, source.terminated, self._powers, later, terminated, discount)
+        hindsight = self._hindsight
+        relabelling = hindsight.draw(episodes, steps, Outlook(later, terminated, discount)) if hindsight else None
         out: Gathered = {}
         self._arrays.gather(out, episodes, steps, later)
         for name in self._stacked_masks:
             out[name] = out[name][:, -1]
         for field in self._others:
             if field.axis == OBSERVATION:
-                self._gather_pair(out, field, episodes, steps, later)
+                column = relabelling.achieved.held.get(field.name, field.column) if relabelling else field.column
+                self._gather_pair(out, field, column, episodes, steps, later)
             elif field in self._summed:
                 out[field.name], mask = field.column.window(episodes, steps, self._ahead)
                 if field.masked:
@@ -128,15 +150,23 @@ class TransitionReader(Reader):
             elif field.masked:
                 out[field.mask] = out[field.mask][:, 0]
         out["terminated"], out["discount"] = terminated, discount
+        if hindsight and relabelling:
+            hindsight.apply(out, relabelling)
         return out
 
     def _gather_pair(
-        self, out: Gathered, field: BatchField, episodes: np.ndarray, steps: np.ndarray, later: np.ndarray
+        self,
+        out: Gathered,
+        field: BatchField,
+        column: Column,
+        episodes: np.ndarray,
+        steps: np.ndarray,
+        later: np.ndarray,
     ) -> None:
         """Both observations at once, so that a frame which both need is decoded once."""
         following, batch = self._next[field.name], len(episodes)
         both = np.concatenate([steps, later])
-        values, mask = field.column.window(np.tile(episodes, 2), both, self._stack)
+        values, mask = column.window(np.tile(episodes, 2), both, self._stack)
         mask = self._stack_mask(mask, both) if field.is_sparse and len(self._stack) > 1 else mask[:, -1]
         values = values[:, 0] if len(self._stack) == 1 else values
         out[field.name], out[following.name] = values[:batch], values[batch:]
@@ -174,6 +204,7 @@ class Transitions(Dataset):
 
     `reward` is the discounted sum over k <= `n_step` steps, `next_observation` lies k steps on, and `discount` is
     gamma ** k, or 0 where `terminated`. With `frame_stack`, observations are `[B, frame_stack, ...]`, oldest first.
+    goals: how to give items goals in hindsight, which are drawn anew for every batch. seed: of those draws.
     """
 
     def __init__(
@@ -183,14 +214,18 @@ class Transitions(Dataset):
         gamma: float = 0.99,
         frame_stack: int = 1,
         *,
+        goals: Goals | None = None,
+        seed: int = 0,
         fields: Iterable[str] | None = None,
         resize: Resize = None,
         channels_first: bool = False,
         transform: Transform = None,
     ) -> None:
         selection = selection_of(snapshot, may_be_empty=True)
-        reader = TransitionReader(n_step, gamma, frame_stack).over(selection, fields, resize, channels_first)
-        if n_step > 1 and len(selection) and not _has_reward([*selection.specs, *reader.sources]):
+        reader = TransitionReader(n_step, gamma, frame_stack)
+        reader.goals = None if goals is None else GoalDraws(goals, seed)
+        reader = reader.over(selection, fields, resize, channels_first)
+        if n_step > 1 and len(selection) and not _has_reward([*selection.specs, *reader.joining.entries]):
             advice = suggest("reward", selection.specs)
             raise InputError(f"n_step sums the field 'reward', and the store has none{advice}")
         super().__init__(snapshot, reader, transform)

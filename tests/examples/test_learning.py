@@ -24,6 +24,11 @@ def test_offline_q_learning(tmp_path):
     assert len(rs.open(tmp_path / "store").select("priority > 0")) > 1000
 
 
+def test_hindsight_solves_bit_flipping_where_plain_replay_does_not(tmp_path):
+    plain, hindsight = before_and_after("hindsight.py", tmp_path)
+    assert plain < 0.1 and hindsight > 0.8
+
+
 def test_grpo(tmp_path):
     model = tiny_language_model(tmp_path / "model")
     before, after = before_and_after("grpo.py", tmp_path / "store", "--model", model, "--rounds", 25)

@@ -38,7 +38,7 @@ def python_lines(store):
     steps, episodes = rs.Transitions(snapshot), rs.Episodes(snapshot)
     with store.writer() as writer, rs.record(gymnasium.make("CartPole-v1"), store) as env:
         built = [
-            *(rs.Field(), rs.Pad(), steps, rs.Windows(snapshot, [0]), episodes),
+            *(rs.Field(), rs.Pad(), rs.Goals("observation"), steps, rs.Windows(snapshot, [0]), episodes),
             *(rs.Tokens(snapshot, "action"), rs.Mixture([steps])),
             rs.ClipStream(snapshot, 1),
             *(rs.EpisodeAwareSampler(steps, 1), rs.PrioritizedSampler(steps, 1), rs.TokenBudgetSampler(episodes, 999)),

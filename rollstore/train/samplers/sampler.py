@@ -11,6 +11,7 @@ from rollstore.schema.errors import InputError, whole_number
 from rollstore.train.collate import Draw
 from rollstore.train.dataset import Batched
 from rollstore.train.mixing.mixture import Mixture
+from rollstore.train.rng import key_of
 from rollstore.train.samplers.packing import Plan
 from rollstore.train.samplers.parts import fingerprint_of, parts_of
 
@@ -154,9 +155,10 @@ class Sampler(torch.utils.data.Sampler):
             self._go_to(self._epoch + 1)
         self._begun, self._sent, self._loaded = True, [], None
         self._is_drawing = True
+        key = key_of(self._seed, self._epoch, self._rank, len(self._earlier))
         for draw in self._batches(self._start) if len(self._data) else ():
             self._chosen = self._deferred = None
-            draw.sent = self._sent
+            draw.sent, draw.place = self._sent, (key, self._position)
             self._position += 1
             yield draw
         self._is_drawing = False
