@@ -6,6 +6,7 @@ from typing import Any
 from rollstore.envs.infos import InfoTracks
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
+from rollstore.schema.field import OBSERVATION
 from rollstore.schema.values import as_reward
 from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.fields import Tracks
@@ -21,8 +22,24 @@ class EnvEpisode(EpisodeBuilder):
         super().__init__(sink)
         self._infos = None if info is None else InfoTracks(sink.catalog, self._maker)
         self._info = {} if info is None else names.flatten({"info": info})  # the latest
+        self._optional: dict[str, None] = {}  # the fields that a step may leave out
         self.set({}, attributes)
         self.observe(observation)
+
+    def admit(self, fields: dict[str, Any]) -> None:
+        """Refuse the policy's values for the next step while the environment has not yet moved."""
+        super()._put(dict(self.tracks), fields, frozenset())
+
+    def with_optional(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The next step's fields among those that any step may lack. They have missing entries where it does."""
+        for name in [name for name in fields if name not in self._optional]:
+            is_ahead = self._maker.axis_of(name, self.whole) == OBSERVATION
+            if name not in self.tracks and (at := self.steps + is_ahead):
+                track = self._track(name, None, at)
+                self._ahead |= {name} if is_ahead else set()
+                self.tracks = self.tracks | {name: track}
+            self._optional[name] = None
+        return self._optional | fields
 
     def env_step(self, values: dict[str, Any], reward: Any, terminated: bool, truncated: bool, info: Any) -> None:
         """values: the flat action, and the observation that followed it. A bad info does not cost the step."""
@@ -49,11 +66,14 @@ class EnvEpisode(EpisodeBuilder):
             return error
         return None
 
-    def finish(self, terminated: bool = False, truncated: bool = False) -> None:
-        """End the episode whatever happens, since the environment cannot go back."""
+    def finish(self, terminated: bool = False, truncated: bool = False, **attributes: Any) -> None:
+        """End the episode whatever happens, since the environment cannot go back.
+
+        One without steps is kept only if it has really ended, as an agent's may before its first turn.
+        """
         try:
-            if self.is_open and self.steps:
-                self.end(terminated=terminated, truncated=truncated)
+            if self.is_open and (self.steps or terminated or truncated):
+                self.end(terminated=terminated, truncated=truncated, **attributes)
         except InputError:
             self.discard()
             raise

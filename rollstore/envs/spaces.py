@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from rollstore.schema.errors import InputError
 from rollstore.schema.names import clean
 
 ATARI_FRAMES_A_SECOND = 60
@@ -20,6 +19,7 @@ _REPEATING = {
     "MaxAndSkipEnv": "_skip",
     "RepeatAction": "num_repeats",
 }
+_INTEGER = {"type": "Box", "dtype": "int64", "shape": [], "low": 0, "high": np.inf}
 
 
 def describe_space(space: spaces.Space) -> dict[str, Any]:
@@ -51,10 +51,14 @@ def describe_space(space: spaces.Space) -> dict[str, Any]:
             "min_length": space.min_length,
             "charset": space.characters,
         }
-    raise InputError(
-        f"cannot record the space {type(space).__name__}: "
-        "Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict and Tuple can be"
-    )
+    if isinstance(space, spaces.Sequence):
+        return {"type": "Sequence", "stack": space.stack, "feature_space": describe_space(space.feature_space)}
+    if isinstance(space, spaces.Graph):
+        edges = None if space.edge_space is None else describe_space(space.edge_space)
+        return {"type": "Graph", "node_space": describe_space(space.node_space), "edge_space": edges}
+    if isinstance(space, spaces.OneOf):
+        return {"type": "OneOf", "subspaces": [describe_space(part) for part in space.spaces]}
+    return {"type": "Custom", "class": type(space).__name__}
 
 
 def describe_spaces(env: gymnasium.Env | VectorEnv) -> dict[str, dict[str, Any]]:
@@ -63,8 +67,24 @@ def describe_spaces(env: gymnasium.Env | VectorEnv) -> dict[str, dict[str, Any]]
     return {name: describe_space(getattr(env, f"{prefix}{name}_space")) for name in ("observation", "action")}
 
 
-def describe_env(env: gymnasium.Env | VectorEnv) -> dict[str, Any]:
+def describe_agent(env: Any, agent: Any) -> dict[str, dict[str, Any]]:
+    """The spaces of the observation and action of one agent of a PettingZoo environment."""
+    return {name: describe_space(getattr(env, f"{name}_space")(agent)) for name in ("observation", "action")}
+
+
+def _describe_game(env: Any) -> dict[str, Any]:
+    by_agent = {
+        str(agent): {f"{name}_space": space for name, space in describe_agent(env, agent).items()}
+        for agent in getattr(env, "possible_agents", ())
+    }
+    first = next(iter(by_agent.values()), {})
+    return dict(first) if all(own == first for own in by_agent.values()) else {"agent_spaces": by_agent}
+
+
+def describe_env(env: Any) -> dict[str, Any]:
     """The facts that a recording adds to its store."""
+    if not isinstance(env, gymnasium.Env | VectorEnv):
+        return _describe_game(env)
     facts: dict[str, Any] = {f"{name}_space": space for name, space in describe_spaces(env).items()}
     if fps := _steps_a_second(env):
         facts["fps"] = round(fps, 6)
@@ -138,22 +158,48 @@ def in_full(space: Mapping[str, Any]) -> dict[str, Any]:
     return _with_bounds(space, lambda bound, box: np.broadcast_to(bound, box["shape"]).tolist())
 
 
-def leaf_spaces(name: str, space: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
-    """The spaces that hold values, by their fields' names. All but text have the `shape` of one entry."""
+def parts_of(space: Mapping[str, Any]) -> Mapping[str, Mapping[str, Any]] | None:
+    """The spaces directly inside a Dict, Tuple, OneOf or Graph, by key. A graph is three stacked sequences."""
+    if "node_space" in space:
+        rows = {"nodes": space["node_space"], "edges": space["edge_space"], "edge_links": _INTEGER | {"shape": [2]}}
+        return {key: {"type": "Sequence", "stack": True, "feature_space": row} for key, row in rows.items() if row}
     parts = space.get("subspaces")
-    if parts is None:
-        shapes = {"Discrete": [], "MultiDiscrete": list(np.shape(space.get("nvec", 0)))}
-        shapes["MultiBinary"] = np.ravel(space.get("n", 0)).tolist()
-        return {name: {**space, "shape": shapes[space["type"]]} if space["type"] in shapes else space}
-    pairs = parts.items() if isinstance(parts, Mapping) else enumerate(parts)
-    return {leaf: each for key, part in pairs for leaf, each in leaf_spaces(f"{name}/{clean(str(key))}", part).items()}
+    if parts is None or isinstance(parts, Mapping):
+        return parts
+    numbered = {str(number): part for number, part in enumerate(parts)}
+    return {"index": _INTEGER} | numbered if space["type"] == "OneOf" else numbered
+
+
+def leaf_spaces(name: str, space: Mapping[str, Any], is_ragged: bool = False) -> dict[str, Mapping[str, Any]]:
+    """The spaces that hold values, by their fields' names. All but text and custom ones have the `shape` of one entry.
+
+    Those inside a sequence are marked `ragged`, and have the shape of one row.
+    """
+    if feature := space.get("feature_space"):
+        if not is_ragged:
+            return leaf_spaces(name, feature, True)
+        return leaf_spaces(f"{name}/lengths", _INTEGER, True) | leaf_spaces(f"{name}/values", feature, True)
+    if (parts := parts_of(space)) is not None:
+        nested = (leaf_spaces(f"{name}/{clean(str(key))}", part, is_ragged) for key, part in parts.items())
+        return {leaf: each for leaves in nested for leaf, each in leaves.items()}
+    shapes = {"Discrete": [], "MultiDiscrete": list(np.shape(space.get("nvec", 0)))}
+    shapes["MultiBinary"] = np.ravel(space.get("n", 0)).tolist()
+    leaf = {**space, "shape": shapes[space["type"]]} if space["type"] in shapes else space
+    return {name: {**leaf, "ragged": True} if is_ragged else leaf}
+
+
+def is_fixed(space: Mapping[str, Any]) -> bool:
+    """Whether all values of a space have the same parts, so that no Sequence, Graph or OneOf is in it."""
+    return space["type"] not in ("Sequence", "Graph", "OneOf") and all(map(is_fixed, (parts_of(space) or {}).values()))
 
 
 def dtype_of(space: Mapping[str, Any]) -> np.dtype | None:
-    """The dtype of a space that holds values, unless they are text."""
-    return None if space["type"] == "Text" else np.dtype(space.get("dtype", "int8"))
+    """The dtype of a space that holds values, unless they are text or only they can tell."""
+    return None if space["type"] in ("Text", "Custom") else np.dtype(space.get("dtype", "int8"))
 
 
 def may_be_picture(space: Mapping[str, Any]) -> bool:
     """Pixels are declared as a Box that goes up to 255. A lower bound counts symbols."""
+    if space["type"] == "Custom":
+        return True
     return space["type"] == "Box" and bool(np.all(np.asarray(space["high"]) >= 255))

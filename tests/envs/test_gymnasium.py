@@ -97,11 +97,10 @@ def test_a_native_vector_env_keeps_every_real_step(store):
     assert store.select().lengths.sum() == total
 
 
-def test_a_space_that_cannot_be_stored_is_refused(store):
-    env = Counting()
-    env.observation_space = gym.spaces.Sequence(gym.spaces.Discrete(2))
-    with pytest.raises(rs.InputError, match="space Sequence"):
-        rs.record(env, store)
+def test_a_value_that_cannot_be_stored_is_refused(store):
+    env = gym.wrappers.TransformObservation(Counting(), lambda _: object(), gym.Space())
+    with rs.record(env, store) as env, pytest.raises(rs.InputError, match=r"field 'observation': .* got object"):
+        env.reset()
 
 
 class Telling(gym.Wrapper):

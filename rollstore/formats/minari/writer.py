@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.envs.spaces import in_full, leaf_spaces
+from rollstore.envs.spaces import in_full, is_fixed, leaf_spaces, parts_of
 from rollstore.formats.interface import Export
 from rollstore.formats.minari.identity import dataset_id, env_spec
 from rollstore.read.columns import Column
 from rollstore.schema.errors import InputError, require
 from rollstore.schema.field import TEXT, Spec, is_float
+from rollstore.schema.names import clean
 from rollstore.schema.values import widened
 
 _OWN = ("id", "length", "terminated", "truncated", "total_reward", "created_at", "source_key")
@@ -29,12 +30,22 @@ def _space(export: Export, root: str) -> dict[str, Any]:
     facts = export.selection.facts
     if (space := facts.get(f"{root}_space")) and not any(f"{root}_space" in each for each in facts.get("variants", ())):
         leaves = leaf_spaces(root, space).items()
-        if all(name in specs and _fits(specs[name], leaf) for name, leaf in leaves):
-            return dict(space)
+        if is_fixed(space) and all(name in specs and _fits(specs[name], leaf) for name, leaf in leaves):
+            return _standard(export, root, space, specs)
     return _made_space(export, root, specs)
 
 
+def _standard(export: Export, name: str, space: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str, Any]:
+    """A recorded space in which the custom parts, which Minari cannot make again, are made from their values."""
+    if (parts := parts_of(space)) is None:
+        return _made_space(export, name, specs) if space["type"] == "Custom" else dict(space)
+    made = {key: _standard(export, f"{name}/{clean(key)}", part, specs) for key, part in parts.items()}
+    return {**space, "subspaces": made if space["type"] == "Dict" else list(made.values())}
+
+
 def _fits(spec: Spec, leaf: Mapping[str, Any]) -> bool:
+    if leaf["type"] == "Custom":
+        return True
     has_fractions = spec.codec != TEXT and is_float(spec.numpy)
     return list(spec.shape) == leaf.get("shape", []) and not (has_fractions and leaf["type"] == "Discrete")
 
