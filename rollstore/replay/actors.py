@@ -43,11 +43,7 @@ class Actors:
             return None
         for thread, left in reversed(self._threads.items()):
             episode = None if thread.is_alive() else left.get(env)
-            if (
-                episode
-                and (episode.is_open or episode.awaits_reset or episode.was_cut)
-                and episode.continues_with(seen)
-            ):
+            if episode and episode.may_go_on and episode.continues_with(seen):
                 latest[env] = left.pop(env)
                 return episode
         return None
@@ -60,8 +56,8 @@ class Actors:
     def forsaken(self) -> list["LiveEpisode"]:
         """The open episodes that nobody will go on with. Once they have ended, the next call forgets their actors."""
         ended = [thread for thread in self._threads if not thread.is_alive()]
-        dropped = [thread for thread in ended if not self._threads[thread]]
-        dropped += [thread for thread in ended if self._threads[thread]][:-MOST_ENDED_THREADS]
+        unfinished = [thread for thread in ended if any(each.may_go_on for each in self._threads[thread].values())]
+        dropped = [thread for thread in ended if thread not in unfinished[-MOST_ENDED_THREADS:]]
         for thread in dropped:
             if not _open_in(self._threads[thread]):
                 del self._threads[thread]

@@ -51,6 +51,11 @@ def changed(attributes: dict[str, Any], before: dict[str, Any]) -> dict[str, Any
     }
 
 
+def remembered(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Those that cannot be changed in place."""
+    return {name: value for name, value in attributes.items() if isinstance(value, _PLAIN)}
+
+
 def admit(catalog: Catalog, attributes: dict[str, Any], id: int | None) -> None:
     """Raise unless they can be stored. Their types are fixed now, since they are drawn before the episode ends."""
     register(catalog, whole_values(catalog, {}, attributes, True, (), id)[0])

@@ -12,6 +12,8 @@ from rollstore.replay.collector import SINGLE, Collector
 from rollstore.replay.contents import Contents
 from rollstore.replay.demos import Demonstrations
 from rollstore.replay.drawing import Drawing
+from rollstore.replay.ledger import ACTOR, LEARNER
+from rollstore.replay.limiter import RateLimiter
 from rollstore.replay.lock import Lock
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, number, one_of, whole_number
@@ -44,6 +46,8 @@ class ReplayBuffer:
     autoreset_mode: that of a vector environment. "NextStep" leaves out the steps that only reset.
     detect_resets: an observation that is not the last next observation begins a new episode. With False it is passed
     over, and the next observation stands for both, as suits observations that are normalised anew before each `add`.
+    samples_per_insert: how many items to draw for each step that is added. The actors' `add` or the learners' `sample`
+    waits while that side is over `slack` steps ahead, unless the other has done nothing for `timeout` seconds.
     fields: what to read, as for a dataset; or a dict of `Field`s for how to store new fields, as for a writer.
     A dict with both reads just its keys.
     """
@@ -67,6 +71,9 @@ class ReplayBuffer:
         max_length: int = 10_000,
         autoreset_mode: Any = "NextStep",
         detect_resets: bool = True,
+        samples_per_insert: float | None = None,
+        slack: float = 100,
+        timeout: float = 30.0,
         seed: int = 0,
         fields: Iterable[str] | Mapping[str, Field | str] | None = None,
         resize: Resize = None,
@@ -102,6 +109,7 @@ class ReplayBuffer:
         self._contents = Contents(self._database, capacity, priorities, wanted)
         self._collector: Collector | None = None
         self._lock, self._actors, self._detect_resets = Lock(), Actors(), bool(detect_resets)
+        self._limiter: RateLimiter | None = None
         self._closed = False
         self._save_at = time.monotonic() + SAVE_SECONDS
         self.refresh()
@@ -110,6 +118,9 @@ class ReplayBuffer:
             reader.goals = GoalDraws(goals, key, self._contents.ring)
         self._drawing = Drawing(self._contents, reader, read, (resize, channels_first), key)
         self._demos = Demonstrations(self._drawing, self._database.folder.uri)
+        if samples_per_insert is not None:
+            rate = samples_per_insert, slack, timeout
+            self._limiter = RateLimiter(self._database, self._contents, self._lock.held, self._refresh, *rate)
 
     def __len__(self) -> int:
         """How many steps can be drawn."""
@@ -138,8 +149,12 @@ class ReplayBuffer:
         axis are attributes of the episode.
         """
         with self._lock.held:
+            if limiter := self._limiter:
+                limiter.wait(ACTOR)
+                self._check_open()
             collector = self._collector or self._open_collector()
             collector.sink.check()
+            before = collector.steps
             if collector.ended and collector.ended[0].is_durable:
                 self.refresh()
             seen, values = {"observation": observation}, {"observation": next_observation, "action": action}
@@ -159,6 +174,8 @@ class ReplayBuffer:
                     raise InputError(f"terminated and truncated need a value for each environment, got shapes {shapes}")
                 ended, timed_out = np.broadcast_arrays(*flags)
                 collector.add_vector(seen, values | {"reward": reward}, ended, timed_out, info or {}, runs, attributes)
+            if limiter:
+                limiter.count(ACTOR, collector.steps - before)
 
     def actor(self) -> Actor[...]:
         """Its `add` makes episodes of its own, whichever thread calls it. For environments that share threads."""
@@ -206,16 +223,23 @@ class ReplayBuffer:
         demos: a snapshot from which `demo_ratio` of the batch is drawn, uniformly. The batch gains `is_demo`.
         """
         with self._lock.held:
+            own = count = whole_number("batch_size", batch_size, 1)
+            if limiter := self._limiter:
+                own -= 0 if demos is None else round(count * number("demo_ratio", demo_ratio, 0, 1))
+                if own:
+                    limiter.wait_for(lambda: len(self) > 0)
+                    limiter.wait(LEARNER)
             self._take_in()
             if time.monotonic() > self._refresh_at or self._contents.pool.misfits:
                 self._refresh()
                 if misfits := self._contents.pool.misfits:
                     raise InputError(f"no dtype holds both the stored and the new values of {min(misfits.values())!r}")
-            count = whole_number("batch_size", batch_size, 1)
             if demos is None:
                 batch = self._drawing.batch(count, self.beta)
             else:
                 batch = self._demos.mixed(count, self.beta, selection_of(demos), demo_ratio)
+            if limiter and own:
+                limiter.count(LEARNER, own)
         return self._transform(batch) if self._transform else batch
 
     def update(self, keys: Any, priorities: Any) -> None:
@@ -236,6 +260,8 @@ class ReplayBuffer:
         """On return, every step is on disk, and every episode that has ended is stored with its priorities."""
         with self._lock.held:
             self._check_open()
+            if self._limiter:
+                self._limiter.settle()
             if self._collector:
                 self._collector.end_forsaken()
                 self._collector.sink.flush()
@@ -258,12 +284,14 @@ class ReplayBuffer:
             return count
 
     def close(self) -> None:
-        """Flush, and keep the unfinished episodes too."""
+        """Flush, and keep the unfinished episodes too. Nobody is held back any longer."""
         if self._collector and self._collector.sink.is_forked:
             return
         with self._lock.held:
             if self._closed:
                 return
+            if self._limiter:
+                self._limiter.close()
             if self._collector:
                 self._collector.sink.close()
             self.refresh()

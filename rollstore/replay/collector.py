@@ -36,7 +36,8 @@ class LiveEpisode(EpisodeBuilder):
         self.columns_shown = 0  # how many of its leaves the pool has been told of
         self.terminated = self.awaits_reset = False
         self.was_cut = False  # by `max_length`, so that its environment goes on
-        self.attributes: dict[str, Any] = {}  # as they were last given
+        self.attributes: dict[str, Any] = {}  # the numbers and texts, as they were last given
+        self.described: dict[str, Values] = {}  # all attributes that were given, as they count
         self._attribute_leaves: Leaves = {}
         self.is_settled = False  # whether it is open, and each field of its steps has its column in the store
 
@@ -45,10 +46,25 @@ class LiveEpisode(EpisodeBuilder):
         self.is_settled = False
         self._queue.append(self)
 
-    def set_attributes(self, attributes: dict[str, Any]) -> None:
+    @property
+    def may_go_on(self) -> bool:
+        """Whether its environment's next step depends on it."""
+        return self.is_open or self.awaits_reset or self.was_cut
+
+    def set_attributes(self, attributes: dict[str, Any], before_cut: "LiveEpisode | None") -> None:
+        """before_cut: the episode that this one goes on from. Its attributes hold until others are given."""
+        if before_cut:
+            self.whole = {name: each for name, each in before_cut.described.items() if name not in attributes}
         self.set({}, attributes)
-        self.attributes = self.attributes | attributes
-        self._attribute_leaves = attributed.as_leaves(self._catalog, self.whole)
+        self.attributes = attributed.remembered(self.attributes | attributes)
+        self.described, self._attribute_leaves = self.whole, attributed.as_leaves(self._catalog, self.whole)
+
+    def conform_attributes(self) -> None:
+        """A column may have turned into text since they were given."""
+        known = self._catalog.known
+        if any(known.get(name, each.spec).codec != each.spec.codec for name, each in self.described.items()):
+            register(self._catalog, described := dict(self.described))
+            self.described, self._attribute_leaves = described, attributed.as_leaves(self._catalog, described)
 
     def drawable(self) -> Leaves:
         """Its leaves, and those of its attributes."""
@@ -99,7 +115,7 @@ class Collector:
         if (latest := self._actors.local.latest) is None:
             self.end_forsaken()
             latest = self._actors.enrol_thread()
-        episode = latest.get(env) or self._actors.inherit(latest, env, seen)
+        episode, before_cut = latest.get(env) or self._actors.inherit(latest, env, seen), None
         if episode and episode.is_open and (self._trusts_flags or episode.continues_with(seen)):
             if attributes and (attributes := attributed.changed(attributes, episode.attributes)):
                 attributed.admit(self.sink.catalog, attributes, episode.id)
@@ -120,14 +136,14 @@ class Collector:
             return
         else:
             if episode and episode.was_cut and (self._trusts_flags or episode.continues_with(seen)):
-                attributes = episode.attributes | (attributes or {})
+                before_cut, attributes = episode, episode.attributes | (attributes or {})
             if attributes:
                 attributed.admit(self.sink.catalog, attributes, None)
             episode = self._begin(latest, env, seen, values, runs)
         self.changed[episode] = None
         self.steps += 1
-        if attributes:
-            episode.set_attributes(attributes)
+        if attributes or before_cut:
+            episode.set_attributes(attributes or {}, before_cut)
         if terminated or truncated or episode.steps == self._max_length:
             episode.terminated, episode.was_cut = terminated, not (terminated or truncated)
             episode.end(terminated=terminated, truncated=truncated or not terminated)
@@ -233,6 +249,8 @@ class Collector:
                 if track.spec.dtype != catalog.known.get(name, track.spec).dtype
             }
             register(catalog, wider)
+        for episode in (*self._actors.episodes(), *self.ended):
+            episode.conform_attributes()
 
     def committed(self) -> list[int]:
         """The episodes that were committed since the last call."""

@@ -37,6 +37,7 @@ class Contents:
         self._annotations: dict[str, int] = {}
         self._timing: tuple[tuple[float, ...], list[str]] = (), []  # the default frame rates, and the clocks
         self._updates = 0
+        self.arrived = 0  # the steps of all episodes that came from the store, and not from the buffer's own `add`
 
     def _wants(self, spec: Spec) -> bool:
         if self._fields is None:
@@ -108,6 +109,7 @@ class Contents:
         wanted = index.take(np.isin(index.ids, pool.ids[pool.part >= IN_MEMORY]) | np.isin(index.ids, arrivals))
         selection = load(version, wanted, needed | {PRIORITY} if self.priorities else needed)
         selection.check()
+        self.arrived += int(version.lengths(index.take(is_new)).sum()) if is_new.any() else 0
 
         # Whatever could fail has been read. An episode that should be among these fragments' and is not was deleted.
         expected = np.isin(pool.fragment, list(self._fragments.keys() - unchanged.keys()))

@@ -171,7 +171,8 @@ class Pool:
 
 def _take_dtype(track: Track, spec: Spec, count: int) -> bool:
     """Give a track a column's dtype, if that holds its entries."""
-    assert isinstance(track, ArrayTrack)
+    if not isinstance(track, ArrayTrack) or track.spec.codec != spec.codec:
+        return False
     try:
         track.retype(spec, count)
     except InputError:
