@@ -48,6 +48,7 @@ def python_lines(store):
             "rs.Store, from open": store,
             "rs.Writer, from Store.writer": writer,
             "rs.Snapshot, from Store.select": snapshot,
+            "from ReplayBuffer.actor": rs.ReplayBuffer(store).actor(),
             "from Writer.begin": writer.begin(),
             "from record": env,
             "from ingest and export": summary,
