@@ -48,6 +48,15 @@ class Actors:
                 return episode
         return None
 
+    def take_over(self) -> "LiveEpisode | None":
+        """For a new environment: the last episode of one whose actor has gone, from which windows may run on."""
+        gone = [latest for thread, latest in self._threads.items() if not thread.is_alive()]
+        for left in gone + [latest for actor, latest in self._given if not actor()]:
+            for env, episode in left.items():
+                if not (episode.is_open or episode.awaits_reset or episode.was_cut):
+                    return left.pop(env)
+        return None
+
     def is_another_threads(self, latest: Latest, env: int, seen: dict[str, Any]) -> bool:
         """Whether an open episode of another thread led to this observation."""
         others = (each.get(env) for each in self._threads.values() if each is not latest)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from rollstore.replay.actors import Actor, Actors
+from rollstore.replay import sequences, writing
 from rollstore.replay.collector import SINGLE, Collector
 from rollstore.replay.contents import Contents
 from rollstore.replay.demos import Demonstrations
@@ -15,6 +16,7 @@ from rollstore.replay.drawing import Drawing
 from rollstore.replay.ledger import ACTOR, LEARNER
 from rollstore.replay.limiter import RateLimiter
 from rollstore.replay.lock import Lock
+from rollstore.replay.streams import Streams
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, number, one_of, whole_number
 from rollstore.schema.field import Field
@@ -40,6 +42,8 @@ class ReplayBuffer:
     """Draws from the store's newest `capacity` steps, its own unfinished episodes included. Threads may share it.
 
     Batches are those of `Transitions`, or with `offsets` those of `Windows`, as are `unit`, `match` and `tolerance`.
+    pad: if false, only the windows that fit in their episode are drawn.
+    across_episodes: a window runs on into its environment's next episode, and each of its places is a transition.
     goals: how to give transitions goals in hindsight, as for `Transitions`.
     alpha: above 0, draws are prioritised as by `PrioritizedSampler`. `beta` is an attribute; set it to anneal.
     max_length: an episode is cut, as truncated, after this many steps. Until it ends it is drawn from memory.
@@ -61,6 +65,8 @@ class ReplayBuffer:
         frame_stack: int = 1,
         *,
         offsets: Offsets | None = None,
+        pad: bool = True,
+        across_episodes: bool = False,
         unit: str = "steps",
         match: str = "nearest",
         tolerance: float | None = None,
@@ -87,10 +93,11 @@ class ReplayBuffer:
             raise InputError("goals are for transitions, so they cannot go with offsets")
         if offsets is None and (unit, match, tolerance) != ("steps", "nearest", None):
             raise InputError("unit, match and tolerance are for windows, so they need offsets")
+        sequences.check_options(offsets, pad, across_episodes, (unit, match, tolerance) != ("steps", "nearest", None))
         reader = (
             TransitionReader(n_step, gamma, frame_stack)
-            if offsets is None
-            else WindowReader(offsets, True, unit, match, tolerance)
+            if offsets is None or across_episodes
+            else WindowReader(offsets, pad, unit, match, tolerance)
         )
         self._max_length = whole_number("max_length", max_length, 1)
         mode = getattr(autoreset_mode, "value", autoreset_mode)
@@ -107,6 +114,8 @@ class ReplayBuffer:
         capacity = whole_number("capacity", capacity, 1)
         priorities = Priorities(capacity, alpha, eps) if number("alpha", alpha) else None
         self._contents = Contents(self._database, capacity, priorities, wanted)
+        self._contents.streams = Streams(self._contents.pool) if across_episodes else None
+        layout = sequences.layout_for(self._contents, reader, offsets, pad)
         self._collector: Collector | None = None
         self._lock, self._actors, self._detect_resets = Lock(), Actors(), bool(detect_resets)
         self._limiter: RateLimiter | None = None
@@ -116,7 +125,7 @@ class ReplayBuffer:
         key = key_of(whole_number("seed", seed, 0), len(self))
         if goals is not None and isinstance(reader, TransitionReader):
             reader.goals = GoalDraws(goals, key, self._contents.ring)
-        self._drawing = Drawing(self._contents, reader, read, (resize, channels_first), key)
+        self._drawing = Drawing(self._contents, reader, read, (resize, channels_first), key, layout)
         self._demos = Demonstrations(self._drawing, self._database.folder.uri)
         if samples_per_insert is not None:
             rate = samples_per_insert, slack, timeout
@@ -217,6 +226,13 @@ class ReplayBuffer:
         self._refresh_at = time.monotonic() + REFRESH_SECONDS
         return self._contents.refresh(self._collector.committed() if self._collector else [])
 
+    def _catch_up(self) -> None:
+        self._take_in()
+        if time.monotonic() > self._refresh_at or self._contents.pool.misfits:
+            self._refresh()
+            if misfits := self._contents.pool.misfits:
+                raise InputError(f"no dtype holds both the stored and the new values of {min(misfits.values())!r}")
+
     def sample(self, batch_size: int, *, demos: Snapshot | None = None, demo_ratio: float = 0.5) -> Any:
         """A batch, drawn with replacement.
 
@@ -229,11 +245,7 @@ class ReplayBuffer:
                 if own:
                     limiter.wait_for(lambda: len(self) > 0)
                     limiter.wait(LEARNER)
-            self._take_in()
-            if time.monotonic() > self._refresh_at or self._contents.pool.misfits:
-                self._refresh()
-                if misfits := self._contents.pool.misfits:
-                    raise InputError(f"no dtype holds both the stored and the new values of {min(misfits.values())!r}")
+            self._catch_up()
             if demos is None:
                 batch = self._drawing.batch(count, self.beta)
             else:
@@ -251,10 +263,25 @@ class ReplayBuffer:
             if time.monotonic() > self._save_at:
                 self._save()
 
+    def write(self, keys: Any, values: Mapping[str, Any], *, mask: Any = None) -> None:
+        """Give fields new values at the steps of `batch["key"]`, all or none. Steps that have left are passed over.
+
+        values: by field, `[B, ...]` with one for each key, or `[B, T, ...]` for the keys' whole windows.
+        mask: `[B]` or `[B, T]`, false where nothing is to be written.
+        They count from the next draw, and are saved as annotations when priorities are.
+        """
+        with self._lock.held:
+            self._check_open()
+            self._catch_up()
+            writing.write(self._drawing, keys, values, mask)
+            if time.monotonic() > self._save_at:
+                self._save()
+
     def _save(self) -> None:
         self._save_at = time.monotonic() + SAVE_SECONDS
         if self._database.tag is None:
             self._contents.save_priorities()
+            self._contents.save_written()
 
     def flush(self) -> None:
         """On return, every step is on disk, and every episode that has ended is stored with its priorities."""

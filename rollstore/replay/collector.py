@@ -33,6 +33,7 @@ class LiveEpisode(EpisodeBuilder):
         super().__init__(sink)
         self._queue = ended
         self.row, self.pushed = -1, 0
+        self.follows: int | None = None  # the id of its environment's episode before it
         self.columns_shown = 0  # how many of its leaves the pool has been told of
         self.terminated = self.awaits_reset = False
         self.was_cut = False  # by `max_length`, so that its environment goes on
@@ -194,6 +195,7 @@ class Collector:
         episode.step(values, runs)
         episode.settle()
         broken, latest[env] = latest.get(env), episode
+        episode.follows = before.id if (before := broken or self._actors.take_over()) else None
         if broken and broken.is_open:
             broken.end()
             self.changed[broken] = None

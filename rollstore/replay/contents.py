@@ -11,6 +11,7 @@ from rollstore.read.selection import Selection
 from rollstore.replay.collector import LiveEpisode
 from rollstore.replay.pool import DELETED, IN_MEMORY, Pool
 from rollstore.replay.ring import ID, ROW, STEP, Ring
+from rollstore.replay.streams import Streams
 from rollstore.schema.clocks import may_be_clock
 from rollstore.schema.field import OBSERVATION, Spec
 from rollstore.schema.rates import FPS
@@ -18,6 +19,7 @@ from rollstore.storage.database import Database
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
 from rollstore.train.priorities import Priorities, stored_priorities
+from rollstore.write import patches
 from rollstore.write import priorities as saved
 from rollstore.write.journal import Leaves
 
@@ -38,8 +40,12 @@ class Contents:
         self._timing: tuple[tuple[float, ...], list[str]] = (), []  # the default frame rates, and the clocks
         self._updates = 0
         self.arrived = 0  # the steps of all episodes that came from the store, and not from the buffer's own `add`
+        self.streams: Streams | None = None  # if windows run across episodes
+        self._is_stale = False  # whether the pool has a column that it has not read the stored episodes of
 
     def _wants(self, spec: Spec) -> bool:
+        if spec.name in self.pool.specs:
+            return True
         if self._fields is None:
             return spec.is_timed
         if may_be_clock(spec):
@@ -59,6 +65,8 @@ class Contents:
                 (episode.row,) = pool.add_rows([episode.id])
                 self._make_room(episode.id)
                 self._known[episode.id] = True
+                if self.streams:
+                    self.streams.begin(episode.row, episode.follows)
             pool.put_memory(episode.row, episode, leaves, episode.terminated)
             runs.append((episode.id, episode.row, episode.pushed, episode.steps))
             count += episode.steps - episode.pushed
@@ -87,7 +95,9 @@ class Contents:
         """
         version, pool = self._database.version(), self.pool
         specs, fragments = version.specs, version.episodes.keys
-        offered = specs if self._fields else version.episodes.specs  # annotations are drawn only if they are named
+        # Annotations are drawn only if they are named, or if `write` made them.
+        written = (name for name, spec in specs.items() if spec.is_written)
+        offered = specs if self._fields else dict.fromkeys([*version.episodes.specs, *written])
         drawn = [specs[name] for name in offered if name in specs and self._wants(specs[name])]
         observed = [name for name, spec in specs.items() if spec.axis == OBSERVATION]
         needed = {"terminated", FPS.name, *pool.columns, *(spec.name for spec in drawn), *observed}
@@ -96,6 +106,7 @@ class Contents:
         retyped += [specs[name] for name, spec in pool.specs.items() if specs.get(name, spec).is_clock > spec.is_clock]
         timing = version.default_rates, [name for name, spec in specs.items() if spec.is_clock]
         has_same_columns = annotations == self._annotations and not retyped and timing == self._timing
+        has_same_columns &= not self._is_stale
         if fragments == self._fragments and has_same_columns and not committed:
             return 0
         unchanged = dict(self._fragments.items() & fragments.items()) if has_same_columns else {}
@@ -120,15 +131,21 @@ class Contents:
         self._timing = timing
         pool.set_default_rates(version.default_rates)
         pool.add_columns(drawn)
-        pool.add_rows(arrivals.tolist())
+        new_rows = np.array(pool.add_rows(arrivals.tolist()), np.int64)
         rows = np.array([pool.row_of[id] for id in wanted.ids.tolist()], np.int64)
         before = pool.transitions.copy()
         pool.put_stored(rows, selection, wanted.addresses >> 32)
         self._is_idle[wanted.ids] = selection.transitions == 0
         pool.part[deleted], pool.transitions[deleted] = DELETED, 0
+        if self.streams and ((before > 0) & (before != pool.transitions)).any():
+            self.streams.has_shifted = True
         self._follow(before, rows, selection)
         self._known[index.ids], self._fragments, self._annotations = True, fragments, annotations
+        self._is_stale = False
         pool.sweep()
+        if self.streams:
+            self.streams.arrive(new_rows[pool.transitions[new_rows] > 0])
+            self.streams.sweep()
         return int(is_new.sum())
 
     def _follow(self, before: np.ndarray, rows: np.ndarray, selection: Selection) -> None:
@@ -173,6 +190,31 @@ class Contents:
         if self._updates > len(self.ring):  # often enough to follow a falling maximum, and seldom enough to be free
             self._updates = 0
             self.priorities.largest = float(np.fmax.reduce(self.priorities.raw[: len(self.ring)], initial=-1))
+
+    def spec_of(self, name: str) -> Spec | None:
+        return self.pool.specs.get(name) or self._database.version().specs.get(name)
+
+    def hold(self, specs: list[Spec]) -> bool:
+        """Give the pool the columns that are to be written, and say whether it lacked any."""
+        if not (new := [spec for spec in specs if spec.name not in self.pool.specs]):
+            return False
+        if self._database.tag is None:
+            patches.declare(self._database, new)
+        self.pool.add_columns(new)
+        self.pool.put_memory_again()
+        self._is_stale = True
+        self.refresh([])
+        return True
+
+    def save_written(self) -> None:
+        """What was written to episodes that are not committed yet waits for a later save."""
+        pool = self.pool
+        for written in pool.written.values():
+            for group in written.unsaved(pool.part > IN_MEMORY):
+                by_id = {int(pool.ids[row]): overlay.patch() for row, overlay in group.items()}
+                patches.save(self._database, written.spec, by_id)
+                for overlay in group.values():
+                    overlay.unsaved[:] = False
 
     def save_priorities(self) -> None:
         """Those of episodes that are not committed yet wait for a later save."""

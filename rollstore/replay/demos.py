@@ -31,7 +31,7 @@ class Demonstrations:
         parts = [drawing.batch(count - shown, beta)] if shown < count else []
         if shown:
             weights = np.ones(shown, np.float32) if drawing.contents.priorities else None
-            parts.append(reader.batch(*items.locate(drawing.uniform(items.total, shown)), weights))
+            parts.append(drawing.layout.shown(reader, items, drawing.uniform, shown, weights))
             parts[-1]["key"][:, 0] = -1 - parts[-1]["key"][:, 0]
         if len(parts) == 2 and demos.origin.folder.uri == self._uri:
             _widen_like(*parts)

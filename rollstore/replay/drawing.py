@@ -6,6 +6,7 @@ import numpy as np
 
 from rollstore.read.episode_set import EpisodeSet
 from rollstore.replay.contents import Contents
+from rollstore.replay.sequences import Layout
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, number
 from rollstore.train.fields import FLAGS, readable
@@ -25,7 +26,9 @@ class Drawing:
         fields: dict[str, str] | None,
         images: tuple[Resize, bool],
         key: int,
+        layout: Layout,
     ) -> None:
+        self.layout = layout
         self.contents, self.reader, self.fields = contents, reader, fields
         self._images, self._key = images, key
         self._revision = -1  # of the pool, when the reader was bound to it
@@ -43,18 +46,47 @@ class Drawing:
             raise InputError("the replay buffer is empty")
         if self._revision != pool.revision:
             self.reader, self._revision = self.reader_over(pool, self.sources()), pool.revision
-        if priorities:
+        if self.layout.is_choosy:
+            slots = self._fitting(count)
+            weights = priorities.weights(slots, number("beta", beta)) if priorities else None
+        elif priorities:
             slots, weights = priorities.draw(self._key, self._drawn, count, number("beta", beta))
             self._drawn += count
         else:
             slots, weights = self.uniform(len(ring), count), None
-        return self.reader.batch(*ring.read(slots), weights)
+        return self.layout.batch(self.reader, slots, weights)
+
+    def _fitting(self, count: int) -> np.ndarray:
+        """Slots whose windows fit. Others are drawn and left out, until it is cheaper to look at every slot."""
+        ring, priorities = self.contents.ring, self.contents.priorities
+        slots, tries = np.zeros(0, np.int64), count + count // 2 + 8
+        while len(slots) < count and tries < len(ring):
+            if priorities:
+                drawn = priorities.draw(self._key, self._drawn, tries, 0.0)[0]
+                self._drawn += tries
+            else:
+                drawn = self.uniform(len(ring), tries)
+            slots, tries = np.append(slots, drawn[self.layout.fits(self.reader, *ring.read(drawn))]), 4 * tries
+        if (more := count - len(slots)) <= 0:
+            return slots[:count]
+        among = np.flatnonzero(self.layout.fits(self.reader, *ring.read(np.arange(len(ring)))))
+        if not len(among):
+            raise self.layout.none_fits()
+        if not priorities:
+            return np.append(slots, among[self.uniform(len(among), more)])
+        self._drawn += more
+        return np.append(slots, priorities.draw_among(among, self._key, self._drawn - more, more))
 
     def reader_over(self, episodes: EpisodeSet, fields: dict[str, str] | None) -> Reader:
         return self.reader.over(episodes, fields, *self._images)
 
     def sources(self) -> dict[str, str]:
-        """The stored names to read, by their name in the batch. Transitions have them in the store's order."""
+        """The stored names to read, by their name in the batch."""
+        chosen = self._chosen()
+        return chosen | {flag: flag for flag in self.layout.flags if flag not in chosen}
+
+    def _chosen(self) -> dict[str, str]:
+        """Transitions have them in the store's order."""
         pool = self.contents.pool
         if self.fields is None:
             return {name: name for name, column in pool.columns.items() if not column.spec.is_document}

@@ -10,6 +10,7 @@ from rollstore.read.pooled import PooledArrays, PooledColumn, grown, pooled_colu
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
 from rollstore.replay.collector import LiveEpisode
+from rollstore.replay.overlays import COUNT, Overlays
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import OBSERVATION, Spec
 from rollstore.schema.rates import only_rate
@@ -33,6 +34,7 @@ class Pool:
         self.specs: dict[str, Spec] = {}
         self.columns: dict[str, Column] = {}
         self._pooled: dict[str, PooledArrays | PooledColumn] = {}  # by stored name, so with the fields' spans
+        self.written: dict[str, Overlays] = {}  # by field
         self.row_of: dict[int, int] = {}
         self._lacking: set[str] = set()
         self._lacking_final: set[str] = set()
@@ -90,8 +92,16 @@ class Pool:
         for spec in specs:
             self._begin_column(spec)
             self._retypings += 1
+            if spec.name in self.written:
+                self.written[spec.name].retype(spec)
+        self.put_memory_again()
+
+    def put_memory_again(self) -> None:
         for row, episode in self._in_memory.items():
-            self._put_tracks(row, episode.drawable())
+            leaves = episode.drawable()
+            for name in [name for name, spec in self.specs.items() if spec.spans.name in leaves]:
+                self.add_spans(name)
+            self._put_tracks(row, leaves)
 
     def set_default_rates(self, rates: tuple[float, ...]) -> None:
         self.default_rates = rates
@@ -106,7 +116,7 @@ class Pool:
             self.lengths, self.is_open = grown(self.lengths, size), grown(self.is_open, size)
             self.rates = grown(self.rates, size, np.nan)
             self.part, self.fragment = grown(self.part, size, FREE), grown(self.fragment, size, -1)
-            for column in self._pooled.values():
+            for column in (*self._pooled.values(), *self.written.values()):
                 column.grow(size)
         rows = [self._free.pop() for _ in ids]
         self.ids[rows], self.part[rows], self.rates[rows] = ids, IN_MEMORY, only_rate(self.default_rates)
@@ -131,6 +141,37 @@ class Pool:
             else:
                 column.clear(np.array([row]))
                 self.misfits[row] = name
+        for written in self.written.values():
+            if row in written.by_row and row not in self.misfits:
+                written.follow(row, leaves, self._entries(written.spec, row))
+                self._lay(written, row)
+
+    def make_writable(self, name: str, rows: np.ndarray) -> None:
+        """Give these rows overlays of a field."""
+        if (written := self.written.get(name)) is None:
+            written = self.written[name] = Overlays(self.specs[name])
+            written.grow(len(self.ids))
+        if len(lacking := rows[written.table[rows, COUNT] == 0]):
+            for row in np.unique(lacking).tolist():
+                self._copy(written, row)
+
+    def _copy(self, written: Overlays, row: int) -> None:
+        column = self.columns[written.spec.name]
+        count = column.counts_of(np.array([row]))[0] if isinstance(column, SparseColumn) else column.counts[row]
+        written.copy(row, column, int(count), self._entries(written.spec, row))
+        self._lay(written, row)
+
+    def _entries(self, spec: Spec, row: int) -> int:
+        """How many a row has on a field's axis."""
+        return int(self.transitions[row] + 1 if spec.axis == OBSERVATION else self.lengths[row])
+
+    def _lay(self, written: Overlays, row: int) -> None:
+        spec = written.spec
+        if written.by_row[row].spans is not None:
+            self.add_spans(spec.name)
+        values, spans = self._pooled[spec.name], self._pooled.get(spec.spans.name)
+        assert isinstance(values, PooledArrays) and not isinstance(spans, PooledColumn)
+        written.lay(row, values, spans)
 
     def put_stored(self, rows: np.ndarray, selection: Selection, fragments: np.ndarray) -> None:
         part = self._last_part = self._last_part + 1
@@ -151,6 +192,12 @@ class Pool:
         self.transitions[rows], self.terminated[rows] = selection.transitions, selection.terminated
         self.lengths[rows], self.is_open[rows] = selection.lengths, False
         self.part[rows], self.fragment[rows], self.rates[rows] = part, fragments, selection.rates
+        for written in self.written.values():
+            # What is not saved yet goes over the values that the store has now. The rest is in the store.
+            moved = written.by_row.keys() & rows.tolist()
+            written.drop([row for row in moved if not written.by_row[row].unsaved.any()])
+            for row in moved & written.by_row.keys():
+                self._copy(written, row)
 
     def sweep(self) -> None:
         """Free the stored episodes that have left the ring, and the maps that only they needed."""
@@ -161,6 +208,8 @@ class Pool:
         self._free += rows.tolist()
         for episode in self.ids[rows].tolist():
             del self.row_of[episode]
+        for written in self.written.values():
+            written.drop(rows.tolist())
         unused = set(self._leases).difference(np.unique(self.part).tolist())
         self._leases = {part: lease for part, lease in self._leases.items() if part not in unused}
         for column in self._pooled.values():

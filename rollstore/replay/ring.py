@@ -50,6 +50,12 @@ def _read(slots: np.ndarray, chosen: np.ndarray, rows: np.ndarray, steps: np.nda
         rows[i], steps[i] = slots[chosen[i], ROW], slots[chosen[i], STEP]
 
 
+@kernel
+def _note(slots: np.ndarray, chosen: np.ndarray, by_row: np.ndarray, notes: np.ndarray) -> None:
+    for slot in chosen:
+        notes[slot, ID], notes[slot, STEP], notes[slot, 2] = slots[slot, ID], slots[slot, STEP], by_row[slots[slot, ROW]]
+
+
 class Ring:
     """A slot holds an episode id, a step, and the episode's row in the pool.
 
@@ -85,6 +91,10 @@ class Ring:
         rows, steps = np.empty(len(chosen), np.int64), np.empty(len(chosen), np.int64)
         _read(self.slots, chosen, rows, steps)
         return rows, steps
+
+    def note(self, chosen: np.ndarray, by_row: np.ndarray, notes: np.ndarray) -> None:
+        """Set these slots of `[capacity, 3]` notes to their key and their row's number."""
+        _note(self.slots, chosen, by_row, notes)
 
     def shorten(self, limits: np.ndarray, held: np.ndarray) -> np.ndarray:
         """Remove each row's steps from its limit on. Returns the slot that each remaining step had, by its new slot."""

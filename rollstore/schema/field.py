@@ -20,7 +20,7 @@ TIMESTAMP = "datetime64[us]"
 _KEY = b"rollstore"
 # Keys of their own, since earlier releases refuse a description with anything that they do not know.
 _DECLARED_KEY, _WIDENED_KEY, _CLOCK_KEY = b"rollstore.declared", b"rollstore.widened", b"rollstore.clock"
-_DOCUMENT_KEY = b"rollstore.document"
+_DOCUMENT_KEY, _WRITTEN_KEY = b"rollstore.document", b"rollstore.written"
 PRIVATE = "/"  # begins the names of the store's own columns and annotations, as no user's name can
 SPANS, REFERENCES, DICTS = f"{PRIVATE}spans/", f"{PRIVATE}shared/", f"{PRIVATE}dict/"
 
@@ -110,6 +110,7 @@ class Spec:
     `is_declared` says that a user chose the dtype, so the column is never widened.
     `is_document` says that a text column was made for lists and dicts.
     `widened_from` is the dtype that a stored column had before, if any.
+    `is_written` says that a replay buffer's `write` made the annotation, so buffers draw it unasked.
     `is_shared` says that the store keeps equal values once. It follows from the column `references`.
     """
 
@@ -126,6 +127,7 @@ class Spec:
     is_document: bool = dataclasses.field(default=False, compare=False)
     widened_from: str = dataclasses.field(default="", compare=False)
     is_shared: bool = dataclasses.field(default=False, compare=False)
+    is_written: bool = dataclasses.field(default=False, compare=False)
 
     @cached_property
     def numpy(self) -> np.dtype:
@@ -207,14 +209,15 @@ class Spec:
         return is_known and (kind == pa.large_binary() or kind == self.to_arrow().type)
 
     def to_arrow(self) -> pa.Field:
-        apart = ("name", "is_clock", "is_declared", "is_document", "widened_from", "is_shared")
+        apart = ("name", "is_clock", "is_declared", "is_document", "widened_from", "is_shared", "is_written")
         described = {key: value for key, value in asdict(self).items() if key not in apart and value}
         kind = self.entry_type if self.is_scalar else pa.large_list(self.entry_type)
         declared = {_DECLARED_KEY: "dtype"} if self.is_declared else {}
         widened = {_WIDENED_KEY: self.widened_from} if self.widened_from else {}
         clock = {_CLOCK_KEY: "seconds"} if self.is_clock else {}
         document = {_DOCUMENT_KEY: "json"} if self.is_document else {}
-        return pa.field(self.name, kind, metadata={_KEY: json.dumps(described)} | document | declared | widened | clock)
+        marks = document | declared | widened | clock | ({_WRITTEN_KEY: "replay"} if self.is_written else {})
+        return pa.field(self.name, kind, metadata={_KEY: json.dumps(described)} | marks)
 
     @staticmethod
     def from_arrow(field: pa.Field) -> "Spec | None":
@@ -225,6 +228,7 @@ class Spec:
             is_declared, before = _DECLARED_KEY in field.metadata, field.metadata.get(_WIDENED_KEY, b"").decode()
             apart = {"is_clock": _CLOCK_KEY in field.metadata, "is_declared": is_declared, "widened_from": before}
             apart["is_document"] = _DOCUMENT_KEY in field.metadata
+            apart["is_written"] = _WRITTEN_KEY in field.metadata
             return Spec(field.name, **described | lists | apart)
         if pa.types.is_string(field.type) or pa.types.is_large_string(field.type):
             return Spec(field.name, EPISODE, TEXT)

@@ -112,10 +112,24 @@ class ByTime:
         entries, mask = matcher.match(np.repeat(episodes, width), clamped.ravel(), counts, _NOW)
         return entries.reshape(wanted.shape), mask.reshape(wanted.shape) & (clamped == wanted)
 
+    def are_whole(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """Whether every entry of these steps' windows in seconds lies within the tolerance."""
+        whole = np.ones(len(steps), bool)
+        for matcher, seconds, fields, _ in self._groups:
+            if seconds is not None and seconds.dtype.kind == "f":
+                counts = self._spanned(fields[0].column)
+                whole &= matcher.match(episodes, steps, counts, seconds)[1].all(1) | (counts[episodes] < 0)
+        return whole
+
+    def _spanned(self, column: Column) -> np.ndarray:
+        """A column's counts. A field of the steps that an episode lacks spans its steps."""
+        otherwise = self._episodes.lengths if column.spec.is_timed else -1
+        return np.where(column.counts < 0, otherwise, column.counts).astype(np.int32)
+
     def keep_whole_windows(self) -> tuple[np.ndarray, np.ndarray]:
         """By episode, the first step whose windows in seconds are whole, and the one after the last.
 
-        A field of the steps loses its mask if no gap lies between. One that an episode lacks spans its steps.
+        A field of the steps loses its mask if no gap lies between.
         """
         lengths = self._episodes.lengths
         firsts, stops = np.zeros(len(lengths), np.int64), lengths.copy()
@@ -123,8 +137,8 @@ class ByTime:
             if seconds is None or seconds.dtype.kind != "f":
                 continue
             column = fields[0].column
-            counts = np.where(column.counts < 0, lengths if column.spec.is_timed else -1, column.counts)
-            first, stop, whole = self._whole_windows(matcher, seconds, counts.astype(np.int32))
+            counts = self._spanned(column)
+            first, stop, whole = self._whole_windows(matcher, seconds, counts)
             is_bound = counts >= 0
             firsts, stops = np.maximum(firsts, first * is_bound), np.where(is_bound, np.minimum(stops, stop), stops)
             if column.spec.is_timed and (whole >= stop - first).all():

@@ -122,6 +122,20 @@ class Priorities:
         _weigh(nodes, slots, beta, weights)
         return slots, weights
 
+    def draw_among(self, among: np.ndarray, key: int, position: int, count: int) -> np.ndarray:
+        """As the slots of `draw`, if all others had no priority."""
+        tree, masses, found = Tree(self.tree.nodes[among]), np.empty(count), np.empty(count, np.int64)
+        if not tree.nodes[-1]:
+            raise InputError("cannot draw: every window that fits has priority 0, and so is eps")
+        fill_uniform(key, position, float(tree.nodes[-1]), masses)
+        descend(tree.nodes, tree.levels, masses, found)
+        return among[found]
+
+    def weights(self, slots: np.ndarray, beta: float) -> np.ndarray:
+        weights = np.empty(len(slots), np.float32)
+        _weigh(self.tree.nodes, slots, beta, weights)
+        return weights
+
 
 class PartPriorities:
     """Priorities for each part of a mixture, with their slots end to end.

@@ -9,10 +9,11 @@ from rollstore.read.arrays import WindowGather
 from rollstore.read.clocks import Rule
 from rollstore.read.columns import HERE
 from rollstore.read.selection import Selection
+from rollstore.read.sparse import SparseColumn
 from rollstore.schema import names
 from rollstore.schema.clocks import clocks_of
 from rollstore.schema.errors import InputError, number, one_of
-from rollstore.schema.field import EPISODE, STEP
+from rollstore.schema.field import EPISODE, OBSERVATION, STEP
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.dataset import Dataset, Transform
 from rollstore.train.fields import BatchField, Gathered, readable
@@ -36,9 +37,9 @@ class WindowReader(Reader):
         self._pad, self._rule = pad, Rule(is_before, None if tolerance is None else float(tolerance))
         self._given: np.ndarray | dict[str, np.ndarray]
         if isinstance(offsets, Mapping):
-            self._given = {name: _checked(each, in_seconds) for name, each in offsets.items()}
+            self._given = {name: checked_offsets(each, in_seconds) for name, each in offsets.items()}
         else:
-            self._given = _checked(offsets, in_seconds)
+            self._given = checked_offsets(offsets, in_seconds)
 
     def choose(self, fields: Iterable[str] | None) -> dict[str, str]:
         """It also fixes the offsets of the columns that get a time dimension. They go by names in the batch."""
@@ -59,7 +60,8 @@ class WindowReader(Reader):
         self.asked = dict(self._offsets)  # in the unit that they were given in
         self._count_in_steps()
         fields = self.plan_by_time(self._offsets, self._rule)
-        self._whole = self.by_time.keep_whole_windows() if self.by_time and not self._pad else None
+        is_trimmed = not self._pad and isinstance(self.episodes, Selection)  # A replay buffer asks `fits` instead.
+        self._whole = self.by_time.keep_whole_windows() if self.by_time and is_trimmed else None
         self.check_keys([*(field.mask for field in fields if self._is_masked(field)), *self.masks_by_time()])
         self._others = [field for field in fields if not field.is_array]
         arrays = [field for field in fields if field.is_array]
@@ -99,6 +101,27 @@ class WindowReader(Reader):
             raise InputError(f"no episode is long enough for a window: the longest has {lengths.max()} steps{advice}")
         return Items(stops - firsts, firsts)
 
+    def fits(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """Whether each of these steps' windows needs no padding. As `items`, for episodes that still change."""
+        lengths, fits = self.episodes.lengths[episodes], np.ones(len(steps), bool)
+        for field in self.fields:
+            if (offsets := self._offsets.get(field.name)) is None or offsets.dtype.kind == "f":
+                continue
+            stops, column = lengths, field.column
+            if field.axis == OBSERVATION:
+                counts = column.counts_of(episodes) if isinstance(column, SparseColumn) else column.counts[episodes]
+                stops = np.where(counts < 0, lengths, counts)
+            fits &= (steps >= -offsets.min()) & (steps < stops - offsets.max())
+        return fits & self.by_time.are_whole(episodes, steps) if self.by_time else fits
+
+    def steps_of(self, name: str) -> np.ndarray | None:
+        """The offsets that an entry of this name has or would have, if they are in steps."""
+        found = self._given
+        if isinstance(found, dict):
+            own = (each for key, each in found.items() if f"{name}/".startswith(f"{names.clean(key)}/"))
+            found = [np.zeros(0), *own][-1]
+        return found if found.dtype.kind == "i" else None
+
     def gather(self, episodes: np.ndarray, steps: np.ndarray) -> Gathered:
         out: Gathered = {}
         self._arrays.gather(out, episodes, steps, steps)
@@ -112,7 +135,7 @@ class WindowReader(Reader):
         return out
 
 
-def _checked(offsets: Any, in_seconds: bool) -> np.ndarray:
+def checked_offsets(offsets: Any, in_seconds: bool) -> np.ndarray:
     given = np.asarray(offsets)
     if given.ndim != 1 or not len(given) or given.dtype.kind not in "iuf" or not (np.abs(given) < 2**31).all():
         raise InputError(f"offsets must be a list of one or more numbers, got {offsets!r}")

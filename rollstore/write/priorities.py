@@ -9,10 +9,8 @@ from rollstore.read.columns import Column
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection
 from rollstore.schema import names
-from rollstore.schema.arrow import list_counts, list_values
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, PRIVATE, RAW, STEP, Spec
-from rollstore.schema.sparse import MISSING, entry_sizes
 from rollstore.storage import annotations
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
@@ -20,6 +18,7 @@ from rollstore.storage.origin import Origin
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
 from rollstore.write.annotations import checked_name
+from rollstore.write.patches import current
 
 
 def _database_of(origin: Origin) -> Database:
@@ -92,10 +91,9 @@ def _current(version: Version, index: Index, name: str, counts: np.ndarray) -> n
     """`counts` priorities for each episode, end to end, with NaN where it has none."""
     flat = np.full(counts.sum(), np.nan)
     if spec := version.specs.get(name):
-        version.check_column(index, name)
-        array = version.read(index, [name])[name]
         if spec.is_scalar:
-            return np.repeat(array.cast("float64").to_numpy(zero_copy_only=False), counts)
-        sizes, entries = entry_sizes(spec, list_counts(array), version.read_spans(index, name))
-        flat[np.flatnonzero(np.repeat(entries >= 0, counts))[sizes != MISSING]] = list_values(spec, array)
+            version.check_column(index, name)
+            return np.repeat(version.read(index, [name])[name].cast("float64").to_numpy(zero_copy_only=False), counts)
+        values, exists, entries = current(version, index, spec)
+        flat[np.flatnonzero(np.repeat(entries >= 0, counts))[exists]] = values
     return flat
