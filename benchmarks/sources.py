@@ -137,3 +137,28 @@ def check_pusht(folder: Path, batch: Any, keys: Any, slack: float) -> None:
     assert np.array_equal(batch["state"], arrays["state"][seen])
     error = np.abs(np.asarray(batch["pixels"], np.float32) - np.moveaxis(arrays["pixels"][seen], -1, 2)).mean()
     assert error <= slack, error
+
+
+SEQUENCES, SEQUENCE, STATE, SEQUENCE_EPISODE = 16, 64, 64, 500
+
+
+def recurrent() -> dict[str, np.ndarray]:
+    """100,000 steps with a recurrent state. A step's reward is its number."""
+    rng, count = np.random.default_rng(0), 100_000
+    sizes = {"observation": 17, "action": 6, "state": STATE}
+    arrays = {name: rng.random((count, size), np.float32) for name, size in sizes.items()}
+    return arrays | {"reward": np.arange(count, dtype=np.float32)}
+
+
+def check_written(draw: Any, write: Any) -> None:
+    """draw gives a batch of sequences and its keys. What is written under those must be drawn again."""
+    written = set()
+    for _ in range(50):
+        batch, keys = draw()
+        numbers = batch["reward"].reshape(SEQUENCES, SEQUENCE)
+        assert (numbers.diff() == 1).all()
+        is_written = np.isin(numbers.numpy(), list(written))
+        assert np.array_equal((batch["state"].reshape(SEQUENCES, SEQUENCE, STATE)[..., 5] == -1 - numbers), is_written)
+        write(keys, (-1 - numbers)[..., None].repeat(1, 1, STATE))
+        written.update(numbers.flatten().tolist())
+    assert is_written.any()

@@ -209,3 +209,21 @@ def warmed(folder: Path, name: str) -> Contender:
     while time.perf_counter() < stop:
         step()
     return step, check
+
+
+def sequences(folder: Path, kind: str) -> Contender:
+    store, arrays, length = rs.open(folder / kind, create=True), sources.recurrent(), sources.SEQUENCE_EPISODE
+    with store.writer() as writer:
+        for start in range(0, len(arrays["reward"]), length):
+            writer.add({name: values[start : start + length] for name, values in arrays.items()}, terminated=True)
+    replay = rs.ReplayBuffer(store, offsets=range(sources.SEQUENCE), pad=False, across_episodes=kind == "across")
+    states = torch.rand(sources.SEQUENCES, sources.SEQUENCE, sources.STATE)
+
+    def draw() -> Any:
+        batch = replay.sample(sources.SEQUENCES)
+        return batch, batch["key"]
+
+    def write(keys: Any, values: Any) -> None:
+        replay.write(keys, {"state": values})
+
+    return lambda: write(draw()[1], states), lambda: sources.check_written(draw, write)

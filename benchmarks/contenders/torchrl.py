@@ -99,6 +99,26 @@ def hindsight(folder: Path, steps: str) -> Contender:
     return buffer.sample, lambda: goals.check(*map(buffer.sample().get, names))
 
 
+def sequences(folder: Path) -> Contender:
+    """Only the state is written, straight into the storage's tensor, which is its fastest way."""
+    arrays = {name: torch.tensor(values) for name, values in sources.recurrent().items()}
+    arrays["episode"] = arrays["reward"].long() // sources.SEQUENCE_EPISODE
+    stored = TensorDict(arrays, [len(arrays["reward"])])
+    sampler = SliceSampler(slice_len=sources.SEQUENCE, traj_key="episode", cache_values=True, truncated_key=None)
+    size = sources.SEQUENCES * sources.SEQUENCE
+    buffer = ReplayBuffer(storage=TensorStorage(stored), batch_size=size, sampler=sampler)
+    states = torch.rand(sources.SEQUENCES, sources.SEQUENCE, sources.STATE)
+
+    def draw() -> Any:
+        batch, info = buffer.sample(return_info=True)
+        return batch, info["index"]
+
+    def write(index: Any, values: Any) -> None:
+        arrays["state"][index] = values.view(size, -1)
+
+    return lambda: write(draw()[1], states), lambda: sources.check_written(draw, write)
+
+
 def large(folder: Path, work: str) -> Contender:
     """A buffer over the files that `write` left."""
     stored, size = TensorDict.load_memmap(folder), sources.BATCHES[work]

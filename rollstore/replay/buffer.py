@@ -7,8 +7,8 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from rollstore.replay.actors import Actor, Actors
 from rollstore.replay import sequences, writing
+from rollstore.replay.actors import Actor, Actors
 from rollstore.replay.collector import SINGLE, Collector
 from rollstore.replay.contents import Contents
 from rollstore.replay.demos import Demonstrations

@@ -185,6 +185,9 @@ class Pool:
             self._pooled[name].put_stored(part, rows, values)
             if spec.spans.name in self._pooled:
                 self._pooled[spec.spans.name].put_stored(part, rows, spans)
+            if name not in selection.specs:  # It was written on a tag, which saves nothing.
+                self._lacking.add(name)
+                continue
             if selection.lacks(name):
                 self._lacking.add(name)
             if spec.axis == OBSERVATION and selection.lacks_final(name):

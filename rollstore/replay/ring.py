@@ -53,7 +53,8 @@ def _read(slots: np.ndarray, chosen: np.ndarray, rows: np.ndarray, steps: np.nda
 @kernel
 def _note(slots: np.ndarray, chosen: np.ndarray, by_row: np.ndarray, notes: np.ndarray) -> None:
     for slot in chosen:
-        notes[slot, ID], notes[slot, STEP], notes[slot, 2] = slots[slot, ID], slots[slot, STEP], by_row[slots[slot, ROW]]
+        notes[slot, ID], notes[slot, STEP] = slots[slot, ID], slots[slot, STEP]
+        notes[slot, 2] = by_row[slots[slot, ROW]]
 
 
 class Ring:

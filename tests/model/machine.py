@@ -435,6 +435,19 @@ class StoreMachine(RuleBasedStateMachine):
     def sample(self, random):
         self.check_buffer()
 
+    @operation(lambda machine: checks.transition_items(machine.model.episodes(), []))
+    def write_back(self, random):
+        """It is drawn at once, and stored by the flush."""
+        self.buffer.refresh()
+        name = random.choice(["reward", POSITION])
+        keys = [tuple(key) for key in self.buffer.sample(6)["key"].tolist() if key[0] in self.model.recorded]
+        if keys:
+            values = [float(next(self.numbers)) for _ in keys]
+            self.buffer.write(keys, {name: values})
+            self.model.annotate_steps(name, dict(zip(keys, values, strict=True)))
+            self.check_buffer()
+            self.buffer.flush()
+
     def check_buffer(self):
         self.buffer.refresh()
         episodes = self.model.episodes()

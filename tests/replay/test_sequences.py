@@ -1,5 +1,6 @@
 """Windows that only fit, and windows that run across episodes."""
 
+import itertools
 import threading
 from collections import Counter
 
@@ -119,7 +120,7 @@ def test_stored_episodes_form_one_stream_that_closes_over_deleted_ones(store):
 
         def stream():
             windows = replay.sample(400)["action"].unique(dim=0).tolist()
-            assert all(one[1:] == other[:2] for one, other in zip(windows, windows[1:], strict=False))
+            assert all(one[1:] == other[:2] for one, other in itertools.pairwise(windows))
             return [*windows[0], *(window[-1] for window in windows[1:])]
 
         assert stream() == [0, 1, 10, 11, 20, 21, 30, 31]
