@@ -101,7 +101,8 @@ class Across(Layout):
         self._ends = np.array([min(self._offsets.min(), 0), max(self._offsets.max(), 0)])
 
     def fits(self, reader: Reader, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        return (self._streams.places(rows, steps, self._ends)[1] >= 0).all(1)
+        first, last = self._streams.places(rows, steps, self._ends)[1].T
+        return (first >= 0) & (last >= 0)
 
     def none_fits(self) -> InputError:
         return InputError(
