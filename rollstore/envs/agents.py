@@ -11,6 +11,7 @@ from rollstore.envs.flattening import Flattener, declare_ragged
 from rollstore.envs.spaces import describe_agent, leaf_spaces
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
+from rollstore.schema.values import as_array, as_reward
 from rollstore.write.catalog import Catalog
 
 ACTION_MASK = "observation/action_mask"
@@ -103,5 +104,6 @@ def summed(earlier: Any, reward: Any) -> Any:
     if isinstance(reward, Mapping):
         earlier = earlier or {}
         return {**earlier, **{key: summed(earlier.get(key), part) for key, part in reward.items()}}
-    reward = np.array(reward) if np.ndim(reward) else float(reward)
+    reward = as_reward(reward)
+    reward = reward if isinstance(reward, float) else as_array(reward)[0].copy()
     return reward if earlier is None else earlier + reward

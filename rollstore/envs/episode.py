@@ -8,6 +8,7 @@ from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import OBSERVATION
 from rollstore.schema.values import as_reward
+from rollstore.write import inlined
 from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.fields import Tracks
 from rollstore.write.sink import Sink
@@ -38,6 +39,7 @@ class EnvEpisode(EpisodeBuilder):
                 track = self._track(name, None, at)
                 self._ahead |= {name} if is_ahead else set()
                 self.tracks = self.tracks | {name: track}
+                self._worded = inlined.worded(self.tracks)
             self._optional[name] = None
         return self._optional | fields
 

@@ -59,6 +59,8 @@ class Flattener:
 
     def copied(self, action: Any) -> dict[str, Any]:
         """An action's fields, which stay as they are when the environment clips it in place."""
+        if self._is_simple and isinstance(action, _PLAIN) and self._space["type"] != "Tuple":
+            return {self._name: action.copy() if isinstance(action, np.ndarray) else action}
         if self._is_fixed and action is not None:
             is_tuple = self._space["type"] == "Tuple"
             action = tuple(action) if is_tuple else list(action) if isinstance(action, tuple) else action
@@ -89,7 +91,8 @@ def _entry(name: str, space: Space, value: Any) -> dict[str, Any]:
         return _rows(name, feature, value, space["stack"])
     if (parts := parts_of(space)) is None:
         return names.flatten({name: value})
-    given, flat = _by_key(name, space, value), {}
+    given = _by_key(name, space, value)
+    flat: dict[str, Any] = {}
     for key, part in parts.items():
         flat |= _entry(f"{name}/{names.clean(key)}", part, given.get(key))
     return flat
@@ -101,7 +104,8 @@ def _rows(name: str, space: Space, values: Any, is_stacked: bool) -> dict[str, A
         is_stacked = False
     if feature := space.get("feature_space"):
         inner = [_rows(f"{name}/values", feature, value, space["stack"]) for value in values]
-        flat = {f"{name}/lengths": np.array([len(next(iter(each.values()))) for each in inner], np.int64)}
+        lengths = [len(next(iter(each.values()))) for each in inner]  # The first field has a row for every value.
+        flat: dict[str, Any] = {f"{name}/lengths": np.array(lengths, np.int64)}
         for field, leaf in leaf_spaces(f"{name}/values", feature, True).items():
             flat[field] = [row for each in inner for row in each[field]] or _no_rows(leaf)
         return flat

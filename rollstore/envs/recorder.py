@@ -69,6 +69,6 @@ def recorder_for(
 ) -> Any:
     if not is_game(env):
         return (VectorRecorder if isinstance(env, VectorEnv) else Recorder)(env, sink, attributes, infos, pixels)
-    from rollstore.envs.games import game_recorder  # It needs PettingZoo.
+    from rollstore.envs.zoo import game_recorder  # It needs PettingZoo.
 
     return game_recorder(env, sink, attributes, infos, pixels, global_state)

@@ -273,6 +273,52 @@ def test_a_refused_move_can_be_made_again(store):
     assert (store.episode(0)["action"].tolist(), store.episode(0)["value"].tolist()) == ([0, 2], [1, 2])
 
 
+def test_a_dead_step_that_is_made_again_stores_no_second_episode(store):
+    with rs.record(tictactoe.raw_env(), store) as env:
+        env.reset()
+        for action in (0, 3, 1, 4, 2):
+            env.step(action)
+        with pytest.raises(ValueError, match="only valid action is None"):
+            env.step(5)
+        env.step(None)
+    assert [episode["total_reward"] for episode in store.select()] == [1, -1]
+
+
+@pytest.mark.parametrize(("part", "value", "lengths"), [(0, "text", [2]), (1, "text", [1])])
+def test_a_step_that_cannot_be_stored_leaves_no_gap_in_an_episode(store, part, value, lengths):
+    class Faulty(Relay):
+        def step(self, actions):
+            result = super().step(actions)
+            if self.buffer[0] == 2:
+                result[part]["b"] = value
+            return result
+
+    with rs.record(Faulty(), store) as env:
+        env.reset()
+        env.step({"a": 0})
+        with pytest.raises(rs.InputError, match="text"):
+            env.step({"a": 0, "b": 0})
+        env.step({"b": 0})
+    assert [episode["length"] for episode in store.select("length > 0")] == lengths
+
+
+def test_an_agent_without_an_action_or_an_observation_has_missing_entries(store):
+    class Silent(Relay):
+        def step(self, actions):
+            seen, rewards, *rest = super().step(actions)
+            rewards = {agent: np.array([reward, -reward]) for agent, reward in rewards.items()}
+            return {agent: each for agent, each in seen.items() if (agent, each[0]) != ("b", 2)}, rewards, *rest
+
+    with rs.record(Silent(), store) as env:
+        env.reset()
+        for actions in ({"a": 0}, {"a": 0, "b": 1}, {}):
+            env.step(actions)
+    episode = store.episode(1)
+    assert episode["action"].tolist() == [1, None]
+    assert [each is None for each in episode["observation"]] == [False, True, False]
+    assert episode["reward"].tolist() == [[3, -3], [3, -3]]
+
+
 def test_mistakes_are_named(store):
     with pytest.raises(rs.InputError, match="attribute 'agent'"):
         rs.record(Relay(), store, agent="ppo")

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from PIL import Image
 
 import rollstore as rs
 from tests.environments import Counting, Ticking
@@ -37,6 +38,16 @@ def test_attached_values_pass_wrappers_and_steps_without_any_are_missing(store):
     values = [episode["value"].tolist() if "value" in episode else None for episode in store.select()]
     assert values == [[None, 1, None, 3], None, [5, None], [None, 6]]
     assert not store.verify()
+
+
+def test_a_picture_in_a_document_that_begins_late_is_kept(store):
+    picture = Image.new("RGB", (4, 4), "red")
+    with rs.record(Ticking(), store) as env:
+        env.reset()
+        env.step(0)
+        env.step(0, thought=[{"type": "image", "image": picture}])
+    first, second = store.episode(0)["thought"]
+    assert first is None and second[0]["image"].tobytes() == picture.tobytes()
 
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))

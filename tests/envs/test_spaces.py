@@ -162,6 +162,15 @@ def test_graphs_reach_batches_and_the_replay_buffer(store):
     assert (drawn["observation/edges_mask"].sum(1) == sizes - 1).all()
 
 
+def test_rendered_frames_beside_a_ragged_observation_stay_pictures(store):
+    inner = Sampling(spaces.Sequence(POINT))
+    inner.render_mode, inner.render = "rgb_array", lambda: np.zeros((8, 8, 3), np.uint8)
+    with rs.record(inner, store, pixels=True) as env:
+        env.reset()
+        env.step(0)
+    assert store.episode(0)["observation/pixels"].shape == (2, 8, 8, 3)
+
+
 def test_sequences_that_begin_empty_have_their_spaces_type(store):
     with rs.record(Sampling(spaces.Sequence(POINT), values=[(), (), ([0.5, 1],)]), store) as env:
         env.reset()
