@@ -104,16 +104,17 @@ def all_goals():
     for desired in (DESIRED, None):
         for reward, terminated in ((None, None), (closeness, None), (closeness, has_reached), (None, has_reached)):
             yield rs.Goals(ACHIEVED, desired, reward, future=0.5, random=0.25, terminated=terminated)
+        yield rs.Goals(ACHIEVED, desired, closeness, discount=0.7)
 
 
-@pytest.mark.parametrize(("seed", "kind"), [(0, ((2,), np.float32)), (1, ((), np.int16)), (2, ((5, 7, 3), np.uint8))])
+@pytest.mark.parametrize(("seed", "kind"), [(0, ((2,), np.float32)), (1, ((), np.float16)), (2, ((5, 7, 3), np.uint8))])
 def test_transitions_are_those_of_the_reference(store, seed, kind):
-    snapshot = stored(store, episodes := make_episodes(seed, *kind))
+    snapshot = stored(store, episodes := make_episodes(seed, *kind, always_final=seed == 1))
     for goals in all_goals():
         for n_step, stack in ((1, 1), (3, 1), (4, 2)):
             data = rs.Transitions(snapshot, n_step, GAMMA, stack, goals=goals, seed=seed)
-            batch = everything(pickle.loads(pickle.dumps(data)), 2)
-            assert {-1, 0, 1, 2} <= set(batch["goal_offset"].tolist())
+            batch = everything(pickle.loads(pickle.dumps(data)))
+            assert {0, 1, 2} <= set(batch["goal_offset"].tolist())
             assert_relabelled(batch, episodes, goals, n_step, stack)
 
 

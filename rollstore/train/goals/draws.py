@@ -23,21 +23,34 @@ class Steps(Protocol):
 
 
 @kernel
+def _ahead(number: float, room: int, discount: float) -> int:
+    """From 1 to `room`. It inverts the geometric distribution, cut off at the episode's end."""
+    if discount == 1:
+        return 1 + int(number * room)
+    if discount == 0:
+        return 1
+    rate = math.log(discount)
+    return min(1 + int(math.log1p(number * math.expm1(rate * room)) / rate), room)
+
+
+@kernel
 def _choose(
-    numbers: np.ndarray, room: np.ndarray, future: float, random: float, discount: float, offsets: np.ndarray
+    numbers: np.ndarray,
+    steps: np.ndarray,
+    counts: np.ndarray,
+    chances: np.ndarray,
+    offsets: np.ndarray,
+    entries: np.ndarray,
 ) -> None:
-    """numbers: `[B, 2]`, uniform. room: how many later observations each item has."""
+    """numbers: `[B, 2]`, uniform. chances: `future`, `random` and `discount`."""
+    future, random, discount = chances[0], chances[1], chances[2]
     for i in range(len(offsets)):
-        kind, place = numbers[i, 0], numbers[i, 1]
-        if kind >= future or room[i] < 1:
+        kind, room = numbers[i, 0], counts[i] - 1 - steps[i]
+        if kind < future and room > 0:
+            offsets[i] = _ahead(numbers[i, 1], room, discount)
+        else:
             offsets[i] = RANDOM if future <= kind < future + random else STAYS
-        elif discount == 1:
-            offsets[i] = 1 + int(place * room[i])
-        elif discount == 0:
-            offsets[i] = 1
-        else:  # This inverts the geometric distribution, cut off at the episode's end.
-            rate = math.log(discount)
-            offsets[i] = min(1 + int(math.log1p(place * math.expm1(rate * room[i])) / rate), room[i])
+        entries[i] = steps[i] + max(offsets[i], 0)
 
 
 class GoalDraws:
@@ -49,15 +62,19 @@ class GoalDraws:
     def __init__(self, goals: Goals, seed: int, ring: Steps | None = None) -> None:
         self.goals, self.ring = checked_goals(goals), ring
         self._key = rng.key_of(whole_number("seed", seed, 0), _STREAM)
-        self._chances = float(goals.future), float(goals.random), float(1 if goals.discount is None else goals.discount)
+        self._chances = np.array([goals.future, goals.random, 1 if goals.discount is None else goals.discount], float)
         self._batches = 0
 
-    def draw(self, ids: np.ndarray, steps: np.ndarray, room: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each item's offset to its goal, and a number in [0, 1) that picks its goal if that is `RANDOM`."""
-        numbers, offsets = np.empty((len(steps), 2)), np.empty(len(steps), np.int64)
+    def draw(self, ids: np.ndarray, steps: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """counts: the observations of each item's episode.
+
+        Returns each item's offset to its goal, the goal's entry, and a number in [0, 1) to pick a `RANDOM` one with.
+        """
+        size = len(steps)
+        numbers, offsets, entries = np.empty((size, 2)), np.empty(size, np.int64), np.empty(size, np.int64)
         rng.fill_by_item(*self._next_place(), ids, steps, numbers)
-        _choose(numbers, room, *self._chances, offsets)
-        return offsets, numbers[:, 1]
+        _choose(numbers, steps, counts, self._chances, offsets, entries)
+        return offsets, entries, numbers[:, 1]
 
     def _next_place(self) -> rng.Place:
         """A sampler's batch has a place of its own, so it gets the same goals in any worker, and after a resume."""

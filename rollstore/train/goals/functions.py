@@ -84,7 +84,7 @@ class Infos(Sequence[Any]):
 def checked_result(name: str, result: Any, rows: int, shape: tuple[int, ...] = ()) -> np.ndarray:
     """What the function `name` has returned, as `[rows, *shape]`."""
     try:
-        values = as_array(result)[0]
+        values = result if type(result) is np.ndarray and result.dtype.kind in "fiub" else as_array(result)[0]
     except InputError as error:
         raise InputError(f"the {name} function of the goals: {error}") from None
     if values.size != rows * math.prod(shape) or (rows > 1 and len(values) != rows):

@@ -14,9 +14,10 @@ from rollstore.schema.field import OBSERVATION, RAW, STEP, is_float
 from rollstore.train.fields import BatchField, Gathered
 from rollstore.train.goals.draws import RANDOM, STAYS, GoalDraws
 from rollstore.train.goals.functions import Infos, checked_result, nested
-from rollstore.train.goals.held import HeldColumn, unshared
+from rollstore.train.goals.held import HeldColumn
 from rollstore.train.goals.leaves import leaves_of
 from rollstore.train.goals.reading import Achieved, AchievedReader
+from rollstore.train.goals.replacing import with_goals
 from rollstore.train.images import Resize
 from rollstore.train.items import Items
 from rollstore.train.needs import Need, around
@@ -35,12 +36,13 @@ class Outlook(NamedTuple):
 
 
 class Relabelling(NamedTuple):
-    """is_new: the items that have a new goal, and all it takes to judge it. rewards: float64, 0 for the others."""
+    """rows: the items that have a new goal, and all it takes to judge it. goals, rewards: theirs."""
 
     achieved: Achieved
     offsets: np.ndarray
-    is_new: np.ndarray
-    rewards: np.ndarray
+    rows: np.ndarray
+    goals: Gathered
+    rewards: np.ndarray | None
 
 
 class Hindsight:
@@ -57,15 +59,20 @@ class Hindsight:
     ) -> None:
         goals, source = draws.goals, reader.episodes
         self._draws, self._goals, self._source = draws, goals, source
-        self._following, self._stack, self._powers = following, stack, powers
+        self._stack, self._powers = stack, powers
         self._leaves = leaves_of(goals, reader, *images)
+        desired = [(leaf, field) for leaf in self._leaves for field in leaf.desired]
+        observed = [(leaf, field) for leaf, field in desired if field.axis == OBSERVATION]
+        self._replaced = desired + [(leaf, following[field.name]) for leaf, field in observed]
+        self._old_pictures = [field for _, field in observed if not field.is_array]  # decoded only where they stay
         self._ahead = np.arange(1, len(powers) if goals.reward or goals.terminated else 1)
-        self._achieved = AchievedReader(self._leaves, stack, self._ahead)
+        lacks_final = any(source.lacks_final(leaf.achieved.column.spec.name) for leaf in self._leaves)
+        may_lack = lacks_final or any(leaf.achieved.masked for leaf in self._leaves)
+        self._achieved = AchievedReader(self._leaves, stack, self._ahead, may_lack)
         self._observations: Items | None = None
         if goals.random and isinstance(source, Selection):
             self._observations = Items(self._achieved.counts(np.arange(len(source))).astype(np.int64))
         entries = reader.joining.entries
-        lacks_final = any(source.lacks_final(leaf.achieved.column.spec.name) for leaf in self._leaves)
         is_uneven = lacks_final and len(self._leaves) > 1  # One leaf may then end before another.
         self.outputs = [
             BatchField(GOAL + path, field.column, field.masked or is_uneven, mask_name(GOAL + path, entries))
@@ -78,7 +85,7 @@ class Hindsight:
                 "the field 'reward'; record it, and name it in fields="
             )
         self._shape = self._rewards[0].column.spec.shape if self._rewards else ()
-        self._may_lack_reward = goals.desired is None and (lacks_final or any(each.masked for each in self.outputs))
+        self._may_lack_reward = goals.desired is None and may_lack
         self._reward_masks = {field.name: field.mask for field in self._rewards}
         if goals.reward and not self._rewards:
             self._reward_masks = {REWARD: mask_name(REWARD, entries)}
@@ -103,9 +110,8 @@ class Hindsight:
 
     def draw(self, episodes: np.ndarray, steps: np.ndarray, outlook: Outlook) -> Relabelling:
         """Where new goals end an item sooner or not at all, `outlook` is changed in place."""
-        room = self._achieved.counts(episodes) - 1 - steps
-        offsets, numbers = self._draws.draw(self._source.ids[episodes], steps, room)
-        owners, entries = episodes, steps + np.maximum(offsets, 0)
+        offsets, entries, numbers = self._draws.draw(self._source.ids[episodes], steps, self._achieved.counts(episodes))
+        owners = episodes
         if self._goals.random and len(rows := np.flatnonzero(offsets == RANDOM)):
             owners = episodes.copy()
             owners[rows], entries[rows] = self._anywhere(numbers[rows])
@@ -113,17 +119,25 @@ class Hindsight:
         achieved = self._achieved.read(episodes, steps, outlook.later, owners, entries)
         for leaf in self._leaves if faults.happened else ():
             leaf.achieved.column.check()
-        is_summed = self._ahead <= (outlook.later - steps)[:, None]
         is_new = np.ones(len(steps), bool) if self._goals.desired is None else offsets != STAYS
         for exists in achieved.has_goal.values():
             is_new &= exists
         for exists in achieved.has_outcome.values():
-            is_new &= (exists >= is_summed).all(1)
-        if self._goals.desired is not None:
+            is_new &= (exists | ~self._is_summed(outlook.later - steps)).all(1)
+        if achieved.has_goal and self._goals.desired is not None:
             offsets *= is_new
-            self._hold_old_goals(achieved, episodes, steps, outlook.later, is_new)
-        rewards = self._judged(achieved, episodes, steps, outlook, is_summed & is_new[:, None])
-        return Relabelling(achieved, offsets, is_new, rewards)
+        for field in self._old_pictures:  # One is decoded even if all are replaced, since it shows the shape.
+            kept = slice(1) if is_new.all() else ~is_new
+            windows = [(episodes[kept], at[kept], self._stack) for at in (steps, outlook.later)]
+            achieved.held[field.name] = HeldColumn(field.column, windows)
+        rows = is_new.nonzero()[0]
+        goals = {path: values.take(rows, 0) for path, values in achieved.goals.items()}
+        rewards = self._judged(achieved, episodes, steps, outlook, rows) if len(rows) and len(self._ahead) else None
+        return Relabelling(achieved, offsets, rows, goals, rewards)
+
+    def _is_summed(self, counts: np.ndarray) -> np.ndarray:
+        """`[B, n_step]`, for items of this many steps."""
+        return self._ahead <= counts[:, None]
 
     def _anywhere(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The episode and the entry of random observations."""
@@ -135,82 +149,67 @@ class Hindsight:
             raise InputError(f"no selected episode has {self._goals.achieved!r}, so there is no random goal")
         return self._observations.locate((numbers * self._observations.total).astype(np.int64))
 
-    def _hold_old_goals(
-        self, achieved: Achieved, episodes: np.ndarray, steps: np.ndarray, later: np.ndarray, is_new: np.ndarray
-    ) -> None:
-        """A picture that is about to be replaced is not decoded. One always is, which shows the shape."""
-        for field in (field for leaf in self._leaves for field in leaf.desired):
-            if field.axis == OBSERVATION and not field.is_array:
-                rows = slice(1) if is_new.all() else ~is_new
-                windows = [(episodes[rows], at[rows], self._stack) for at in (steps, later)]
-                achieved.held[field.name] = HeldColumn(field.column, windows)
-
     def _judged(
-        self, achieved: Achieved, episodes: np.ndarray, steps: np.ndarray, outlook: Outlook, is_judged: np.ndarray
-    ) -> np.ndarray:
-        """The items' discounted rewards. is_judged: `[B, n_step]`, the steps to call the functions with."""
-        goals, (rows, ahead) = self._goals, is_judged.nonzero()
-        terms = np.zeros((*is_judged.shape, *self._shape))
-        if not len(rows):
-            return terms.sum(1)
+        self, achieved: Achieved, episodes: np.ndarray, steps: np.ndarray, outlook: Outlook, rows: np.ndarray
+    ) -> np.ndarray | None:
+        """The discounted rewards of these items."""
+        goals, width, items, places = self._goals, len(self._ahead), rows, rows
+        if width > 1:
+            is_summed = self._is_summed(outlook.later[rows] - steps[rows])
+            owners, ahead = is_summed.nonzero()
+            items = rows[owners]
+            places = items * width + ahead
         arguments = (
-            nested({leaf.path: achieved.outcomes[leaf.path][rows, ahead] for leaf in self._leaves}),
-            nested({leaf.path: achieved.goals[leaf.path].take(rows, 0) for leaf in self._leaves}),
-            Infos(self._source, episodes[rows], steps[rows] + ahead),
+            nested(
+                {path: each.reshape(-1, *each.shape[2:]).take(places, 0) for path, each in achieved.outcomes.items()}
+            ),
+            nested({path: each.take(items, 0) for path, each in achieved.goals.items()}),
+            Infos(self._source, episodes[items], steps[items] + ahead if width > 1 else steps[items]),
         )
-        if goals.reward:
-            terms[rows, ahead] = checked_result("reward", goals.reward(*arguments), len(rows), self._shape)
+        rewards = checked_result("reward", goals.reward(*arguments), len(items), self._shape) if goals.reward else None
         if goals.terminated:
-            ends = np.zeros(is_judged.shape, bool)
-            ends[rows, ahead] = checked_result("terminated", goals.terminated(*arguments), len(rows))
-            terms[self._ahead > self._end(steps, outlook, is_judged[:, 0], ends)[:, None]] = 0
-        return terms[:, 0] if len(self._ahead) == 1 else np.einsum("bk...,k->b...", terms, self._powers[:-1])
+            ends = checked_result("terminated", goals.terminated(*arguments), len(items)).astype(bool)
+            self._end(steps, outlook, rows, _laid_out(ends, is_summed) if width > 1 else ends[:, None])
+        if rewards is None or width == 1:
+            return rewards
+        terms = _laid_out(rewards, is_summed)
+        terms[~self._is_summed(outlook.later[rows] - steps[rows])] = 0
+        return np.einsum("bk...,k->b...", terms.astype(np.float64), self._powers[:-1])
 
-    def _end(self, steps: np.ndarray, outlook: Outlook, is_new: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """Stop each relabelled item at the first of its `ends`. Returns how many steps each item has."""
-        has_ended = np.asarray(ends.any(1))
-        counts = np.where(has_ended, ends.argmax(1) + 1, outlook.later - steps)
-        outlook.later[:] = steps + counts
-        outlook.terminated[is_new] = has_ended[is_new]
-        outlook.discount[:] = np.where(outlook.terminated, 0, self._powers[counts])
-        return counts
+    def _end(self, steps: np.ndarray, outlook: Outlook, rows: np.ndarray, ends: np.ndarray) -> None:
+        """Stop each of these items at the first of its `ends`, and let the others go on."""
+        has_ended = outlook.terminated[rows] = ends.any(1)
+        counts = np.where(has_ended, ends.argmax(1) + 1, outlook.later[rows] - steps[rows])
+        outlook.later[rows], outlook.discount[rows] = steps[rows] + counts, np.where(has_ended, 0, self._powers[counts])
 
     def apply(self, out: Gathered, relabelling: Relabelling) -> None:
-        achieved, out[OFFSET], is_new, rewards = relabelling
-        rows = is_new.nonzero()[0]
+        achieved, out[OFFSET], rows, goals, rewards = relabelling
         for field, leaf in zip(self.outputs, self._leaves, strict=False):
             out[field.name] = achieved.goals[leaf.path]
             if field.masked:
                 out[field.mask] = achieved.has_goal[leaf.path]
-        for leaf in self._leaves:
-            for field in leaf.desired:
-                goals = achieved.goals[leaf.path].take(rows, 0)
-                for each in (field, self._following[field.name]) if field.axis == OBSERVATION else (field,):
-                    self._replace(out, each, rows, goals, leaf.achieved.name)
+        for leaf, field in self._replaced:
+            is_stacked = field.axis == OBSERVATION and len(self._stack) > 1
+            out[field.name] = with_goals(out[field.name], rows, goals[leaf.path], is_stacked, leaf, field)
+            if field.masked:
+                out[field.mask][rows] = True
         for name, mask in self._reward_masks.items():
-            recorded = out[name] if self._rewards else np.empty(len(rewards), np.float32)
+            recorded = out[name] if self._rewards else np.empty(len(out[OFFSET]), np.float32)
             out[name] = recorded if is_float(recorded.dtype) else recorded.astype(np.float64)
-            changed = slice(None) if self._goals.desired is None else rows
-            out[name][changed] = rewards[changed]
+            if self._goals.desired is None:  # The recorded rewards are about none of these goals.
+                out[name][:] = 0
+                if mask in out or self._may_lack_reward:
+                    out[mask] = np.zeros(len(recorded), bool)
+            if rewards is not None:
+                out[name][rows] = rewards
             if mask in out:
-                out[mask][changed] = is_new[changed]
-            elif self._may_lack_reward:
-                out[mask] = is_new.copy()
+                out[mask][rows] = True
 
-    def _replace(self, out: Gathered, field: BatchField, rows: np.ndarray, goals: np.ndarray, source: str) -> None:
-        """Every frame of a stack gets the same goal."""
-        values, is_stacked = out[field.name], field.axis == OBSERVATION and len(self._stack) > 1
-        if values.shape[1 + is_stacked :] != goals.shape[1:] or (values.dtype == object) != (goals.dtype == object):
-            raise InputError(
-                f"{source!r} cannot replace {field.name!r} as a goal: it comes in the shape {goals.shape[1:]}, "
-                f"and not {values.shape[1 + is_stacked :]}. Give both the same resize="
-            )
-        if values.dtype != goals.dtype:
-            values = values.astype(np.promote_types(values.dtype, goals.dtype))
-        values[rows] = goals[:, None] if is_stacked else goals
-        out[field.name] = unshared(values)
-        if field.masked:
-            out[field.mask][rows] = True
+
+def _laid_out(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    out = np.zeros((*mask.shape, *values.shape[1:]), values.dtype)
+    out[mask] = values
+    return out
 
 
 def _reward_fields(reader: Reader) -> list[BatchField]:

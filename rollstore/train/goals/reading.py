@@ -1,55 +1,68 @@
 """Reading what was achieved: one entry for each item's goal, and one for each step that its reward sums."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from rollstore.read.arrays import WindowGather
+from rollstore.read.arrays import Window, WindowGather
 from rollstore.read.columns import HERE, Column
 from rollstore.train.fields import Gathered
 from rollstore.train.goals.held import HeldColumn, Windows, counts_at
 from rollstore.train.goals.leaves import Leaf
 
-_EXISTS = "?"  # before a leaf's path, for its mask. A path is empty or begins with a slash.
+# What a gather calls a leaf's arrays, before its path. A path is empty or begins with a slash.
+_GOAL, _HAS_GOAL, _OUTCOME, _HAS_OUTCOME = "goal", "has_goal", "outcome", "has_outcome"
 
 
 class Achieved(NamedTuple):
-    """By the leaves' paths: values, and masks of those that exist. goals: `[B, ...]`. outcomes: `[B, n_step, ...]`."""
+    """By the leaves' paths: values, and masks for those that may be missing.
+
+    goals: `[B, ...]`. outcomes: `[B, n_step, ...]`.
+    held: by name in the batch, the columns whose frames have been decoded already.
+    """
 
     goals: Gathered
     has_goal: Gathered
     outcomes: Gathered
     has_outcome: Gathered
-    held: dict[str, Column]  # by name in the batch: the columns whose frames have been decoded already
+    held: dict[str, Column]
 
 
 class AchievedReader:
     """stack: the offsets of an observation's frames. outcomes: those of the observations that functions need."""
 
-    def __init__(self, leaves: Sequence[Leaf], stack: np.ndarray, outcomes: np.ndarray) -> None:
+    def __init__(self, leaves: Sequence[Leaf], stack: np.ndarray, outcomes: np.ndarray, may_lack: bool) -> None:
         self._leaves, self._stack, self._outcomes = leaves, stack, outcomes
         self._others = [leaf for leaf in leaves if not leaf.achieved.is_array]
-        arrays = [leaf.achieved._replace(name=leaf.path, mask=_EXISTS + leaf.path) for leaf in leaves]
-        arrays = [field for field in arrays if field.is_array]
-        self._goals = WindowGather([field.window(None, True) for field in arrays])
-        self._steps = WindowGather([field.window(outcomes, True) for field in arrays if len(outcomes)])
+        goals, steps = list[Window](), list[Window]()
+        self._places: list[tuple[int, str, str]] = []  # for each gathered array: its place in `Achieved`, path and name
+        for path, field, *_ in (leaf for leaf in leaves if leaf.achieved.is_array):
+            goals.append(field._replace(name=_GOAL + path, mask=_HAS_GOAL + path).window(None, may_lack, is_later=True))
+            if len(outcomes):
+                steps.append(field._replace(name=_OUTCOME + path, mask=_HAS_OUTCOME + path).window(outcomes, may_lack))
+            kinds = list(enumerate((_GOAL, _HAS_GOAL, _OUTCOME, _HAS_OUTCOME)))[: 4 if len(outcomes) else 2]
+            self._places += [(place, path, kind + path) for place, kind in kinds[:: 1 if may_lack else 2]]
+        self._goals, self._steps, self._both = WindowGather(goals), WindowGather(steps), WindowGather(goals + steps)
 
     def counts(self, episodes: np.ndarray) -> np.ndarray:
         """How many observations each of these episodes has."""
-        first, *others = (counts_at(leaf.achieved.column, episodes) for leaf in self._leaves)
-        return np.maximum.reduce([first, *others]) if others else first
+        return reduce(np.maximum, [counts_at(leaf.achieved.column, episodes) for leaf in self._leaves])
 
     def read(
         self, episodes: np.ndarray, steps: np.ndarray, later: np.ndarray, owners: np.ndarray, entries: np.ndarray
     ) -> Achieved:
         """owners, entries: the episode and the observation of each item's goal."""
-        found = Achieved({}, {}, {}, {}, {})
-        self._goals.gather(found.goals, owners, entries, entries)
-        self._steps.gather(found.outcomes, episodes, steps, steps)
-        for gathered, masks in ((found.goals, found.has_goal), (found.outcomes, found.has_outcome)):
-            for name in [name for name in gathered if name.startswith(_EXISTS)]:
-                masks[name.removeprefix(_EXISTS)] = gathered.pop(name)
+        found, out = Achieved({}, {}, {}, {}, {}), Gathered()
+        if owners is episodes:
+            self._both.gather(out, episodes, steps, entries)
+        else:
+            self._goals.gather(out, owners, entries, entries)
+            self._steps.gather(out, episodes, steps, steps)
+        parts = found[:4]
+        for place, path, name in self._places:
+            parts[place][path] = out[name]
         for path, field, is_read, _, _ in self._others:
             windows: list[Windows] = [(owners, entries, HERE), (episodes, steps, self._outcomes)]
             windows += [(episodes, steps, self._stack), (episodes, later, self._stack)] if is_read else []
