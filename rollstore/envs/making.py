@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 
 from rollstore.envs.loading import explained, importable_from_here, load, name_of, reason, split_call
+from rollstore.envs.recorder import is_game
 from rollstore.schema.errors import InputError, require, suggest
 
 Wrapper = str | Callable[[Any], Any]
@@ -77,6 +78,12 @@ class EnvMaker:
         if name not in gymnasium.registry:
             with suppress(ImportError):
                 importlib.import_module("ale_py")  # It registers names such as PongNoFrameskip-v4.
+        # An id may leave out its version, and is then often the name of the environment's class too.
+        if module and not any(name in (spec.id, spec.name) for spec in gymnasium.registry.values()):
+            if callable(getattr(sys.modules[module], name, None)):
+                return load(self.id)
+            if game := _game_creator(name, is_certain=module.partition(".")[0] == "pettingzoo"):
+                return game
         return partial(gymnasium.make, self.id)
 
     def _hint(self, error: BaseException) -> str:
@@ -87,9 +94,18 @@ class EnvMaker:
         return f" An id that a module registers is given as module:{self.id}, which workers need too{atari}"
 
 
+def _game_creator(name: str, is_certain: bool) -> Callable[..., Any] | None:
+    """From PettingZoo's registry, and parallel if it can be. is_certain: the name cannot be one of Gymnasium's."""
+    zoo: Any = sys.modules.get("pettingzoo")
+    for kind in ("parallel", "aec") if hasattr(zoo, "make") else ():  # Earlier releases have no registry.
+        with suppress(zoo.env_registry.exceptions.PettingZooRegistryError):
+            return partial(zoo.make, kind, zoo.spec(kind, name))
+    return partial(zoo.make, "aec", name) if is_certain else None
+
+
 def _check_is_env(env: Any, origin: str) -> None:
-    if not isinstance(env, gymnasium.Env):
-        raise InputError(f"{origin} gave {type(env).__name__}, and not a single Gymnasium environment")
+    if not isinstance(env, gymnasium.Env) and not is_game(env):
+        raise InputError(f"{origin} gave {type(env).__name__}, and not a single Gymnasium or PettingZoo environment")
 
 
 def _load_wrapper(given: Wrapper) -> Callable[[Any], Any]:

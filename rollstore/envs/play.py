@@ -4,13 +4,14 @@ import secrets
 import sys
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from rollstore.envs.loading import name_of, reason
+from rollstore.envs.loading import explained, name_of, reason
+from rollstore.envs.loops import play_once
 from rollstore.envs.making import EnvMaker
 from rollstore.envs.player import Player, Policy
-from rollstore.envs.recorder import Recorder
+from rollstore.envs.recorder import check_recordable, is_game, recorder_for
 from rollstore.envs.spaces import describe_env
 from rollstore.schema.errors import InputError, RollstoreError, whole_number
 from rollstore.schema.field import Field
@@ -31,6 +32,7 @@ class EnvRunner:
     codec: str | None
     fields: dict[str, Field]
     attributes: dict[str, Any]
+    is_game: bool = False  # If so, `episodes` counts games, and each agent of one gets an episode.
 
     @staticmethod
     def checked(maker: EnvMaker, episodes: int | None, steps: int | None, seed: int | None, **rest: Any) -> "EnvRunner":
@@ -42,21 +44,24 @@ class EnvRunner:
         runner = EnvRunner(maker, episodes, steps, seed, **rest)
         Player(runner.policy).check()
         with closing(maker.make(runner.pixels)) as env:
-            describe_env(env)
-            if runner.pixels and env.render_mode != "rgb_array":
-                raise InputError("recording pixels needs an environment made with render_mode='rgb_array'")
-        return runner
+            check_recordable(env, runner.pixels)
+            with explained(f"cannot read the spaces of {maker.id}"):
+                describe_env(env)
+            if is_game(env) and "agent" in runner.attributes:
+                raise InputError("playing fills in 'agent' itself; choose another name")
+            return replace(runner, is_game=is_game(env))
 
     def play(self, sink: Sink, numbers: Iterable[int]) -> Generator[None, None, None]:
         """Yields between the steps of an episode. Closing the generator keeps an unfinished one."""
         player, env = Player(self.policy), self.maker.make(self.pixels)
         # An attribute of its own would show in every batch, and `metadata` does not.
         note = {"policy": "random" if self.policy is None else name_of(self.policy)} | self.maker.note()
-        attributes = self.attributes | {"metadata": note}
+        source = env.spec.id if not self.is_game and env.spec else self.maker.id
+        attributes = {"source": source} | self.attributes | {"metadata": note}
         sink.facts |= describe_env(env)
-        with Recorder(env, sink, attributes, self.infos, self.pixels) as recorder:
+        with recorder_for(env, sink, attributes, self.infos, self.pixels) as recorder:
             for number in numbers:
-                yield from self._explained(_episode(recorder, player, self.seed + number), self.seed + number)
+                yield from self._explained(play_once(recorder, player, self.seed + number), self.seed + number)
 
     def _explained(self, steps: Iterator[None], seed: int) -> Iterator[None]:
         step = 0
@@ -69,16 +74,3 @@ class EnvRunner:
         except Exception as error:
             place = f"at step {step} of the episode with seed {seed}"
             raise RollstoreError(f"{self.maker.id} or its policy failed {place}: {reason(error)}") from error
-
-
-def _episode(env: Any, player: Player, seed: int) -> Iterator[None]:
-    env.action_space.seed(seed)
-    player.seed(seed)
-    observation, _ = env.reset(seed=seed)
-    player.reset()
-    while True:
-        action = env.action_space.sample() if player.policy is None else player.policy(observation)
-        observation, _, terminated, truncated, _ = env.step(action)
-        if terminated or truncated:
-            return
-        yield

@@ -4,11 +4,12 @@ import inspect
 import random
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from rollstore.envs.loading import explained, load
 from rollstore.schema.errors import InputError
@@ -37,6 +38,23 @@ class Player:
     def reset(self) -> None:
         if self._reset and _takes_nothing(self._reset):
             self._reset()
+
+    def act(self, space: spaces.Space, *seen: Any) -> tuple[Any, Mapping[str, Any]]:
+        """The policy's action, and the values that it has returned beside it."""
+        assert self.policy is not None
+        result = self.policy(*seen)
+        return result if _has_values(result, space) else (result, {})
+
+
+def _has_values(result: Any, space: spaces.Space) -> bool:
+    """Whether it is `(action, values)`. In some spaces an action is itself a pair that ends in a dict."""
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        return False
+    if isinstance(space, spaces.Tuple):
+        return not (len(space) == 2 and isinstance(last := space[1], spaces.Dict) and result[1].keys() == last.keys())
+    if isinstance(space, spaces.OneOf) or (isinstance(space, spaces.Sequence) and not space.stack):
+        return isinstance(result[0], tuple | list)
+    return True
 
 
 def _load_policy(given: str | Policy) -> Policy:

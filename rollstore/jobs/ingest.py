@@ -55,10 +55,13 @@ def ingest(
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Iterable[str | Callable[[Any], Any]] | None = None,
 ) -> Summary:
-    """Play a Gymnasium id or import a path or `hf://datasets/OWNER/NAME` into a store, made if it is missing.
+    """Play an environment, or import a path or `hf://datasets/OWNER/NAME` into a store, made if it is missing.
 
     For environments: `episodes`, `steps`, `seed`, `policy`, `pixels`, `infos`, `env_kwargs`, `wrappers`.
-    policy: from observation to action. Its `reset()`, if it has one, is called as each episode begins.
+    source: an environment is a Gymnasium id, `module:Env-v0`, `pettingzoo:classic/rps-v2` or `module:callable`.
+    episodes, steps: for PettingZoo, games and their steps. The summary counts what is stored for the agents.
+    policy: from observation (and agent, for PettingZoo) to action, or to `(action, {"log_prob": ...})`.
+        Its `reset()`, if it has one, is called as each episode begins.
     env_kwargs: for `gymnasium.make`.
     wrappers: innermost first. Each is a callable, or text such as "FrameStackObservation(4)" or "module:callable".
     For imports: `only` (the source's episode numbers) and `skip_bad`. Running one again doubles nothing.
@@ -135,7 +138,7 @@ def _preview(store: Store | str | os.PathLike[str], job: EnvRunner | Import, pro
 def _ingest_here(target: Store, job: EnvRunner | Import, progress: Progress) -> None:
     with progress.stopped_by_signals():
         if isinstance(job, EnvRunner):
-            collect(job, target, progress, Budget(Block(0, job.episodes, job.steps)), lambda: progress.is_stopped)
+            collect(job, target, progress, Budget(Block.whole(job)), lambda: progress.is_stopped)
         else:
             job.run(target, progress)
 

@@ -26,7 +26,7 @@ def preview(job: EnvRunner | Import, target: Store | None, progress: Progress) -
         if isinstance(job, Import):
             job.preview(scratch, progress, seen)
         else:
-            progress.layouts = ["Gymnasium environment"]
-            budget = Budget(Block(0, 1, min(job.steps, TRIAL_STEPS)))
+            progress.layouts = [f"{'PettingZoo' if job.is_game else 'Gymnasium'} environment"]
+            budget = Budget(Block.whole(job)._replace(episodes=1, steps=min(job.steps, TRIAL_STEPS)))
             collect(job, scratch, progress, budget, lambda: progress.is_stopped)
         progress.fields = seen.fields(scratch.info()["fields"])

@@ -33,17 +33,21 @@ _Task = Block | Shard | SharedBudget
 
 
 class _Result(NamedTuple):
-    """error: what ended the task early. The episodes before it are staged all the same."""
+    """error: what ended the task early. The episodes before it are staged all the same.
+
+    played: what it has taken of the budget. For a game that is not what it has stored.
+    """
 
     staged: Staged
     summary: Summary
+    played: Summary
     seconds: float
     warned: list[str]
     error: RollstoreError | None
 
 
 def _nothing_staged(error: RollstoreError | None) -> _Result:
-    return _Result({}, Summary(), math.inf, [], error)
+    return _Result({}, Summary(), Summary(), math.inf, [], error)
 
 
 def _commit_share(store: Store, job: EnvRunner | Import, task: _Task, should_stop: Callable[[], bool]) -> _Result:
@@ -62,19 +66,20 @@ def _stage(store: Store, job: EnvRunner | Import, folder: str, task: _Task, shou
         sys.path.append(folder)
     began, progress = time.monotonic(), Progress()
     staged: Staged = {}
-    failure = None
+    failure, budget = None, Budget(task) if isinstance(task, Block) else None
     with warnings.catch_warnings(record=True) as warned:
         try:
             stager = Stager(database_of(store))
             staged = stager.staged
-            if isinstance(job, EnvRunner) and isinstance(task, Block):
-                collect(job, store, progress, Budget(task), should_stop, stager)
+            if isinstance(job, EnvRunner) and budget:
+                collect(job, store, progress, budget, should_stop, stager)
             elif isinstance(job, Import) and isinstance(task, Shard):
                 job.run(store, progress, task, stager)
         except RollstoreError as error:
             failure = error
     messages = [str(each.message) for each in warned]
-    return _Result(staged, progress.summary(), time.monotonic() - began, messages, failure)
+    played = budget.begun if budget else Summary()
+    return _Result(staged, progress.summary(), played, time.monotonic() - began, messages, failure)
 
 
 def ingest_on_workers(
@@ -114,7 +119,7 @@ class _Scheduler:
             elif self._appender:
                 self._run_blocks(job)
             else:
-                budget = SharedBudget(Block(0, job.episodes, job.steps), count)
+                budget = SharedBudget(Block.whole(job), count)
                 self._run_unordered([budget] * count, lambda _: budget.report(self._progress))
             self._workers.stop()
             while self._workers.running:
@@ -153,15 +158,17 @@ class _Scheduler:
                     # Blocks shrink towards the expected end, so that workers finish together and little is wasted.
                     expected = min(max_episodes, max_steps * episodes // steps if steps else max_steps)
                     count = max(1, min(size, math.ceil((expected - started) / workers.count)))
-                    first_id = self._database.reserve("episode", count)
-                    unused_ids = range(unused_ids.start if unused_ids.stop == first_id else first_id, first_id + count)
-                    blocks.append(Block(started, count, max_steps - steps, range(first_id, first_id + count)))
+                    ids = range(0)  # No one knows how many episodes a game has, so its task reserves their ids.
+                    if not runner.is_game:
+                        ids = range(first_id := self._database.reserve("episode", count), first_id + count)
+                        unused_ids = range(unused_ids.start if unused_ids.stop == ids.start else ids.start, ids.stop)
+                    blocks.append(Block(started, count, max_steps - steps, ids, runner.is_game))
                     workers.start(started, blocks[-1])
                     started += count
                 self._wait()
                 while blocks and blocks[0].first in self._ended and steps < max_steps and not self._error:
                     block, left = blocks[0], max_steps - steps
-                    if block.steps > left and self._ended[block.first].summary.steps >= left:
+                    if block.steps > left and self._ended[block.first].played.steps >= left:
                         if self._has_room():  # The budget ends in this block, so it is played again up to there.
                             self._discard(self._ended.pop(block.first))
                             blocks[0] = block._replace(steps=left)
@@ -169,10 +176,10 @@ class _Scheduler:
                         break
                     result = self._ended.pop(blocks.popleft().first)
                     # Accepting may raise, so ids are withheld first. A failed block may hold more than it counted.
-                    held = block.episodes if result.error else result.summary.episodes
+                    held = block.episodes if result.error else result.played.episodes
                     unused_ids = range(max(unused_ids.start, block.ids.start + held), unused_ids.stop)
                     self._accept(result)
-                    episodes, steps = episodes + result.summary.episodes, steps + result.summary.steps
+                    episodes, steps = episodes + result.played.episodes, steps + result.played.steps
                     size = min(8 * block.episodes, int(block.episodes * seconds / result.seconds))
                 self._progress.report(max(episodes / max_episodes, steps / max_steps))
         finally:

@@ -14,8 +14,9 @@ from rollstore.formats.hub import HubSource
 from rollstore.formats.interface import WHOLE, Request, Shard
 from rollstore.formats.mapping import FieldMap
 from rollstore.formats.preview import Preview
-from rollstore.formats.progress import Progress
+from rollstore.formats.progress import Progress, Summary
 from rollstore.formats.registry import readers_for
+from rollstore.jobs.workers import CLOSE_SECONDS
 from rollstore.schema.field import Field
 from rollstore.storage.appender import Stager
 from rollstore.store import Store, database_of
@@ -63,6 +64,11 @@ class Block(NamedTuple):
     episodes: int
     steps: int
     ids: range = range(0)
+    is_game: bool = False  # If so, these are games and their steps, and other numbers of each are stored.
+
+    @staticmethod
+    def whole(runner: EnvRunner) -> "Block":
+        return Block(0, runner.episodes, runner.steps, is_game=runner.is_game)
 
 
 class Budget:
@@ -71,6 +77,15 @@ class Budget:
     def __init__(self, block: Block) -> None:
         self.block, self._players = block, 1
         self._begun = [0, 0]  # episodes and steps
+        self._stored = [0, 0]
+
+    @property
+    def begun(self) -> Summary:
+        return Summary(self._begun[0], self._begun[1])
+
+    def count_stored(self, episodes: int, steps: int) -> None:
+        self._stored[0] += episodes
+        self._stored[1] += steps
 
     def take(self, is_first: bool, should_stop: Callable[[], bool]) -> int | None:
         """Ask for a step, which may be a new episode's first. Returns the newest episode's number, or None for no."""
@@ -81,9 +96,9 @@ class Budget:
         return self.block.first + episodes - 1
 
     def report(self, progress: Progress) -> None:
-        progress.episodes, progress.steps = self._begun[0], self._begun[1]
-        ended = progress.episodes - self._players
-        progress.report(max(ended / self.block.episodes, progress.steps / self.block.steps))
+        episodes, steps = self._begun[:]
+        progress.episodes, progress.steps = self._stored[:] if self.block.is_game else (episodes, steps)
+        progress.report(max((episodes - self._players) / self.block.episodes, steps / self.block.steps))
 
 
 class SharedBudget(Budget):
@@ -92,7 +107,14 @@ class SharedBudget(Budget):
     def __init__(self, block: Block, players: int) -> None:
         context = multiprocessing.get_context("spawn")
         self.block, self._players = block, players
-        self._begun, self._lock = context.RawArray("q", 2), context.Lock()
+        self._begun, self._stored, self._lock = context.RawArray("q", 2), context.RawArray("q", 2), context.Lock()
+
+    def count_stored(self, episodes: int, steps: int) -> None:
+        if self._lock.acquire(timeout=CLOSE_SECONDS):  # Else its holder was killed, and the ingest fails uncounted.
+            try:
+                super().count_stored(episodes, steps)
+            finally:
+                self._lock.release()
 
     def take(self, is_first: bool, should_stop: Callable[[], bool]) -> int | None:
         while not self._lock.acquire(timeout=0.2):  # Its holder may have been killed.
@@ -113,16 +135,27 @@ def collect(
     stager: Stager | None = None,
 ) -> None:
     """Play until the budget is spent. A step that raises is not counted in `progress`, though it may be stored."""
+    sink = _sink(target, runner, stager, budget.block.ids)
+    counted = [0, 0]
+
+    def count_stored() -> None:
+        if runner.is_game:
+            budget.count_stored(sink.episodes - counted[0], sink.steps - counted[1])
+            counted[:] = sink.episodes, sink.steps
 
     def take(is_first: bool) -> int | None:
+        if is_first:
+            count_stored()
         budget.report(progress)
         return budget.take(is_first, should_stop)
 
     numbers = iter(lambda: take(is_first=True), None)
-    with closing(_sink(target, runner, stager, budget.block.ids)) as sink, closing(runner.play(sink, numbers)) as steps:
+    with closing(sink), closing(runner.play(sink, numbers)) as steps:
         for _ in steps:
             if take(is_first=False) is None:
                 break
+    count_stored()
+    budget.report(progress)
 
 
 def _sink(target: Store, job: EnvRunner | Import, stager: Stager | None, ids: range = range(0)) -> Sink:

@@ -72,6 +72,7 @@ class Sink:
         self.spiller = Spiller(database, self.catalog, self.pipeline, lambda: self.facts, is_live)
         self.pipeline.on_commit = self.spiller.forget
         self.closed = False
+        self.episodes = self.steps = 0  # how many it has accepted
         self.unfinished: dict[Episode, None] = {}  # `close` ends these, in order
         self.lock = threading.RLock()
         self._process = os.getpid()
@@ -170,6 +171,8 @@ class Sink:
                 rows = [self._row(ids[episode], *values) for episode, values in fresh.items()]
                 self.pipeline.shared = self.catalog.shared
                 self.pipeline.episodes(rows, self.spiller.unsafe_since(rows[0]["id"][1]))
+                self.episodes += len(rows)
+                self.steps += sum(length for length, _ in fresh.values())
             for episode in episodes:
                 if episode in fresh and (key := episode.source_key):
                     self._keys[key], self._jobs[key] = ids[episode], self.pipeline.given

@@ -67,6 +67,17 @@ def test_without_an_address_the_variable_names_the_cluster(address, store, monke
     assert len(ray._private.state.jobs()) == jobs + 1
 
 
+def test_games_are_those_of_one_process_and_ids_are_not_given_twice(address, store, tmp_path):
+    source, spread = "pettingzoo:classic/tictactoe-v3", rs.open(tmp_path / "ray", create=True)
+    assert rs.ingest(spread, source, steps=60, seed=1, ray=address) == rs.ingest(store, source, steps=60, seed=1)
+    ours, theirs = ({(e["seed"], e["agent"]): e for e in episodes(each, "id", "group_id")} for each in (spread, store))
+    assert_same(ours, theirs)
+    rs.ingest(spread, source, episodes=3, seed=100)
+    counts = spread.sql("select count(distinct id), count(distinct group_id), count(distinct seed) from episodes")
+    ids, groups, seeds = (column[0].as_py() for column in counts.columns)
+    assert ids == len(spread) and groups == seeds and spread.verify() == []
+
+
 def test_a_failing_policy_is_named(address, store):
     with pytest.raises(rs.RollstoreError, match="failed at step 0 of the episode with seed 3: ValueError: no idea"):
         rs.ingest(store, "CartPole-v1", seed=3, policy="tests.environments:broken", ray=True)
