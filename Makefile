@@ -50,7 +50,7 @@ lowest-check: .venv/.test
 	touch $@
 
 .venv/.test: .venv/.demo
-	$(BIN)/python $(PIP) --constraint constraints.txt --group test --editable '.[atari,datasets,hdf5,hub,minari,ray,rlds,ros,s3,serve,trl,video,view,zarr]'
+	$(BIN)/python $(PIP) --constraint constraints.txt --group test --editable '.[atari,datasets,hdf5,hub,minari,ray,rlds,ros,s3,sb3,serve,trl,video,view,zarr]'
 	touch $@
 
 .venv/.bench: .venv/.test
