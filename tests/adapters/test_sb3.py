@@ -5,6 +5,7 @@ import pickle
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np
@@ -91,7 +92,9 @@ def columns(samples):
 
 
 def rows(samples):
-    return {tuple(each.tobytes() for each in row) for row in zip(*map(np.asarray, columns(samples).values()), strict=True)}
+    return {
+        tuple(each.tobytes() for each in row) for row in zip(*map(np.asarray, columns(samples).values()), strict=True)
+    }
 
 
 def assert_same(ours, theirs, env=None):
@@ -99,7 +102,10 @@ def assert_same(ours, theirs, env=None):
     assert (ours.size(), ours.full) == (theirs.size(), theirs.full)
     got, expected = (each.sample(16 * theirs.size() * theirs.n_envs, env) for each in (ours, theirs))
     assert type(got) is type(expected)
-    forms = [{name: (v.shape, v.dtype, v.device, v.is_contiguous()) for name, v in columns(each).items()} for each in (got, expected)]
+    forms = [
+        {name: (v.shape, v.dtype, v.device, v.is_contiguous()) for name, v in columns(each).items()}
+        for each in (got, expected)
+    ]
     assert forms[0] == forms[1]
     assert rows(got) == rows(expected)
 
@@ -188,6 +194,8 @@ def test_stacks_are_exact_though_each_frame_is_stored_once(make, tmp_path, monke
     assert_same(model.replay_buffer, theirs)
     if n_steps == 1:
         model.learn(16)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(model.learn, 8, reset_num_timesteps=False).result()
         model.replay_buffer.close()
         model.learn(16, reset_num_timesteps=False)
         assert_same(model.replay_buffer, theirs)
@@ -304,6 +312,12 @@ def test_a_model_that_only_predicts_needs_no_store(make, tmp_path):
     assert not (tmp_path / "store").exists()
 
 
+def test_batches_go_to_the_device(make):
+    buffer = make(noise(1, MIXED), options={"n_steps": 2}).learn(8).replay_buffer
+    buffer.device = torch.device("meta")  # as `load_replay_buffer` sets it
+    assert {each.device.type for each in columns(buffer.sample(2)).values()} == {"meta"}
+
+
 def test_a_seed_decides_the_run(make, tmp_path):
     models = [
         make(noise(), options={"store": tmp_path / str(at)}, seed=seed).learn(64) for at, seed in enumerate((0, 0, 1))
@@ -317,7 +331,8 @@ import os, signal
 from stable_baselines3 import DQN
 from rollstore.adapters.sb3 import ReplayBuffer
 
-model = DQN("MlpPolicy", "CartPole-v1", seed=0, replay_buffer_class=ReplayBuffer, replay_buffer_kwargs={"store": "store"})
+buffer = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": {"store": "store"}}
+model = DQN("MlpPolicy", "CartPole-v1", seed=0, **buffer)
 model.learn(200)
 model.save("model")
 model.save_replay_buffer("buffer")

@@ -88,6 +88,16 @@ def test_the_adapter_is_what_the_page_lists():
     assert f"`log_rollouts{signature(trl.log_rollouts)}`" in (ROOT / "docs/api.md").read_text()
 
 
+def test_the_buffer_for_stable_baselines_is_what_the_page_lists():
+    from rollstore.adapters import sb3
+
+    assert sb3.__all__ == ["ReplayBuffer"]
+    assert f"`ReplayBuffer{signature(sb3.ReplayBuffer)}`" in (ROOT / "docs/api.md").read_text()
+    assert {name for name in dir(sb3.ReplayBuffer) if name[0] != "_"} - set(dir(sb3.ReplayBuffer.__base__)) == {
+        *("close", "dones", "full", "pos")  # The last three are attributes of an instance there.
+    }
+
+
 def test_the_public_surface_is_what_the_page_lists(store):
     listed = re.findall(r"^```text\n(.*?)^```", (ROOT / "docs/api.md").read_text(), re.MULTILINE | re.DOTALL)
     for block, lines in zip(listed, (python_lines(store), command_lines(), route_lines()), strict=True):

@@ -17,6 +17,7 @@ from rollstore.adapters.sb3.steps import Options, Steps
 from rollstore.schema.errors import InputError, number, whole_number
 from rollstore.store import Store
 from rollstore.store import open as open_store
+from rollstore.train.reader import to_tensor
 
 # The open buffer that came last to each store, by process, thread and path. Stable-Baselines3 drops a buffer without
 # a word when it loads another, so the newcomer closes it, and finds its unfinished episodes.
@@ -62,7 +63,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             raise InputError(f"store must be a path, got {store!r}")
         self._store = store if isinstance(store, Store) else None
         path = store.path if isinstance(store, Store) else os.fspath(store)
-        self._path = path if "://" in path else os.path.abspath(os.path.expanduser(path))
+        self._path = path if ":/" in path else os.path.abspath(os.path.expanduser(path))
         self._steps: Steps | None = None
         self._has_opened = False
 
@@ -85,7 +86,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             ends = [(bool(each), bool(info.get("TimeLimit.truncated"))) for each, info in zip(done, infos, strict=True)]
             truncated = [ended and timed_out for ended, timed_out in ends]
             terminated = [ended and not (timed_out and self.handle_timeout_termination) for ended, timed_out in ends]
-        steps.add(obs, next_obs, action, np.asarray(reward, np.float32), terminated, truncated)
+        steps.add(obs, next_obs, action, np.asarray(reward, np.float32).tolist(), terminated, truncated)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Drawn uniformly, with replacement. env: normalises observations and rewards, as its statistics are now."""
@@ -95,8 +96,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _to_device(self, values: Any) -> Any:
         if isinstance(values, dict):
-            return {key: self.to_torch(each, copy=False) for key, each in values.items()}
-        return None if values is None else self.to_torch(values, copy=False)
+            return {key: self._to_device(each) for key, each in values.items()}
+        return None if values is None else to_tensor(values).to(self.device)
 
     def size(self) -> int:
         """The steps that can be drawn, divided by the number of environments, as Stable-Baselines3 counts."""

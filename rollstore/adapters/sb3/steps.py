@@ -1,6 +1,7 @@
 """An open `rollstore.ReplayBuffer`, which takes and gives steps as Stable-Baselines3 has them."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +50,8 @@ class Steps:
             seed=seed,
             fields=self._required | {name: each for name, each in own.items() if is_adding or name in specs},
         )
+        # A stack needs its episode to go on, even if `learn` is next called from another thread.
+        self._add: Callable[..., None] = self.replay.actor().add if self._stacks else self.replay.add
 
     def add(self, seen: Any, following: Any, action: Any, reward: Any, terminated: Any, truncated: Any) -> None:
         """Each has a value for each environment."""
@@ -62,7 +65,7 @@ class Steps:
         at = 0 if self._options.n_envs == 1 else slice(None)
         fields = {name: values[at] for name, values in fields.items()}
         seen, following = self._to_store(seen, at), self._to_store(following, at)
-        self.replay.add(seen, fields.pop("action"), reward[at], following, terminated[at], truncated[at], **fields)
+        self._add(seen, fields.pop("action"), reward[at], following, terminated[at], truncated[at], **fields)
 
     def _to_store(self, observation: Any, at: int | slice) -> Any:
         if self._parts[0].key is None:
@@ -114,7 +117,8 @@ class Steps:
             if part.frames > 1:
                 stacks.restore_earlier(part, frames, batch)
             seen.append(part.joined(frames[:, : part.frames]))
-            following.append(part.joined(frames[rows, ahead + np.arange(part.frames)]))
+            later = rows * frames.shape[1] + ahead + np.arange(part.frames)
+            following.append(part.joined(frames.reshape(-1, *frames.shape[2:]).take(later, 0)))
         return seen, following
 
     def _observation(self, values: list[np.ndarray], env: VecNormalize | None) -> Observation:
