@@ -3,12 +3,11 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec
+from typing import Any, Generic, ParamSpec
 
-if TYPE_CHECKING:
-    from rollstore.replay.collector import LiveEpisode
+from rollstore.replay.episode import LiveEpisode
 
-Latest = dict[int, "LiveEpisode"]  # an actor's last episode in each of its environments
+Latest = dict[int, LiveEpisode]  # an actor's last episode in each of its environments
 _Arguments = ParamSpec("_Arguments")
 MOST_ENDED_THREADS = 64
 
@@ -33,11 +32,11 @@ class Actors:
     def enrol(self, actor: "Actor[Any]", latest: Latest) -> None:
         self._given.append((weakref.ref(actor), latest))
 
-    def episodes(self) -> Iterator["LiveEpisode"]:
+    def episodes(self) -> Iterator[LiveEpisode]:
         for latest in (*self._threads.values(), *(latest for _, latest in self._given)):
             yield from latest.values()
 
-    def inherit(self, latest: Latest, env: int, seen: dict[str, Any]) -> "LiveEpisode | None":
+    def inherit(self, latest: Latest, env: int, seen: dict[str, Any]) -> LiveEpisode | None:
         """For a thread's first step: the episode of an ended thread that led to this observation."""
         if latest is not self._threads.get(threading.current_thread()):
             return None
@@ -48,12 +47,12 @@ class Actors:
                 return episode
         return None
 
-    def take_over(self) -> "LiveEpisode | None":
+    def take_over(self) -> LiveEpisode | None:
         """For a new environment: the last episode of one whose actor has gone, from which windows may run on."""
         gone = [latest for thread, latest in self._threads.items() if not thread.is_alive()]
         for left in gone + [latest for actor, latest in self._given if not actor()]:
             for env, episode in left.items():
-                if not (episode.is_open or episode.awaits_reset or episode.was_cut):
+                if not episode.may_go_on:
                     return left.pop(env)
         return None
 
@@ -62,21 +61,26 @@ class Actors:
         others = (each.get(env) for each in self._threads.values() if each is not latest)
         return any(episode and episode.is_open and episode.continues_with(seen) for episode in others)
 
-    def forsaken(self) -> list["LiveEpisode"]:
-        """The open episodes that nobody will go on with. Once they have ended, the next call forgets their actors."""
+    def forsaken(self) -> list[LiveEpisode]:
+        """The open episodes that nobody will go on with. It forgets all but the latest actors that have gone."""
         ended = [thread for thread in self._threads if not thread.is_alive()]
         unfinished = [thread for thread in ended if any(each.may_go_on for each in self._threads[thread].values())]
-        dropped = [thread for thread in ended if thread not in unfinished[-MOST_ENDED_THREADS:]]
+        finished = [thread for thread in ended if self._threads[thread] and thread not in unfinished]
+        kept = {*unfinished[-MOST_ENDED_THREADS:], *finished[-MOST_ENDED_THREADS:]}  # for `inherit` and `take_over`
+        dropped = [thread for thread in ended if thread not in kept]
         for thread in dropped:
             if not _open_in(self._threads[thread]):
                 del self._threads[thread]
-        self._given = [(actor, latest) for actor, latest in self._given if actor() or _open_in(latest)]
+        living = {id(latest): (actor, latest) for actor, latest in self._given if actor()}
+        gone = [(actor, latest) for actor, latest in self._given if latest and id(latest) not in living]
+        older, newer = gone[:-MOST_ENDED_THREADS], gone[-MOST_ENDED_THREADS:]
+        self._given = [*(each for each in older if _open_in(each[1])), *newer, *living.values()]
         left = [self._threads.get(thread, {}) for thread in dropped]
         left += [latest for actor, latest in self._given if not actor()]
         return [episode for latest in left for episode in _open_in(latest)]
 
 
-def _open_in(latest: Latest) -> list["LiveEpisode"]:
+def _open_in(latest: Latest) -> list[LiveEpisode]:
     return [episode for episode in latest.values() if episode.is_open]
 
 

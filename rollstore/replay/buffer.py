@@ -174,7 +174,7 @@ class ReplayBuffer:
             if type(terminated) is bool or not np.ndim(terminated):
                 if type(truncated) is not bool and np.size(truncated) != 1:
                     raise InputError("truncated has a value for each environment, but terminated is one value")
-                values["reward"] = as_reward(reward)
+                values["reward"] = reward if type(reward) is float else as_reward(reward)
                 collector.add(SINGLE, seen, values, bool(terminated), bool(truncated), runs, attributes)
             else:
                 flags = as_array(terminated)[0], as_array(truncated)[0]

@@ -8,7 +8,7 @@ import numpy as np
 from rollstore.read.loading import load
 from rollstore.read.pooled import grown
 from rollstore.read.selection import Selection
-from rollstore.replay.collector import LiveEpisode
+from rollstore.replay.episode import LiveEpisode
 from rollstore.replay.pool import DELETED, IN_MEMORY, Pool
 from rollstore.replay.ring import ID, ROW, STEP, Ring
 from rollstore.replay.streams import Streams

@@ -9,7 +9,7 @@ from rollstore.read.columns import Column
 from rollstore.read.pooled import PooledArrays, PooledColumn, grown, pooled_column
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
-from rollstore.replay.collector import LiveEpisode
+from rollstore.replay.episode import LiveEpisode
 from rollstore.replay.overlays import COUNT, Overlays
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import OBSERVATION, Spec

@@ -43,6 +43,8 @@ def ranges(numbers: Sequence[int], most: int | None = 20) -> str:
 
 def whole_number(name: str, value: Any, least: int) -> int:
     """An argument that must be an integer of at least `least`."""
+    if type(value) is int and value >= least:  # A batch's size is checked at every draw, and the rest is slow.
+        return value
     value = value.item() if getattr(value, "ndim", None) == 0 else value  # a tensor, such as a part of a batch's key
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, got {value!r}")

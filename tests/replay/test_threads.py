@@ -44,6 +44,7 @@ def test_actors_and_learners_share_a_buffer(store, restless_threads):
             assert (batch["next_observation"] == batch["observation"] + 1).all()
             assert (batch["policy_version"] == batch["action"]).all()
             replay.update(batch["key"], batch["reward"])
+            replay.write(batch["key"], {"reward": batch["observation"].double()})
             if chores:
                 chores.pop()()
 
@@ -73,7 +74,7 @@ def test_every_public_method_takes_the_lock(store):
     replay._lock.held = Lock()
     names = [name for name in dir(replay) if not name.startswith("_")] + ["__len__", "__repr__", "__exit__"]
     methods = [getattr(replay, name) for name in names if inspect.ismethod(getattr(replay, name))]
-    assert len(methods) >= 11
+    assert len(methods) >= 12
     for method in methods:
         parameters = inspect.signature(method).parameters.values()
         with pytest.raises(Taken):
@@ -129,6 +130,17 @@ def test_what_nobody_goes_on_with_is_stored(store):
         assert stored(store) == [[-10], [0], [10]]
         assert len(store.select("terminated or truncated")) == 0
         assert len(replay) == MOST_ENDED_THREADS + 3
+
+
+@pytest.mark.parametrize("by_thread", [True, False])
+def test_windows_run_on_through_actors_that_last_one_episode(store, by_thread):
+    with rs.ReplayBuffer(store, 100, offsets=[0, 1, 2], across_episodes=True) as replay:
+        for at in 0, 10, 20:
+            if by_thread:
+                in_thread(lambda at=at: step(replay.add, at, True))
+            else:
+                step(replay.actor().add, at, True)
+        assert replay.sample(20)["action"].unique(dim=0).tolist() == [[0, 10, 20]]
 
 
 def test_an_actor_keeps_its_episodes_on_any_thread(store):
