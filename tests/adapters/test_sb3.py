@@ -178,12 +178,13 @@ def test_pictures_that_are_not_laid_out_as_their_space_says_are_refused(make):
 STACKED = {
     "grey": lambda: VecFrameStack(noise(1, GREY), 4),
     "rgb": lambda: VecFrameStack(noise(2, RGB), 4),
+    "last": lambda: VecTransposeImage(VecFrameStack(noise(2, GREY), 4), skip=True),
     "dict": lambda: VecFrameStack(noise(2, spaces.Dict({"eye": GREY, "arm": VECTOR})), 4),
     "gymnasium": lambda: noise(2, RGB, wrapper=lambda env: gym.wrappers.FrameStackObservation(env, 4)),
 }
 
 
-@pytest.mark.parametrize(("name", "n_steps"), [("grey", 1), ("rgb", 3), ("dict", 1), ("gymnasium", 2)])
+@pytest.mark.parametrize(("name", "n_steps"), [("grey", 1), ("rgb", 3), ("last", 1), ("dict", 1), ("gymnasium", 2)])
 def test_stacks_are_exact_though_each_frame_is_stored_once(make, tmp_path, monkeypatch, name, n_steps):
     if n_steps == 1:  # Their n-step returns would run on across our cuts and their resets.
         monkeypatch.setattr(stacks, "MAX_LENGTH", 5)
@@ -203,7 +204,7 @@ def test_stacks_are_exact_though_each_frame_is_stored_once(make, tmp_path, monke
     assert_same(model.replay_buffer, theirs)
     batch = rs.Transitions(rs.open(tmp_path / "store").select()).batch([0])
     frame = batch["observation/eye" if name == "dict" else "observation"][0]
-    assert frame.numel() == np.prod((GREY if name in ("grey", "dict") else RGB).shape)
+    assert frame.numel() == np.prod((GREY if name in ("grey", "last", "dict") else RGB).shape)
 
 
 def test_stacks_that_are_not_frame_stacks_are_refused(make):
@@ -213,6 +214,18 @@ def test_stacks_that_are_not_frame_stacks_are_refused(make):
         make(STACKED["grey"](), options={"frame_stack": 3})
     with pytest.warns(match="left out"), pytest.raises(rs.InputError, match="number that the environment stacks"):
         make(STACKED["grey"](), options={"frame_stack": 2}).learn(16)
+
+
+def test_a_break_that_the_newest_frame_hides_begins_an_episode(tmp_path):
+    arguments = 99, spaces.Box(0, 255, (2, 8, 8), np.uint8), spaces.Discrete(2), "cpu"
+    ours, theirs = ReplayBuffer(*arguments, store=tmp_path, frame_stack=2), buffers.ReplayBuffer(*arguments)
+    for shades, is_done in (([0, 1, 2], True), ([0, 3, 4], False), ([5, 4, 6], False), ([0, 6, 7], False)):
+        frames = np.ones((1, 3, 8, 8), np.uint8) * np.uint8(shades)[:, None, None]
+        for buffer in (ours, theirs):
+            buffer.add(frames[:, :2], frames[:, 1:], np.ones(1, int), np.ones(1), np.array([is_done]), [{}])
+    assert_same(ours, theirs)
+    ours.close()
+    assert len(rs.open(tmp_path)) == 4
 
 
 class Stop(BaseCallback):

@@ -64,8 +64,9 @@ class Part:
 
     def split(self, stacks: np.ndarray) -> np.ndarray:
         """As `[B, frames, ...]`, oldest first."""
-        before, after = self._frame[: self._axis], self._frame[self._axis :]
-        return np.moveaxis(stacks.reshape(len(stacks), *before, self.frames, *after), self._axis + 1, 1)
+        if self._axis == 0:
+            return stacks.reshape(len(stacks), self.frames, *self._frame)
+        return np.moveaxis(stacks.reshape(*stacks.shape[:3], self.frames, -1), 3, 1)
 
     def to_store(self, observation: Any) -> np.ndarray:
         values = self.of(observation)
@@ -83,8 +84,8 @@ class Part:
 
     def joined(self, frames: np.ndarray) -> np.ndarray:
         """`[B, frames, ...]` as a batch of observations."""
-        if self.frames > 1:
-            frames = np.moveaxis(frames, 1, self._axis + 1)
+        if self.frames > 1 and self._axis == 2:
+            frames = np.moveaxis(frames, 1, 3)
         return np.ascontiguousarray(frames.reshape(len(frames), *self.shape), self.dtype)
 
     def from_store(self, values: np.ndarray) -> np.ndarray:

@@ -10,20 +10,53 @@ from typing import Any
 import numpy as np
 
 from rollstore.adapters.sb3.layout import Part
+from rollstore.replay.buffer import ReplayBuffer
 from rollstore.schema.errors import InputError
 
 MAX_LENGTH = 10_000
 
 
-class Stacks:
-    """Follows each environment's episode. It cuts long ones itself, since it must know where episodes begin."""
+class Stream:
+    """One environment's steps. It finds breaks and cuts by itself, since it must know where episodes begin."""
 
-    def __init__(self, parts: list[Part], n_envs: int) -> None:
-        self._parts, self._stacked = parts, [part for part in parts if part.frames > 1]
-        self._expected: list[list[bytes] | None] = [None] * n_envs  # the next observation, or None after an end
-        self._steps = np.zeros(n_envs, np.int64)
-        self._to_keep = np.zeros(n_envs, np.int64)  # how many more steps keep their earlier frames
-        self._is_new, self._has_refused = True, False
+    def __init__(self, replay: ReplayBuffer, parts: list[Part], env: int) -> None:
+        self._replay, self._parts, self._env = replay, parts, env
+        self._stacked = [part for part in parts if part.frames > 1]
+        self._actor: Any = None  # Its episode goes on even if `learn` is next called from another thread.
+        self._expected: list[bytes] | None = None  # the next observation, or None after an end
+        self._steps, self._keeps_earlier = 0, False
+
+    def add(self, seen: Any, following: Any, step: dict[str, Any]) -> None:
+        """seen, following: every environment's stacks. step: the arguments of `add`, with the newest frames."""
+        if self._expected != self._bytes(seen):
+            self._begin(seen)
+        if self._keeps_earlier:
+            is_early = self._steps < self._stacked[0].frames - 1
+            step |= {part.earlier: self._earlier(part, seen) if is_early else None for part in self._stacked}
+        step["truncated"] |= self._steps + 1 == MAX_LENGTH and not step["terminated"]
+        self._actor.add(**step)
+        self._steps += 1
+        self._expected = None if step["terminated"] or step["truncated"] else self._bytes(following)
+
+    def _begin(self, seen: Any) -> None:
+        # The first episode keeps them in any case, so that the store has the field that is read.
+        is_first = self._actor is None
+        self._steps, self._keeps_earlier = 0, is_first or any(self._earlier(part, seen).any() for part in self._stacked)
+        if is_first or self._expected:  # The newest frame alone may not show a break, so a new actor takes over.
+            self._actor = None
+            self._actor = self._replay.actor()
+
+    def _earlier(self, part: Part, seen: Any) -> np.ndarray:
+        return part.split(part.of(seen))[self._env, :-1]
+
+    def _bytes(self, observation: Any) -> list[bytes]:
+        return [part.of(observation)[self._env].tobytes() for part in self._parts]
+
+
+class Stacks:
+    def __init__(self, replay: ReplayBuffer, parts: list[Part], n_envs: int) -> None:
+        self.streams = [Stream(replay, parts, env) for env in range(n_envs)]
+        self._stacked, self._has_refused = [part for part in parts if part.frames > 1], False
 
     def admits(self, observation: Any, following: Any) -> bool:
         """Whether each stack has moved on by one frame."""
@@ -38,28 +71,6 @@ class Stacks:
                 return False
         self._has_refused = False
         return True
-
-    def step(self, observation: Any, following: Any, dones: np.ndarray) -> tuple[dict[str, list[Any]], np.ndarray]:
-        """The earlier frames that each environment's step keeps, if any, and whether its episode is cut here."""
-        earlier = {part.earlier: part.split(part.of(observation))[:, :-1] for part in self._stacked}
-        for env, expected in enumerate(self._expected):
-            if expected != self._bytes(observation, env):
-                # The first steps keep theirs in any case, so that the store has the field that is read.
-                is_plain = not (self._is_new or expected or any(frames[env].any() for frames in earlier.values()))
-                self._steps[env], self._to_keep[env] = 0, 0 if is_plain else self._stacked[0].frames - 1
-        kept = {
-            name: [each if count > 0 else None for each, count in zip(frames, self._to_keep, strict=True)]
-            for name, frames in earlier.items()
-        }
-        self._steps += 1
-        self._to_keep -= 1
-        is_cut = (self._steps == MAX_LENGTH) & ~dones
-        self._expected = [None if ends else self._bytes(following, env) for env, ends in enumerate(dones | is_cut)]
-        self._is_new = False
-        return kept, is_cut
-
-    def _bytes(self, observation: Any, env: int) -> list[bytes]:
-        return [part.of(observation)[env].tobytes() for part in self._parts]
 
 
 def restore_earlier(part: Part, frames: np.ndarray, batch: dict[str, np.ndarray]) -> None:

@@ -1,7 +1,5 @@
 """An open `rollstore.ReplayBuffer`, which takes and gives steps as Stable-Baselines3 has them."""
 
-import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +32,6 @@ class Steps:
         self.is_adding, self._options = is_adding, options
         self._parts = parts_of(options.observation_space, options.frame_stack, specs)
         self._actions = Actions(options.action_space, specs)
-        self._stacks = stacks.Stacks(self._parts, options.n_envs) if options.frame_stack > 1 else None
         self._required = {part.alias: part.name for part in self._parts} | {"action": "action", "reward": "reward"}
         own: dict[str, Any] = {part.earlier: Field(codec="lossless") for part in self._parts if part.frames > 1}
         own |= {SCALED: SCALED} if self._actions.is_scaled else {}
@@ -45,27 +42,27 @@ class Steps:
             store,
             options.capacity,
             offsets=None if self._is_plain else offsets,
-            max_length=sys.maxsize if self._stacks else stacks.MAX_LENGTH,
+            max_length=stacks.MAX_LENGTH,
             autoreset_mode="Disabled",  # Stable-Baselines3 has put the final observations in place.
             seed=seed,
             fields=self._required | {name: each for name, each in own.items() if is_adding or name in specs},
         )
-        # A stack needs its episode to go on, even if `learn` is next called from another thread.
-        self._add: Callable[..., None] = self.replay.actor().add if self._stacks else self.replay.add
+        self._stacks = stacks.Stacks(self.replay, self._parts, options.n_envs) if options.frame_stack > 1 else None
 
     def add(self, seen: Any, following: Any, action: Any, reward: Any, terminated: Any, truncated: Any) -> None:
         """Each has a value for each environment."""
-        fields: dict[str, Any] = self._actions.to_store(action)
-        if self._stacks:
-            if not self._stacks.admits(seen, following):
-                return
-            earlier, is_cut = self._stacks.step(seen, following, np.logical_or(terminated, truncated))
-            fields, truncated = fields | earlier, is_cut | truncated
-        # One environment's step is added as no vector, which is quicker.
-        at = 0 if self._options.n_envs == 1 else slice(None)
-        fields = {name: values[at] for name, values in fields.items()}
-        seen, following = self._to_store(seen, at), self._to_store(following, at)
-        self._add(seen, fields.pop("action"), reward[at], following, terminated[at], truncated[at], **fields)
+        values = self._actions.to_store(action) | {"reward": reward, "terminated": terminated, "truncated": truncated}
+        if not self._stacks:
+            # One environment's step is added as no vector, which is quicker.
+            self.replay.add(**self._step(seen, following, values, 0 if self._options.n_envs == 1 else slice(None)))
+        elif self._stacks.admits(seen, following):
+            for env, stream in enumerate(self._stacks.streams):
+                stream.add(seen, following, self._step(seen, following, values, env))
+
+    def _step(self, seen: Any, following: Any, values: dict[str, Any], at: int | slice) -> dict[str, Any]:
+        step = {name: each[at] for name, each in values.items()}
+        step["observation"], step["next_observation"] = self._to_store(seen, at), self._to_store(following, at)
+        return step
 
     def _to_store(self, observation: Any, at: int | slice) -> Any:
         if self._parts[0].key is None:
