@@ -1,5 +1,6 @@
 """Hindsight goals against a slow reference, offline and in the replay buffer."""
 
+import dataclasses
 import pickle
 import random
 from collections import Counter
@@ -7,12 +8,13 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader
 
 import rollstore as rs
 from rollstore.read import frames
 from tests import reference
-from tests.support import assert_same, fill
+from tests.support import as_numpy, assert_same, fill, picture
 
 ACHIEVED, DESIRED, GAMMA = "observation/achieved", "observation/desired", 0.5
 NAMES = [ACHIEVED, DESIRED, "observation/state", "action", "reward"]
@@ -292,6 +294,37 @@ def test_missing_entries_make_no_goal_and_no_reward(store):
     assert batch["goal_mask"].tolist() == [True, True, False, True, False]
     assert batch["reward_mask"].tolist() == [True, False, False, True, False]
     assert_same(batch["reward"], np.float32([-1, 0, 0, -1, 0]))
+
+
+def test_the_buffer_gives_its_own_infos_and_an_unread_achieved(store):
+    goals = rs.Goals("observation", reward=lambda achieved, goal, info: info["cost"] + achieved, future=1)
+    with rs.ReplayBuffer(store, goals=goals, fields=["action"]) as replay:
+        for step in range(5):
+            replay.add(step, 0, 0.0, step + 1, False, **{"info/cost": 10 * step})
+        batch = replay.sample(32)
+    steps = batch["key"][:, 1]
+    assert "observation" not in batch and (batch["goal"] == steps + batch["goal_offset"]).all()
+    assert (batch["reward"] == 11 * steps + 1).all()
+
+
+def test_pictures_of_varying_size_with_gaps(store):
+    shots = [None if at == 2 else picture((at, 0, 0), (4 + at, 4)) for at in range(5)]
+    with store.writer() as writer:
+        writer.add({ACHIEVED: shots, DESIRED: [picture((9, 0, 0), (13, 4))] * 5, "action": np.arange(4)})
+    options = {"frame_stack": 2, "goals": rs.Goals(ACHIEVED, DESIRED)}
+    batch, plain = (everything(rs.Transitions(store.select(), **each), 6) for each in (options, {"frame_stack": 2}))
+    for (_, step), offset, (first, second) in zip(batch["key"], batch["goal_offset"], batch[DESIRED], strict=True):
+        at = int(step + offset) if offset else 9
+        assert at != 2 and first.shape == (4, 4 + at, 3) and first[0, 0, 0] == at
+        assert torch.equal(first, second) and first.data_ptr() != second.data_ptr()
+    for name in (name for name in plain if DESIRED not in name):
+        assert_same(batch[name], pytree.tree_map(as_numpy, plain[name]), name)
+
+
+def test_goals_from_a_bucket(bucket):
+    snapshot, goals = stored(bucket, episodes := make_episodes(7)), rs.Goals(ACHIEVED, DESIRED, closeness)
+    for each in (goals, dataclasses.replace(goals, random=0.2)):
+        assert_relabelled(everything(rs.Transitions(snapshot, 3, GAMMA, goals=each)), episodes, each, 3)
 
 
 def test_a_desired_goal_may_be_an_attribute_and_reads_are_checked(store):
