@@ -243,7 +243,7 @@ class ReplayBuffer:
             if limiter := self._limiter:
                 own -= 0 if demos is None else round(count * number("demo_ratio", demo_ratio, 0, 1))
                 if own:
-                    limiter.wait_for(lambda: len(self) > 0)
+                    limiter.wait_for(lambda: len(self) > 0 and self._drawing.has_begun())
                     limiter.wait(LEARNER)
             self._catch_up()
             if demos is None:

@@ -32,7 +32,7 @@ class Drawing:
         self.contents, self.reader, self.fields = contents, reader, fields
         self._images, self._key = images, key
         self._revision = -1  # of the pool, when the reader was bound to it
-        self._drawn = 0
+        self._drawn, self._has_begun = 0, False
 
     def uniform(self, limit: int, count: int) -> np.ndarray:
         drawn = np.empty(count, np.int64)
@@ -45,7 +45,7 @@ class Drawing:
         if not ring.pushed:
             raise InputError("the replay buffer is empty")
         if self._revision != pool.revision:
-            self.reader, self._revision = self.reader_over(pool, self.sources()), pool.revision
+            self._bind()
         if self.layout.is_choosy:
             slots = self._fitting(count)
             weights = priorities.weights(slots, number("beta", beta)) if priorities else None
@@ -55,6 +55,22 @@ class Drawing:
         else:
             slots, weights = self.uniform(len(ring), count), None
         return self.layout.batch(self.reader, slots, weights)
+
+    def has_begun(self) -> bool:
+        """Whether there is something to draw, or has been. A learner can wait for that."""
+        if not self._has_begun and self.contents.ring.pushed and not self.contents.pool.misfits:
+            if self._revision != self.contents.pool.revision:
+                self._bind()
+            self._has_begun = not self.layout.is_choosy or bool(len(self._all_fitting()))
+        return self._has_begun or bool(self.contents.pool.misfits)
+
+    def _bind(self) -> None:
+        pool = self.contents.pool
+        self.reader, self._revision = self.reader_over(pool, self.sources()), pool.revision
+
+    def _all_fitting(self) -> np.ndarray:
+        ring = self.contents.ring
+        return np.flatnonzero(self.layout.fits(self.reader, *ring.read(np.arange(len(ring)))))
 
     def _fitting(self, count: int) -> np.ndarray:
         """Slots whose windows fit. Others are drawn and left out, until it is cheaper to look at every slot."""
@@ -66,11 +82,11 @@ class Drawing:
                 self._drawn += tries
             else:
                 drawn = self.uniform(len(ring), tries)
-            slots, tries = np.append(slots, drawn[self.layout.fits(self.reader, *ring.read(drawn))]), 4 * tries
+            kept = drawn[self.layout.fits(self.reader, *ring.read(drawn))]
+            slots, tries = np.append(slots, kept) if len(slots) else kept, 4 * tries
         if (more := count - len(slots)) <= 0:
             return slots[:count]
-        among = np.flatnonzero(self.layout.fits(self.reader, *ring.read(np.arange(len(ring)))))
-        if not len(among):
+        if not len(among := self._all_fitting()):
             raise self.layout.none_fits()
         if not priorities:
             return np.append(slots, among[self.uniform(len(among), more)])

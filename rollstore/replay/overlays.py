@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rollstore.read.addresses import memcpy, memset
 from rollstore.read.columns import Column
-from rollstore.read.kernels import copy_each
 from rollstore.read.pooled import PooledArrays, grown
+from rollstore.schema.compiled import kernel
 from rollstore.schema.field import Spec
 from rollstore.schema.sparse import FIRST, MISSING, SIZE
 from rollstore.write.journal import Leaves
@@ -15,7 +16,33 @@ from rollstore.write.patches import Patch, is_alike
 
 VALUES, UNSAVED, SPANS, COUNT = range(4)  # An overlay's three addresses, and its number of entries.
 _SAVED_AT_ONCE = 1 << 27  # bytes
-_TRUE, _ONE = np.ones(1, bool), np.ones(1, np.int64)
+_ONE = np.ones(1, np.int64)
+
+
+@kernel
+def _are_laid(table: np.ndarray, rows: np.ndarray, entries: np.ndarray) -> bool:
+    found = True
+    for i in range(len(rows)):
+        found &= entries[i] < 0 or table[rows[i], COUNT] > 0
+    return found
+
+
+@kernel
+def _scatter(table: np.ndarray, rows: np.ndarray, entries: np.ndarray, source: int, size: int, one: np.ndarray) -> None:
+    """Consecutive entries of a row are one copy."""
+    start = 0
+    while start < len(rows):
+        row, first, count = rows[start], entries[start], 1
+        if first >= 0 and first < table[row, COUNT]:
+            most = min(len(rows) - start, table[row, COUNT] - first)
+            while count < most and rows[start + count] == row and entries[start + count] == first + count:
+                count += 1
+            memcpy(table[row, VALUES] + first * size, source + start * size, count * size)
+            memset(table[row, UNSAVED] + first, 1, count)
+            if table[row, SPANS]:
+                for entry in range(first, first + count):
+                    memcpy(table[row, SPANS] + 8 * (2 * entry + SIZE), np.int64(one.ctypes.data), 8)
+        start += count
 
 
 class Overlay:
@@ -116,16 +143,17 @@ class Overlays:
         for row in self.by_row.keys() & rows:
             del self.by_row[row]
 
-    def scatter(self, rows: np.ndarray, entries: np.ndarray, values: np.ndarray, chosen: np.ndarray) -> None:
-        """Put the `chosen` of contiguous values at these entries, in order. Those beyond an episode are passed over."""
-        table, size = self.table.take(rows, 0), self.spec.itemsize
-        assert values.flags.c_contiguous and values.dtype == self.spec.numpy
-        if not (fits := entries < table[:, COUNT]).all():
-            table, entries, chosen = table[fits], entries[fits], chosen[fits]
-        copy_each(table[:, VALUES] + entries * size, values.ctypes.data + chosen * size, size)
-        _set(table[:, UNSAVED] + entries, _TRUE)
-        if (has_spans := table[:, SPANS] != 0).any():
-            _set((table[:, SPANS] + (2 * entries + SIZE) * _ONE.itemsize)[has_spans], _ONE)
+    def lacking(self, rows: np.ndarray, entries: np.ndarray) -> list[int]:
+        """The rows that need an overlay before `scatter`."""
+        if _are_laid(self.table, rows, entries):
+            return []
+        return np.unique(rows[(entries >= 0) & (self.table[rows, COUNT] == 0)]).tolist()
+
+    def scatter(self, rows: np.ndarray, entries: np.ndarray, values: np.ndarray) -> None:
+        """Put values at these entries, in order. Entries below 0 or beyond their episode are passed over."""
+        size = self.spec.itemsize
+        assert values.flags.c_contiguous and values.nbytes == len(rows) * size == len(entries) * size
+        _scatter(self.table, rows, entries, values.ctypes.data, size, _ONE)
 
     def unsaved(self, is_stored: np.ndarray) -> Iterator[dict[int, Overlay]]:
         """The overlays to be saved, by row, in groups that are small enough to be copied."""
@@ -138,7 +166,3 @@ class Overlays:
                 group, size = {}, 0
         if group:
             yield group
-
-
-def _set(addresses: np.ndarray, value: np.ndarray) -> None:
-    copy_each(addresses, np.full(len(addresses), value.ctypes.data), value.itemsize)

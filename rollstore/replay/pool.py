@@ -10,7 +10,7 @@ from rollstore.read.pooled import PooledArrays, PooledColumn, grown, pooled_colu
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
 from rollstore.replay.episode import LiveEpisode
-from rollstore.replay.overlays import COUNT, Overlays
+from rollstore.replay.overlays import Overlays
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import OBSERVATION, Spec
 from rollstore.schema.rates import only_rate
@@ -146,14 +146,13 @@ class Pool:
                 written.follow(row, leaves, self._entries(written.spec, row))
                 self._lay(written, row)
 
-    def make_writable(self, name: str, rows: np.ndarray) -> None:
-        """Give these rows overlays of a field."""
+    def make_writable(self, name: str, rows: np.ndarray, entries: np.ndarray) -> None:
+        """Give rows overlays of a field, but for those whose entry is below 0."""
         if (written := self.written.get(name)) is None:
             written = self.written[name] = Overlays(self.specs[name])
             written.grow(len(self.ids))
-        if len(lacking := rows[written.table[rows, COUNT] == 0]):
-            for row in np.unique(lacking).tolist():
-                self._copy(written, row)
+        for row in written.lacking(rows, entries):
+            self._copy(written, row)
 
     def _copy(self, written: Overlays, row: int) -> None:
         column = self.columns[written.spec.name]

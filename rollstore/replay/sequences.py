@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from rollstore.replay.contents import Contents
-from rollstore.replay.ring import ID, STEP
+from rollstore.replay.ring import ID, ROW, STEP
+from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import OBSERVATION, Spec
 from rollstore.train.fields import FLAGS
@@ -16,7 +17,28 @@ from rollstore.train.reader import Reader, to_tensor
 from rollstore.train.windows import Offsets, WindowReader, checked_offsets
 
 Uniform = Callable[[int, int], np.ndarray]  # So many numbers below a limit.
-Places = tuple[np.ndarray, np.ndarray]  # `[B, T]` rows and entries. Entry -1 is padding.
+Places = tuple[np.ndarray, np.ndarray]  # `[B, T]` rows and entries. An entry below 0 is padding.
+_LENGTH = 2  # in a note of a draw, after its key
+
+
+@kernel
+def _around(
+    slots: np.ndarray,
+    drawn: np.ndarray,
+    chosen: np.ndarray,
+    offsets: np.ndarray,
+    extra: int,
+    rows: np.ndarray,
+    entries: np.ndarray,
+) -> None:
+    """drawn: see `Within`; it may be empty. extra: how many more entries than steps the field has."""
+    for i in range(len(chosen)):
+        slot = max(chosen[i], 0)
+        id, step, stop = slots[slot, ID], slots[slot, STEP], 2**62 if chosen[i] >= 0 else 0
+        if stop and len(drawn) and drawn[slot, _LENGTH] and drawn[slot, ID] == id and drawn[slot, STEP] == step:
+            stop = drawn[slot, _LENGTH] + extra
+        for j in range(len(offsets)):
+            rows[i, j], entries[i, j] = slots[slot, ROW], step + offsets[j] if step + offsets[j] < stop else -1
 
 
 class Layout:
@@ -46,9 +68,8 @@ class Layout:
         return None
 
     def places(self, spec: Spec, slots: np.ndarray, offsets: np.ndarray) -> Places:
-        """The entries of a field that these slots' windows had when they were drawn."""
-        rows, steps = self._contents.ring.read(slots)
-        return np.repeat(rows[:, None], len(offsets), 1), np.maximum(steps[:, None] + offsets, -1)
+        """The entries of a field that these slots' windows had when they were drawn. Slot -1 has none."""
+        raise NotImplementedError
 
 
 class Within(Layout):
@@ -80,11 +101,8 @@ class Within(Layout):
         return self._reader.steps_of(name)
 
     def places(self, spec: Spec, slots: np.ndarray, offsets: np.ndarray) -> Places:
-        rows, entries = super().places(spec, slots, offsets)
-        if not self.is_choosy:
-            drawn, now = self._drawn[slots], self._contents.ring.slots[slots]
-            is_known = (drawn[:, ID] == now[:, ID]) & (drawn[:, STEP] == now[:, STEP]) & (drawn[:, -1] > 0)
-            entries[is_known[:, None] & (entries >= drawn[:, -1:] + (spec.axis == OBSERVATION))] = -1
+        rows, entries = np.empty((2, len(slots), len(offsets)), np.int64)
+        _around(self._contents.ring.slots, self._drawn, slots, offsets, int(spec.axis == OBSERVATION), rows, entries)
         return rows, entries
 
 
@@ -143,8 +161,9 @@ class Across(Layout):
         return self._offsets
 
     def places(self, spec: Spec, slots: np.ndarray, offsets: np.ndarray) -> Places:
-        own = self._contents.ring.read(slots)
+        own = self._contents.ring.read(np.maximum(slots, 0))
         rows, entries = self._streams.places(*own, offsets)
+        entries[slots < 0] = -1
         if self._streams.has_shifted:  # Only the places in the key's own episode are sure to be those that were drawn.
             entries[rows != own[0][:, None]] = -1
         return rows, entries

@@ -43,13 +43,15 @@ def write(drawing: Drawing, keys: Any, values: Mapping[str, Any], mask: Any) -> 
             raise InputError(f"cannot write {name!r}: {error}; nothing was written") from None
     if contents.hold([each.spec for each in given.values()]):
         return write(drawing, keys, values, mask)  # The store has just been read, and may have widened a column.
+    if not contents.ring.pushed:
+        return None
     slots, pool = contents.ring.find(keys), contents.pool
     places = [_places(drawing, each, keys, slots, mask) for each in given.values()]
     # Copying can fail, and changes no value. So it comes before anything is written.
-    for name, (rows, _, _) in zip(given, places, strict=True):
-        pool.make_writable(name, rows)
-    for (name, each), (rows, entries, chosen) in zip(given.items(), places, strict=True):
-        pool.written[name].scatter(rows, entries, each.values, chosen)
+    for name, (rows, entries) in zip(given, places, strict=True):
+        pool.make_writable(name, rows, entries)
+    for (name, each), (rows, entries) in zip(given.items(), places, strict=True):
+        pool.written[name].scatter(rows, entries, each.values)
 
 
 def _checked_mask(mask: Any, count: int) -> np.ndarray:
@@ -109,16 +111,15 @@ def _new_spec(drawing: Drawing, name: str, dtype: np.dtype, shape: tuple[int, ..
 
 def _places(
     drawing: Drawing, given: _Given, keys: np.ndarray, slots: np.ndarray, mask: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows and entries to be written, and the number of each one's value."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """The row and the entry of each value. Those that are passed over have an entry below 0."""
     ring = drawing.contents.ring
-    if given.offsets is None:
+    if given.offsets is not None:
+        rows, entries = drawing.layout.places(given.spec, slots, given.offsets)
+    else:
         if (slots < 0).any():  # A final observation has no slot, and goes with the step before it.
             slots = np.where(slots < 0, ring.find(keys - [0, 1]), slots)
-        chosen = np.flatnonzero(slots >= 0 if mask is None else (slots >= 0) & mask)
-        return ring.slots[slots[chosen], ROW], keys[chosen, 1], chosen
-    is_held, width = slots >= 0, len(given.offsets)
-    held = np.flatnonzero(is_held)
-    rows, entries = drawing.layout.places(given.spec, slots[held], given.offsets)
-    is_real = entries >= 0 if mask is None else (entries >= 0) & (mask if mask.ndim == 2 else mask[:, None])[held]
-    return rows[is_real], entries[is_real], (held[:, None] * width + np.arange(width))[is_real]
+        rows, entries = ring.slots[slots, ROW], np.where(slots < 0, -1, keys[:, 1])
+    if mask is not None:
+        entries[~mask] = -1
+    return rows.ravel(), entries.ravel()

@@ -75,6 +75,9 @@ class BatchField(NamedTuple):
     def gather_one(self, out: Gathered, episodes: np.ndarray, steps: np.ndarray) -> None:
         """One entry an item: a field at its step, or an attribute."""
         at = np.zeros(len(steps), np.int64) if self.axis == EPISODE else steps
+        if isinstance(self.column, FlagColumn):  # Every step has it, so nothing is clamped or masked.
+            out[self.name] = self.column.at(episodes, at)
+            return
         values, mask = self.column.window(episodes, at, HERE)
         out[self.name] = values[:, 0]
         if self.masked:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rollstore.read.arrays import WindowGather
 from rollstore.read.clocks import Rule
-from rollstore.read.columns import HERE
+from rollstore.read.columns import HERE, Column
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema import names
@@ -63,6 +63,7 @@ class WindowReader(Reader):
         is_trimmed = not self._pad and isinstance(self.episodes, Selection)  # A replay buffer asks `fits` instead.
         self._whole = self.by_time.keep_whole_windows() if self.by_time and is_trimmed else None
         self.check_keys([*(field.mask for field in fields if self._is_masked(field)), *self.masks_by_time()])
+        self._margins = self._find_margins()
         self._others = [field for field in fields if not field.is_array]
         arrays = [field for field in fields if field.is_array]
         self._arrays = WindowGather(
@@ -101,17 +102,23 @@ class WindowReader(Reader):
             raise InputError(f"no episode is long enough for a window: the longest has {lengths.max()} steps{advice}")
         return Items(stops - firsts, firsts)
 
+    def _find_margins(self) -> tuple[int, int, list[tuple[Column, int]]]:
+        """A window's first step, and how far it reaches ahead: in steps, and in the observations that reach further."""
+        stepped = [(field, self._offsets[field.name]) for field in self.fields if field.name in self._offsets]
+        stepped = [(field, offsets) for field, offsets in stepped if offsets.dtype.kind == "i"]
+        first = max((-int(offsets.min()) for _, offsets in stepped), default=0)
+        lasts = [(field, int(offsets.max())) for field, offsets in stepped]
+        after = max([0, *(last for field, last in lasts if field.axis != OBSERVATION)])
+        return first, after, [(field.column, last) for field, last in lasts if last > after]
+
     def fits(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """Whether each of these steps' windows needs no padding. As `items`, for episodes that still change."""
-        lengths, fits = self.episodes.lengths[episodes], np.ones(len(steps), bool)
-        for field in self.fields:
-            if (offsets := self._offsets.get(field.name)) is None or offsets.dtype.kind == "f":
-                continue
-            stops, column = lengths, field.column
-            if field.axis == OBSERVATION:
-                counts = column.counts_of(episodes) if isinstance(column, SparseColumn) else column.counts[episodes]
-                stops = np.where(counts < 0, lengths, counts)
-            fits &= (steps >= -offsets.min()) & (steps < stops - offsets.max())
+        first, after, observed = self._margins
+        lengths = self.episodes.lengths.take(episodes)
+        fits = (steps >= first) & (steps + after < lengths)
+        for column, last in observed:
+            counts = column.counts_of(episodes) if isinstance(column, SparseColumn) else column.counts[episodes]
+            fits &= steps + last < np.where(counts < 0, lengths, counts)
         return fits & self.by_time.are_whole(episodes, steps) if self.by_time else fits
 
     def steps_of(self, name: str) -> np.ndarray | None:

@@ -63,6 +63,15 @@ def test_an_error_says_that_no_window_fits_yet(store, options):
         assert replay.sample(2)["action"].tolist() == [[0, 1, 2, 3]] * 2
 
 
+def test_a_learner_that_is_held_back_waits_for_the_first_window(store):
+    with rs.ReplayBuffer(store, offsets=range(4), pad=False, samples_per_insert=1) as replay:
+        play(replay, 0, 1)
+        actor = threading.Timer(0.2, play, (replay, 10, 4))
+        actor.start()
+        assert replay.sample(1)["action"].tolist() == [[10, 11, 12, 13]]
+        actor.join()
+
+
 def test_windows_in_seconds_fit_by_the_clock(store):
     options = {"offsets": {"action": [-0.2, 0.1]}, "unit": "seconds", "pad": False}
     with rs.ReplayBuffer(store, fields=FIELDS, **options) as replay:
