@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import BUILTIN, EPISODE, RAW, TEXT, Spec
+from rollstore.schema.field import BUILTIN, EPISODE, RAW, TEXT, Spec, is_storable
 
 MARK = "\t \r\t \r\t"
 # The pictures that were taken out of an episode's documents, each once.
@@ -85,7 +85,7 @@ def _exact(value: Any, swap: Callable[[Any], Any], path: tuple[Any, ...]) -> Any
             raise InputError(f"the key {others[0]!r}{_at(path)} would come back as text; give it as text")
         return {key: _exact(part, swap, (*path, key)) for key, part in value.items()}
     try:
-        value = value.item() if isinstance(value, np.bool_ | np.integer | np.floating) else swap(value)
+        value = value.item() if isinstance(value, np.generic) and is_storable(value.dtype) else swap(value)
     except InputError as error:
         raise InputError(f"{error}{_at(path)}") from None
     if not isinstance(value, str | int | float):
