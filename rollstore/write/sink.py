@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 import pyarrow as pa
 
+from rollstore import posix
 from rollstore.schema.errors import InputError, RollstoreError, StorageError
 from rollstore.schema.field import BUILTIN, RAW, Field, Row
 from rollstore.schema.values import to_json
@@ -26,6 +27,15 @@ from rollstore.write.spiller import Spiller
 
 FLUSH_SECONDS = 5.0
 _LARGEST_BLOCK = 4096
+_process = os.getpid()  # Every step looks at it, and asking the system each time would be a tenth of a step.
+
+
+def _note_fork() -> None:
+    global _process
+    _process = os.getpid()
+
+
+posix.after_fork(_note_fork)
 
 
 class Episode(Protocol):
@@ -94,7 +104,7 @@ class Sink:
 
     def check(self) -> None:
         """Begin a call of the user's."""
-        if self.closed or self._process != os.getpid():
+        if self.closed or self._process != _process:
             self._check_open()
         self.pipeline.check()
         if self.spiller.failure:

@@ -177,6 +177,22 @@ def test_a_forked_process_does_not_wait_for_a_thread_that_it_lacks(store):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_cannot_add_to_its_parents_episodes(store):
+    with rs.ReplayBuffer(store, 10, samples_per_insert=1) as replay:
+        step(replay.add, 0)
+        if not (child := os.fork()):
+            try:
+                step(replay.add, 1)
+            except rs.InputError as error:
+                os._exit(7 if "forked" in str(error) else 1)
+            finally:
+                os._exit(1)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+        step(replay.add, 1)
+    assert stored(store) == [[0, 1]]
+
+
 def test_observations_that_are_normalised_anew_need_not_cut_episodes(store, tmp_path):
     def play(replay):
         for at in range(120):
