@@ -31,7 +31,7 @@ def with_sampler(store, **options):
         (lambda store: store.select("id = ?", 3), "parameters are a list"),
         (lambda store: store.select()[0:1], "cannot be sliced"),
         (lambda store: store.annotate("mark", {0: {"a": (1, 2)}}), "give it as a list"),
-        (lambda store: with_writer(store, {"messages": [{"role": "user"}]}), "json.dumps"),
+        (lambda store: with_writer(store, {"messages": [{"role": ("user",)}]}), "give it as a list"),
         (lambda store: with_writer(store, {"level": "high"}), "expected bool, integer or float"),
         (lambda store: with_sampler(store), "batch_sampler="),
         (lambda store: with_sampler(store, batch_size=None), "batch_sampler="),
