@@ -137,6 +137,11 @@ def _explained(message: str, columns: list[str], has_entries: bool) -> str:
     advice = suggest(unknown[1], known - {unknown[1]}) if unknown else ""
     if unknown and unknown[1] not in columns and "did you mean" in advice:
         return f"there is no column {unknown[1]!r}{advice}"
+    if listed := re.match(r"Binder Error: No function matches [^']*'(avg|sum)\(\w+\[\]\)'", message):
+        return (
+            f"{listed[1]}() takes numbers, and got lists. In episodes a field is a list of its steps, and in steps a "
+            f"vector is one: select from steps, pick an element as in x[1], or use list_{listed[1]}(x)"
+        )
     return message.removeprefix("Invalid Input Error: ") if "there is no axis" in message else message
 
 

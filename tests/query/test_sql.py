@@ -181,3 +181,12 @@ def test_a_long_episode_is_read_in_parts_and_a_limit_stops_the_reading(store, mo
     sizes.clear()
     assert store.sql("select sum(len(note)) from steps where episode_id = 1")[0][0].as_py() == 800_000
     assert sizes == [1] * 20
+
+
+@pytest.mark.parametrize(("function", "expected"), [("avg", 1.5), ("sum", 3.0)])
+def test_a_sum_of_lists_says_what_to_ask_instead(store, function, expected):
+    with store.writer() as writer:
+        writer.add({"reward": [1.0, 2.0]})
+    with pytest.raises(rs.QueryError, match=f"select from steps.*list_{function}"):
+        store.sql(f"select {function}(reward) from episodes")
+    assert store.sql(f"select list_{function}(reward) from episodes")[0].to_pylist() == [expected]
