@@ -284,7 +284,10 @@ class ReplayBuffer:
             self._contents.save_written()
 
     def flush(self) -> None:
-        """On return, every step is on disk, and every episode that has ended is stored with its priorities."""
+        """On return, every step is on disk, and every episode that has ended is stored with its priorities.
+
+        What `update` and `write` gave an open episode is saved only once it has ended, or by `close`.
+        """
         with self._lock.held:
             self._check_open()
             if self._limiter:

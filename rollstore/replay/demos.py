@@ -39,6 +39,10 @@ class Demonstrations:
             _check_shapes(name, parts)
         (drawing.reader if shown < count else reader).check_keys(["is_demo"])
         batch = join(parts, [len(part["key"]) for part in parts])
+        for name, mask in masks_of(batch).items():
+            # What the demonstrations lack is masked by the row, but a window's mask has a value for each place.
+            if name not in parts[-1] and batch[mask].ndim == 1 and drawing.layout.has_time(drawing.reader, name):
+                batch[mask] = batch[mask][:, None].repeat(1, len(batch[name][0]))
         batch["is_demo"] = to_tensor(np.arange(count) >= count - shown)
         return batch
 

@@ -63,6 +63,10 @@ class Layout:
         """A batch of demonstrations."""
         return reader.batch(*items.locate(uniform(items.total, count)), weights)
 
+    def has_time(self, reader: Reader, name: str) -> bool:
+        """Whether this entry of the reader's batches is `[B, T, ...]`."""
+        return isinstance(reader, WindowReader) and name in reader.asked
+
     def offsets(self, name: str) -> np.ndarray | None:
         """Those in steps of an entry of the batch, if it has any."""
         return None
@@ -156,6 +160,9 @@ class Across(Layout):
         if tasks := tasks_of(batch):
             return Batch.of(batch, joining_of(batch), tasks[int(np.abs(self._offsets).argmin()) :: width])
         return batch
+
+    def has_time(self, reader: Reader, name: str) -> bool:
+        return True
 
     def offsets(self, name: str) -> np.ndarray | None:
         return self._offsets

@@ -167,3 +167,17 @@ def test_pictures_text_ragged_entries_and_demos_run_across_episodes(store):
     assert torch.equal(batch["next_observation/frame"][:, :, 2, 7, 7].long(), actions + 1)
     assert batch["observation/text"] == [list(map(str, window)) for window in actions.tolist()]
     assert torch.equal(batch["observation/points_mask"].sum(-1), actions % 3)
+
+
+@pytest.mark.parametrize("options", [{"across_episodes": True}, {"pad": False}, {}])
+def test_what_demonstrations_lack_is_masked_at_each_place(store, tmp_path, options):
+    shown = rs.open(tmp_path / "demos", create=True)
+    with shown.writer() as writer:
+        writer.add({"observation": [0, 1, 2], "action": [0, 0], "reward": [0.0, 0.0]})
+    with rs.ReplayBuffer(store, offsets=[-1, 0], **options) as replay:
+        for step in range(4):
+            replay.add(step, 0, 0.0, step + 1, False, state=np.ones(3), note="own")
+        batch = replay.sample(8, demos=shown.select())
+    real = batch.get("action_mask", torch.ones(8, 2, dtype=torch.bool)) & ~batch["is_demo"][:, None]
+    assert torch.equal(batch["state_mask"], real) and torch.equal(batch["note_mask"], real)
+    assert batch["state"][real].eq(1).all() and batch["state"][4:].eq(0).all()
