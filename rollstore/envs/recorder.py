@@ -22,7 +22,7 @@ def record(
     fields: Mapping[str, Field] | None = None,
     infos: bool = False,
     pixels: bool = False,
-    global_state: bool = False,
+    global_state: Any = None,
     **attributes: Any,
 ) -> Any:
     """Wrap a Gymnasium or PettingZoo environment so that its episodes are stored. `close()` keeps the unfinished ones.
@@ -31,13 +31,16 @@ def record(
 
     infos: keep the info dicts too.
     pixels: keep what `render()` returns, as `observation/pixels`.
-    global_state: keep what a PettingZoo environment's `state()` returns, beside each observation.
+    global_state: keep what a PettingZoo environment's `state()` returns, beside each observation. For a Gymnasium
+    environment it is an attribute like any other.
     attributes: given to every episode. The wrapper's dict `attributes` changes them for those that begin later.
     """
-    check_recordable(env, pixels, global_state)
+    check_recordable(env, pixels)
+    if global_state is not None and not is_game(env):
+        attributes["global_state"], global_state = global_state, None
     sink = Sink(database_of(store), fields, describe_env(env))
     try:
-        return recorder_for(env, sink, attributes, infos, pixels, global_state)
+        return recorder_for(env, sink, attributes, infos, pixels, bool(global_state))
     except BaseException:
         sink.stop()
         raise
@@ -49,13 +52,11 @@ def is_game(env: Any) -> bool:
     return zoo is not None and isinstance(env, zoo.AECEnv | zoo.ParallelEnv)
 
 
-def check_recordable(env: Any, pixels: bool, global_state: bool = False) -> None:
+def check_recordable(env: Any, pixels: bool) -> None:
     if not isinstance(env, gymnasium.Env | VectorEnv) and not is_game(env):
         raise InputError(
             f"expected a Gymnasium Env or VectorEnv, or a PettingZoo AECEnv or ParallelEnv, got {type(env).__name__}"
         )
-    if global_state and not is_game(env):
-        raise InputError("global_state is for PettingZoo environments, which have state()")
     if pixels and getattr(env, "render_mode", None) != "rgb_array":
         raise InputError("recording pixels needs an environment made with render_mode='rgb_array'")
     if pixels and isinstance(env, VectorEnv) and autoreset_mode(env) == AutoresetMode.SAME_STEP:

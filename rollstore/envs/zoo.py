@@ -1,15 +1,18 @@
 """Wrappers that write everything a PettingZoo environment does to a store."""
 
 import atexit
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 from pettingzoo import AECEnv
 from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
 
 from rollstore.envs.flattening import own
 from rollstore.envs.game import GameRecording, for_each
+from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.write.sink import Sink
 
@@ -24,8 +27,12 @@ def game_recorder(
 
 
 class ParallelRecorder(GameRecording, BaseParallelWrapper):
+    _listed: set[Any]  # the keys of the latest observations
+    _met: set[Any]  # the agents that have been in this game
+
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         observations, infos = result = self._reset(seed, options)
+        self._listed, self._met = set(observations), set()
         self._observe_all([agent for agent in self.env.agents if agent in observations], observations, {}, {}, infos)
         return result
 
@@ -51,7 +58,11 @@ class ParallelRecorder(GameRecording, BaseParallelWrapper):
         for agent, move in moves.items():
             self._lives[agent].move = move
         # The dicts may also have keys that are no agents, and agents that have long been dead.
+        new = observations.keys() - self._listed
+        before |= {agent for agent in new if terminations.get(agent) or truncations.get(agent)}  # They came and went.
         present = dict.fromkeys([*moves, *self.env.agents, *(agent for agent in observations if agent in before)])
+        self._listed = set(observations)
+        self._met.update(present)
         observing = [agent for agent in present if agent in moves or agent in observations]
         try:
             self._owe(rewards, present)
@@ -59,6 +70,11 @@ class ParallelRecorder(GameRecording, BaseParallelWrapper):
         finally:  # An agent may leave without a word. And once a step is lost, the next would not follow the last.
             remaining = set(self.env.agents)
             self._cut_short(agent for agent, life in self._lives.items() if life.move or agent not in remaining)
+        for agent in rewards.keys() - present.keys():
+            if agent in self._met and any(map(np.any, names.flatten({"reward": rewards[agent]}).values())):
+                warnings.warn(
+                    f"agent {agent!r} got a reward after its episode had ended; it is not stored", stacklevel=2
+                )
         return result
 
     def _observe_all(

@@ -17,10 +17,13 @@ _GIVEN = ("policy_version", "group_id", "source", "metadata")  # The store's oth
 _PLAIN = (int, float, str, np.generic)
 
 
-def take(catalog: Catalog, fields: dict[str, Any]) -> dict[str, Any]:
+def take(catalog: Catalog, fields: dict[str, Any], keeps_metadata_whole: bool) -> dict[str, Any]:
     """Take the attributes out of `fields`."""
     taken = {}
-    for name in list(fields):
+    for name, value in list(fields.items()):
+        is_nested = isinstance(value, Mapping) or (name == "metadata" and isinstance(value, tuple))
+        if name in BUILTIN and is_nested and not (name == "metadata" and keeps_metadata_whole):
+            continue  # Its parts are fields of the step, such as "metadata/phase".
         if name in BUILTIN and name not in _GIVEN:
             raise InputError(f"the attribute {name!r} is the store's own, so add cannot take it: use another name")
         if name in BUILTIN or catalog.axis(name, STEP) == EPISODE:

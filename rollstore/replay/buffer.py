@@ -155,7 +155,8 @@ class ReplayBuffer:
         info: a vector environment's, of which only `final_obs` is used.
         fields: more values of this step, such as `log_prob`. One that is declared on an axis of its own takes any
         number of entries. `policy_version`, `group_id`, `source`, `metadata` and the names that are on the episode
-        axis are attributes of the episode.
+        axis are attributes of the episode. A dict under one of those four is fields of the step, unless
+        it is `metadata` and that is declared on the episode axis.
         """
         with self._lock.held:
             if limiter := self._limiter:
@@ -196,8 +197,12 @@ class ReplayBuffer:
 
     def _open_collector(self) -> Collector:
         self._check_open()
-        sink = Sink(self._database, self._declared)
+        declared = dict(self._declared or {})
+        if is_whole := declared.get("metadata") == Field(axis="episode"):
+            del declared["metadata"]  # The store has this column already.
+        sink = Sink(self._database, declared)
         self._collector = Collector(sink, self._actors, self._max_length, self._mode, self._detect_resets)
+        self._collector.keeps_metadata_whole = is_whole
         atexit.register(self.close)  # after the sink's own, so it runs first
         if any(field.clock for field in (self._declared or {}).values()):
             self.refresh()  # A stored column may have just become a clock.

@@ -30,11 +30,14 @@ class Collector:
         self.changed: dict[LiveEpisode, None] = {}  # in order
         self.ended: deque[LiveEpisode] = deque()  # until `committed` has told of them
         self._max_length, self._mode = max_length, autoreset_mode
+        self.keeps_metadata_whole = False  # whether a dict under that name is the attribute, and not fields of a step
         self._breaks = self._moves = 0
         self._stepped: set[str] = set()  # the names that are known to have one entry a step
 
     def take_attributes(self, fields: dict[str, Any]) -> dict[str, Any] | None:
-        return None if fields.keys() <= self._stepped else attributed.take(self.sink.catalog, fields)
+        if fields.keys() <= self._stepped:
+            return None
+        return attributed.take(self.sink.catalog, fields, self.keeps_metadata_whole)
 
     def take_runs(self, values: dict[str, Any]) -> dict[str, Any] | None:
         """Take out of flat values those that lie on axes of their own, where a step brings any number of entries."""
@@ -177,6 +180,8 @@ class Collector:
         """Fix the types of new fields now, since their steps are drawn before the episode ends."""
         catalog, new = self.sink.catalog, {}
         given = values | runs if runs else values
+        if given.keys() <= catalog.known.keys():
+            return
         for name in [name for name in given if name not in catalog.known and given[name] is not None]:
             try:
                 axis = catalog.axis(name, default_axis(name))

@@ -3,12 +3,21 @@
 from collections import deque
 from typing import Any
 
+import numpy as np
+
 from rollstore.replay import attributes as attributed
+from rollstore.schema.field import BUILTIN
 from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.catalog import Values
 from rollstore.write.registration import register
 from rollstore.write.sink import Sink
 from rollstore.write.tracks import Leaves
+
+_FLAGS = {
+    (name, value): Values(BUILTIN[name], np.array([value]))
+    for name in ("terminated", "truncated")
+    for value in (False, True)
+}
 
 
 class LiveEpisode(EpisodeBuilder):
@@ -57,6 +66,10 @@ class LiveEpisode(EpisodeBuilder):
     def drawable(self) -> Leaves:
         """Its leaves, and those of its attributes."""
         return self.leaves() | self._attribute_leaves if self._attribute_leaves else self.leaves()
+
+    def _complete(self, final_observation: Any, attributes: dict[str, Any]) -> None:
+        """Its attributes at the end are only the two flags, which need none of the checks of `set`."""
+        self.whole = self.whole | {name: _FLAGS[name, value] for name, value in attributes.items()}
 
     def settle(self) -> None:
         self.is_settled = self.tracks.keys() <= self.leaves().keys()

@@ -316,6 +316,23 @@ def test_saving_and_loading(make, tmp_path, monkeypatch, is_opened):
     assert not (tmp_path / "unused").exists()
 
 
+def test_a_buffer_for_one_environment_does_not_drop_the_steps_of_others(make, tmp_path):
+    make(noise()).learn(8).save_replay_buffer(tmp_path / "buffer")
+    model = make(noise(3))
+    model.load_replay_buffer(tmp_path / "buffer")
+    with pytest.raises(rs.InputError, match="made for n_envs=1, and the step is of 3 environments"):
+        model.learn(24)
+
+
+def test_two_models_may_take_turns_on_a_store(make, tmp_path):
+    models = [make(noise()), make(noise())]
+    for model in models * 2:
+        model.learn(8, reset_num_timesteps=False)
+    for model in models:
+        model.replay_buffer.close()
+    assert sum(episode["length"] for episode in rs.open(tmp_path / "store").select()) == 32
+
+
 def test_a_model_that_only_predicts_needs_no_store(make, tmp_path):
     model = make(noise()).learn(8)
     model.save(tmp_path / "model")

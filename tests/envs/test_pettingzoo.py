@@ -336,3 +336,30 @@ def test_mistakes_are_named(store):
             env.step({"a": 0}, value={"c": 1.0})
         with pytest.raises(rs.InputError, match="cannot be pickled or copied"):
             copy.deepcopy(env)
+
+
+class Mayfly(Relay):
+    """Agent c comes and goes within step 0, and stays in the dicts."""
+
+    possible_agents, later_reward = ("a", "b", "c"), 0
+
+    def step(self, actions):
+        result = super().step(actions)
+        reward = 5 if self.buffer[0] == 1 else self.later_reward
+        for each, value in zip(result, (self.buffer, reward, True, False, {}), strict=True):
+            each["c"] = value
+        return result
+
+
+def test_an_agent_that_comes_and_goes_within_a_step_has_a_return(store):
+    with rs.record(Mayfly(), store) as env:
+        play_relay(env)
+        play_relay(env)
+    found = [(each["length"], each["total_reward"], each["terminated"]) for each in store.select("agent = 'c'")]
+    assert found == [(0, 5, True)] * 2
+
+
+def test_a_reward_after_an_agents_end_is_warned_of(store):
+    with rs.record(Mayfly(), store) as env, pytest.warns(UserWarning, match="'c' got a reward after its episode"):
+        env.unwrapped.later_reward = 1
+        play_relay(env)

@@ -96,3 +96,11 @@ def test_a_vector_step_needs_a_value_for_each_environment(store, value):
         env.reset()
         with pytest.raises(rs.InputError, match="'value': expected a value for each of 2 environments"):
             env.step(np.zeros(2, int), value=value)
+
+
+@pytest.mark.parametrize("value", [True, False, "shared"])
+def test_global_state_is_an_attribute_of_a_gymnasium_episode(store, value):
+    with rs.record(gym.make("CartPole-v1"), store, global_state=value) as env:
+        env.reset(seed=0)
+        env.step(0)
+    assert [episode["global_state"] for episode in store.select()] == [value]

@@ -17,6 +17,7 @@ def drawn(replay, name):
 def test_attributes_are_drawn_at_once_and_stored_as_a_writers_are(store):
     fields = {name: name for name in ("action", "policy_version", "group_id")}
     fields |= {"robot": rs.Field(axis="episode"), "goal": rs.Field(axis="episode")}
+    fields |= {"metadata": rs.Field(axis="episode")}
     with rs.ReplayBuffer(store, 100, fields=fields) as replay:
         goal = np.array([1.0, 2.0])
         step(replay, 0, policy_version=3, group_id=7, robot="a", goal=goal, metadata={"seed": 1})
@@ -24,7 +25,7 @@ def test_attributes_are_drawn_at_once_and_stored_as_a_writers_are(store):
         assert drawn(replay, "policy_version") == {0: 3}
         step(replay, 1, policy_version=2, robot="b")
         step(replay, 2, True, policy_version=np.int64(4), robot=None)
-        step(replay, 10, policy_version=torch.tensor(5), group_id=8, robot="c", goal=goal)
+        step(replay, 10, policy_version=torch.tensor(5), group_id=8, robot="c", goal=goal, metadata={})
         for _ in range(2):
             assert drawn(replay, "policy_version") == {0: 2, 1: 2, 2: 2, 10: 5}
             assert drawn(replay, "robot") == {0: "b", 1: "b", 2: "b", 10: "c"}
@@ -67,7 +68,7 @@ def test_a_step_and_its_attributes_are_taken_or_refused_together(store):
 
 
 def test_attributes_outlast_a_cut_but_not_an_end(store):
-    with rs.ReplayBuffer(store, 100, max_length=2) as replay:
+    with rs.ReplayBuffer(store, 100, max_length=2, fields={"metadata": rs.Field(axis="episode")}) as replay:
         step(replay, 0, group_id=1, policy_version=0, metadata=(metadata := {"seed": 1}))
         metadata["seed"] = 2
         step(replay, 1, policy_version=1)
@@ -97,3 +98,12 @@ def test_priorities_that_actors_give_are_those_of_a_learner(store):
             step(actor, at, at == 2, priority=priority)
     learner.refresh()
     assert set(learner.sample(100)["action"].tolist()) == {1}
+
+
+@pytest.mark.parametrize("name", ["metadata", "source", "length"])
+def test_a_dict_under_an_attributes_name_is_fields_of_the_step(store, name):
+    with rs.ReplayBuffer(store, 100) as replay:
+        for at in range(3):
+            step(replay, at, at == 2, **{name: {"phase": at * 10}})
+        assert drawn(replay, f"{name}/phase") == {0: 0, 1: 10, 2: 20}
+    assert store.select()[0][f"{name}/phase"].tolist() == [0, 10, 20]

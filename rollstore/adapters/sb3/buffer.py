@@ -80,9 +80,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:
         """A step of each environment."""
+        if len(done) != self.n_envs:
+            raise InputError(
+                f"this buffer was made for n_envs={self.n_envs}, and the step is of {len(done)} environments. "
+                "A new model on the same store has its steps without load_replay_buffer"
+            )
         steps = self._steps if self._steps and self._steps.is_adding else self._open(is_adding=True)
         terminated = truncated = [False] * self.n_envs
-        if any(done):
+        if done[0] if self.n_envs == 1 else any(done):  # Iterating over an array is slow.
             ends = [(bool(each), bool(info.get("TimeLimit.truncated"))) for each, info in zip(done, infos, strict=True)]
             truncated = [ended and timed_out for ended, timed_out in ends]
             terminated = [ended and not (timed_out and self.handle_timeout_termination) for ended, timed_out in ends]
@@ -92,12 +97,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """Drawn uniformly, with replacement. env: normalises observations and rewards, as its statistics are now."""
         arrays = (self._steps or self._open(is_adding=False)).sample(batch_size, env)
         kind = DictReplayBufferSamples if isinstance(arrays[0], dict) else ReplayBufferSamples
-        return kind(*map(self._to_device, arrays))
-
-    def _to_device(self, values: Any) -> Any:
-        if isinstance(values, dict):
-            return {key: self._to_device(each) for key, each in values.items()}
-        return None if values is None else to_tensor(values).to(self.device)
+        device = None if self.device.type == "cpu" else self.device
+        return kind(*[_as_tensors(each, device) for each in arrays])
 
     def size(self) -> int:
         """The steps that can be drawn, divided by the number of environments, as Stable-Baselines3 counts."""
@@ -140,3 +141,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def __repr__(self) -> str:
         return f"ReplayBuffer({self._options.capacity:,} steps, in {self._path!r})"
+
+
+def _as_tensors(values: Any, device: Any) -> Any:
+    """device: None leaves them where they are."""
+    if isinstance(values, dict):
+        return {key: _as_tensors(each, device) for key, each in values.items()}
+    if values is None:
+        return None
+    return to_tensor(values) if device is None else to_tensor(values).to(device)

@@ -32,6 +32,7 @@ class Part:
     """An observation, or one key of a Dict. Of a stack of pictures only the newest frame is stored.
 
     alias: its name in the batches that are drawn from the store. Its methods take arrays `[B, ...]`.
+    ready: the shape and dtype of one environment's observations, if they are stored just as they come.
     """
 
     def __init__(
@@ -55,6 +56,8 @@ class Part:
         stored = specs[self.name].shape if self.name in specs else self._frame
         self._is_transposed = is_pictures(space) and self._frame != stored == (*frame[1:], frame[0])
         self._stored = stored if self._is_transposed else _stored_shape(self.name, self._frame, specs)
+        is_as_given = key is None and self.frames == 1 and self._stored == self._given
+        self.ready = ((1, *self._stored), self.dtype) if is_as_given else None
 
     def of(self, observation: Any) -> np.ndarray:
         values = np.asarray(observation if self.key is None else observation[self.key], self.dtype)
@@ -121,6 +124,7 @@ class Actions:
         if isinstance(space, spaces.Box) and space.is_bounded():
             self._low, self._range = space.low.reshape(self._shape), (space.high - space.low).reshape(self._shape)
             self.is_scaled = bool((space.low != -1).any() or (space.high != 1).any())
+        self.ready = None if self.is_scaled else ((1, *self._shape), space.dtype)  # as in `Part`
 
     def to_store(self, actions: np.ndarray) -> dict[str, np.ndarray]:
         actions = np.asarray(actions).reshape(len(actions), *self._shape)

@@ -48,9 +48,18 @@ class Steps:
             fields=self._required | {name: each for name, each in own.items() if is_adding or name in specs},
         )
         self._stacks = stacks.Stacks(self.replay, self._parts, options.n_envs) if options.frame_stack > 1 else None
+        self._ready = self._parts[0].ready, self._parts[0].ready, self._actions.ready
 
     def add(self, seen: Any, following: Any, action: Any, reward: Any, terminated: Any, truncated: Any) -> None:
         """Each has a value for each environment."""
+        is_arrays = type(seen) is type(following) is type(action) is np.ndarray
+        if is_arrays and self._ready == (
+            (seen.shape, seen.dtype),
+            (following.shape, following.dtype),
+            (action.shape, action.dtype),
+        ):
+            self.replay.add(seen[0], action[0], reward[0], following[0], terminated[0], truncated[0])
+            return
         values = self._actions.to_store(action) | {"reward": reward, "terminated": terminated, "truncated": truncated}
         if not self._stacks:
             # One environment's step is added as no vector, which is quicker.
