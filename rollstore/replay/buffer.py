@@ -7,7 +7,8 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from rollstore.replay import sequences, writing
+from rollstore.replay import options
+from rollstore.replay.across import layout_for
 from rollstore.replay.actors import Actor, Actors
 from rollstore.replay.collector import SINGLE, Collector
 from rollstore.replay.contents import Contents
@@ -16,26 +17,27 @@ from rollstore.replay.drawing import Drawing
 from rollstore.replay.ledger import ACTOR, LEARNER
 from rollstore.replay.limiter import RateLimiter
 from rollstore.replay.lock import Lock
-from rollstore.replay.streams import Streams
+from rollstore.replay.saving import Saver
+from rollstore.replay.writing import Writes
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, number, one_of, whole_number
 from rollstore.schema.field import Field
-from rollstore.schema.values import as_array, as_reward
+from rollstore.schema.values import as_reward
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.storage import upkeep
 from rollstore.store import Store, database_of
 from rollstore.train.dataset import Transform
 from rollstore.train.goals.draws import GoalDraws
-from rollstore.train.goals.options import Goals, sources_of
+from rollstore.train.goals.options import Goals
 from rollstore.train.images import Resize
 from rollstore.train.priorities import Priorities, as_update
 from rollstore.train.rng import key_of
 from rollstore.train.transitions import TransitionReader
-from rollstore.train.windows import Offsets, WindowReader
+from rollstore.train.windows import Offsets
 from rollstore.write.segments import settle
 from rollstore.write.sink import Sink
 
-REFRESH_SECONDS, SAVE_SECONDS = 5.0, 60.0
+REFRESH_SECONDS = 5.0
 
 
 class ReplayBuffer:
@@ -87,46 +89,27 @@ class ReplayBuffer:
         transform: Transform = None,
     ) -> None:
         self._database, self.beta, self._transform = database_of(store).bound(), beta, transform
-        if offsets is not None and (n_step, frame_stack) != (1, 1):
-            raise InputError("offsets give windows, which have no n_step or frame_stack")
-        if offsets is not None and goals is not None:
-            raise InputError("goals are for transitions, so they cannot go with offsets")
-        if offsets is None and (unit, match, tolerance) != ("steps", "nearest", None):
-            raise InputError("unit, match and tolerance are for windows, so they need offsets")
-        sequences.check_options(offsets, pad, across_episodes, (unit, match, tolerance) != ("steps", "nearest", None))
-        reader = (
-            TransitionReader(n_step, gamma, frame_stack)
-            if offsets is None or across_episodes
-            else WindowReader(offsets, pad, unit, match, tolerance)
-        )
+        transition, timing = (n_step, gamma, frame_stack), (unit, match, tolerance)
+        reader = options.reader_for(transition, offsets, pad, across_episodes, timing, goals)
         self._max_length = whole_number("max_length", max_length, 1)
         mode = getattr(autoreset_mode, "value", autoreset_mode)
         self._mode = one_of("autoreset_mode", mode, ("NextStep", "SameStep", "Disabled"))
-        self._declared, read = _declared_and_read(fields)
-        wanted = None if read is None else list(read.values())
-        if isinstance(offsets, Mapping):
-            read = read or {}
-            wanted = [*names.listed(name for name in offsets if name not in read), *read.values()]
-        if wanted and "task" in wanted:
-            wanted.append("step_task")
-        if wanted and goals is not None:
-            wanted += sources_of(goals)
+        self._declared, read = options.declared_and_read(fields)
+        read, wanted = options.read_and_wanted(read, offsets, goals)
         capacity = whole_number("capacity", capacity, 1)
         priorities = Priorities(capacity, alpha, eps) if number("alpha", alpha) else None
         self._contents = Contents(self._database, capacity, priorities, wanted)
-        self._contents.streams = Streams(self._contents.pool) if across_episodes else None
-        layout = sequences.layout_for(self._contents, reader, offsets, pad)
+        layout = layout_for(self._contents, reader, pad)
         self._collector: Collector | None = None
         self._lock, self._actors, self._detect_resets = Lock(), Actors(), bool(detect_resets)
         self._limiter: RateLimiter | None = None
-        self._closed = False
-        self._save_at = time.monotonic() + SAVE_SECONDS
+        self._saver, self._closed = Saver(self._database, self._contents), False
         self.refresh()
         key = key_of(whole_number("seed", seed, 0), len(self))
         if goals is not None and isinstance(reader, TransitionReader):
             reader.goals = GoalDraws(goals, key, self._contents.ring)
         self._drawing = Drawing(self._contents, reader, read, (resize, channels_first), key, layout)
-        self._demos = Demonstrations(self._drawing, self._database.folder.uri)
+        self._demos, self._writes = Demonstrations(self._drawing, self._database.folder.uri), Writes(self._drawing)
         if samples_per_insert is not None:
             rate = samples_per_insert, slack, timeout
             self._limiter = RateLimiter(self._database, self._contents, self._lock.held, self._refresh, *rate)
@@ -178,11 +161,7 @@ class ReplayBuffer:
                 values["reward"] = reward if type(reward) is float else as_reward(reward)
                 collector.add(SINGLE, seen, values, bool(terminated), bool(truncated), runs, attributes)
             else:
-                flags = as_array(terminated)[0], as_array(truncated)[0]
-                if flags[0].size != len(flags[0]) or (flags[1].size != 1 and flags[1].shape != flags[0].shape):
-                    shapes = " and ".join(str(each.shape) for each in flags)
-                    raise InputError(f"terminated and truncated need a value for each environment, got shapes {shapes}")
-                ended, timed_out = np.broadcast_arrays(*flags)
+                ended, timed_out = options.vector_flags(terminated, truncated)
                 collector.add_vector(seen, values | {"reward": reward}, ended, timed_out, info or {}, runs, attributes)
             if limiter:
                 limiter.count(ACTOR, collector.steps - before)
@@ -235,6 +214,7 @@ class ReplayBuffer:
         self._take_in()
         if time.monotonic() > self._refresh_at or self._contents.pool.misfits:
             self._refresh()
+            self._saver.tend()
             if misfits := self._contents.pool.misfits:
                 raise InputError(f"no dtype holds both the stored and the new values of {min(misfits.values())!r}")
 
@@ -265,8 +245,7 @@ class ReplayBuffer:
             if not self._contents.priorities:
                 raise InputError("this buffer draws uniformly; for priorities make it with alpha above 0")
             self._contents.update(*as_update(keys, priorities))
-            if time.monotonic() > self._save_at:
-                self._save()
+            self._saver.save_if_due()
 
     def write(self, keys: Any, values: Mapping[str, Any], *, mask: Any = None) -> None:
         """Give fields new values at the steps of `batch["key"]`, all or none. Steps that have left are passed over.
@@ -278,15 +257,8 @@ class ReplayBuffer:
         with self._lock.held:
             self._check_open()
             self._catch_up()
-            writing.write(self._drawing, keys, values, mask)
-            if time.monotonic() > self._save_at:
-                self._save()
-
-    def _save(self) -> None:
-        self._save_at = time.monotonic() + SAVE_SECONDS
-        if self._database.tag is None:
-            self._contents.save_priorities()
-            self._contents.save_written()
+            self._writes.write(keys, values, mask)
+            self._saver.note_write(self.close)
 
     def flush(self) -> None:
         """On return, every step is on disk, and every episode that has ended is stored with its priorities.
@@ -301,7 +273,7 @@ class ReplayBuffer:
                 self._collector.end_forsaken()
                 self._collector.sink.flush()
             self.refresh()
-            self._save()
+            self._saver.save()
 
     def evict(self) -> int:
         """Delete from the store the episodes that `capacity` has pushed out, free their space, and count them.
@@ -330,7 +302,7 @@ class ReplayBuffer:
             if self._collector:
                 self._collector.sink.close()
             self.refresh()
-            self._save()
+            self._saver.close()
             self._closed = True
             atexit.unregister(self.close)
 
@@ -349,11 +321,3 @@ class ReplayBuffer:
     def __repr__(self) -> str:
         capacity, path = self._contents.ring.capacity, self._database.folder.uri
         return f"ReplayBuffer({len(self):,} of {capacity:,} steps, in {path!r})"
-
-
-def _declared_and_read(fields: Iterable[str] | None) -> tuple[dict[str, Field] | None, dict[str, str] | None]:
-    """`fields=` as declarations for the writer, and as the stored names to read by their name in the batch."""
-    if not isinstance(fields, Mapping):
-        return None, None if fields is None else names.renames(fields)
-    declared = {name: field for name, field in fields.items() if not isinstance(field, str)}
-    return declared, None if len(declared) == len(fields) else names.renames(fields)

@@ -137,8 +137,8 @@ class Contents:
         pool.put_stored(rows, selection, wanted.addresses >> 32)
         self._is_idle[wanted.ids] = selection.transitions == 0
         pool.part[deleted], pool.transitions[deleted] = DELETED, 0
-        if self.streams and ((before > 0) & (before != pool.transitions)).any():
-            self.streams.has_shifted = True
+        if self.streams and ((pool.held > 0) & (before > 0) & (before != pool.transitions)).any():
+            self.streams.shifts += 1
         self._follow(before, rows, selection)
         self._known[index.ids], self._fragments, self._annotations = True, fragments, annotations
         self._is_stale = False
@@ -194,17 +194,15 @@ class Contents:
     def spec_of(self, name: str) -> Spec | None:
         return self.pool.specs.get(name) or self._database.version().specs.get(name)
 
-    def hold(self, specs: list[Spec]) -> bool:
-        """Give the pool the columns that are to be written, and say whether it lacked any."""
-        if not (new := [spec for spec in specs if spec.name not in self.pool.specs]):
-            return False
+    def hold(self, specs: list[Spec]) -> None:
+        """Give the pool the columns that are to be written."""
+        new = [spec for spec in specs if spec.name not in self.pool.specs]
         if self._database.tag is None:
             patches.declare(self._database, new)
         self.pool.add_columns(new)
         self.pool.put_memory_again()
         self._is_stale = True
         self.refresh([])
-        return True
 
     def save_written(self) -> None:
         """What was written to episodes that are not committed yet waits for a later save."""

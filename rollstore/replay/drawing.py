@@ -57,8 +57,10 @@ class Drawing:
         return self.layout.batch(self.reader, slots, weights)
 
     def has_begun(self) -> bool:
-        """Whether there is something to draw, or has been. A learner can wait for that."""
-        if not self._has_begun and self.contents.ring.pushed and not self.contents.pool.misfits:
+        """Whether there is something to draw, or has been, or a full buffer shows that waiting for it is in vain."""
+        ring = self.contents.ring
+        self._has_begun |= len(ring) == ring.capacity
+        if not self._has_begun and ring.pushed and not self.contents.pool.misfits:
             if self._revision != self.contents.pool.revision:
                 self._bind()
             self._has_begun = not self.layout.is_choosy or bool(len(self._all_fitting()))

@@ -24,6 +24,7 @@ _SIGNS = {ACTOR: 1, LEARNER: -1}
 class _Roles(threading.local):
     def __init__(self) -> None:
         self.files: dict[int, LockFile] = {}
+        self.is_alone = False
 
 
 class RateLimiter:
@@ -90,9 +91,13 @@ class RateLimiter:
         return True
 
     def wait_for(self, can_draw: Callable[[], bool]) -> None:
-        """Return once a learner has something to draw, or after the time-out."""
-        if not can_draw():
-            self._wait_until(lambda _: can_draw(), LEARNER)
+        """Return once a learner has something to draw, or after the time-out.
+
+        A thread that adds may be alone, or its actors may be starting. Once it has waited in vain, it waits no more.
+        """
+        if not can_draw() and not self._roles.is_alone:
+            has_timed_out = self._wait_until(lambda _: can_draw(), LEARNER)
+            self._roles.is_alone = has_timed_out and ACTOR in self._roles.files
 
     def _wait_until(self, is_done: Callable[[Totals], bool], role: int) -> bool:
         """Whether it has timed out. The time begins again whenever the other side does something."""

@@ -67,6 +67,7 @@ class Ring:
     def __init__(self, capacity: int) -> None:
         self.capacity, self.pushed = capacity, 0
         self.slots = np.zeros((capacity, 4), np.int64)
+        self.notes = np.zeros((0, 3), np.int64)  # by slot, if kept: the key at its last draw, and a number from then
         self._heads = np.zeros(1 << (capacity - 1).bit_length(), np.int64)
 
     def __len__(self) -> int:
@@ -93,15 +94,20 @@ class Ring:
         _read(self.slots, chosen, rows, steps)
         return rows, steps
 
-    def note(self, chosen: np.ndarray, by_row: np.ndarray, notes: np.ndarray) -> None:
-        """Set these slots of `[capacity, 3]` notes to their key and their row's number."""
-        _note(self.slots, chosen, by_row, notes)
+    def keep_notes(self) -> None:
+        self.notes = np.zeros((self.capacity, 3), np.int64)
+
+    def note(self, chosen: np.ndarray, by_row: np.ndarray) -> None:
+        """Set these slots' notes to their key and their row's number."""
+        _note(self.slots, chosen, by_row, self.notes)
 
     def shorten(self, limits: np.ndarray, held: np.ndarray) -> np.ndarray:
         """Remove each row's steps from its limit on. Returns the slot that each remaining step had, by its new slot."""
         kept = np.arange(self.pushed - len(self), self.pushed) % self.capacity
         kept = kept[self.slots[kept, STEP] < limits[self.slots[kept, ROW]]]
         runs = self.slots[kept][:, [ID, ROW, STEP, STEP]] + [0, 0, 0, 1]
+        if len(self.notes):
+            self.notes[: len(kept)] = self.notes[kept]
         self.pushed = self._heads[:] = held[:] = 0
         self.push(np.ascontiguousarray(runs), len(kept), held)
         return kept

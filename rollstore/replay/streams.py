@@ -37,7 +37,7 @@ class Streams:
     """Each environment's episodes form a list. Those that came from the store form one too, in the order of arrival."""
 
     def __init__(self, pool: Pool) -> None:
-        self.has_shifted = False  # whether steps have moved within a stream since the last draw
+        self.shifts = 0  # how often steps have moved within a stream
         self._pool = pool
         self._links, self._is_listed = np.zeros((0, 2), np.int64), np.zeros(0, bool)
         self._last_stored = NONE

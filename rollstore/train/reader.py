@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -48,6 +48,7 @@ class Reader:
     fields: list[BatchField]
     joining: Joining
     by_time: ByTime | None = None
+    as_entry: Callable[[np.ndarray], Any] | None = None  # in place of `to_tensor`
     _tasks: Column | None
     _ragged: list[BatchField]
     _texts: list[str]  # the entries that may hold documents
@@ -173,8 +174,9 @@ class Reader:
             if "weight" in batch:
                 self.check_keys(["weight"])
             batch["weight"] = weights
+        as_entry = self.as_entry or to_tensor
         for name, values in batch.items():
-            batch[name] = to_tensor(values)
+            batch[name] = as_entry(values)
         if self._texts:
             decoder = Decoder(self.episodes.columns.get(documents.PICTURES.name), map(int, episodes))
             batch |= {name: decoder.decode(batch[name]) for name in self._texts if name in batch}

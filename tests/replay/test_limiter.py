@@ -254,3 +254,22 @@ def test_bad_limits_are_refused(store, name):
     for value in (-1, "1", *([0] if name == "samples_per_insert" else [])):
         with pytest.raises(rs.InputError, match=name):
             rs.ReplayBuffer(store, 10, **{"samples_per_insert": 1, name: value})
+
+
+def test_a_thread_waits_only_once_for_its_own_first_window(store, other):
+    with rs.ReplayBuffer(store, offsets=range(5), pad=False, samples_per_insert=1, timeout=0.01) as replay:
+        other.submit(step, replay, 0).result(60)
+        assert "no window fits yet" in str(other.submit(replay.sample, 1).exception(60))
+        replay._limiter._timeout = 600
+        other.submit(step, replay, 1).result(60)
+        call = other.submit(replay.sample, 1)
+        assert not is_held(replay, call)
+        assert "no window fits yet" in str(call.exception())
+
+
+def test_a_learner_stops_waiting_for_a_window_once_the_buffer_is_full(store, other):
+    with rs.ReplayBuffer(store, 40, offsets=range(30), pad=False, samples_per_insert=1, timeout=600) as replay:
+        call = other.submit(replay.sample, 1)
+        for at in range(40):
+            step(replay, at)
+        assert "no window fits yet" in str(call.exception(60))

@@ -181,3 +181,14 @@ def test_what_demonstrations_lack_is_masked_at_each_place(store, tmp_path, optio
     real = batch.get("action_mask", torch.ones(8, 2, dtype=torch.bool)) & ~batch["is_demo"][:, None]
     assert torch.equal(batch["state_mask"], real) and torch.equal(batch["note_mask"], real)
     assert batch["state"][real].eq(1).all() and batch["state"][4:].eq(0).all()
+
+
+def test_is_last_comes_before_every_join_though_an_episode_lacks_its_final_observation(store):
+    with store.writer() as writer:
+        for number in range(4):
+            steps = np.arange(3) + 10 * number
+            writer.add({"observation": steps, "action": steps}, terminated=number == 1)
+    batch = rs.ReplayBuffer(store, offsets=range(4), across_episodes=True).sample(400, demos=store.select())
+    assert torch.equal(batch["is_last"][:, :-1], batch["is_first"][:, 1:])
+    assert set(batch["action"][batch["is_last"]].tolist()) == {1, 12, 21, 31}
+    assert set(batch["action"][batch["is_terminal"]].tolist()) == {12}

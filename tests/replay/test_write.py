@@ -1,13 +1,16 @@
 """Writing values back into a replay buffer."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
 
 import rollstore as rs
-from rollstore.replay import buffer, overlays
+from rollstore.replay import overlays, saving
 from rollstore.store import database_of
 from tests.replay.test_buffer import play
+from tests.support import run_python
 
 
 def by_key(replay, name):
@@ -149,7 +152,7 @@ def test_unsaved_values_outlast_annotations_widening_and_other_buffers(store):
 
 
 def test_values_are_saved_each_minute_and_then_take_no_memory(store, monkeypatch):
-    monkeypatch.setattr(buffer, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(saving, "SAVE_SECONDS", 0)
     with rs.ReplayBuffer(store, 4) as replay:
         play(replay, 0, 2)
         replay.flush()
@@ -168,3 +171,94 @@ def test_a_buffer_on_a_tag_keeps_values_to_itself(store):
         replay.flush()
         assert by_key(replay, "h") == {(0, 0): None, (0, 1): 9}
     assert "h" not in store.episode(0)
+
+
+def test_values_are_saved_though_only_draws_follow(store, monkeypatch):
+    with rs.ReplayBuffer(store) as replay:
+        play(replay, 0, 2)
+        replay.flush()
+        replay.write([[0, 1]], {"action": [9]})
+        later = time.monotonic() + 61
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "monotonic", lambda: later)
+            replay.sample(1)
+        assert store.episode(0)["action"].tolist() == [0, 9]
+
+
+def test_a_learner_saves_its_values_at_exit_and_its_forked_child_does_not(store):
+    with rs.ReplayBuffer(store) as replay:
+        play(replay, 0, 2)
+    code = """
+        import os, sys, rollstore as rs
+        store = rs.open(sys.argv[1])
+        replay = rs.ReplayBuffer(store)
+        replay.write([[0, 1]], {"action": [9]})
+        if not os.fork():
+            sys.exit()
+        assert os.wait()[1] == 0 and store.episode(0)["action"].tolist() == [0, 1]
+    """
+    run_python(code, database_of(store).folder.uri)
+    assert store.episode(0)["action"].tolist() == [0, 9]
+
+
+@pytest.mark.parametrize("name", ["goal", "goal_offset", "goal_mask"])
+def test_the_entries_that_goals_make_cannot_be_written(store, name):
+    with rs.ReplayBuffer(store, goals=rs.Goals("observation")) as replay:
+        play(replay, 0, 3)
+        with pytest.raises(rs.InputError, match="an entry that batches make"):
+            replay.write([[0, 0]], {name: [1]})
+        assert replay.sample(4)["goal"].shape == (4,)
+
+
+def test_padding_is_remembered_when_another_episode_is_deleted(store):
+    with rs.ReplayBuffer(store, offsets=range(3)) as replay:
+        play(replay, 0, 2)
+        play(replay, 10, 1, terminated=False)
+        replay.flush()
+        assert [1, 0] in replay.sample(99)["key"].tolist()
+        play(replay, 11, 2, terminated=False)
+        store.delete("id = 0")
+        replay.refresh()
+        replay.write([[1, 0]], {"action": [[7, 7, 7]]})
+    assert store.episode(1)["action"].tolist() == [7, 11, 12]
+
+
+def test_a_window_from_before_a_deletion_is_not_written_to_other_steps_after_a_later_draw(store):
+    with rs.ReplayBuffer(store, offsets=range(3), across_episodes=True, alpha=1, eps=0) as replay:
+        for number in range(4):
+            play(replay, 10 * number, 2)
+        replay.flush()
+        assert [0, 1, 10] in replay.sample(200)["action"].tolist()
+        replay.update([[0, 0]], [0])
+        store.delete("id = 1")
+        replay.refresh()
+        assert [2, 0] in replay.sample(200)["key"].tolist()
+        replay.write([[0, 0], [2, 0]], {"action": [[7, 7, 7], [8, 8, 8]]})
+        replay.write([[0, 0]], {"action": [[7, 7, 7]]})
+    assert [store.episode(id)["action"].tolist() for id in (0, 2, 3)] == [[7, 7], [8, 8], [8, 31]]
+
+
+def test_a_repeated_write_is_checked_and_follows_a_wider_column(store):
+    with store.writer() as writer:
+        writer.add({"action": np.arange(3, dtype=np.int8)})
+    with rs.ReplayBuffer(store) as replay:
+        replay.write([[0, 0]], {"action": torch.tensor([5])})
+        for values, message in (([1000], "cannot hold"), ([1, 2], "each of 1 keys"), ([[1]], "expected shape")):
+            with pytest.raises(rs.InputError, match=message):
+                replay.write([[0, 0]], {"action": torch.tensor(values)})
+        store.annotate("action", {0: np.array([5, 5, 1000])})
+        replay.refresh()
+        replay.write([[0, 0]], {"action": torch.tensor([2000])})
+    assert store.episode(0)["action"].tolist() == [2000, 5, 1000]
+
+
+def test_evicting_other_episodes_loses_no_part_of_a_window(store):
+    with rs.ReplayBuffer(store, 4, offsets=range(3), across_episodes=True) as replay:
+        play(replay, 0, 2)
+        play(replay, 10, 2)
+        replay.flush()
+        play(replay, 20, 2, terminated=False)
+        assert [1, 0] in replay.sample(99)["key"].tolist()
+        assert replay.evict() == 1
+        replay.write([[1, 0]], {"action": [[7, 7, 7]]})
+    assert [store.episode(id)["action"].tolist() for id in (1, 2)] == [[7, 7], [7, 21]]
