@@ -112,16 +112,20 @@ def gather_windows(
         mask = np.int64(outs[jobs[job, MASK]].ctypes.data) if jobs[job, MASK] >= 0 else 0
         if mask:
             memset(mask, 1, batch * width)
-        for i in range(batch):
-            source = sources[job * batch + i]
+        i = 0
+        while i < batch:
+            source, count = sources[job * batch + i], 1
+            while source and i + count < batch and sources[job * batch + i + count] == source + count * size:
+                count += 1  # Consecutive steps are one copy.
             coming = sources[job * batch + min(i + 2, batch - 1)]
             if size > 512 and coming:  # the rest of a long window, shortly before its turn
                 for line in range(coming + 512, coming + min(size, 4096), 64):
                     prefetch(line)
             if source:
-                _copy(target + i * size, source, size)
+                _copy(target + i * size, source, count * size)
             elif not _copy_clamped(jobs[job], episodes[i], at[i], target + i * size, mask + i * width if mask else 0):
                 return job
+            i += count
     return -1
 
 
@@ -130,15 +134,18 @@ def _find_runs(job: np.ndarray, episodes: np.ndarray, steps: np.ndarray, sources
     """The address of each window that is one run of bytes in one page, and 0 for the others."""
     rows, pages, page_count, itemsize, width = job[ROWS], job[PAGES], job[PAGE_COUNT], job[ITEMSIZE], job[WIDTH]
     shift, is_run, ahead = int64_at(job[OFFSETS]), job[IS_RUN], min(itemsize * width, 512) - 1
+    source = 0
     for i in range(len(episodes)):
+        following = source + itemsize * width
         row, first, source = rows + 12 * episodes[i], steps[i] + shift, 0
         page, offset = int32_at(row), int32_at(row + 4)
         fits = is_run and first >= 0 and first + width <= int32_at(row + 8) and 0 <= page < page_count
         if fits and 0 <= offset <= int64_at(pages + 16 * page + 8) - first - width:
             source = int64_at(pages + 16 * page) + (offset + first) * itemsize
-            prefetch(source + ahead)
-            for line in range(source, source + ahead, 64):
-                prefetch(line)
+            if source != following:  # The processor follows a run by itself.
+                prefetch(source + ahead)
+                for line in range(source, source + ahead, 64):
+                    prefetch(line)
         sources[i] = source
 
 

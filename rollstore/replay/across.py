@@ -1,5 +1,6 @@
 """Windows that run on into the next episode. Each place is read as a transition."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,11 @@ def _mark(
         flags[0, i], flags[1, i], flags[2, i] = steps[i] == 0, is_last, is_last and terminated[episodes[i]]
 
 
+def _fold(width: int, values: np.ndarray) -> Any:
+    """Lists stay flat, since documents are yet to be decoded in them."""
+    return to_tensor(values if values.dtype.hasobject else values.reshape(len(values) // width, width, *values.shape[1:]))
+
+
 class StepReader(TransitionReader):
     """Reads the places of windows end to end, and hands arrays out as `[B, T, ...]`.
 
@@ -44,10 +50,10 @@ class StepReader(TransitionReader):
     def __init__(self, gamma: float, offsets: Offsets) -> None:
         super().__init__(1, gamma, 1)
         self.offsets = checked_offsets(offsets, in_seconds=False)
+        self.as_entry = partial(_fold, len(self.offsets))
 
     def plan(self) -> None:
         super().plan()
-        self.as_entry = self._fold
         flags = [each for each in self._others if isinstance(each.column, FlagColumn) and each.column.spec.is_timed]
         self._flags = {each.name: _FLAGS.index(each.column.spec.name) for each in flags}
         self._others = [each for each in self._others if each.name not in self._flags]
@@ -59,13 +65,6 @@ class StepReader(TransitionReader):
         for name, at in self._flags.items():
             out[name] = flags[at]
         return out
-
-    def _fold(self, values: np.ndarray) -> Any:
-        """Lists stay flat, since documents are yet to be decoded in them."""
-        if values.dtype.hasobject:
-            return to_tensor(values)
-        width = len(self.offsets)
-        return to_tensor(values.reshape((len(values) // width, width) + values.shape[1:]))  # noqa: RUF005
 
 
 class Across(Layout):

@@ -16,7 +16,7 @@ from rollstore.write.patches import Patch, is_alike
 
 VALUES, UNSAVED, SPANS, COUNT = range(4)  # An overlay's three addresses, and its number of entries.
 _SAVED_AT_ONCE = 1 << 27  # bytes
-_ONE = np.ones(1, np.int64)
+_ONE, _BYTE = np.ones(1, np.int64), np.dtype(np.uint8)
 
 
 @kernel
@@ -28,9 +28,9 @@ def _are_laid(table: np.ndarray, rows: np.ndarray, entries: np.ndarray) -> bool:
 
 
 @kernel
-def _scatter(table: np.ndarray, rows: np.ndarray, entries: np.ndarray, source: int, size: int, one: np.ndarray) -> None:
-    """Consecutive entries of a row are one copy."""
-    start = 0
+def _scatter(table: np.ndarray, rows: np.ndarray, entries: np.ndarray, values: np.ndarray, size: int, one: np.ndarray) -> None:
+    """Consecutive entries of a row are one copy. values: flat bytes."""
+    start, source = 0, np.int64(values.ctypes.data)
     while start < len(rows):
         row, first, count = rows[start], entries[start], 1
         if first >= 0 and first < table[row, COUNT]:
@@ -152,8 +152,8 @@ class Overlays:
     def scatter(self, rows: np.ndarray, entries: np.ndarray, values: np.ndarray) -> None:
         """Put values at these entries, in order. Entries below 0 or beyond their episode are passed over."""
         size = self.spec.itemsize
-        assert values.flags.c_contiguous and values.nbytes == len(rows) * size == len(entries) * size
-        _scatter(self.table, rows, entries, values.ctypes.data, size, _ONE)
+        assert values.nbytes == len(rows) * size == len(entries) * size
+        _scatter(self.table, rows, entries, values.ravel().view(_BYTE), size, _ONE)
 
     def unsaved(self, is_stored: np.ndarray) -> Iterator[dict[int, Overlay]]:
         """The overlays to be saved, by row, in groups that are small enough to be copied."""

@@ -81,7 +81,7 @@ class Writes:
             target = _target(self._drawing, name, values, mask)
             if target.spec.name in self._drawing.contents.pool.specs:
                 self._targets[form] = target
-        return target, np.ascontiguousarray(cast(values, may_round, target.spec.numpy))
+        return target, cast(values, may_round, target.spec.numpy)
 
 
 def _shared(given: Any) -> Any:

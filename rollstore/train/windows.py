@@ -12,6 +12,7 @@ from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema import names
 from rollstore.schema.clocks import clocks_of
+from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number, one_of
 from rollstore.schema.field import EPISODE, OBSERVATION, STEP
 from rollstore.snapshot import Snapshot, selection_of
@@ -22,6 +23,14 @@ from rollstore.train.items import Items
 from rollstore.train.reader import Reader
 
 Offsets = Sequence[float] | Mapping[str, Sequence[float]]
+
+
+@kernel
+def _are_inside(
+    lengths: np.ndarray, episodes: np.ndarray, steps: np.ndarray, first: int, after: int, out: np.ndarray
+) -> None:
+    for i in range(len(steps)):
+        out[i] = first <= steps[i] < lengths[episodes[i]] - after
 
 
 class WindowReader(Reader):
@@ -114,11 +123,11 @@ class WindowReader(Reader):
     def fits(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """Whether each of these steps' windows needs no padding. As `items`, for episodes that still change."""
         first, after, observed = self._margins
-        lengths = self.episodes.lengths.take(episodes)
-        fits = (steps >= first) & (steps + after < lengths)
+        lengths, fits = self.episodes.lengths, np.empty(len(steps), np.bool_)
+        _are_inside(lengths, episodes, steps, first, after, fits)
         for column, last in observed:
             counts = column.counts_of(episodes) if isinstance(column, SparseColumn) else column.counts[episodes]
-            fits &= steps + last < np.where(counts < 0, lengths, counts)
+            fits &= steps + last < np.where(counts < 0, lengths[episodes], counts)
         return fits & self.by_time.are_whole(episodes, steps) if self.by_time else fits
 
     def steps_of(self, name: str) -> np.ndarray | None:
