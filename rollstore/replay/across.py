@@ -38,7 +38,9 @@ def _mark(
 
 def _fold(width: int, values: np.ndarray) -> Any:
     """Lists stay flat, since documents are yet to be decoded in them."""
-    return to_tensor(values if values.dtype.hasobject else values.reshape(len(values) // width, width, *values.shape[1:]))
+    return to_tensor(
+        values if values.dtype.hasobject else values.reshape(len(values) // width, width, *values.shape[1:])
+    )
 
 
 class StepReader(TransitionReader):

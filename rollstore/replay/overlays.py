@@ -28,7 +28,9 @@ def _are_laid(table: np.ndarray, rows: np.ndarray, entries: np.ndarray) -> bool:
 
 
 @kernel
-def _scatter(table: np.ndarray, rows: np.ndarray, entries: np.ndarray, values: np.ndarray, size: int, one: np.ndarray) -> None:
+def _scatter(
+    table: np.ndarray, rows: np.ndarray, entries: np.ndarray, values: np.ndarray, size: int, one: np.ndarray
+) -> None:
     """Consecutive entries of a row are one copy. values: flat bytes."""
     start, source = 0, np.int64(values.ctypes.data)
     while start < len(rows):

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from rollstore.replay.contents import PRIORITY
 from rollstore.replay.drawing import Drawing
@@ -16,12 +15,12 @@ from rollstore.schema.values import as_array, cast
 from rollstore.train.fields import FLAGS
 from rollstore.train.goals.hindsight import GOAL, OFFSET
 from rollstore.train.items import as_keys
+from rollstore.train.reader import from_tensor
 from rollstore.train.transitions import TransitionReader
 from rollstore.write.annotations import checked_name
 from rollstore.write.catalog import default_axis
 
 _MADE = frozenset({"discount", "weight", "is_demo", *FLAGS})  # entries that batches make for themselves
-_SHARED = frozenset({torch.float16, torch.float32, torch.float64, torch.int64})  # the usual ones that numpy has too
 
 
 class _Target(NamedTuple):
@@ -39,7 +38,7 @@ class Writes:
         self._revision = -1
 
     def write(self, keys: Any, values: Mapping[str, Any], mask: Any) -> None:
-        drawing, keys = self._drawing, as_keys(_shared(keys))
+        drawing, keys = self._drawing, as_keys(from_tensor(keys))
         contents, pool = drawing.contents, drawing.contents.pool
         if type(values) is not dict and not isinstance(values, Mapping):
             raise InputError(f"values must be a dict of arrays by field, got {type(values).__name__}")
@@ -49,7 +48,7 @@ class Writes:
         given: dict[str, tuple[_Target, np.ndarray]] = {}
         for name, each in names.flatten(values).items():
             try:
-                target, array = self._converted(name, _shared(each), len(keys), mask)
+                target, array = self._converted(name, from_tensor(each), len(keys), mask)
                 if given:
                     names.check_new(target.spec.name, given)
                 if target.spec.name in given:
@@ -82,16 +81,6 @@ class Writes:
             if target.spec.name in self._drawing.contents.pool.specs:
                 self._targets[form] = target
         return target, cast(values, may_round, target.spec.numpy)
-
-
-def _shared(given: Any) -> Any:
-    """A plain tensor as an array, by the shortest way. `as_array` sees to everything else."""
-    if type(given) is torch.Tensor and given.dtype in _SHARED:
-        try:
-            return given.numpy(force=True)
-        except (TypeError, RuntimeError):
-            return given
-    return given
 
 
 def _checked_mask(mask: Any, count: int) -> np.ndarray:

@@ -39,6 +39,8 @@ from rollstore.train.padding import Batch, Joining, Pad, mask_name
 from rollstore.train.pressure import Pressure
 from rollstore.train.ragged import RaggedPlaces
 
+_SHARED = frozenset({torch.float16, torch.float32, torch.float64, torch.int64})  # the usual dtypes that numpy has too
+
 
 class Reader:
     """A subclass says what an item is. It is made from its settings, and `over` then binds it to episodes."""
@@ -230,6 +232,16 @@ def to_tensor(array: np.ndarray) -> Any:
     if kind == "M":
         return torch.from_numpy(array.view(np.int64))
     return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+
+
+def from_tensor(given: Any) -> Any:
+    """A plain tensor as an array, by the shortest way. `as_array` sees to everything else."""
+    if type(given) is torch.Tensor and given.dtype in _SHARED:
+        try:
+            return given.numpy(force=True)
+        except (TypeError, RuntimeError):
+            return given
+    return given
 
 
 def _listed(values: Any) -> Any:
