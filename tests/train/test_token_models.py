@@ -14,7 +14,7 @@ import rollstore as rs
 
 IDS = ["prompt_ids", "completion_ids"]
 IMAGE, START, END = 29, 30, 31
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "distilbert/distilgpt2"
 
 
 @pytest.fixture(autouse=True)
