@@ -1,28 +1,21 @@
 """What the viewer shows, as plain data."""
 
-import contextlib
-from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
-from rollstore.codecs.pixels import has_pixels
-from rollstore.display import alignment, conversation
+from rollstore.display import conversation
 from rollstore.query.sql import run_sql
 from rollstore.query.views import episode_rows
-from rollstore.read import groups
 from rollstore.read.loading import load
-from rollstore.read.selection import Selection
 from rollstore.schema import documents
-from rollstore.schema.field import EPISODE, INTERRUPTED, is_interrupted
+from rollstore.schema.field import INTERRUPTED, is_interrupted
 from rollstore.schema.messages import ROLES, messages_in
 from rollstore.storage.version import Version
-from rollstore.viewer import timeline
+from rollstore.viewer import opened
 
 PAGE_ROWS, SQL_SECONDS = 50, 5
 MARK = "good"
 _HIDDEN = ("start", "stop", "source_key", "metadata", "server_run")
-_POINTS, _GROUP = 400, 32
+_POINTS = 400
 _CURVES = {"mean": "avg", "low": "min", "high": "max"}
 
 
@@ -80,56 +73,12 @@ def _cell(name: str, value: Any) -> Any:
     return value.removesuffix(documents.MARK)[:200] if isinstance(value, str) else value
 
 
-def _pictures(episode: Selection, position: int, streams: Collection[str]) -> list[dict[str, Any]]:
-    """Those that do not play along with the steps, as the cameras on the axes `streams` do."""
-    return [
-        {"name": name, "count": int(column.counts[position])}
-        for name, column in episode.columns.items()
-        if has_pixels(column.spec) and column.counts[position] > 0
-        if not column.spec.is_timed and column.spec.axis not in streams
-    ]
-
-
-def episode(version: Version, one: Selection) -> dict[str, Any]:
-    columns, length = one.columns, int(one.lengths[0])
+def episode(version: Version, id: int) -> dict[str, Any]:
+    one = load(version, index := version.find_one(id))
     about = {
         name: _cell(name, one.with_placeholders().value(name, 0, as_text=True))
-        for name, column in columns.items()
+        for name, column in one.columns.items()
         if column.spec.is_scalar and name not in (*_HIDDEN, *ROLES)
     }
-    one.check()
-    streams = alignment.streams(one)
-    is_language = any(
-        name in columns and (columns[name].spec.axis == EPISODE or columns[name].spec.is_document) for name in ROLES
-    )
-    is_rollout = is_language or "tokens" in columns or _pictures(one, 0, streams)
-    return {
-        "about": about,
-        "length": length,
-        "fps": one.playing_rate(),
-        "cameras": alignment.cameras(one),
-        "plots": timeline.plots(one),
-        "texts": timeline.texts(one),
-        "rollouts": _rollouts(version, one, streams) if is_rollout else [],
-    }
-
-
-def _rollouts(version: Version, one: Selection, streams: Collection[str]) -> list[dict[str, Any]]:
-    """The episode's group, or the part of a large one that is around it."""
-    index = version.episodes.index
-    members = np.flatnonzero(index.ids == one.ids[0])
-    with contextlib.suppress(KeyError):
-        group = groups.attribute(one.columns["group_id"])[0][0]
-        values, present = groups.attribute(load(version, index, ["group_id"]).column("group_id"))
-        found = np.flatnonzero(present & (values == group))
-        start = max(int(np.searchsorted(found, members[0])) - _GROUP // 2, 0) if len(found) > _GROUP else 0
-        members = found[start : start + _GROUP]
-    shown = load(version, index.take(members))
-    return [
-        {name: shown.value(name, at) for name in ("id", "length", "total_reward", MARK)}
-        | {
-            "turns": conversation.transcript(shown, at),
-            "pictures": _pictures(shown, at, streams),
-        }
-        for at in range(len(shown))
-    ]
+    stamp, trimmed = opened.stamp_of(version, index, one), opened.trimmed(version, index)
+    return {"id": id, "length": int(one.lengths[0]), "stamp": stamp, "about": about, "trimmed": trimmed}

@@ -1,40 +1,13 @@
 import json
-import os
-import shutil
 
 import numpy as np
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import rollstore as rs
 from tests import streams
-from tests.support import Server, fill, picture, ramp_frames
+from tests.support import fill, picture, ramp_frames
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
-
-
-@pytest.fixture
-def viewer(store, tmp_path):
-    with Server("view", store.path, tmp_path / "log") as running:
-        yield running
-
-
-@pytest.fixture
-def page(viewer):
-    browser = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not browser:
-        assert not os.environ.get("CI"), "CI must have Chromium"
-        pytest.skip("Chromium is not installed")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        opened = playwright.chromium.launch(executable_path=browser, args=["--disable-component-update"]).new_page()
-        problems = []
-        opened.on(
-            "request", lambda request: request.url.startswith((viewer.url, "data:")) or problems.append(request.url)
-        )
-        opened.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
-        yield opened
-        assert not problems
 
 
 def test_filter_open_play_and_mark(store, viewer, page):
@@ -57,17 +30,17 @@ def test_filter_open_play_and_mark(store, viewer, page):
         expect(page.locator("th:text-is('total_reward')")).to_have_attribute("aria-sort", order)
     page.click("tbody tr")
     page.keyboard.press("ArrowDown")
-    expect(page.locator("h2")).to_have_text("Episode 58")
+    expect(page.locator(".episode h2")).to_have_text("Episode 58")
     expect(page.locator(".chart .main-svg .lines path")).to_have_count(3)
     page.keyboard.press(" ")
-    expect(page.locator("#position")).to_have_text("30 / 30")
+    expect(page.locator(".position")).to_have_text("30 / 30")
     page.keyboard.press("Shift+ArrowLeft")
-    expect(page.locator("#position")).to_have_text("20 / 30")
-    levels = page.locator("canvas").evaluate_all(
+    expect(page.locator(".position")).to_have_text("20 / 30")
+    levels = page.locator("figure canvas").evaluate_all(
         "all => all.map(c => c.getContext('2d').getImageData(1, 1, 1, 1).data[0])"
     )
     assert levels == [130, 160]
-    page.click("#marks .good")
+    page.click(".episode > header .good")
     expect(page.locator("td.good")).to_have_count(1)
     page.keyboard.press("ArrowDown")
     page.keyboard.press("b")
@@ -82,9 +55,9 @@ def test_missing_entries_are_gaps_and_streams_follow_their_clocks(store, viewer,
     fields = streams.FIELDS | {"side": rs.Field(axis="side"), "side/time": rs.Field(axis="side", clock=True)}
     with store.writer(fields) as writer:
         writer.add(streams.EPISODES[0] | {"side": {"time": [0.05, 0.25], "frame": ramp_frames(2)}})
-    shown = viewer.client.get("/api/episode?id=0").json()
+    shown = viewer.client.get("/api/player?id=0").json()
     plots = {plot["name"]: plot for plot in shown["plots"]}
-    assert plots["force"]["lines"] == [[1, None, 75, 112, None]] and not shown["rollouts"]
+    assert plots["force"]["lines"] == [[1, None, 75, 112, None]]
     assert plots["cloud (rows)"]["lines"] == [[1, None, 3, 0, None]] and "imu/time" not in plots
     np.testing.assert_allclose(plots["imu/accel"]["steps"], np.arange(17) / 4)
     assert shown["cameras"][-1] == {"name": "side/frame", "count": 5, "entries": [-1, 0, 0, 1, 1]}
@@ -133,5 +106,5 @@ def test_its_sql_only_reads_briefly_and_other_sites_are_refused(store, viewer, t
 def test_half_a_character_and_numbers_that_json_lacks_are_shown(store, viewer):
     with store.writer() as writer:
         writer.add({"reward": [np.nan]}, messages=json.dumps([{"role": "assistant", "content": "cut \ud83d"}]))
-    for route in ("/api/table", "/api/episode?id=0"):
+    for route in ("/api/table", "/api/rollouts?id=0"):
         assert '"NaN"' in (text := viewer.client.get(route).text) and "cut \\ud83d" in text

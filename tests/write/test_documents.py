@@ -16,7 +16,7 @@ from rollstore.read.loading import load
 from rollstore.schema.documents import MARK
 from rollstore.store import database_of
 from rollstore.train.joining import join_items
-from rollstore.viewer import pages
+from rollstore.viewer import pages, reading, timeline
 from rollstore_cli.options import Format
 from rollstore_cli.output import print_arrow
 from rollstore_cli.show import show
@@ -310,9 +310,9 @@ def test_restarts_and_documents_are_shown(agent, tmp_path, capsys):
     agent.render(0, tmp_path / "sheet.png")
     assert Image.open(tmp_path / "sheet.png").width >= 48
     version = database_of(agent).version()
-    page = pages.episode(version, load(version))
-    assert page["about"]["config"] == '{"tags":["a"]}' and len(page["rollouts"][0]["turns"]) == 4
-    assert json.loads(page["texts"]["messages"][1]) == CHAT
+    assert len(reading.rollouts(version, load(version))[0]["turns"]) == 4
+    assert pages.episode(version, 0)["about"]["config"] == '{"tags":["a"]}'
+    assert json.loads(timeline.texts(load(version))["messages"][1]) == CHAT
 
 
 def test_formats_without_documents_get_json_with_data_urls(agent, tmp_path):

@@ -1,12 +1,16 @@
 // The list of episodes: filtering, sorting, paging, and following the store.
 
-import { $, ask, element, plot, report, written } from "./parts.js";
-import * as player from "./player.js";
+import { ask, report } from "./api.js";
+import { bind } from "./keys.js";
+import { $, element, written } from "./parts.js";
+import { plot } from "./plotting.js";
+import * as state from "./state.js";
+
+const current = () => (state.get("episode") === null ? null : Number(state.get("episode")));
 
 const query = { where: "", order: "id", descending: false, page: 0 };
 let ids = [];
 let pages = 1;
-let version = "";
 let last = Promise.resolve();
 
 async function load(changes = {}) {
@@ -20,6 +24,7 @@ async function show(changes) {
   const wanted = { ...query, ...changes };
   const found = await ask("table", wanted);
   Object.assign(query, wanted);
+  state.setWords(found.words ?? []);
   if (Object.keys(changes).length) report(found.notes.join("\n"));
   ids = found.rows.map((row) => row[0]);
   pages = Math.max(Math.ceil(found.matching / found.pageRows), 1);
@@ -31,7 +36,7 @@ async function show(changes) {
   $("thead").replaceChildren(element("tr", {}, ...found.columns.map(heading)));
   $("tbody").replaceChildren(...found.rows.map((row) => line(found.columns, row)));
   highlight();
-  if (player.current() === null && ids.length) open(ids[0]);
+  if (current() === null && ids.length) open(ids[0]);
   await drawReturns(found.returns);
 }
 
@@ -61,38 +66,22 @@ async function drawReturns({ id, episodes, mean, low, high, drawn: what }) {
 }
 
 function highlight() {
-  [...$("tbody").children].forEach((row, at) => (row.ariaSelected = ids[at] === player.current()));
+  [...$("tbody").children].forEach((row, at) => (row.ariaSelected = ids[at] === current()));
 }
 
 function open(id) {
-  history.replaceState(null, "", `#${id}`);
-  player.open(id);
-  highlight();
+  state.set({ episode: id });
   $('tr[aria-selected="true"]')?.scrollIntoView({ block: "nearest", inline: "start" });
 }
 
 async function move(by) {
-  let at = ids.indexOf(player.current()) + by;
-  if (ids.includes(player.current()) && !(at in ids)) {
+  let at = ids.indexOf(current()) + by;
+  if (ids.includes(current()) && !(at in ids)) {
     if (query.page + by < 0 || query.page + by >= pages) return;
     await load({ page: query.page + by });
     at = by > 0 ? 0 : ids.length - 1;
   }
   if (ids.length) open(ids[Math.max(at, 0)]);
-}
-
-async function follow() {
-  const began = performance.now();
-  try {
-    const now = await ask("version");
-    $("#path").textContent = document.title = now.path.split("/").pop();
-    if (String(now.version) !== version) {
-      version = String(now.version);
-      await load();
-    }
-  } finally {
-    setTimeout(follow, 1000 + 4 * (performance.now() - began)); // a large store is asked less often
-  }
 }
 
 $("#where").onkeydown = async (event) => {
@@ -103,29 +92,7 @@ $("#where").onkeydown = async (event) => {
 };
 $("#earlier").onclick = () => load({ page: query.page - 1 });
 $("#later").onclick = () => load({ page: query.page + 1 });
-addEventListener("marked", () => load());
-
-addEventListener("keydown", (event) => {
-  if (event.target.id === "where" || event.ctrlKey || event.metaKey || event.altKey) return;
-  const far = event.shiftKey ? 10 : 1;
-  const action = {
-    ArrowDown: () => move(1),
-    ArrowUp: () => move(-1),
-    ArrowRight: () => player.nudge(far),
-    ArrowLeft: () => player.nudge(-far),
-    Home: () => player.nudge(-Infinity),
-    End: () => player.nudge(Infinity),
-    " ": player.toggle,
-    g: () => player.mark(player.current(), true),
-    b: () => player.mark(player.current(), false),
-    u: () => player.mark(player.current(), null),
-    "/": () => $("#where").select(),
-  }[event.key];
-  if (!action) return;
-  event.preventDefault();
-  document.activeElement.blur();
-  action();
-});
-
-if (/^#\d+$/.test(location.hash)) open(Number(location.hash.slice(1)));
-follow();
+addEventListener("changed", () => load());
+state.watch(["episode"], highlight);
+bind(["ArrowUp", "ArrowDown"], "episode", (event) => move(event.key === "ArrowUp" ? -1 : 1));
+bind("/", "filter", () => $("#where").select());

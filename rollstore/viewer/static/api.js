@@ -1,0 +1,47 @@
+// Asking the server, and telling the user what went wrong or what happened.
+
+import { $, element } from "./parts.js";
+
+export const NO_ANSWER = "The server does not answer. This page goes on when it is back.";
+const NOTICE_MILLISECONDS = 8000;
+let noticeTimer = null;
+
+// With a body it is a POST. Parameters that are null are left out. A failure has the server's message and status.
+export async function ask(route, parameters = {}, body = null, signal = null) {
+  const query = new URLSearchParams(Object.entries(parameters).filter(([, value]) => (value ?? null) !== null));
+  const post = body && { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body) };
+  let reply;
+  let text;
+  try {
+    reply = await fetch(`/api/${route}?${query}`, { ...post, signal });
+    text = await reply.text();
+  } catch {
+    signal?.throwIfAborted();
+    throw new Error(NO_ANSWER);
+  }
+  signal?.throwIfAborted();
+  const content = reply.headers.get("content-type") === "application/json" ? JSON.parse(text) : {};
+  if (reply.ok) return content;
+  throw Object.assign(new Error(content.error ?? `The server answered ${reply.status}: ${text}`), { status: reply.status });
+}
+
+function show(box, message) {
+  const close = element("button", { className: "quiet", ariaLabel: "Dismiss", onclick: () => show(box, "") });
+  box.replaceChildren(...(message ? [element("span", {}, message), close] : []));
+  box.hidden = !message;
+}
+
+// An error stays until it is dismissed, the user goes elsewhere or the server is back. An empty one clears it.
+export const report = (message) => show($("#error"), message);
+
+// A notice goes by itself.
+export function notice(message) {
+  show($("#notice"), message);
+  clearTimeout(noticeTimer);
+  noticeTimer = setTimeout(() => show($("#notice"), ""), NOTICE_MILLISECONDS);
+}
+
+addEventListener("unhandledrejection", (event) => {
+  if (event.reason?.name === "AbortError") event.preventDefault();
+  else report(event.reason?.message ?? String(event.reason));
+});

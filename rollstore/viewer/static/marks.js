@@ -1,0 +1,29 @@
+// Marking episodes as good or bad.
+
+import { ask, report } from "./api.js";
+import { element } from "./parts.js";
+
+let last = Promise.resolve();
+
+// Marks are sent one after another, so that the last key that was pressed is the one that holds.
+export async function mark(id, good) {
+  const sent = last.then(() => ask("mark", {}, { id, good }));
+  last = sent.catch(() => {});
+  await sent;
+  report("");
+  for (const button of document.querySelectorAll(`.marks[data-id="${id}"] button`)) {
+    button.ariaPressed = good === (button.className === "good");
+  }
+  dispatchEvent(new Event("edited"));
+}
+
+export function markButtons(id, good) {
+  const buttons = [true, false].map((value) => {
+    const button = element("button", { className: value ? "good" : "bad", ariaPressed: good === value }, value ? "Good" : "Bad");
+    button.onclick = () => mark(id, button.ariaPressed === "true" ? null : value);
+    return button;
+  });
+  const marks = element("span", { className: "marks" }, ...buttons);
+  marks.dataset.id = id;
+  return marks;
+}
