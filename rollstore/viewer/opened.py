@@ -3,6 +3,8 @@
 import hashlib
 import threading
 
+from fastapi import HTTPException
+
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection
 from rollstore.schema.field import CHECKSUM
@@ -10,6 +12,7 @@ from rollstore.schema.messages import ROLES
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
 from rollstore.store import Store, database_of
+from rollstore.viewer.replies import HEADERS
 
 _KEPT_SECONDS, _MOST_KEPT = 5, 64
 
@@ -21,18 +24,28 @@ class Opened:
         self._store = store
         self._kept: dict[tuple[int, str], Selection] = {}
 
-    def episode(self, id: int, stamp: str = "") -> Selection:
-        """One episode. With the `stamp` that the page has, the store is asked only every few seconds."""
+    def episode(self, id: int, stamp: str = "", must_match: bool = False) -> Selection:
+        """One episode. With the `stamp` that the page has, the store is asked only every few seconds.
+
+        must_match: refuse if the episode no longer has that stamp.
+        """
         if (kept := self._kept.get((id, stamp))) is not None:
             return kept
         version = database_of(self._store).version()
         one = load(version, index := version.find_one(id))
-        if len(self._kept) < _MOST_KEPT and stamp and stamp == stamp_of(version, index, one):
+        matches = bool(stamp) and stamp == stamp_of(version, index, one)
+        if must_match and stamp and not matches:
+            raise changed(id)
+        if len(self._kept) < _MOST_KEPT and matches:
             self._kept[id, stamp] = one
             forget = threading.Timer(_KEPT_SECONDS, self._kept.pop, [(id, stamp), None])
             forget.daemon = True
             forget.start()
         return one
+
+
+def changed(id: int) -> HTTPException:
+    return HTTPException(409, f"episode {id} has changed since the page showed it", HEADERS)
 
 
 def trimmed(version: Version, index: Index) -> list[int]:

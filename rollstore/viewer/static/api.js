@@ -14,15 +14,18 @@ export async function ask(route, parameters = {}, body = null, signal = null) {
   let text;
   try {
     reply = await fetch(`/api/${route}?${query}`, { ...post, signal });
-    text = await reply.text();
+    const isBinary = reply.headers.get("content-type") === "application/octet-stream";
+    text = await (isBinary ? reply.arrayBuffer() : reply.text());
   } catch {
     signal?.throwIfAborted();
     throw new Error(NO_ANSWER);
   }
   signal?.throwIfAborted();
+  if (text instanceof ArrayBuffer) return text;
   const content = reply.headers.get("content-type") === "application/json" ? JSON.parse(text) : {};
   if (reply.ok) return content;
-  throw Object.assign(new Error(content.error ?? `The server answered ${reply.status}: ${text}`), { status: reply.status });
+  const message = content.error ?? (reply.status === 409 ? content.detail : `The server answered ${reply.status}: ${text}`);
+  throw Object.assign(new Error(message), { status: reply.status });
 }
 
 function show(box, message) {

@@ -8,6 +8,11 @@ export function element(tag, properties, ...children) {
   return made;
 }
 
+// A text that stays the same is left alone, so that the browser need not lay it out again.
+export function setText(made, text) {
+  if (made.textContent !== text) made.textContent = text;
+}
+
 // A number is written with as many digits as it takes to tell it from its neighbours.
 export const written = (value) => String(value ?? "");
 
