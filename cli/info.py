@@ -29,7 +29,8 @@ def info(
     else:
         counts = f"{counted(found['episodes'], 'episode')}, {counted(found['steps'], 'step')}"
         interrupted = f", {found['interrupted']:,} interrupted" if found["interrupted"] else ""
-        print(printable(f"{store}: {counts}, {size(found['bytes'])}{interrupted}"))
+        trimmed = f", {found['trimmed']:,} trimmed" if found["trimmed"] else ""
+        print(printable(f"{store}: {counts}, {size(found['bytes'])}{interrupted}{trimmed}"))
         _print_fields(found["fields"])
         episodes = opened.sql("select total_reward, length from episodes")
         for name in episodes.column_names:

@@ -8,11 +8,26 @@ from typing import Annotated, Any
 import typer
 
 import rollstore as rs
-from rollstore_cli import annotate, compact, delete, export, info, ingest, query, search, serve, show, tag, verify, view
+from rollstore_cli import (
+    annotate,
+    compact,
+    delete,
+    export,
+    info,
+    ingest,
+    query,
+    search,
+    serve,
+    show,
+    tag,
+    trim,
+    verify,
+    view,
+)
 from rollstore_cli.output import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for module in (ingest, query, info, show, search, view, annotate, delete, export, verify, compact, tag, serve):
+for module in (ingest, query, info, show, search, view, annotate, trim, delete, export, verify, compact, tag, serve):
     # A negative VALUE is not an option.
     app.command(context_settings={"ignore_unknown_options": module is annotate})(
         getattr(module, module.__name__.rpartition(".")[2])

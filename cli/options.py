@@ -1,6 +1,7 @@
 """Arguments and options that several commands take."""
 
 import json
+import re
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -30,6 +31,13 @@ def chosen(store: "rs.Store", where: str) -> Any:
     if store.sql(f"select ({where}\n) from episodes limit 0").column(0).type != "bool":
         raise rs.QueryError(f"expected a condition that is true or false, such as 'id = 3', got {where!r}")
     return store.sql(f"select id, length from episodes where ({where}\n) order by id")
+
+
+def step_range(text: str) -> tuple[int | None, int | None]:
+    """`A:B`, in which either end may be left out."""
+    if not (ends := re.fullmatch(r"\s*([0-9]{0,18})\s*:\s*([0-9]{0,18})\s*", text)):
+        raise rs.InputError(f"--steps takes a range such as 10:50, 10: or :50, got {text!r}")
+    return int(ends[1]) if ends[1] else None, int(ends[2]) if ends[2] else None
 
 
 def literal(text: str, is_text: bool = False) -> Any:

@@ -29,6 +29,7 @@ from rollstore.write.annotations import annotate
 from rollstore.write.recovery import recover
 from rollstore.write.segments import settle
 from rollstore.write.sink import FLUSH_SECONDS, Sink
+from rollstore.write.trims import trim
 from rollstore.write.writer import Writer
 
 
@@ -161,6 +162,21 @@ class Store:
         """
         database = self._settled().writable()
         return annotate(database, name, self.sql(values) if isinstance(values, str) else values, axis)
+
+    def trim(self, ranges: Mapping[int, tuple[int | None, int | None] | None] | str) -> int:
+        """Keep only a range of each episode's steps, all or none. Returns how many episodes were named.
+
+        ranges: a dict from episode id to `(start, stop)`, or a SELECT that returns id, start and stop. Steps are
+        numbered as they are now, `stop` is the first that goes, and None leaves an end as it is.
+        None in place of the pair undoes all of an episode's trims. No data is copied or removed.
+        """
+        database = self._settled().writable()
+        if not isinstance(ranges, str):
+            return trim(database, ranges)
+        from rollstore.query.sql import run_sql
+
+        version = database.version()
+        return trim(database, run_sql(version, ranges), version)
 
     def info(self) -> dict[str, Any]:
         """Counts and sizes, and each column's type."""

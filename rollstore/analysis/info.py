@@ -25,6 +25,7 @@ def describe(selection: Selection, stats: bool = False) -> dict[str, Any]:
     fields = [_field(selection, name, rates) for name in selection.specs if name not in (*BUILTIN, *own)]
     found = {"episodes": len(selection), "steps": int(selection.lengths.sum()), "fields": fields}
     found["interrupted"] = sum(int(selection.scalars(name).sum()) for name in own)
+    found["trimmed"] = 0 if selection.trimmed is None else int(selection.trimmed.any(1).sum())
     if stats:
         found["stats"], found["warnings"] = examine(selection)
     return found

@@ -52,6 +52,10 @@ class Scan:
         return self.version.lengths(self.version.episodes.index)
 
     @cached_property
+    def _recorded_lengths(self) -> np.ndarray:
+        return self.version.untrimmed().lengths(self.version.episodes.index) if self.version.has_trims else self.lengths
+
+    @cached_property
     def starts(self) -> np.ndarray:
         return starts_of(self.lengths)
 
@@ -87,19 +91,19 @@ class Scan:
         """About what an entry takes, or a row of a ragged one."""
         if spec.codec != TEXT:
             return spec.itemsize if spec.codec == RAW else _PICTURE_BYTES * (spec.name in self.as_files)
-        pages = self.version.layout(self.index(episodes), spec.name).pages
+        pages = self.version.untrimmed().layout(self.index(episodes), spec.name).pages
         return 8 + sum(page.size for page in pages) // max(sum(page.entries for page in pages), 1)
 
     def sizes(self, episodes: np.ndarray, names: list[str]) -> np.ndarray:
-        """About how many bytes these columns take in each episode."""
+        """About how many bytes these columns take in each episode. A trimmed one is read whole, and then cut."""
         sizes = np.full(len(episodes), 64)
         for spec in (self.specs[name] for name in names if name in self.specs and not self.is_light(name)):
             if spec.is_timed and not spec.has_rows:
-                sizes += self.lengths[episodes] * self.value_bytes(episodes, spec)
+                sizes += self._recorded_lengths[episodes] * self.value_bytes(episodes, spec)
             elif spec.axis == EPISODE or spec.is_image:
                 sizes += _PICTURES * _PICTURE_BYTES if spec.name in self.as_files else _ATTRIBUTE_BYTES
             else:
-                counts = self.version.layout(self.index(episodes), spec.name).rows[:, COUNT]
+                counts = self.version.untrimmed().layout(self.index(episodes), spec.name).rows[:, COUNT]
                 sizes += np.maximum(counts, 0).astype(np.int64) * self.value_bytes(episodes, spec)
         return sizes
 

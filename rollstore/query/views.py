@@ -15,6 +15,8 @@ from rollstore.schema.layout import find
 from rollstore.schema.rates import FPS, holds_rates
 from rollstore.storage.version import Version
 
+_TRIMMED = ("trimmed_start", "trimmed_end")
+
 
 class View(pyarrow.dataset.Dataset):
     """DuckDB calls `scanner` with the columns and the filter of each scan."""
@@ -88,7 +90,8 @@ class EpisodesView(View):
         self._default_rate = _default_rate(scan)
         if self._default_rate:
             fields[FPS.name] = pa.float64()
-        super().__init__(scan, fields)
+        self._trimmed = [name for name in _TRIMMED if scan.version.has_trims and _is_unused(scan, name)]
+        super().__init__(scan, fields | dict.fromkeys(self._trimmed, pa.int64()))
 
     def _episode_keys(self, episodes: np.ndarray, names: list[str]) -> pa.Table | None:
         return pa.table(self.read(episodes, names or ["id"])) if all(map(self._scan.is_light, names)) else None
@@ -109,6 +112,9 @@ class EpisodesView(View):
         for name, shift in (("start", 0), ("stop", 1)):
             if name in names:
                 columns[name] = pa.array(scan.starts[episodes + shift])
+        if asked := [name for name in self._trimmed if name in names]:
+            hidden = scan.version.trimmed(scan.index(episodes))
+            columns |= {name: pa.array(hidden[:, _TRIMMED.index(name)]) for name in asked}
         if self._tells_interrupted and INTERRUPTED.name in names:
             stored = columns.get(INTERRUPTED.name, pa.nulls(len(episodes), pa.bool_()))
             columns[INTERRUPTED.name] = stored.fill_null(False)

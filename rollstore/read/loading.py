@@ -35,7 +35,8 @@ def load(version: Version, index: Index | None = None, only: Collection[str] | N
     check_counts(columns, index.ids, version.annotations)
     checks = version.checks(index, only) if version.is_checked else None
     annotated, rates = frozenset(version.annotations), version.default_rates
-    return Selection(columns, version.specs, annotated, version.facts, version.origin, checks, rates)
+    trimmed = version.trimmed(index) if version.has_trims else None
+    return Selection(columns, version.specs, annotated, version.facts, version.origin, checks, rates, trimmed)
 
 
 def axis_counts(version: Version, index: Index, axis: str) -> np.ndarray:

@@ -31,11 +31,19 @@ class File:
         posix.use_huge_pages(self.bytes, not is_scarce())
         if is_scarce() and File.mapped - len(self.bytes) <= memory.allowed() // 2:
             for other in list(_files.values()):
-                posix.use_huge_pages(other.bytes, False)
+                if not isinstance(other, _Held):
+                    posix.use_huge_pages(other.bytes, False)
 
     @staticmethod
     def forget(size: int) -> None:
         File.mapped -= size
+
+
+class _Held(File):
+    """Bytes in memory, which are read like a map."""
+
+    def __init__(self, path: str, content: bytes) -> None:
+        self.path, self.faulted, self.bytes = path, False, np.frombuffer(content, np.uint8)
 
 
 _files: weakref.WeakValueDictionary[str, File] = weakref.WeakValueDictionary()
@@ -62,11 +70,18 @@ class Pages:
 
     def _slice(self, path: str, position: int, size: int) -> np.ndarray:
         if path not in self.files:
-            self.files[path] = _files[path] = _files.get(path) or File(path)
+            self.files[path] = _files[path] = _files.get(path) or self._open(path)
         content = self.files[path].bytes
         if position + size > len(content):
             raise StorageError(f"{path} is cut short; run `rollstore verify`")
         return content[position : position + size]
+
+    def _open(self, path: str) -> File:
+        return _Held(path, self._held[path]) if path in self._held else File(path)
+
+    @cached_property
+    def _held(self) -> dict[str, bytes]:
+        return {page.path: page.held for page in self.pages if page.held}
 
     def slices(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
         return [self._slice(page.path, position, size) for page, position, size in pieces]

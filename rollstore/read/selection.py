@@ -38,6 +38,7 @@ class Selection:
     origin: Origin
     checks: EpisodeChecks | None = None  # if each episode is to be checked before it is first read
     default_rates: tuple[float, ...] = ()  # the frame rates that an episode which does not say may have
+    trimmed: np.ndarray | None = None  # `[n, 2]`: the steps that are hidden at each end, if the store has trims
 
     @property
     def ids(self) -> np.ndarray:
@@ -142,13 +143,16 @@ class Selection:
     def take(self, positions: np.ndarray, only: Collection[str] | None = None) -> "Selection":
         kept = self.columns.keys() if only is None else {"id", "length", *documents.with_pictures(only, self.specs)}
         columns = {name: column.take(positions) for name, column in self.columns.items() if name in kept}
-        return replace(self, columns=columns, checks=self.checks and self.checks.take(positions))
+        trimmed = None if self.trimmed is None else self.trimmed[positions]
+        return replace(self, columns=columns, checks=self.checks and self.checks.take(positions), trimmed=trimmed)
 
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for name in ("id", "length", "created_at"):
             digest.update(np.ascontiguousarray(self.scalars(name)).view(np.uint8).data)
+        if self.trimmed is not None and self.trimmed.any():  # Two ranges of one length are different steps.
+            digest.update(self.trimmed.tobytes())
         return digest.hexdigest()[:16]
 
     @cached_property

@@ -23,6 +23,7 @@ _DECLARED_KEY, _WIDENED_KEY, _CLOCK_KEY = b"rollstore.declared", b"rollstore.wid
 _DOCUMENT_KEY, _WRITTEN_KEY = b"rollstore.document", b"rollstore.written"
 PRIVATE = "/"  # begins the names of the store's own columns and annotations, as no user's name can
 SPANS, REFERENCES, DICTS = f"{PRIVATE}spans/", f"{PRIVATE}shared/", f"{PRIVATE}dict/"
+TRIM = f"{PRIVATE}trim"  # the private annotation that holds the trims, and the beginning of its columns' names
 
 
 def numpy_dtype(dtype: Any) -> np.dtype:
@@ -165,7 +166,8 @@ class Spec:
     def format_version(self) -> int:
         """The first format that can hold the column."""
         has_plain_frames = self.codec != "lossless" or (self.dtype == "uint8" and len(self.shape) > 1)
-        return 1 if has_plain_frames and not (self.ragged or self.is_spans or self.name.startswith(REFERENCES)) else 2
+        is_new = self.ragged or self.is_spans or self.name.startswith((REFERENCES, TRIM))
+        return 1 if has_plain_frames and not is_new else 2
 
     @property
     def is_timed(self) -> bool:

@@ -18,6 +18,7 @@ class Page(NamedTuple):
 
     Fixed-width entries are the bytes at `position`. Text and chunks are too, and the uint64 end offset
     of each, modulo `modulus`, lies at `ends`. remote: how to fetch the file, if it is in a bucket.
+    held: the content, if it is in memory. `path` then only names it.
     """
 
     path: str
@@ -27,6 +28,7 @@ class Page(NamedTuple):
     ends: int = -1
     modulus: int = 0
     remote: RemoteFile | None = None
+    held: bytes | None = None
 
 
 @dataclass(frozen=True)

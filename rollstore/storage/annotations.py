@@ -11,7 +11,7 @@ from rollstore.schema.arrow import build_column
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import CHECKSUM, ID, Spec
 from rollstore.schema.sparse import Sparse
-from rollstore.storage import marker, upkeep
+from rollstore.storage import marker, trims, upkeep
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import Database
 from rollstore.storage.origin import Origin
@@ -63,3 +63,4 @@ def put(database: Database, spec: Spec, ids: np.ndarray, values: Sequence[Any], 
     else:
         old = table.latest().lookup(ids)
         table.commit(table.stage(data) if kept else [], delete=old[old >= 0])
+    trims.give_way(database.table(trims.TRIMS), spec.name, ids)

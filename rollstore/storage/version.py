@@ -1,4 +1,4 @@
-"""A store at one moment. This is the only place where dicts, shared values and annotations are laid over rows."""
+"""A store at one moment. This is the only place where dicts, shared values, annotations and trims are applied."""
 
 import hashlib
 from collections.abc import Collection
@@ -17,10 +17,12 @@ from rollstore.schema.layout import COUNT, Layout
 from rollstore.schema.rates import default_rates
 from rollstore.storage import copies
 from rollstore.storage.checks import EpisodeChecks, Referred
+from rollstore.storage.cuts import Cuts
 from rollstore.storage.decoded import cached_column
 from rollstore.storage.origin import Origin
 from rollstore.storage.rows import Index, Rows, by_fragment
 from rollstore.storage.shared import ids_in, locate, overlaid_specs, rows_behind, shared_names
+from rollstore.storage.trims import TRIMS, Trims
 
 EPISODES, MEDIA, SHARED, ANNOTATION = "episodes", "media", "shared", "annotation_"
 REFERRED = (MEDIA, SHARED)  # Their rows are numbered by writers, and are committed before the episodes that use them.
@@ -77,8 +79,39 @@ class Version:
         return spec is not None and spec.codec == TEXT and spec.is_scalar
 
     def recorded(self) -> "Version":
-        """The same version without its annotations."""
-        return replace(self, tables={name: rows for name, rows in self.tables.items() if name in (EPISODES, *REFERRED)})
+        """The same version without its annotations. It is still trimmed."""
+        kept = (EPISODES, TRIMS, *REFERRED)
+        return replace(self, tables={name: rows for name, rows in self.tables.items() if name in kept})
+
+    def untrimmed(self) -> "Version":
+        """The same version with every recorded step. Annotations are stored in its numbering."""
+        return self._untrimmed if TRIMS in self.tables else self
+
+    @cached_property
+    def _untrimmed(self) -> "Version":
+        return replace(self, tables={name: rows for name, rows in self.tables.items() if name != TRIMS})
+
+    @property
+    def has_trims(self) -> bool:
+        """Whether any episode has ever been trimmed."""
+        return TRIMS in self.tables
+
+    def trims(self, index: Index) -> Trims:
+        """What these episodes keep of each axis."""
+        return cuts.trims if (cuts := self._cuts(index)) else Trims(None, index.ids)
+
+    def trimmed(self, index: Index) -> np.ndarray:
+        """int64 `[n, 2]`: how many recorded steps are hidden at the start and at the end of each episode."""
+        return cuts.trims.hidden if (cuts := self._cuts(index)) else np.zeros((len(index.ids), 2), np.int64)
+
+    def _cuts(self, index: Index) -> Cuts | None:
+        """None unless one of the episodes is trimmed. The last are kept, since columns are read one by one."""
+        if TRIMS not in self.tables:
+            return None
+        cuts: Cuts | None = vars(self).get("_last_cuts")
+        if cuts is None or cuts.index is not index:
+            cuts = vars(self)["_last_cuts"] = Cuts(self._untrimmed, index, Trims(self.tables[TRIMS], index.ids))
+        return cuts if cuts.trims.is_trimmed.any() else None
 
     def with_private(self) -> "Version":
         return replace(self, shows_private=True)
@@ -136,6 +169,8 @@ class Version:
 
     def read(self, index: Index, names: Collection[str]) -> dict[str, pa.Array]:
         """Columns as they are stored, with NULL where an episode has no value."""
+        if cuts := self._cuts(index):
+            return cuts.read(names)
         recorded = [name for name in names if name != "id" and name in self.episodes.schema.names]
         table = self.episodes.take(index.addresses, recorded)
         columns = {"id": pa.array(index.ids)} | {name: one_array(table[name]) for name in recorded}
@@ -162,6 +197,8 @@ class Version:
 
     def layout(self, index: Index, name: str) -> Layout:
         """Where the values of a list or text column lie in files."""
+        if cuts := self._cuts(index):
+            return cuts.layout(name)
         is_recorded = name in self.episodes.specs
         layout = self._layout_in(self.episodes, index.addresses, name) if is_recorded else Layout.absent(len(index.ids))
         if self._has_dicts(name):
@@ -194,12 +231,16 @@ class Version:
 
     def spans(self, index: Index, name: str) -> Layout | None:
         """Where a field's spans lie in files, if any of these episodes has ragged or missing entries in it."""
+        if cuts := self._cuts(index):
+            return cuts.spans(name)
         layouts = [rows.layout(SPANS + name, addresses) for rows, addresses in self._span_sources(index, name)]
         layout = reduce(Layout.overlay, layouts) if layouts else None
         return layout if layout and (layout.rows[:, COUNT] >= 0).any() else None
 
     def read_spans(self, index: Index, name: str) -> pa.Array | None:
         """As `spans`, for the values that `read` gives."""
+        if cuts := self._cuts(index):
+            return cuts.read_spans(name)
         sources = self._span_sources(index, name)
         arrays = [one_array(rows.take(addresses, [SPANS + name]).column(0)) for rows, addresses in sources]
         spans = pc.coalesce(*arrays) if arrays else None
@@ -219,6 +260,7 @@ class Version:
 
     def checks(self, index: Index, only: Collection[str] | None = None) -> EpisodeChecks:
         """Checks for these episodes. Annotations are checked now and whole, since a damaged id would hide a row."""
+        self._check_trims()
         for name, rows in self.annotations.items():
             if only is None or name in only:
                 rows.check_once()
@@ -238,11 +280,16 @@ class Version:
 
     def check_now(self, index: Index, names: Collection[str]) -> None:
         """Check the rows from which these columns would be read, without their frames."""
+        self._check_trims()
         self.episodes.check_once(by_fragment(index.addresses))
         if self.shared:
             self.shared.check_once(by_fragment(self._shared_rows(self.shared, index.addresses, names)))
         for name in self.annotations.keys() & names:
             self.annotations[name].check_once()
+
+    def _check_trims(self) -> None:
+        if self.has_trims:
+            self.tables[TRIMS].check_once()
 
     def check_column(self, index: Index, name: str) -> None:
         """Check the rows that hold these episodes' values of a column, before those are written anew."""

@@ -149,6 +149,31 @@ def table_name(annotation):
     return full if len(full) <= 249 else f"{full[:100]}--{hashlib.sha256(annotation.encode()).hexdigest()[:32]}"
 
 
+def trim(episode, row, annotated, fields):
+    """annotated: the names of the episode's annotations. fields: the Arrow field of each column."""
+    start, stop = row["/trim/start"], row["/trim/stop"]
+    for name in episode:
+        axis = json.loads(fields[name].metadata[b"rollstore"])["axis"] if name in fields else "episode"
+        if axis in ("step", "observation"):
+            episode[name] = episode[name][start : stop + (axis == "observation")]
+        elif axis != "episode":
+            digest = hashlib.sha256(axis.encode()).hexdigest()[:16]
+            episode[name] = episode[name][row.get(f"/trim/start/{digest}") : row.get(f"/trim/stop/{digest}")]
+            if (fps := row.get("/trim/fps")) and b"rollstore.clock" in fields[name].metadata:
+                episode[name] = shifted(episode[name], start, fps)
+    episode["length"] = stop - start
+    for name in ("total_reward", "terminated", "truncated"):
+        if (column := f"/trim/{'annotated' if name in annotated else 'recorded'}/{name}") in row:
+            episode[name] = row[column]
+
+
+def shifted(times, start, fps):
+    exact = times.astype(np.float64)
+    steps = np.rint(exact * fps)
+    is_a_steps = np.abs(exact - steps / fps) <= np.abs(exact) * np.finfo(times.dtype).eps / 2
+    return np.where(is_a_steps, (steps - start) / fps, exact - start / fps).astype(times.dtype)
+
+
 def read(path, tag=None):
     """The episodes by id, and the facts."""
     path = Path(path)
@@ -160,9 +185,14 @@ def read(path, tag=None):
     chunks = {number: row["data"] for number, row in by_id(tables.pop("media")).items()}
     shared = by_id(tables.pop("shared")) if "shared" in tables else {}
     facts = json.loads(tables["episodes"].metadata.get("rollstore.facts", "{}"))
+    trims = list(rows(tables.pop(table_name("/trim")), {})) if table_name("/trim") in tables else []
+    fields, annotated = {field.name: field for table in tables.values() for field in table.schema}, {}
     episodes = {row["id"]: row for row in rows(tables.pop("episodes"), chunks, shared)}
     for row in (row for annotation in tables.values() for row in rows(annotation, {})):
         episodes.get(row["id"], {}).update(row)
+        annotated.setdefault(row["id"], set()).update(row)
+    for row in (row for row in trims if row["id"] in episodes):
+        trim(episodes[row["id"]], row, annotated.get(row["id"], ()), fields)
     return {
         number: row | ({"metadata": json.loads(row["metadata"])} if "metadata" in row else {})
         for number, row in episodes.items()

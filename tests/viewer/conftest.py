@@ -33,7 +33,10 @@ def page(browser, viewer):
     faults = ("TypeError", "ReferenceError", "SyntaxError", "RangeError")
     opened.on("request", lambda request: request.url.startswith(own) or problems.append(request.url))
     opened.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
-    opened.on("pageerror", lambda error: error.name in faults and "fetch" not in error.message and problems.append(error.stack))
+    opened.on(
+        "pageerror",
+        lambda error: error.name in faults and "fetch" not in error.message and problems.append(error.stack),
+    )
     yield opened
     opened.close()
     assert not problems

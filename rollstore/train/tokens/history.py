@@ -4,7 +4,7 @@ import numpy as np
 
 from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import RAW
+from rollstore.schema.field import RAW, STEP
 from rollstore.schema.layout import spans, starts_of
 from rollstore.train.tokens.runs import joined_runs
 from rollstore.train.tokens.turns import Turns
@@ -18,7 +18,10 @@ _TEMPLATE_END = 8  # A chat template may end a prompt with this many tokens that
 
 def split_history(selection: Selection, turns: Turns, history: str | None) -> tuple[np.ndarray, np.ndarray]:
     """For each turn: whether it begins a sequence, and how many tokens of its first field are there already."""
-    begins, repeated = (turns.steps == 0) | _restarts(selection, turns), np.zeros(len(turns.steps), np.int64)
+    restarts, repeated = _restarts(selection, turns), np.zeros(len(turns.steps), np.int64)
+    begins = (turns.steps == 0) | restarts
+    if history != WHOLE and turns.axis == STEP and selection.trimmed is not None:
+        _refuse_lost_context(turns, (turns.steps == 0) & (selection.trimmed[turns.episodes, 0] > 0), restarts)
     later = np.flatnonzero(~begins)
     if history == WHOLE and turns.axis:
         if not turns.specs[0].ragged:
@@ -40,6 +43,18 @@ def _restarts(selection: Selection, turns: Turns) -> np.ndarray:
     flags = column.at(turns.episodes, turns.entries_of(column, slice(None))) != 0
     column.check()
     return flags
+
+
+def _refuse_lost_context(turns: Turns, follows_trim: np.ndarray, restarts: np.ndarray) -> None:
+    """A field that is not ragged opens only the recorded first turn, so it would be wrong even before a restart."""
+    has_opening = turns.sizes[:, : _first_ragged(turns)].sum(1) > 0
+    if (is_lost := follows_trim & (has_opening | ~restarts)).any():
+        id = turns.ids[turns.episodes[is_lost.argmax()]]
+        raise InputError(
+            f"episode {id} has its first turns trimmed off, and those that are left continue their context. If each "
+            f"turn has its entire context, give history='whole'. Otherwise undo that by store.trim({{{id}: None}}), "
+            "or select 'trimmed_start = 0'"
+        )
 
 
 def _refuse_repeats(turns: Turns, later: np.ndarray, openers: np.ndarray) -> None:

@@ -1,0 +1,36 @@
+"""`rollstore trim`"""
+
+from typing import Annotated
+
+import typer
+
+import rollstore as rs
+from rollstore_cli.options import StorePath, Where, chosen, step_range
+from rollstore_cli.output import counted
+
+
+def trim(
+    store: StorePath,
+    where: Where = None,
+    steps: Annotated[
+        str | None,
+        typer.Option(metavar="A:B", help="Keep the steps from A up to B, which goes. Either can be left out."),
+    ] = None,
+    sql: Annotated[str | None, typer.Option(metavar="SELECT", help="Returns id, start and stop.")] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Bring back every recorded step.")] = False,
+) -> None:
+    """Keep only a range of each episode's steps. No data is removed, so a trim can be undone."""
+    if (steps is not None) + (sql is not None) + undo != 1 or (sql is None) == (where is None):
+        raise rs.InputError("give --where (--where true for every episode) with --steps or --undo, or else --sql")
+    kept = None if steps is None else step_range(steps)
+    opened = rs.open(store)
+    before = _lengths(opened)
+    if not opened.trim(sql if sql is not None else dict.fromkeys(chosen(opened, where or "")["id"].to_pylist(), kept)):
+        raise rs.InputError("no episode matches")
+    changes = [abs(before[id] - length) for id, length in _lengths(opened).items() if before.get(id, length) != length]
+    episodes, moved = counted(len(changes), "episode"), counted(sum(changes), "step")
+    print(f"brought back {moved} of {episodes}" if undo else f"trimmed {moved} off {episodes}; --undo brings them back")
+
+
+def _lengths(store: "rs.Store") -> dict[int, int]:
+    return dict(zip(*store.sql("select id, length from episodes").to_pydict().values(), strict=True))
