@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import rollstore as rs
-from rollstore_cli.options import StorePath, Where, chosen, literal
+from rollstore_cli.options import StorePath, Where, chosen, literal, step_range
 from rollstore_cli.output import counted, printable
 
 
@@ -19,19 +19,23 @@ def annotate(
     sql: Annotated[
         str | None, typer.Option(metavar="SELECT", help="Returns id and value, or episode_id, step and value.")
     ] = None,
+    steps: Annotated[
+        str | None, typer.Option(metavar="A:B", help="Label only steps A to B - 1. Either end may be left out.")
+    ] = None,
 ) -> None:
     """Give episodes a value that reads like a recorded one. What was recorded does not change."""
     if (sql is None) == (value is None) or (sql is None) == (where is None):
         raise rs.InputError("give VALUE and --where (--where true for every episode), or else --sql")
     if (value or "").startswith("--"):
         raise rs.InputError(f"there is no option {value}; to store it as text, put it in JSON quotes")
+    span = None if steps is None else step_range(steps)
     opened = rs.open(store)
     values: Any = sql
     if value is not None:
         ids = chosen(opened, where or "")["id"].to_pylist()
-        columns = opened.sql("select * from episodes limit 0").schema
+        columns = opened.sql(f"select * from {'steps' if span else 'episodes'} limit 0").schema
         is_text = name in columns.names and "string" in str(columns.field(name).type)
         values = dict.fromkeys(ids, literal(value, is_text))
-    if not (count := opened.annotate(name, values)):
+    if not (count := opened.annotate(name, values, steps=span)):
         raise rs.InputError("no episode matches")
-    print(printable(f"annotated {counted(count, 'episode')} with {name}"))
+    print(printable(f"annotated {counted(count, 'episode')} with {name}{f' at steps {steps}' if span else ''}"))

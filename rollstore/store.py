@@ -153,15 +153,24 @@ class Store:
             return search.by_example(version, among, version.find_one(like), embedding, limit)
         return search.by_text(version, among, text or "", role, limit)
 
-    def annotate(self, name: str, values: Mapping[int, Any] | str, *, axis: str | None = None) -> int:
+    def annotate(
+        self,
+        name: str,
+        values: Mapping[int, Any] | str,
+        *,
+        axis: str | None = None,
+        steps: tuple[int | None, int | None] | None = None,
+    ) -> int:
         """Give episodes a value each, or one for each step, all or none. Returns how many episodes were named.
 
         values: a dict by episode id, in which None removes a value; or a SELECT that returns id and value, or
         episode_id, step and value. In a list, None is a missing entry.
         axis: "episode" for one vector an episode, such as an embedding, or the name of another axis.
+        steps: `(start, stop)`, to label only that span of each episode, with one value or one for each of its steps.
+        The other steps stay as they are, or are missing. None clears the span.
         """
         database = self._settled().writable()
-        return annotate(database, name, self.sql(values) if isinstance(values, str) else values, axis)
+        return annotate(database, name, self.sql(values) if isinstance(values, str) else values, axis, steps)
 
     def trim(self, ranges: Mapping[int, tuple[int | None, int | None] | None] | str) -> int:
         """Keep only a range of each episode's steps, all or none. Returns how many episodes were named.

@@ -18,8 +18,10 @@ from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
+from rollstore.write import labels
 from rollstore.write.catalog import Catalog, default_axis
 from rollstore.write.entries import check_clock, present_entries, to_run
+from rollstore.write.labels import Span
 from rollstore.write.selected import checked_ids, from_rows
 
 _FIXED = ("created_at", "source_key", "metadata")
@@ -33,11 +35,15 @@ def checked_name(name: str) -> str:
     return name
 
 
-def annotate(database: Database, name: str, values: Mapping[int, Any] | pa.Table, axis: str | None) -> int:
-    name, axis = checked_name(name), Field(axis=axis).axis
+def annotate(
+    database: Database, name: str, values: Mapping[int, Any] | pa.Table, axis: str | None, steps: Any = None
+) -> int:
+    name, axis, span = checked_name(name), Field(axis=axis).axis, None if steps is None else labels.checked_span(steps)
+    if span and isinstance(values, pa.Table) and values.num_columns == 3:
+        raise InputError("a SELECT of episode_id, step and value names its own steps, so it does not go with steps=")
     while True:
         with reported(f"annotate {database.folder.uri}"), database.folder.lock():
-            outcome = _put(database, name, values, axis)
+            outcome = _put(database, name, values, axis, span)
         if isinstance(outcome, int):
             annotations.tidy(database, name)
             return outcome
@@ -45,7 +51,7 @@ def annotate(database: Database, name: str, values: Mapping[int, Any] | pa.Table
 
 
 def _put(
-    database: Database, name: str, values: Mapping[int, Any] | pa.Table, axis: str | None
+    database: Database, name: str, values: Mapping[int, Any] | pa.Table, axis: str | None, span: Span | None
 ) -> int | tuple[Spec, Spec]:
     """Store the values and count them. If their column is too narrow, return it and the one that they need."""
     version, catalog = annotations.latest(database), Catalog(database)
@@ -57,22 +63,40 @@ def _put(
         values = from_rows(values, version, name, axis)
     if not isinstance(values, Mapping):
         raise InputError(f"expected a dict from episode id to value, or a SELECT, got {type(values).__name__}")
-    index, given = checked_ids(list(values), version), list(values.values())
-    present = np.flatnonzero([value is not None for value in given])
-    if not len(present):
-        if old and given:
-            annotations.put(database, old.specs[name], index.ids, given)
-        return len(given)
+    index, rows, spec = checked_ids(list(values), version), list(values.values()), catalog.known.get(name)
+    present = np.flatnonzero([value is not None for value in rows])
     try:
-        spec, rows = _converted(catalog, version, name, axis, index.take(present), [given[at] for at in present])
+        sizes = None
+        if span:
+            axis = _span_axis(name, spec, axis)
+            sizes = labels.span_sizes(span, index.ids, counts := _counts(version, axis, index))
+        if len(present):
+            given, wanted = [rows[at] for at in present], None if sizes is None else sizes[present]
+            spec, converted = _converted(catalog, version, name, axis, index.take(present), given, wanted)
+            if (known := catalog.known.get(name, spec)).dtype != spec.dtype:
+                return known, spec
+            for at, row in zip(present.tolist(), converted, strict=True):
+                rows[at] = row
+        elif not (old and spec and rows):
+            return len(rows)
+        if span and sizes is not None:
+            rows = labels.spliced(version, index, spec, np.full(len(rows), span[0]), sizes, counts, rows)
     except InputError as error:
         raise InputError(f"annotation {name!r}: {error}") from None
-    if (known := catalog.known.get(name, spec)).dtype != spec.dtype:
-        return known, spec
-    for at, row in zip(present.tolist(), rows, strict=True):
-        given[at] = row
-    annotations.put(database, spec, index.ids, given, replace=is_unused)
-    return len(given)
+    annotations.put(database, spec, index.ids, rows, replace=is_unused)
+    return len(rows)
+
+
+def _span_axis(name: str, spec: Spec | None, axis: str | None) -> str:
+    """A step's number means nothing on a named axis, so a span counts its entries only if the caller names it."""
+    if spec and axis not in (None, spec.axis):
+        raise InputError(f"it is stored as {spec.describe()}; its axis cannot change")
+    found = spec.axis if spec else axis or default_axis(name)
+    if found == EPISODE:
+        raise InputError("it has one value an episode, so the label of a span of steps needs another name")
+    if found not in (STEP, OBSERVATION, axis):
+        raise InputError(f"it lies on the {found} axis; to label a span of that axis's entries, pass axis={found!r}")
+    return found
 
 
 def _is_one_document(value: Any) -> bool:
@@ -94,8 +118,15 @@ def _has_several(value: Any) -> bool:
 
 
 def _converted(
-    catalog: Catalog, version: Version, name: str, axis: str | None, index: Index, given: list[Any]
+    catalog: Catalog,
+    version: Version,
+    name: str,
+    axis: str | None,
+    index: Index,
+    given: list[Any],
+    sizes: np.ndarray | None,
 ) -> tuple[Spec, list[Any]]:
+    """sizes: how many entries each value is for, unless that is all of its episode's."""
     spec, catalog.documents.extractor = catalog.known.get(name), None  # An annotation has no pictures of its own.
     if any(isinstance(value, Mapping) for value in given):
         _check_has_no_leaves(catalog, name)
@@ -111,8 +142,9 @@ def _converted(
             )
         spec, entries = _typed(catalog, name, given, axis, spec)
         return spec, list(entries) if spec.is_scalar else [entry[None] for entry in entries]
-    counts = _counts(version, axis, index)
-    if axis == OBSERVATION and name not in version.episodes.specs:  # as in a recording, the final one may be left out
+    counts = (_counts(version, axis, index) if sizes is None else sizes).tolist()
+    if axis == OBSERVATION and name not in version.episodes.specs and sizes is None:
+        # As in a recording, the final one may be left out.
         for at, length in enumerate(version.lengths(index).tolist()):
             if not _is_one(given[at]) and len(given[at]) == length:
                 counts[at] = length
@@ -128,6 +160,8 @@ def _converted(
             runs.append((run.values.entries, run.sizes))
             if spec.is_clock:
                 check_clock(run.values.entries)
+            if sizes is not None and len(value) != count:
+                raise InputError(f"expected one value, or one for each of the span's {count} steps, got {len(value)}")
             if count >= 0 and len(value) != count:
                 raise InputError(
                     f"expected {count} entries on the {axis} axis, got {len(value)} "
@@ -180,9 +214,9 @@ def _typed(catalog: Catalog, name: str, entries: Any, axis: str, spec: Spec | No
     return converted
 
 
-def _counts(version: Version, axis: str, index: Index) -> list[int]:
+def _counts(version: Version, axis: str, index: Index) -> np.ndarray:
     """The length of an axis in each episode, and -1 where nothing recorded fixes it."""
     counts = np.full(len(index.ids), -1) if axis == STEP else axis_counts(version.recorded(), index, axis)
     if axis in (STEP, OBSERVATION):
         counts = np.where(counts < 0, version.lengths(index), counts)
-    return list(counts.tolist())
+    return counts

@@ -1,6 +1,10 @@
-"""Changing some entries of an annotation. The others stay, so processes that each save their own erase nothing."""
+"""Changing some entries of an annotation, for labels, priorities and a replay buffer's `write`.
+
+The others are read and written back under the commit lock, so processes that each change their own erase nothing.
+"""
 
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,9 +12,9 @@ from rollstore.read.loading import axis_counts
 from rollstore.schema import names
 from rollstore.schema.arrow import list_counts, list_values
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import OBSERVATION, Spec
-from rollstore.schema.layout import starts_of
-from rollstore.schema.sparse import MISSING, Sparse, entry_sizes, spans_of
+from rollstore.schema.field import OBSERVATION, TEXT, Spec
+from rollstore.schema.layout import ramps, starts_of
+from rollstore.schema.sparse import MISSING, SIZE, Sparse, entry_sizes, lengths_in, spans_of
 from rollstore.schema.values import cast
 from rollstore.storage import annotations
 from rollstore.storage.database import Database
@@ -21,12 +25,72 @@ from rollstore.storage.version import Version
 Patch = tuple[np.ndarray, np.ndarray]  # the numbers of some of an episode's entries, and their values
 
 
-def current(version: Version, index: Index, spec: Spec) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A column's values that exist, end to end; whether each entry exists; and each episode's entries, or -1."""
-    version.check_column(index, spec.name)
-    array = version.read(index, [spec.name])[spec.name]
-    sizes, entries = entry_sizes(spec, list_counts(array), version.read_spans(index, spec.name))
-    return list_values(spec, array), sizes != MISSING, entries
+class Entries(NamedTuple):
+    """Some episodes' entries in one column, end to end.
+
+    values: those that exist, or the rows of ragged ones. sizes: one for each entry, as in spans.
+    counts: how many entries each episode has, and -1 if it lacks the column.
+    """
+
+    spec: Spec
+    values: np.ndarray
+    sizes: np.ndarray
+    counts: np.ndarray
+
+    @staticmethod
+    def read(version: Version, index: Index, spec: Spec) -> "Entries":
+        """What these episodes have now, checked, since it is about to get a new checksum."""
+        stored = version.specs.get(spec.name)
+        if stored is None or not is_alike(spec, stored):  # A name without values may be given another type.
+            return Entries.of(spec, [None] * len(index.ids))
+        version.check_column(index, spec.name)
+        array = version.read(index, [spec.name])[spec.name]
+        sizes, counts = entry_sizes(stored, list_counts(array), version.read_spans(index, spec.name))
+        if spec.codec == TEXT:
+            return Entries(spec, array.flatten().to_numpy(zero_copy_only=False), sizes, counts)
+        return Entries(spec, cast(list_values(stored, array), False, spec.numpy), sizes, counts)
+
+    @staticmethod
+    def of(spec: Spec, rows: list[Any]) -> "Entries":
+        """rows: as `annotations.put` takes them."""
+        dtype = np.dtype(object) if spec.codec == TEXT else spec.numpy
+        values, sizes, counts = [np.empty((0, *spec.shape), dtype)], [np.zeros(0, np.int64)], np.full(len(rows), -1)
+        for at, row in enumerate(rows):
+            if row is not None:
+                values.append(np.asarray(row.values if isinstance(row, Sparse) else row, dtype))
+                sizes.append(row.spans[:, SIZE] if isinstance(row, Sparse) else np.ones(len(row), np.int64))
+                counts[at] = len(sizes[-1])
+        return Entries(spec, np.concatenate(values), np.concatenate(sizes), counts)
+
+    def picked(self, which: np.ndarray, counts: np.ndarray) -> "Entries":
+        """Episodes of `counts` entries, which are these by their number. -1 is a missing one."""
+        lengths = np.append(lengths_in(self.spec, self.sizes), 0)
+        firsts, taken = starts_of(lengths[:-1])[which], lengths[which]
+        rows = np.repeat(firsts, taken) + ramps(taken) if self.spec.ragged else firsts[taken > 0]
+        return Entries(self.spec, self.values[rows], np.append(self.sizes, MISSING)[which], counts)
+
+    def numbers(self, firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """For `picked`: each episode's `counts` entries from its entry `firsts` on."""
+        had, entries = np.maximum(self.counts, 0), np.repeat(firsts, counts) + ramps(counts)
+        return np.where(entries < np.repeat(had, counts), np.repeat(starts_of(had)[:-1], counts) + entries, -1)
+
+    def patched(self, counts: np.ndarray, owners: np.ndarray, entries: np.ndarray, given: "Entries") -> "Entries":
+        """With `given` at some `entries` of the episodes `owners`. Each gets `counts` entries: new ones are missing."""
+        which = self.numbers(np.zeros_like(counts), counts)
+        which[starts_of(counts)[owners] + entries] = len(self.sizes) + np.arange(len(entries))
+        values, sizes = np.concatenate([self.values, given.values]), np.concatenate([self.sizes, given.sizes])
+        return self._replace(values=values, sizes=sizes).picked(which, counts)
+
+    def rows(self) -> list[Any]:
+        """As `annotations.put` takes them."""
+        spec, edges, rows = self.spec, starts_of(self.counts), []
+        bounds = starts_of(lengths_in(spec, self.sizes))[edges].tolist()
+        for at, count in enumerate(self.counts.tolist()):
+            values = self.values[bounds[at] : bounds[at + 1]]
+            row = values.tolist() if spec.codec == TEXT else values
+            is_plain = len(values) == count and not spec.ragged
+            rows.append(row if is_plain else Sparse(row, spans_of(spec, self.sizes[edges[at] : edges[at + 1]])))
+        return rows
 
 
 def declare(database: Database, specs: list[Spec]) -> None:
@@ -49,19 +113,15 @@ def save(database: Database, spec: Spec, patches: Mapping[int, Patch]) -> None:
         if not len(index.ids):
             return
         _check_fits(spec, stored := version.specs[spec.name])
-        values, present, entries = current(version, index, stored)
-        counts = entries if entries.min() >= 0 else np.where(entries < 0, _counts(version, index, spec.axis), entries)
-        starts, rows = starts_of(np.maximum(entries, 0)), []
-        taken = starts_of(present)[starts]
-        for at, id in enumerate(index.ids.tolist()):
-            exists, row = np.zeros(counts[at], bool), np.zeros((counts[at], *spec.shape), stored.numpy)
-            exists[: max(entries[at], 0)] = present[starts[at] : starts[at + 1]]
-            row[exists] = values[taken[at] : taken[at + 1]]
-            changed, given = patches[id]
-            fits = changed < counts[at]  # An episode without a final observation has no place for one.
-            row[changed[fits]], exists[changed[fits]] = cast(given[fits], False, stored.numpy), True
-            rows.append(row if exists.all() else Sparse(row[exists], spans_of(stored, np.where(exists, 1, MISSING))))
-        annotations.put(database, stored, index.ids, rows)
+        old = Entries.read(version, index, stored)
+        counts = old.counts
+        if counts.min() < 0:
+            counts = np.where(counts < 0, _counts(version, index, spec.axis), counts)
+        changed, values = zip(*(patches[id] for id in index.ids.tolist()), strict=True)
+        owners, entries = np.repeat(np.arange(len(changed)), list(map(len, changed))), np.concatenate(changed)
+        fits = entries < counts[owners]  # An episode without a final observation has no place for one.
+        given = Entries.of(stored, [cast(np.concatenate(values)[fits], False, stored.numpy)])
+        annotations.put(database, stored, index.ids, old.patched(counts, owners[fits], entries[fits], given).rows())
     annotations.tidy(database, spec.name)
 
 

@@ -11,6 +11,8 @@ from rollstore.read.selection import Selection
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, PRIVATE, RAW, STEP, Spec
+from rollstore.schema.layout import ramps
+from rollstore.schema.sparse import MISSING
 from rollstore.storage import annotations
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
@@ -18,7 +20,7 @@ from rollstore.storage.origin import Origin
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
 from rollstore.write.annotations import checked_name
-from rollstore.write.patches import current
+from rollstore.write.patches import Entries
 
 
 def _database_of(origin: Origin) -> Database:
@@ -61,17 +63,13 @@ def save(database: Database, name: str, ids: np.ndarray, steps: np.ndarray | Non
         widen = old is not None and not old.specs[name].same_type(spec)
         index = version.find(np.union1d(ids, old.index.ids) if old and widen else np.unique(ids))
         counts = version.lengths(index) if spec.axis == STEP else np.ones(len(index.ids), int)
-        starts, flat = np.cumsum(counts) - counts, _current(version, index, name, counts)
-        owners = np.searchsorted(index.ids, ids[alive])
-        if steps is None:
-            given = np.full(len(index.ids), np.nan)
-            given[owners] = raw[alive]
-            given = np.repeat(given, counts)
-            np.copyto(flat, given, where=~np.isnan(given))
+        owners, raw = np.searchsorted(index.ids, ids[alive]), raw[alive]
+        if steps is None:  # An episode's priority is that of each of its steps.
+            owners, entries, raw = np.repeat(owners, counts[owners]), ramps(counts[owners]), np.repeat(raw, counts[owners])
         else:
-            flat[starts[owners] + steps[alive]] = raw[alive]
-        values = np.split(flat, starts[1:]) if spec.axis == STEP else list(flat)
-        annotations.put(database, spec, index.ids, values, widen)
+            entries = steps[alive]
+        rows = _current(version, index, spec, counts).patched(counts, owners, entries, Entries.of(spec, [raw])).rows()
+        annotations.put(database, spec, index.ids, rows if spec.axis == STEP else [row[0] for row in rows], widen)
     annotations.tidy(database, name)
 
 
@@ -87,13 +85,15 @@ def _spec(version: Version, name: str, by_step: bool) -> Spec:
     return spec
 
 
-def _current(version: Version, index: Index, name: str, counts: np.ndarray) -> np.ndarray:
-    """`counts` priorities for each episode, end to end, with NaN where it has none."""
+def _current(version: Version, index: Index, spec: Spec, counts: np.ndarray) -> Entries:
+    """`counts` priorities for each episode. Where it has none they are NaN, which format 1 can hold."""
     flat = np.full(counts.sum(), np.nan)
-    if spec := version.specs.get(name):
-        if spec.is_scalar:
-            version.check_column(index, name)
-            return np.repeat(version.read(index, [name])[name].cast("float64").to_numpy(zero_copy_only=False), counts)
-        values, exists, entries = current(version, index, spec)
-        flat[np.flatnonzero(np.repeat(entries >= 0, counts))[exists]] = values
-    return flat
+    if (known := version.specs.get(spec.name)) and known.is_scalar:
+        version.check_column(index, spec.name)
+        scalars = version.read(index, [spec.name])[spec.name]
+        flat = np.repeat(scalars.cast("float64").to_numpy(zero_copy_only=False), counts)
+    elif known:
+        old = Entries.read(version, index, known)
+        old = old.picked(old.numbers(np.zeros_like(counts), counts), counts)
+        flat[old.sizes != MISSING] = old.values
+    return Entries(spec, flat, np.ones(len(flat), np.int64), counts)
