@@ -187,7 +187,7 @@ def picture(colour=(200, 30, 30), size=(12, 8), format="PNG"):
 
 
 def environment():
-    return os.environ | {"PYTHONPATH": str(ROOT)}
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
 
 
 def run_python(code, *arguments, check=True, timeout=300):

@@ -38,7 +38,13 @@ def span_sizes(span: Span, ids: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def spliced(
-    version: Version, index: Index, spec: Spec, firsts: np.ndarray, sizes: np.ndarray, counts: np.ndarray, rows: list[Any]
+    version: Version,
+    index: Index,
+    spec: Spec,
+    firsts: np.ndarray,
+    sizes: np.ndarray,
+    counts: np.ndarray,
+    rows: list[Any],
 ) -> list[Any]:
     """Each episode's whole value, of at least `counts` entries, with its row as the `sizes` entries from `firsts` on.
 

@@ -65,7 +65,11 @@ def save(database: Database, name: str, ids: np.ndarray, steps: np.ndarray | Non
         counts = version.lengths(index) if spec.axis == STEP else np.ones(len(index.ids), int)
         owners, raw = np.searchsorted(index.ids, ids[alive]), raw[alive]
         if steps is None:  # An episode's priority is that of each of its steps.
-            owners, entries, raw = np.repeat(owners, counts[owners]), ramps(counts[owners]), np.repeat(raw, counts[owners])
+            owners, entries, raw = (
+                np.repeat(owners, counts[owners]),
+                ramps(counts[owners]),
+                np.repeat(raw, counts[owners]),
+            )
         else:
             entries = steps[alive]
         rows = _current(version, index, spec, counts).patched(counts, owners, entries, Entries.of(spec, [raw])).rows()

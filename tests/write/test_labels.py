@@ -27,7 +27,7 @@ def test_spans_agree_with_lists(store, kinds):
             is_run = isinstance(one, list) or (turn and rng.random() < 0.4)
             values[id], expected[id][start:stop] = (run, run) if is_run else (one, [one] * len(run))
         assert store.annotate("label", values, steps=(start, stop)) == 2
-        assert column(store, "label", "steps") == sum(expected, [])
+        assert column(store, "label", "steps") == [entry for entries in expected for entry in entries]
     assert store.verify() == []
 
 
