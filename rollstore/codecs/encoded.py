@@ -52,9 +52,12 @@ def to_bytes(value: Any) -> bytes:
     return bytes(value)
 
 
+def media_type(content: bytes) -> str:
+    return next((name for start, name in _TYPES.items() if re.match(start, content, re.S)), "application/octet-stream")
+
+
 def data_url(content: bytes) -> str:
-    kind = next((name for start, name in _TYPES.items() if re.match(start, content, re.S)), "application/octet-stream")
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+    return f"data:{media_type(content)};base64,{base64.b64encode(content).decode()}"
 
 
 def deep_file(frame: np.ndarray) -> bytes:

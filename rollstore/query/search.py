@@ -24,7 +24,8 @@ from rollstore.storage.version import Version
 
 _BLOCK = 1024
 # Thai, Japanese and Chinese put no spaces between words, so each character counts as one.
-_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")
+UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_UNSPACED = re.compile(f"[{UNSPACED}]")
 # Quotes within a word, as in `print("a")`, neither open nor close a phrase.
 _PHRASE = re.compile(r'(?<!\S)"((?:\\"|.)+?)"(?!\S)', re.DOTALL)
 
@@ -33,7 +34,7 @@ def _indexed(passage: str) -> str:
     return passage if passage.isascii() else " ".join(_UNSPACED.sub(r" \g<0> ", passage).split())
 
 
-def _words_and_phrases(query: str) -> tuple[str, list[str]]:
+def words_and_phrases(query: str) -> tuple[str, list[str]]:
     if not isinstance(query, str) or not query.strip():
         raise InputError("give some words to search for")
     phrases = [" ".join(each.replace('\\"', '"').split()) for each in _PHRASE.findall(query) if each.strip()]
@@ -56,7 +57,7 @@ def by_text(version: Version, among: Index, query: str, role: str | None, limit:
     """Each role that is asked for gets an index of its own."""
     from rollstore.storage import text_index  # LanceDB takes two seconds to load
 
-    words, phrases = _words_and_phrases(query)
+    words, phrases = words_and_phrases(query)
     names = [name for name, spec in version.specs.items() if spec.codec == TEXT and name not in BUILTIN]
     if not names:
         raise InputError("the store has no text to search: no task, prompt, messages or other text")

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 from rollstore.schema.messages import COPIED, Turn, text_of
 
@@ -16,19 +16,27 @@ _TAG = re.compile("(</?(?:tool_call|tool_response|think)>)")
 _NAME = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"|<function=([^>\s]+)>')
 
 
-@dataclass
+@dataclass(eq=False)
+class Result:
+    id: str | None
+    name: str | None
+    text: str
+    source: Any  # the message or the part that it is, or its text with the tags
+    turn: int = 0
+
+
+@dataclass(eq=False)
 class Call:
     id: str | None
     name: str | None
     arguments: str | None
+    source: Any  # as for a result
     turn: int = 0
-    result: str | None = None
+    answer: Result | None = None
 
-
-class Result(NamedTuple):
-    id: str | None
-    name: str | None
-    text: str
+    @property
+    def result(self) -> str | None:
+        return self.answer.text if self.answer else None
 
 
 def parsed(value: Any) -> Any:
@@ -47,27 +55,28 @@ def _first(entry: Mapping[str, Any], *keys: str) -> str | None:
     return _text(next((entry[key] for key in keys if entry.get(key) is not None), None))
 
 
-def _call(written: Any) -> Call:
+def _call(written: Any, source: Any) -> Call:
     """One that cannot be read is kept as its text, since that is one way in which a model fails."""
     if not isinstance(entry := parsed(written), dict):
         name = _NAME.match(text := _text(written) or "")
-        return Call(None, name and (name[1] or name[2]), text)
+        return Call(None, name and (name[1] or name[2]), text, source)
     function = entry["function"] if isinstance(entry.get("function"), dict) else entry
     arguments = _first(function, "arguments", "input", "parameters", "args")
-    return Call(_first(entry, "call_id", "id") or None, _first(function, "name"), arguments)
+    return Call(_first(entry, "call_id", "id") or None, _first(function, "name"), arguments, source)
 
 
 def _tagged(text: str | None, has_calls: bool) -> Iterator[Call | Result]:
     """What Hermes's and Qwen's templates put in tags. A call that the model only thinks about is none."""
     pieces, is_thinking = _TAG.split(text or ""), False
-    for tag, body, following in zip(pieces[1::2], map(str.strip, pieces[2::2]), pieces[3::2], strict=False):
+    for tag, body, following in zip(pieces[1::2], pieces[2::2], pieces[3::2], strict=False):
         is_thinking = tag == "<think>" or (is_thinking and tag != "</think>")
         if is_thinking or following != tag.replace("<", "</"):
             continue
+        source, body = tag + body + following, body.strip()
         if tag == "<tool_response>":
-            yield Result(None, None, body)
+            yield Result(None, None, body, source)
         elif tag == "<tool_call>" and has_calls and body.startswith(("{", "<function=")):
-            yield _call(body)
+            yield _call(body, source)
 
 
 def _events(message: Mapping[str, Any]) -> list[Call | Result]:
@@ -76,16 +85,16 @@ def _events(message: Mapping[str, Any]) -> list[Call | Result]:
     for part in content if isinstance(content, list) else ():
         kind = str(part.get("type")) if isinstance(part, dict) else ""
         if kind.endswith("tool_use"):
-            events.append(_call(part))
+            events.append(_call(part, part))
         elif kind.endswith("tool_result"):
-            events.append(Result(_first(part, "tool_use_id") or None, None, text_of(part) or ""))
+            events.append(Result(_first(part, "tool_use_id") or None, None, text_of(part) or "", part))
     if role in _RESULT_ROLES:
         text, id = text_of(message) or "", _first(message, "tool_call_id", "call_id") or None
         tagged = list(_tagged(text, False)) if id is None and text.startswith("<tool_response>") else []
-        return events or tagged or [Result(id, _first(message, "name"), text)]
+        return events or tagged or [Result(id, _first(message, "name"), text, message)]
     calls = parsed(message.get("tool_calls") or message.get("function_call")) or []
     # Some logs have each call in both forms.
-    events = events or [_call(each) for each in (calls if isinstance(calls, list) else [calls])]
+    events = events or [_call(each, each) for each in (calls if isinstance(calls, list) else [calls])]
     # A system prompt's tags are examples.
     return events or (list(_tagged(text_of(message), role == "assistant")) if role != "system" else [])
 
@@ -109,35 +118,45 @@ class _Matcher:
 
     def answered(self, result: Result) -> None:
         if result.id is not None and (waiting := self._by_id.get(result.id)):
-            waiting.popleft().result = result.text
+            waiting.popleft().answer = result
         elif self._latest:
             self._unmatched.append(result)
 
     def settle(self) -> None:
         """Results that no id has matched come last, so that they take no call which has its own."""
-        waiting = deque(call for call in self._latest if call.result is None)
+        waiting = deque(call for call in self._latest if call.answer is None)
         for result in self._unmatched:
             possible = [call for call in waiting if call.id is None or result.id is None]
             if call := next((call for call in possible if result.name in (None, call.name)), None):
-                call.result = result.text
+                call.answer = result
                 waiting.remove(call)
         self._latest, self._unmatched = [], []
+
+
+def paired(turns: dict[int, Turn]) -> list[Call | Result]:
+    """The calls and results of one sequence, whose turns are given by number. Each call has its answer, if one came."""
+    matcher, events = _Matcher(), list[Call | Result]()
+    for number, turn in turns.items():
+        for event in _events(turn.message):
+            event.turn = number
+            events.append(event)
+            if isinstance(event, Call):
+                matcher.called(event)
+            else:
+                matcher.answered(event)
+    matcher.settle()
+    return events
+
+
+def sequences_in(turns: list[Turn]) -> Iterator[dict[int, Turn]]:
+    return (dict(sequence) for _, sequence in groupby(enumerate(turns), lambda each: each[1].sequence))
 
 
 def calls_in(turns: list[Turn]) -> list[Call]:
     """Each call once, although the context after a restart may repeat it."""
     found: list[Call] = []
-    for _, sequence in groupby(enumerate(turns), lambda each: each[1].sequence):
-        numbered, matcher, made = dict(sequence), _Matcher(), list[Call]()
-        for number, turn in numbered.items():
-            for event in _events(turn.message):
-                if isinstance(event, Call):
-                    event.turn = number
-                    made.append(event)
-                    matcher.called(event)
-                else:
-                    matcher.answered(event)
-        matcher.settle()
+    for numbered in sequences_in(turns):
+        made = [event for event in paired(numbered) if isinstance(event, Call)]
         found += _new(made, numbered, found) if found else made
     # What a subagent's context copies was called in another episode.
     return [call for call in found if turns[call.turn].message.get(COPIED) is not True]
@@ -157,7 +176,7 @@ def _new(calls: list[Call], sequence: dict[int, Turn], earlier: list[Call]) -> l
         # Without an id, the step's own reply is a second try.
         if same and call.turn in context and (call.id is not None or call.turn != reply):
             original = same.popleft()
-            original.result = call.result if original.result is None else original.result
+            original.answer = original.answer or call.answer
         else:
             new.append(call)
     return new

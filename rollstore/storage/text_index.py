@@ -26,6 +26,7 @@ TEXTS = pa.schema([("stamp", pa.int64()), ("text", pa.large_string())])
 # The index's name changes whenever its settings or its texts' form do, so that one built with others is built again.
 _INDEX = "words_3"
 _LONGEST_WORD = 1024  # bytes. Lance drops longer words, and by default even a hash.
+_WORDS = {"remove_stop_words": False, "max_token_length": _LONGEST_WORD}
 _BATCH_ROWS = 256
 Reader = Callable[[np.ndarray], Iterable[pa.RecordBatch]]
 
@@ -34,6 +35,11 @@ class Query(NamedTuple):
     words: str  # empty if there are only phrases
     phrases: list[str]
     limit: int
+
+
+def terms(text: str) -> set[str]:
+    """A text's words as the index has them: in lower case, and without accents and endings."""
+    return {token.text for token in lancedb.tokenize(text, **_WORDS)}
 
 
 def search(key: str, stamps: np.ndarray, read: Reader, query: Query) -> pa.Table:
@@ -62,7 +68,7 @@ def _update_and_search(folder: Folder, stamps: np.ndarray, read: Reader, query: 
             with warnings.catch_warnings(action="ignore"):  # It warns of other readers, whom the lock keeps out.
                 table.optimize(cleanup_older_than=timedelta(0))
     if not table.list_indices():
-        table.create_index("text", config=FTS(remove_stop_words=False, max_token_length=_LONGEST_WORD), name=_INDEX)
+        table.create_index("text", config=FTS(**_WORDS), name=_INDEX)
     # Rows of deleted or relabelled episodes stay, since a tag may want them, and the caller leaves them out.
     holding = (
         _with_phrases(table.to_lance().to_batches(batch_size=_BATCH_ROWS), query.phrases) if query.phrases else None

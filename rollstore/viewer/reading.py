@@ -1,74 +1,71 @@
 """The routes for reading conversations and groups."""
 
-import contextlib
-from collections.abc import Collection
-from typing import Any
+import threading
+from typing import Annotated
 
-import numpy as np
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Depends, Query, Response
 
-from rollstore.codecs.pixels import has_pixels
-from rollstore.display import alignment, conversation
-from rollstore.read import groups
 from rollstore.read.loading import load
-from rollstore.read.selection import Selection
-from rollstore.schema.field import EPISODE
-from rollstore.schema.messages import ROLES
-from rollstore.storage.version import Version
+from rollstore.schema.errors import InputError
 from rollstore.store import Store, database_of
-from rollstore.viewer.opened import Opened
+from rollstore.viewer import group, pictures, transcript
+from rollstore.viewer.opened import Opened, stamp_of
 from rollstore.viewer.pages import MARK
-from rollstore.viewer.replies import json_reply
+from rollstore.viewer.pieces import Pieces
+from rollstore.viewer.replies import HEADERS, json_reply
 
-_GROUP = 32
+_MOST_KEPT = 4
+
+
+class _Transcripts:
+    """The latest few are kept, so that scrolling parses nothing again. They hold text, and no lease."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._lock = store, threading.Lock()
+        self._kept: dict[tuple[int, str, str, int | None], Pieces] = {}
+
+    def get(self, id: int, stamp: str = "", search: str = "", turns: int | None = None) -> Pieces:
+        """turns: only so many of the first messages."""
+        if kept := self._kept.get(key := (id, stamp, search, turns)):
+            return kept
+        version = database_of(self._store).version()
+        one = load(version, index := version.find_one(id))
+        pieces = Pieces(transcript.transcript(one) if turns is None else transcript.beginning(one, turns), search)
+        if pieces.blocks and stamp == stamp_of(version, index, one):
+            with self._lock:
+                self._kept = dict([*self._kept.items(), (key, pieces)][-_MOST_KEPT:])
+        return pieces
 
 
 def routes(store: Store, opened: Opened) -> APIRouter:
-    router = APIRouter()
+    router, chosen = APIRouter(), Depends(_Transcripts(store).get)
 
-    @router.get("/api/rollouts")
-    def group(id: int) -> Response:
-        now = database_of(store).version()
-        return json_reply(rollouts(now, load(now, now.find_one(id))))
+    @router.get("/api/transcript")
+    def page(pieces: Annotated[Pieces, chosen], block: int = 0) -> Response:
+        return json_reply(pieces.page(block))
+
+    @router.get("/api/transcript/piece")
+    def piece(pieces: Annotated[Pieces, chosen], block: int, piece: int) -> Response:
+        return json_reply(pieces.runs(block, piece))
+
+    @router.get("/api/transcript/match")
+    def match(pieces: Annotated[Pieces, chosen], match: int) -> Response:
+        return json_reply(pieces.match(match))
+
+    @router.get("/api/transcript/text")
+    def text(pieces: Annotated[Pieces, chosen], block: int) -> Response:
+        headers = HEADERS | {"content-disposition": "attachment; filename=text.txt"}
+        return Response(pieces.block(block).text.encode(errors="backslashreplace"), 200, headers, "text/plain")
+
+    @router.get("/api/transcript/picture")
+    def picture(pieces: Annotated[Pieces, chosen], block: int, id: int, stamp: str = "") -> Response:
+        if (found := pieces.block(block).picture) is None:
+            raise InputError(f"part {block} of the transcript of episode {id} is no picture")
+        content, kind = pictures.file_of(opened.episode(id, stamp), found)
+        return Response(content, 200, HEADERS, kind)
+
+    @router.get("/api/group")
+    def rollouts(id: int, page: Annotated[int | None, Query(ge=0)] = None) -> Response:
+        return json_reply(group.group(database_of(store).version(), id, page, MARK))
 
     return router
-
-
-def rollouts(version: Version, one: Selection) -> list[dict[str, Any]]:
-    columns, streams = one.columns, alignment.streams(one)
-    is_language = any(
-        name in columns and (columns[name].spec.axis == EPISODE or columns[name].spec.is_document) for name in ROLES
-    )
-    is_rollout = is_language or "tokens" in columns or _pictures(one, 0, streams)
-    return _rollouts(version, one, streams) if is_rollout else []
-
-
-def _pictures(episode: Selection, position: int, streams: Collection[str]) -> list[dict[str, Any]]:
-    """Those that do not play along with the steps, as the cameras on the axes `streams` do."""
-    return [
-        {"name": name, "count": int(column.counts[position])}
-        for name, column in episode.columns.items()
-        if has_pixels(column.spec) and column.counts[position] > 0
-        if not column.spec.is_timed and column.spec.axis not in streams
-    ]
-
-
-def _rollouts(version: Version, one: Selection, streams: Collection[str]) -> list[dict[str, Any]]:
-    """The episode's group, or the part of a large one that is around it."""
-    index = version.episodes.index
-    members = np.flatnonzero(index.ids == one.ids[0])
-    with contextlib.suppress(KeyError):
-        group = groups.attribute(one.columns["group_id"])[0][0]
-        values, present = groups.attribute(load(version, index, ["group_id"]).column("group_id"))
-        found = np.flatnonzero(present & (values == group))
-        start = max(int(np.searchsorted(found, members[0])) - _GROUP // 2, 0) if len(found) > _GROUP else 0
-        members = found[start : start + _GROUP]
-    shown = load(version, index.take(members))
-    return [
-        {name: shown.value(name, at) for name in ("id", "length", "total_reward", MARK)}
-        | {
-            "turns": conversation.transcript(shown, at),
-            "pictures": _pictures(shown, at, streams),
-        }
-        for at in range(len(shown))
-    ]

@@ -82,10 +82,10 @@ def test_a_group_is_shown_side_by_side_and_its_text_is_never_markup(store, viewe
             writer.add(fields, group_id=group, total_reward=score, messages=messages, task=MARKUP)
     page.goto(viewer.url)
     expect(page.locator(".rollout .score")).to_have_text(["1", "no score"])
-    expect(page.locator(".turn").first).to_have_text(f"<i>user</i>{MARKUP}")
+    expect(page.locator(".transcript")).to_contain_text(f"<i>user</i>turn 0{MARKUP}")
     expect(page.locator(".chart .gtitle")).to_have_text("<b>field</b>")
-    expect(page.locator(".rollout img").last).to_have_js_property("naturalWidth", 12)
-    assert page.locator("img").count() == 2 and page.title() == "store"
+    expect(page.locator(".transcript img")).to_have_js_property("naturalWidth", 12)
+    assert page.locator("img").count() == 1 and page.title() == "store"
 
 
 def test_its_sql_only_reads_briefly_and_other_sites_are_refused(store, viewer, tmp_path):
@@ -105,6 +105,9 @@ def test_its_sql_only_reads_briefly_and_other_sites_are_refused(store, viewer, t
 
 def test_half_a_character_and_numbers_that_json_lacks_are_shown(store, viewer):
     with store.writer() as writer:
-        writer.add({"reward": [np.nan]}, messages=json.dumps([{"role": "assistant", "content": "cut \ud83d"}]))
-    for route in ("/api/table", "/api/rollouts?id=0"):
+        for _ in range(2):
+            writer.add(
+                {"reward": [np.nan]}, messages=json.dumps([{"role": "assistant", "content": "cut \ud83d"}]), group_id=0
+            )
+    for route in ("/api/table", "/api/group?id=0"):
         assert '"NaN"' in (text := viewer.client.get(route).text) and "cut \\ud83d" in text

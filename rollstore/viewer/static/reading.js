@@ -1,41 +1,60 @@
-// An episode's group of rollouts, side by side.
+// What there is to read of an episode: its transcript, and its group.
 
-import { ask } from "./api.js";
-import { markButtons } from "./marks.js";
+import { groupPane } from "./group.js";
+import { matchBar } from "./matches.js";
 import { pane } from "./panes.js";
-import { element, written } from "./parts.js";
+import { element } from "./parts.js";
+import * as state from "./state.js";
+import { Transcript } from "./transcript.js";
 
-const frameUrl = (id, field, entry) => `/api/frame?${new URLSearchParams({ id, field, entry })}`;
+state.perEpisode("place", "match", "group");
 
-export async function mount(root, { id }, { signal }) {
-  const all = await ask("rollouts", { id }, null, signal);
-  if (all.length) root.append(pane("group", "Group", element("div", { className: "rollouts" }, ...group(all, id))));
+const searched = () => (state.words().length ? state.get("where") : null);
+
+export async function mount(root, episode, { signal, isMain }) {
+  const parts = [transcriptPane(episode, isMain, signal), isMain && groupPane(episode.id, signal)];
+  // Neither waits for the other, and the style sheet puts them in order.
+  await Promise.all(parts.map(async (part) => (await part)?.showIn?.(root)));
 }
 
-const turn = (kind) => ([role, text]) =>
-  element("div", { className: `turn ${kind}` }, element("span", { className: "role" }, role), text);
-
-// The turns that all rollouts begin with are shown once, above them.
-function group(all, id) {
-  const isShared = (at) =>
-    all.length > 1 && all.every(({ turns }) => at < turns.length - 1 && String(turns[at]) === String(all[0].turns[at]));
-  let shared = 0;
-  while (isShared(shared)) shared++;
-  const prompt = shared ? all[0].turns.slice(0, shared).map(turn("shared")) : [];
-  return [...prompt, ...all.map((each) => rollout(each, each.turns.slice(shared), all, id))];
+// The place is kept as "episode_block_piece_share", so that one episode's never serves for another.
+function keptPlace(key, id) {
+  const [episode, block, piece, share] = (state.get(key) ?? "").split("_").map(Number);
+  return episode === id && [block, piece].every(Number.isInteger) && Number.isFinite(share) ? { block, piece, share } : null;
 }
 
-function rollout({ id: own, length, total_reward: score, good, pictures }, turns, all, id) {
-  const scores = all.map((each) => each.total_reward).filter((each) => typeof each === "number");
-  const lead = typeof score === "number" ? score * scores.length - scores.reduce((sum, each) => sum + each, 0) : 0;
-  const standing = Math.abs(lead) < 1e-9 ? "" : lead > 0 ? "good" : "bad";
-  const scored = element("b", { className: `score ${standing}` }, score === null ? "no score" : written(score));
-  const marks = markButtons(own, good);
-  const images = pictures.flatMap(({ name, count }) =>
-    Array.from({ length: Math.min(count, 16) }, (_, at) => element("img", { src: frameUrl(own, name, at), alt: name })),
-  );
-  const said = turns.map((each, at) => turn(at === turns.length - 1 ? "last" : "")(each));
-  const bar = element("div", { className: "bar" }, element("span", {}, `#${own} · `, scored), marks);
-  const rest = said.length ? said : [element("div", { className: "role" }, `${length} steps, no text`)];
-  return element("article", { className: "rollout", ariaCurrent: own === id }, bar, ...images, ...rest);
+async function transcriptPane({ id, stamp }, isMain, signal) {
+  const key = isMain ? "place" : "besideplace";
+  let written = state.get(key);
+  const transcript = new Transcript({ id, stamp, search: searched() }, signal, (place) => {
+    written = place && [id, place.block, place.piece, +place.share.toFixed(5)].join("_");
+    state.set({ [key]: written });
+  });
+  await transcript.load(keptPlace(key, id)?.block ?? 0);
+  if (!transcript.total) return null;
+  const matches = matchBar(transcript, isMain, signal);
+  const made = pane("transcript", element("div", { className: "bar" }, element("h3", {}, "Transcript"), matches.bar), transcript.box);
+  made.classList.toggle("conversation", transcript.isRollout);
+  let filter = state.get("where");
+
+  // After a reload the words arrive later than the transcript, and must not take the reader from their place.
+  async function search() {
+    const place = filter === state.get("where") ? keptPlace(key, id) : null;
+    filter = state.get("where");
+    await transcript.search(searched());
+    await matches.begin(!place);
+  }
+
+  async function showIn(root) {
+    root.append(made);
+    const place = keptPlace(key, id);
+    if (place) {
+      await transcript.go(place);
+      made.scrollIntoView({ block: "nearest" });
+    }
+    state.watch(["words"], search, signal);
+    state.watch([key], () => state.get(key) !== written && transcript.go(keptPlace(key, id)), signal);
+    await search();
+  }
+  return { showIn };
 }
