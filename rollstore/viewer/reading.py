@@ -9,7 +9,7 @@ from rollstore.read.loading import load
 from rollstore.schema.errors import InputError
 from rollstore.store import Store, database_of
 from rollstore.viewer import group, pictures, transcript
-from rollstore.viewer.opened import Opened, stamp_of
+from rollstore.viewer.opened import Opened, changed, stamp_of
 from rollstore.viewer.pages import MARK
 from rollstore.viewer.pieces import Pieces
 from rollstore.viewer.replies import HEADERS, json_reply
@@ -30,8 +30,10 @@ class _Transcripts:
             return kept
         version = database_of(self._store).version()
         one = load(version, index := version.find_one(id))
+        if stamp and stamp != stamp_of(version, index, one):
+            raise changed(id)
         pieces = Pieces(transcript.transcript(one) if turns is None else transcript.beginning(one, turns), search)
-        if pieces.blocks and stamp == stamp_of(version, index, one):
+        if pieces.blocks and stamp:
             with self._lock:
                 self._kept = dict([*self._kept.items(), (key, pieces)][-_MOST_KEPT:])
         return pieces
@@ -61,7 +63,7 @@ def routes(store: Store, opened: Opened) -> APIRouter:
     def picture(pieces: Annotated[Pieces, chosen], block: int, id: int, stamp: str = "") -> Response:
         if (found := pieces.block(block).picture) is None:
             raise InputError(f"part {block} of the transcript of episode {id} is no picture")
-        content, kind = pictures.file_of(opened.episode(id, stamp), found)
+        content, kind = pictures.file_of(opened.episode(id, stamp, must_match=True), found)
         return Response(content, 200, HEADERS, kind)
 
     @router.get("/api/group")

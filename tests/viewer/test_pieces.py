@@ -5,9 +5,8 @@ from rollstore.query import highlights
 from rollstore.viewer.blocks import Block
 from rollstore.viewer.pieces import Pieces, cuts
 
-WORDS = (
-    ["run", "Runs", "running", "rerun", "café", "CAFES", "cafeteria", "naïve", "naive", "x_run", "run2", "“run”", "東京", "京都", "Straße", "किताब", "किताबें", "it's"]
-)
+WORDS = ["run", "Runs", "running", "rerun", "café", "CAFES", "cafeteria", "naïve", "naive", "x_run", "run2", "“run”"]
+WORDS += ["東京", "京都", "Straße", "किताब", "किताबें", "it's"]
 
 
 def test_a_word_is_highlighted_in_just_the_texts_that_the_search_finds(store):
