@@ -10,7 +10,7 @@ from rollstore.schema.clocks import clocks_of
 from rollstore.schema.field import EPISODE, STEP
 
 
-def _times(one: Selection, axis: str) -> np.ndarray | None:
+def times_of(one: Selection, axis: str) -> np.ndarray | None:
     """When each entry of an axis was taken, if that is known of all."""
     name = next((name for name in clocks_of(axis, one.specs) if name in one.columns), None)
     times = np.arange(one.lengths[0]) / one.rates[0] if axis == STEP else np.zeros(0)
@@ -21,9 +21,9 @@ def _times(one: Selection, axis: str) -> np.ndarray | None:
 
 def streams(one: Selection) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """For each other axis with a clock: the times of its entries, and those of the steps."""
-    steps = _times(one, STEP)
+    steps = times_of(one, STEP)
     axes = {column.spec.axis for column in one.columns.values() if not column.spec.is_timed} - {EPISODE}
-    return {axis: (times, steps) for axis in axes if steps is not None and (times := _times(one, axis)) is not None}
+    return {axis: (times, steps) for axis in axes if steps is not None and (times := times_of(one, axis)) is not None}
 
 
 def cameras(one: Selection) -> list[dict[str, Any]]:

@@ -19,11 +19,15 @@ SHEET_FRAMES, GIF_FRAMES, GIF_HEIGHT = 24, 500, 240
 _DARKEST, _BLANK_SIZE = 48, (96, 96)
 
 
-def viewable(frame: np.ndarray) -> Image.Image:
-    """Any frame as one picture. Of a stack, the newest is shown."""
+def flat(frame: np.ndarray) -> np.ndarray:
+    """Any frame as `[H, W]` or `[H, W, 3]`. Of a stack, the newest is shown."""
     while not pixels.is_picture(frame.shape):
         frame = frame[..., -1] if frame.ndim == 3 and pixels.channels_last(frame.shape) else frame[-1]
-    frame = pixels.to_picture(frame)
+    return pixels.to_picture(frame)
+
+
+def viewable(frame: np.ndarray) -> Image.Image:
+    frame = flat(frame)
     return Image.fromarray(np.ascontiguousarray(frame if frame.dtype == np.uint8 else _stretched(frame)))
 
 

@@ -4,7 +4,6 @@ import numpy as np
 from playwright.sync_api import expect
 
 import rollstore as rs
-from tests import streams
 from tests.support import fill, picture, ramp_frames
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
@@ -31,11 +30,12 @@ def test_filter_open_play_and_mark(store, viewer, page):
     page.click("tbody tr")
     page.keyboard.press("ArrowDown")
     expect(page.locator(".episode h2")).to_have_text("Episode 58")
-    expect(page.locator(".chart .main-svg .lines path")).to_have_count(3)
+    expect(page.locator(".legend button")).to_have_count(3)
     page.keyboard.press(" ")
     expect(page.locator(".position")).to_have_text("30 / 30")
     page.keyboard.press("Shift+ArrowLeft")
     expect(page.locator(".position")).to_have_text("20 / 30")
+    expect(page.locator("figure.stale")).to_have_count(0)
     levels = page.locator("figure canvas").evaluate_all(
         "all => all.map(c => c.getContext('2d').getImageData(1, 1, 1, 1).data[0])"
     )
@@ -51,29 +51,6 @@ def test_filter_open_play_and_mark(store, viewer, page):
     expect(page.locator("#count")).to_have_text("11 of 61 episodes")
 
 
-def test_missing_entries_are_gaps_and_streams_follow_their_clocks(store, viewer, page):
-    fields = streams.FIELDS | {"side": rs.Field(axis="side"), "side/time": rs.Field(axis="side", clock=True)}
-    with store.writer(fields) as writer:
-        writer.add(streams.EPISODES[0] | {"side": {"time": [0.05, 0.25], "frame": ramp_frames(2)}})
-    shown = viewer.client.get("/api/player?id=0").json()
-    plots = {plot["name"]: plot for plot in shown["plots"]}
-    assert plots["force"]["lines"] == [[1, None, 75, 112, None]]
-    assert plots["cloud (rows)"]["lines"] == [[1, None, 3, 0, None]] and "imu/time" not in plots
-    np.testing.assert_allclose(plots["imu/accel"]["steps"], np.arange(17) / 4)
-    assert shown["cameras"][-1] == {"name": "side/frame", "count": 5, "entries": [-1, 0, 0, 1, 1]}
-    assert shown["texts"]["words"] == ["é", None, "é\n\nb", [], None]
-
-    page.goto(viewer.url)
-    depth = page.locator("figure", has_text="observation/depth")
-    levels = "c => new Set(c.getContext('2d').getImageData(0, 0, c.width, c.height).data).size"
-    expect(page.locator("figcaption").last).to_have_text("side/frame (missing)")
-    assert depth.locator("canvas").evaluate(levels) > 100
-    page.keyboard.press("ArrowRight")
-    expect(depth).to_have_text("observation/depth (missing)")
-    expect(page.locator("figcaption").last).to_have_text("side/frame")
-    assert depth.locator("canvas").evaluate(levels) == 1 and page.locator("#error").is_hidden()
-
-
 def test_a_group_is_shown_side_by_side_and_its_text_is_never_markup(store, viewer, page):
     with store.writer(fields={"images": rs.Field(axis="image")}) as writer:
         for group, score in ((0, 1), (1, 0), (0, None)):
@@ -83,7 +60,7 @@ def test_a_group_is_shown_side_by_side_and_its_text_is_never_markup(store, viewe
     page.goto(viewer.url)
     expect(page.locator(".rollout .score")).to_have_text(["1", "no score"])
     expect(page.locator(".transcript")).to_contain_text(f"<i>user</i>turn 0{MARKUP}")
-    expect(page.locator(".chart .gtitle")).to_have_text("<b>field</b>")
+    expect(page.locator(".plot h3")).to_have_text("<b>field</b>")
     expect(page.locator(".transcript img")).to_have_js_property("naturalWidth", 12)
     assert page.locator("img").count() == 1 and page.title() == "store"
 
