@@ -12,10 +12,12 @@ from rollstore_cli import (
     annotate,
     compact,
     delete,
+    drop,
     export,
     info,
     ingest,
     query,
+    rename,
     search,
     serve,
     show,
@@ -27,7 +29,24 @@ from rollstore_cli import (
 from rollstore_cli.output import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for module in (ingest, query, info, show, search, view, annotate, trim, delete, export, verify, compact, tag, serve):
+for module in (
+    ingest,
+    query,
+    info,
+    show,
+    search,
+    view,
+    annotate,
+    trim,
+    rename,
+    drop,
+    delete,
+    export,
+    verify,
+    compact,
+    tag,
+    serve,
+):
     # A negative VALUE is not an option.
     app.command(context_settings={"ignore_unknown_options": module is annotate})(
         getattr(module, module.__name__.rpartition(".")[2])

@@ -25,6 +25,7 @@ from rollstore.storage.marker import format_of
 from rollstore.storage.rows import Index
 from rollstore.storage.verify import Damage, verify
 from rollstore.storage.version import Version
+from rollstore.write import renaming
 from rollstore.write.annotations import annotate
 from rollstore.write.recovery import recover
 from rollstore.write.segments import settle
@@ -207,6 +208,20 @@ class Store:
         database, version = self._database.writable(), self._settled().version()
         check_truth(version, where, parameters)
         return database.delete(_matching(version, where, parameters).ids)
+
+    def rename(self, old: str, new: str) -> list[str]:
+        """Rename a field, attribute or annotation, with all that is nested under it. Returns the new names.
+
+        Nothing is copied. It is refused while a writer, replay buffer or server has the store open.
+        """
+        return renaming.rename(self._settled().writable(), old, new)
+
+    def drop(self, name: str) -> list[str]:
+        """Remove a field, attribute or annotation, with all that is nested under it. Returns their names.
+
+        `compact` frees their space. It is refused while a writer, replay buffer or server has the store open.
+        """
+        return renaming.drop(self._settled().writable(), name)
 
     def compact(self) -> int:
         """Merge small files, and free the space that no episode, tag, open snapshot or running writer needs.

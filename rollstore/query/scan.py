@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection
-from rollstore.schema.field import CHECKSUM, EPISODE, RAW, TEXT, Spec
+from rollstore.schema.field import CHECKSUM, EPISODE, PRIVATE, RAW, TEXT, Spec
 from rollstore.schema.layout import COUNT, find, spans, starts_of
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
@@ -36,7 +36,7 @@ class Scan:
         self.is_stopped = False  # whether the query has run out of time
         self.specs = version.specs
         self.annotations = version.annotations
-        hidden = {CHECKSUM.name, *(name for name, spec in version.episodes.specs.items() if spec.is_private)}
+        hidden = {CHECKSUM.name, *(name for name in version.episodes.schema.names if name.startswith(PRIVATE))}
         self.recorded = {field.name: field for field in version.episodes.schema if field.name not in hidden}
         # Picture files are read only for a query that names their column, so that `select *` stays quick.
         pictures = (name for name, spec in self.specs.items() if spec.codec == "encoded")

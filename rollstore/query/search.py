@@ -76,6 +76,8 @@ def by_text(version: Version, among: Index, query: str, role: str | None, limit:
                 block, texts, size = [], [], 0
 
     key = version.episodes.uri if role is None else repr((version.episodes.uri, role))
+    if renames := version.episodes.renames:  # The stamps do not tell which columns an episode's text came from.
+        key = repr((key, renames.edits))
     most = len(selection) if phrases else limit + len(selection) - len(among.ids)
     found = text_index.search(key, stamps, read, text_index.Query(_indexed(words), [*map(_indexed, phrases)], most))
     order = np.argsort(stamps)

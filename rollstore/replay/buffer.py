@@ -113,6 +113,7 @@ class ReplayBuffer:
         if samples_per_insert is not None:
             rate = samples_per_insert, slack, timeout
             self._limiter = RateLimiter(self._database, self._contents, self._lock.held, self._refresh, *rate)
+        self._lease = self._database.keep_names()
 
     def __len__(self) -> int:
         """How many steps can be drawn."""
@@ -304,6 +305,8 @@ class ReplayBuffer:
             self.refresh()
             self._saver.close()
             self._closed = True
+            if self._lease:
+                self._lease.release()
             atexit.unregister(self.close)
 
     def __enter__(self) -> Self:

@@ -13,8 +13,10 @@ from rollstore.replay.pool import DELETED, IN_MEMORY, Pool
 from rollstore.replay.ring import ID, ROW, STEP, Ring
 from rollstore.replay.streams import Streams
 from rollstore.schema.clocks import may_be_clock
+from rollstore.schema.errors import StorageError
 from rollstore.schema.field import OBSERVATION, Spec
 from rollstore.schema.rates import FPS
+from rollstore.schema.renames import Renames
 from rollstore.storage.database import Database
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
@@ -38,6 +40,7 @@ class Contents:
         self._fragments: dict[int, Any] = {}
         self._annotations: dict[str, int] = {}
         self._timing: tuple[tuple[float, ...], list[str]] = (), []  # the default frame rates, and the clocks
+        self._renames: Renames | None = None
         self._updates = 0
         self.arrived = 0  # the steps of all episodes that came from the store, and not from the buffer's own `add`
         self.streams: Streams | None = None  # if windows run across episodes
@@ -94,6 +97,9 @@ class Contents:
         committed: the buffer's own episodes that were committed since the last call.
         """
         version, pool = self._database.version(), self.pool
+        if self._renames not in (None, version.episodes.renames):  # It is closed, or could not take a lease.
+            raise StorageError(f"columns of {self._database.folder.uri} were renamed or dropped; make a new buffer")
+        self._renames = version.episodes.renames
         specs, fragments = version.specs, version.episodes.keys
         # Annotations are drawn only if they are named, or if `write` made them.
         written = (name for name, spec in specs.items() if spec.is_written)

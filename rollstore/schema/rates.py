@@ -13,6 +13,11 @@ FACTS_KEY = "rollstore.facts"
 STATED_KEY = "rollstore.stated_rates"  # the rates under "variants" whose episodes all have the attribute
 
 
+def facts_key(renames: int) -> str:
+    """Where the facts are, in the metadata of a table that has had this many renames."""
+    return f"{FACTS_KEY}.{renames}" if renames else FACTS_KEY
+
+
 def is_rate(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value < math.inf
 

@@ -12,10 +12,11 @@ from rollstore.schema.arrow import is_present, list_counts, list_values, one_arr
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import CHECKSUM, EPISODE, ID, OBSERVATION, STEP, Spec
 from rollstore.schema.layout import COUNT, find, starts_of
+from rollstore.schema.renames import is_dropped
 from rollstore.schema.sparse import SIZE, lengths_in, misplaced
 from rollstore.storage.checks import pieces
 from rollstore.storage.rows import Index, Rows
-from rollstore.storage.shared import SAME_AS, ids_in
+from rollstore.storage.shared import SAME_AS, ids_in, shared_names
 from rollstore.storage.version import Version
 
 Problems = Iterator[tuple[str, np.ndarray]]  # what is wrong, and for each row whether it is so
@@ -84,7 +85,7 @@ class Agreement:
     def of_episodes(self, part: Part) -> Problems:
         rows, ids = self._version.episodes, part.rows.ids
         axes = {STEP: part.table["length"].to_numpy()}
-        for spec in (spec for spec in rows.specs.values() if spec.references.name in rows.specs):
+        for spec in (rows.specs[name] for name in shared_names(rows) if name in rows.specs):
             values = self._shared_values(part, spec)
             is_lost = (values.ids >= 0) & (values.counts < 0)
             yield f"{spec.label} refers to a shared value that is damaged or missing", is_lost
@@ -151,7 +152,7 @@ class Agreement:
 
 
 def _lists(rows: Rows) -> list[Spec]:
-    return [spec for spec in rows.specs.values() if not (spec.is_scalar or spec.is_spans)]
+    return [spec for spec in rows.specs.values() if not (spec.is_scalar or spec.is_spans or is_dropped(spec.name))]
 
 
 def _misfits(spec: Spec, entries: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -16,12 +16,18 @@ from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import Database
 from rollstore.storage.origin import Origin
 from rollstore.storage.rows import Rows
+from rollstore.storage.table import Table
 from rollstore.storage.version import Version
 
 
 def stored(database: Database, name: str) -> Rows | None:
-    table = database.annotation(name)
+    """Its table, in which the column may have an earlier name."""
+    table = _table(database, name)
     return table.latest() if table.exists() else None
+
+
+def _table(database: Database, name: str) -> Table:
+    return database.annotation(database.episodes.latest().renames.stored(name))
 
 
 def latest(database: Database) -> Version:
@@ -33,9 +39,9 @@ def latest(database: Database) -> Version:
 def tidy(database: Database, name: str) -> None:
     """Call without the commit lock. The annotation is stored by now, so a failure here is only a warning."""
     try:
-        if stored(database, name):
-            upkeep.tidy(database, [database.annotation(name)])
-            upkeep.drop_replaced(database, database.annotation(name))
+        if (table := _table(database, name)).exists():
+            upkeep.tidy(database, [table])
+            upkeep.drop_replaced(database, table)
     except StorageError as error:
         warnings.warn(f"{error}; nothing is lost", stacklevel=4)
 
@@ -45,6 +51,7 @@ def put(database: Database, spec: Spec, ids: np.ndarray, values: Sequence[Any], 
 
     replace: these are all of the values, and the type may change.
     """
+    spec = database.episodes.latest().renames.stored_spec(spec)
     kept = [at for at in np.argsort(ids).tolist() if values[at] is not None]
     rows = [values[at] for at in kept]
     columns = {ID: pa.array(ids[kept])}

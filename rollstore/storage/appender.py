@@ -19,6 +19,7 @@ from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import MEDIA_SCHEMA, Database
 from rollstore.storage.failures import reported
 from rollstore.storage.records import Body
+from rollstore.storage.rows import Rows
 from rollstore.storage.shared import shared_names
 from rollstore.storage.table import Table
 from rollstore.storage.version import EPISODES, MEDIA, REFERRED, SHARED
@@ -46,6 +47,7 @@ class Appender:
         self.first_chunk = self.next_floor = database.new_writer() << 32
         with database.writing():
             self._lease = database.folder.lease(leases.content(chunk=self.first_chunk, since=self._since))
+            self._renames = database.episodes.latest().renames  # The lease keeps them as they are.
 
     def append(self, chunks: Sequence[ChunkRow], rows: Sequence[Row], retry: bool, values: Sequence[Row] = ()) -> None:
         """With `retry`, leave out whatever an attempt that seemed to fail did commit. values: the shared ones."""
@@ -61,15 +63,24 @@ class Appender:
             if chunks:
                 staged[MEDIA] = database.media.stage_parts(MEDIA_SCHEMA, _media(chunks))
             if values:
-                staged[SHARED] = _stage(database.shared, values)
+                staged[SHARED] = self._stage(database.shared, list(map(self._as_shared, values)))
             if rows:
-                staged[EPISODES] = _stage(database.episodes, rows)
+                staged[EPISODES] = self._stage(database.episodes, rows)
             self.commit(staged)
         except StorageError:
             with suppress(StorageError, OSError):
                 for name, fragments in staged.items():
                     database.table(name).unstage(fragments)
             raise
+
+    def _as_shared(self, row: Row) -> Row:
+        return {self._renames.stored(name): value for name, value in row.items()}
+
+    def _stage(self, table: Table, rows: Sequence[Row]) -> list[FragmentMetadata]:
+        latest = table.latest()
+        if table is self._database.episodes and latest.renames != self._renames:
+            raise StorageError(f"cannot commit to {table.uri}: this writer lost its lease, and columns were renamed")
+        return _stage(table, latest, rows)
 
     def commit(self, staged: Staged) -> None:
         with self._database.writing("commit to"):
@@ -101,7 +112,7 @@ class Stager(Appender):
     commits_itself = False
 
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self._database, self._renames = database, database.episodes.latest().renames
         self.first_chunk = self.next_floor = database.reserve("writer", 1) << 32
         self.staged: Staged = {MEDIA: [], SHARED: [], EPISODES: []}
 
@@ -125,8 +136,7 @@ def _media(chunks: Sequence[ChunkRow]) -> Iterator[pa.Table]:
         yield with_checksums(pa.table([ids, frames, contents], schema=MEDIA_SCHEMA.remove(3)))
 
 
-def _stage(table: Table, rows: Sequence[Row]) -> list[FragmentMetadata]:
-    latest = table.latest()
+def _stage(table: Table, latest: Rows, rows: Sequence[Row]) -> list[FragmentMetadata]:
     rows = sorted(widening.rows_as_stored(rows, latest.specs), key=lambda row: row["id"][1])
     given = {name for row in rows for name in row}  # Lance reads the other columns as NULL.
     schema = pa.schema([field for field in latest.schema if field.name in given])

@@ -16,12 +16,12 @@ _READ_BYTES = 4 << 20
 class RowChecks(NamedTuple):
     """remainders: what `columns` must add up to in each row. pending: whether a row is yet to be seen intact.
 
-    columns: each one's name, layout, bytes in an entry (0 for text and chunks), and whether a row is a list.
+    columns: each one's first name, layout, bytes in an entry (0 for text and chunks), and whether a row is a list.
     """
 
     remainders: np.ndarray
     pending: np.ndarray
-    columns: list[tuple[str, Layout, int, bool]]
+    columns: list[tuple[bytes, Layout, int, bool]]
 
     def holds(self, row: int) -> bool:
         if self.pending[row]:
@@ -33,10 +33,10 @@ class RowChecks(NamedTuple):
         return not self.pending[row]
 
 
-def _crc(name: str, layout: Layout, width: int, is_list: bool, row: int) -> int:
+def _crc(name: bytes, layout: Layout, width: int, is_list: bool, row: int) -> int:
     if layout.rows[row, COUNT] < 0:
         return 0
-    crc = zlib.crc32(name.encode())
+    crc = zlib.crc32(name)
     for content in pieces(layout, width, is_list, row):
         crc = zlib.crc32(content, crc)
     return crc

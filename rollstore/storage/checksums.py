@@ -1,7 +1,7 @@
 """A checksum for each row, since Lance has none.
 
 It is the sum, modulo 2**32, of a CRC-32 of each value that is not NULL, seeded with the CRC-32 of the column's
-name. So it depends neither on the order of columns nor on those that are added later.
+first name. So it depends neither on the order of columns, nor on those that are added later, nor on renames.
 """
 
 import functools
@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from rollstore.schema.arrow import is_present, leaves, one_array
 from rollstore.schema.field import CHECKSUM, is_described
+from rollstore.schema.renames import summed_name
 from rollstore.storage.pages import entry_bytes
 
 _MANY_ROWS = 128
@@ -24,7 +25,7 @@ def checksums(table: pa.Table) -> np.ndarray:
         if is_described(field) and field.name != CHECKSUM.name and column.null_count < len(column):
             array = one_array(column)
             present = is_present(array)
-            crcs = _crcs(array.drop_null() if array.null_count else array, zlib.crc32(field.name.encode()))
+            crcs = _crcs(array.drop_null() if array.null_count else array, zlib.crc32(summed_name(field)))
             total[present] += np.array(crcs, np.uint32)
     return total
 

@@ -20,10 +20,11 @@ from rollstore.schema.clocks import check_one_each
 from rollstore.schema.errors import InputError, StorageError
 from rollstore.schema.field import BUILTIN, CHECKSUM, DICTS, EPISODE, ID, SPANS, Spec
 from rollstore.storage import copies, journals, leases, marker
-from rollstore.storage.backends.base import HOME, Backend
+from rollstore.storage.backends.base import HOME, Backend, Lease
 from rollstore.storage.failures import reported
 from rollstore.storage.marker import MARKER
 from rollstore.storage.origin import Origin
+from rollstore.storage.renamed import under_present_names
 from rollstore.storage.rows import Rows
 from rollstore.storage.shared import SHARED_SCHEMA, overlaid_specs, shared_names
 from rollstore.storage.table import Table
@@ -113,10 +114,12 @@ class Database:
                 return existing
             self.episodes.create(EPISODES_SCHEMA)
             self.media.create(MEDIA_SCHEMA)
-            needed = max(spec.format_version for spec in self.specs().values())  # The marker alone may be lost.
-            folder.write(MARKER, content := marker.new(needed))
+            folder.write(MARKER, content := marker.new(self.needed_format()))  # The marker alone may be lost.
             folder.sync([".."])
         return content
+
+    def needed_format(self) -> int:
+        return max(each.format_version for each in (*self.specs().values(), self.episodes.latest().renames))
 
     def table(self, name: str) -> Table:
         return self._tables.get(name) or self._tables.setdefault(name, Table(self.folder, name))
@@ -124,6 +127,7 @@ class Database:
     def annotation(self, name: str) -> Table:
         """LanceDB allows few characters in a table's name, so each other byte is written as `-` and hex.
 
+        name: as it is stored, which after a rename is not as it is shown.
         A name that is too long for a folder ends in a digest instead, unless a bucket already has it in full.
         """
         full = ANNOTATION + re.sub(rb"\W", lambda byte: b"-%02x" % byte[0][0], name.encode()).decode()
@@ -147,7 +151,7 @@ class Database:
         if SHARED not in rows and shared_names(rows[EPISODES]):  # It was made after the tables were listed, or is lost.
             rows[SHARED] = self.shared.latest()
         self.folder.each(Table.check_whole, tables)
-        return rows
+        return under_present_names(rows, rows[EPISODES])
 
     def version(self, pinned: Mapping[str, int] | None = None) -> Version:
         """The given version of every table. By default those of the tag, or else the latest. It never waits.
@@ -159,9 +163,7 @@ class Database:
             with self._unless_unwritable():
                 lease = self.folder.lease(leases.content())
             try:
-                tables = (
-                    {name: self.table(name).at(number) for name, number in pinned.items()} if pinned else self._now()
-                )
+                tables = self._at(pinned) if pinned else self._now()
                 versions = {name: rows.version for name, rows in tables.items()}
                 if lease:
                     lease.update(leases.content(versions))
@@ -171,15 +173,27 @@ class Database:
                 raise
         return Version(tables, Origin(self.folder, identity, self.tag, versions, lease), self._is_checked)
 
+    def _at(self, versions: Mapping[str, int]) -> dict[str, Rows]:
+        tables = {name: self.table(name).at(number) for name, number in versions.items()}
+        return under_present_names(tables, tables[EPISODES])
+
+    def keep_names(self) -> Lease | None:
+        """While the lease lives, no column can be renamed or dropped."""
+        with reported(f"open {self.folder.uri}"), self._unless_unwritable():
+            return None if self.tag else self.folder.lease(leases.content({}))
+        return None
+
     def _now(self) -> dict[str, Rows]:
         """Tables are read one after another, episodes first, while others commit.
 
         Chunks and shared values are committed before their episodes. But they and annotations are removed after
-        them, so the episodes must all still be there at the end.
+        them, so the episodes and their columns must all still be there at the end.
         """
         while True:
             tables = self.latest()
             first, last = tables[EPISODES], self.episodes.latest()
+            if first.renames != last.renames:
+                continue
             changed = [number for number, key in first.keys.items() if last.keys.get(number) != key]
             if not changed or (last.lookup(first.index_of(changed).ids) >= 0).all():
                 return tables
@@ -277,6 +291,7 @@ class Database:
         """The columns that exist now, annotations included."""
         with reported(f"open {self.folder.uri}"):
             tables = {table.name: table.latest() for table in self.tables() if table is not self.media}
+            tables = under_present_names(tables, tables[EPISODES])
             episodes, shared = tables.pop(EPISODES), tables.pop(SHARED, None)
             annotated = {name: spec for rows in tables.values() for name, spec in rows.specs.items()}
             return overlaid_specs(episodes, shared, annotated)
@@ -304,11 +319,13 @@ class Database:
     def share(self, columns: Iterable[str]) -> None:
         """From now on, writers store equal values of these columns once. The references come last, and say so."""
         with self.writing():
-            recorded = self.episodes.latest().specs
+            rows = self.episodes.latest()
+            recorded = rows.specs
             if specs := [recorded[name] for name in columns if recorded[name].references.name not in recorded]:
                 marker.require(self.folder, specs[0].references.format_version)
                 self.shared.create(SHARED_SCHEMA)
-                if new := [spec for spec in specs if spec.name not in self.shared.latest().specs]:
+                stored = map(rows.renames.stored_spec, specs)
+                if new := [spec for spec in stored if spec.name not in self.shared.latest().specs]:
                     self.shared.add_columns(new)
                 self.episodes.add_columns([spec.references for spec in specs])
 

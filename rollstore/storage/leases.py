@@ -12,6 +12,7 @@ class Claim(NamedTuple):
     """A reader names the `versions` that it reads, and a writer the first `chunk` that it may yet refer to.
 
     since: from when on other processes have been writing files for this writer to commit.
+    A replay buffer names no versions at all, and so only keeps the columns from being renamed.
     A claim with neither is a reader's who is still choosing, and so may come to need any version.
     """
 
@@ -23,6 +24,10 @@ class Claim(NamedTuple):
     @property
     def is_choosing(self) -> bool:
         return self.versions is None and self.chunk is None
+
+    @property
+    def relies_on_names(self) -> bool:
+        return self.chunk is not None or self.versions == {}
 
 
 def content(versions: dict[str, int] | None = None, chunk: int | None = None, since: float | None = None) -> bytes:

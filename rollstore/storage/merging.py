@@ -9,6 +9,7 @@ import pyarrow as pa
 from rollstore.schema.arrow import list_values, one_array
 from rollstore.schema.field import CHECKSUM, ID
 from rollstore.schema.layout import COUNT, find
+from rollstore.schema.renames import is_dropped
 from rollstore.storage.checks import pieces
 from rollstore.storage.checksums import remainders, with_checksums
 from rollstore.storage.database import Database
@@ -22,6 +23,7 @@ from rollstore.storage.version import ANNOTATION, MEDIA, REFERRED, SHARED, Versi
 def unreferenced(version: Version, kept: Mapping[str, np.ndarray] | None = None) -> dict[str, np.ndarray]:
     """By table, the ids of the rows that no episode needs. kept: more that must stay, with all that they need."""
     used = {name: version.episodes.index.ids for name in version.tables if name.startswith(ANNOTATION)}
+    used |= {name: np.zeros(0, np.int64) for name in used if is_dropped(version.tables[name].schema.names[1])}
     used |= {MEDIA: _chunks_in_use(version)} | ({SHARED: _values_in_use(version)} if version.shared else {})
     unused = {}
     for name, ids in used.items():
@@ -32,7 +34,7 @@ def unreferenced(version: Version, kept: Mapping[str, np.ndarray] | None = None)
 
 def _chunks_in_use(version: Version) -> np.ndarray:
     episodes, found = version.episodes, [np.zeros(0, np.int64)]
-    images = [spec for spec in episodes.specs.values() if spec.is_image]
+    images = [spec for spec in episodes.specs.values() if spec.is_image and not is_dropped(spec.name)]
     for part in episodes.batches(episodes.index.addresses, [spec.name for spec in images]) if images else ():
         found += [np.unique(list_values(spec, one_array(part[spec.name]))[:, 0]) for spec in images]
     return np.concatenate(found)

@@ -15,6 +15,7 @@ from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import Database
 from rollstore.storage.failures import is_damage, reported
 from rollstore.storage.merging import unreferenced
+from rollstore.storage.renamed import followed_rows
 from rollstore.storage.rows import Index, Rows, by_fragment, files_of
 from rollstore.storage.table import Table
 from rollstore.storage.verify import Damage, Findings, RowCheck, intact_in_file, readable, verify
@@ -138,7 +139,9 @@ def _put_back(table: Table, rows: Rows, removal: aside.Removal) -> list[str]:
         index = index if number in removal.fragments else index.take(np.isin(index.addresses, addresses))
         with table.folder.lock():
             index = index.take(table.latest().lookup(index.ids) < 0)
-            if len(_append(table, _tables(rows, index))) < len(index.ids):
+            renames, since = table.latest().renames, len(rows.renames)
+            parts = ((at, followed_rows(part, renames, since)) for at, part in _tables(rows, index))
+            if len(_append(table, parts)) < len(index.ids):
                 left.append(file)
     return left
 

@@ -17,7 +17,8 @@ from rollstore.schema.arrow import one_array
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import CHECKSUM, RAW, Spec, is_described
 from rollstore.schema.layout import COUNT, PAGE, Layout, find, spans
-from rollstore.schema.rates import FACTS_KEY, STATED_KEY
+from rollstore.schema.rates import STATED_KEY, facts_key
+from rollstore.schema.renames import Renames, summed_name
 from rollstore.storage import cache, copies
 from rollstore.storage.backends.base import Backend
 from rollstore.storage.checks import RowChecks
@@ -87,6 +88,7 @@ class Rows:
     """A table at one version, which never changes. Every table has an int64 column `id`."""
 
     def __init__(self, folder: Backend, home: str, dataset: LanceDataset, known: Known) -> None:
+        self.known = known
         self._indexes, self._checked = known
         self.folder, self.home, self.uri = folder, home, folder.path(home)
         self.dataset = dataset
@@ -102,8 +104,12 @@ class Rows:
         return {spec.name: spec for spec in specs if spec}
 
     @cached_property
+    def renames(self) -> Renames:
+        return Renames.of(self.schema)
+
+    @cached_property
     def facts(self) -> dict[str, Any]:
-        return dict(json.loads(self.dataset.metadata.get(FACTS_KEY, "{}")))
+        return dict(json.loads(self.dataset.metadata.get(facts_key(len(self.renames)), "{}")))
 
     @property
     def stated_rates(self) -> list[float]:
@@ -147,7 +153,8 @@ class Rows:
         """The columns that rollstore wrote into a fragment, and that the table no longer has."""
         with suppress(StorageError), reported(f"read {self.uri}"):
             written = self.file_reader(files_of(self.fragments[fragment])[0]).metadata().schema
-            return [field.name for field in written if is_described(field) and field.name not in self.schema.names]
+            present = set(map(summed_name, self.schema))
+            return [field.name for field in written if is_described(field) and summed_name(field) not in present]
         return []
 
     def check_schema(self) -> None:
@@ -347,7 +354,7 @@ class Rows:
         for field in filter(_is_mapped, described):
             is_list = pa.types.is_large_list(field.type)
             width = entry_bytes(field.type.value_type) if is_list else 0
-            columns.append((field.name, self.layout(field.name, addresses), width, is_list))
+            columns.append((summed_name(field), self.layout(field.name, addresses), width, is_list))
         return RowChecks(*remainders(numbers, len(addresses)), columns)
 
     def layout(self, name: str, addresses: np.ndarray) -> Layout:
@@ -366,7 +373,7 @@ class Rows:
         number, field = int(addresses[0] >> 32), self.schema.field(name)
         if mapped := self._map(number, field):
             return mapped.take(addresses & 0xFFFFFFFF)
-        key = json.dumps([self.uri, name, self.fragments[number].to_json()], default=str)
+        key = json.dumps([self.uri, name, self.ids_of([name]), self.fragments[number].to_json()], default=str)
         tables = self.batches(self._live(number), [name])
         layout = cached_column(key, field, (one_array(table.column(0)) for table in tables))
         if (self.uri, name) not in _warned:

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from rollstore.schema.arrow import one_array
 from rollstore.schema.field import CHECKSUM, EPISODE, ID, PRIVATE, RAW, REFERENCES, Spec
+from rollstore.schema.renames import is_dropped
 from rollstore.storage.rows import Rows
 
 SAME_AS = Spec(f"{PRIVATE}same_as", EPISODE, RAW, "int64")
@@ -19,12 +20,13 @@ SHARED_SCHEMA = pa.schema([spec.to_arrow() for spec in (ID, SAME_AS, CHECKSUM)])
 
 
 def shared_names(episodes: Rows) -> list[str]:
-    return [name.removeprefix(REFERENCES) for name in episodes.specs if name.startswith(REFERENCES)]
+    references = (name for name in episodes.specs if name.startswith(REFERENCES) and not is_dropped(name))
+    return [name.removeprefix(REFERENCES) for name in references]
 
 
 def overlaid_specs(episodes: Rows, shared: Rows | None, annotated: Mapping[str, Spec]) -> dict[str, Spec]:
     """The columns of all tables. A widening commits the annotation, then the shared values, and then the episodes."""
-    specs = episodes.specs | dict(annotated)
+    specs = {name: spec for name, spec in (episodes.specs | dict(annotated)).items() if not is_dropped(name)}
     for name in specs.keys() & shared_names(episodes):
         stored = shared.specs.get(name, specs[name]) if shared and name not in annotated else specs[name]
         specs[name] = replace(specs[name] if stored.same_type(specs[name]) else stored, is_shared=True)

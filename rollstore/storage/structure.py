@@ -33,7 +33,7 @@ def problems(database: Database) -> list[str]:
 
 def _needed_format(database: Database) -> int:
     try:
-        return max(spec.format_version for spec in database.specs().values())
+        return database.needed_format()
     except StorageError as error:  # A table that does not open is a problem of its own.
         if not is_damage(error):
             raise
@@ -187,6 +187,8 @@ def _intact_parts(rows: Rows, name: str, home: str) -> Iterator[pa.Table]:
     try:
         with reported(f"read {rows.uri}/{name}"):
             for batch in rows.file_reader(name).read_all(batch_size=256).to_batches():
+                if "id" not in batch.schema.names:  # It has only the totals that a rename gave to other files' rows.
+                    return
                 schema = pa.schema([rows.schema.field(name) for name in batch.schema.names])
                 part = pa.table(batch.columns, schema=schema)
                 if not (is_intact := holds(part)).all():

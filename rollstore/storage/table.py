@@ -312,6 +312,12 @@ class Table:
             self.folder.confirm_lock()
             self._commit(dataset, lance.LanceOperation.Overwrite(schema, numbered))
 
+    def apply(self, operation: lance.LanceOperation.BaseOperation) -> None:
+        """One new version, by an operation that was made for the latest one under the same hold of the lock."""
+        dataset = self._head().dataset
+        self.folder.confirm_lock()
+        self._commit(dataset, operation)
+
     def add_columns(self, specs: Sequence[Spec]) -> None:
         with reported(f"add columns to {self.uri}"), self.folder.lock():
             dataset = self.at(self._head().version).dataset
@@ -329,7 +335,7 @@ class Table:
             dataset.update_field_metadata({f"`{name.replace('`', '``')}`": each for name, each in texts.items()})
             self._published(dataset)
 
-    def set_metadata(self, values: Mapping[str, str]) -> None:
+    def set_metadata(self, values: Mapping[str, str | None]) -> None:
         with reported(f"write to {self.uri}"), self.folder.lock():
             dataset = self.at(self._head().version).dataset
             dataset.update_metadata(dict(values))

@@ -12,11 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from rollstore.schema.layout import spans
-from rollstore.storage import aside, leases
+from rollstore.schema.renames import is_dropped
+from rollstore.storage import aside, leases, renaming
 from rollstore.storage.cleanup import VERSIONS_KEPT, clean, is_cluttered
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.storage.merging import merge_equal, unreferenced
+from rollstore.storage.renamed import without_dropped
 from rollstore.storage.rows import Rows, by_fragment
 from rollstore.storage.shared import originals
 from rollstore.storage.table import Table
@@ -57,6 +59,8 @@ def compact(database: Database, merge: bool = True) -> None:
             else:
                 with database.folder.lock():  # Deletes kept getting in the way, so they are made to wait.
                     _merge(database, table, plan)
+            if table is database.episodes:
+                renaming.forget_dropped(database)
             clean(database, table, 1)
         _name_holders(database)
 
@@ -98,6 +102,7 @@ def _due(rows: Rows) -> list[list[int]]:
 
 def _everything(rows: Rows) -> list[list[int]]:
     thinned = {number for number, fragment in rows.fragments.items() if fragment.num_deletions}
+    thinned |= renaming.holding_dropped(rows)
     chosen = [number for number in rows.fragments if number in thinned or rows.size(number) < MERGED_BYTES // 2]
     return [group for group in _grouped(rows, chosen) if len(group) > 1 or group[0] in thinned]
 
@@ -118,8 +123,8 @@ def rewrite(database: Database, table: Table, rows: Rows, group: list[int]) -> b
     """Replace fragments by one with their live rows in id order. False if they changed meanwhile."""
     index = rows.index_of(group)
     columns = [name for name in rows.schema.names if rows.written(name, by_fragment(index.addresses))]
-    schema = pa.schema([rows.schema.field(name) for name in columns])
-    staged = table.stage_parts(schema, rows.checked_batches(index.addresses), rows)
+    schema = pa.schema([rows.schema.field(name) for name in columns if not is_dropped(name)])
+    staged = table.stage_parts(schema, map(without_dropped, rows.checked_batches(index.addresses)), rows)
     with database.folder.lock():
         now = table.latest()
         if all(now.keys.get(number) == rows.keys[number] for number in group):

@@ -251,7 +251,8 @@ class Version:
         old, new = rows.specs[name], self.specs[name]
         if old.dtype == new.dtype or not len(addresses):
             return rows.layout(name, addresses)
-        key = repr((rows.uri, new, sorted(rows.keys.values()), hashlib.sha256(addresses.tobytes()).hexdigest()))
+        digest = hashlib.sha256(addresses.tobytes()).hexdigest()
+        key = repr((rows.uri, new, rows.ids_of([name]), sorted(rows.keys.values()), digest))
         arrays = (retyped(one_array(part[name]), old, new) for part in rows.batches(addresses, [name]))
         return cached_column(key, new.to_arrow(), arrays)
 

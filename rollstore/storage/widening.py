@@ -17,6 +17,7 @@ from rollstore.schema import documents
 from rollstore.schema.arrow import one_array, retyped
 from rollstore.schema.errors import InputError, StorageError
 from rollstore.schema.field import CHECKSUM, TEXT, Row, Spec
+from rollstore.schema.renames import summed_like
 from rollstore.schema.values import cast
 from rollstore.storage.checksums import checksums, holds, remainders
 from rollstore.storage.database import Database
@@ -53,7 +54,7 @@ def widen(database: Database, old: Spec, new: Spec) -> bool:
     An annotation that overlays the column is committed first, and its shared values next. Until the episodes follow,
     readers convert what was recorded, and if they never do, the next writer of the column finishes the work.
     """
-    rewrites = [_Rewrite(table, new) for table in (database.annotation(new.name), database.shared, database.episodes)]
+    rewrites: list[_Rewrite] = []
 
     def stage() -> bool:
         if not database.specs().get(old.name, old).same_type(old):
@@ -63,6 +64,9 @@ def widen(database: Database, old: Spec, new: Spec) -> bool:
         return True
 
     with reported(f"widen {new.label} in {database.folder.uri}"), database.folder.lock("upkeep"):
+        stored = database.episodes.latest().renames.stored_spec(new)  # The lock keeps the names as they are.
+        rewrites += [_Rewrite(table, stored) for table in (database.annotation(stored.name), database.shared)]
+        rewrites.append(_Rewrite(database.episodes, new))
         try:
             if not stage():  # This is the slow part, so others go on committing meanwhile.
                 return False
@@ -100,7 +104,7 @@ class _Rewrite:
             dtype=self._new.dtype,
             widened_from=old.dtype,
         ).to_arrow()
-        schema = rows.schema.set(rows.schema.get_field_index(name), field)
+        schema = rows.schema.set(rows.schema.get_field_index(name), summed_like(field, rows.schema.field(name)))
         if list(schema)[: len(self._schema)] != list(self._schema):  # Only added columns leave the files valid.
             self._replacements = {}
         self._schema = schema

@@ -73,7 +73,9 @@ class Catalog:
     def refresh(self) -> None:
         self.known = self.database.specs()
         self.document_fields = [name for name, spec in self.known.items() if spec.is_document and spec.axis != EPISODE]
-        self.recorded = recorded = self.database.episodes.latest().specs
+        rows = self.database.episodes.latest()
+        self.recorded = recorded = rows.specs
+        self.renames = rows.renames
         self.shared = frozenset(name for name, spec in self.known.items() if spec.is_shared)
         # A widening was cut off between an annotation's commit and that of the episodes.
         self.half_widened = {name for name, spec in recorded.items() if self.known.get(name, spec).dtype != spec.dtype}

@@ -28,9 +28,15 @@ def adopt(database: Database, known: Mapping[str, Spec], declared: Mapping[str, 
     if adopted:
         with database.writing():
             check_one_each([*database.specs().values(), *adopted])
+            stored = list(map(database.episodes.latest().renames.stored_spec, adopted))
             for table in database.tables():
                 held = table.latest().specs if table is not database.media else {}
-                if specs := [replace(held[spec.name], is_clock=True) for spec in adopted if spec.name in held]:
+                wanted = adopted if table is database.episodes else stored
+                # The axis is given too, since a clock's no longer follows from its renames.
+                marked = (
+                    replace(held[spec.name], axis=spec.axis, is_clock=True) for spec in wanted if spec.name in held
+                )
+                if specs := list(marked):
                     table.describe_columns(specs)
     return bool(adopted)
 

@@ -9,7 +9,7 @@ import numpy as np
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE
-from rollstore.schema.rates import FACTS_KEY, FPS, STATED_KEY, default_rates, holds_rates, is_rate, listed_rates
+from rollstore.schema.rates import FPS, STATED_KEY, default_rates, facts_key, holds_rates, is_rate, listed_rates
 from rollstore.schema.values import to_json
 from rollstore.storage.database import Database
 from rollstore.write.catalog import Catalog, Values
@@ -47,7 +47,7 @@ class Facts:
                 merged["variants"] = [*known.get("variants", []), differing]
             stated = {*rows.stated_rates, *(listed_rates(merged) - listed_rates(known))}
             stated = {rate for rate in stated if rate != merged.get("fps") and (attribute or rate not in rates)}
-            changes = {FACTS_KEY: to_json(merged)} if merged != known else {}
+            changes = {facts_key(len(rows.renames)): to_json(merged)} if merged != known else {}
             if stated != set(rows.stated_rates):
                 changes[STATED_KEY] = to_json(sorted(stated))
             if changes:

@@ -14,6 +14,7 @@ import numpy as np
 from rollstore import posix
 from rollstore.schema.errors import RollstoreError
 from rollstore.schema.field import EPISODE, INTERRUPTED, Spec, is_interrupted
+from rollstore.schema.renames import is_dropped
 from rollstore.storage import journals
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
@@ -172,17 +173,24 @@ def _store(database: Database, id: int, contents: _Contents, mark: dict[str, Any
 def _rebuilt(sink: Sink, id: int, contents: _Contents, mark: dict[str, Any]) -> EpisodeBuilder:
     episode, images = EpisodeBuilder(sink), {}
     episode.id, episode.steps = id, mark["steps"]
-    for spec, count in _columns(mark):
-        spilled = Spilled(spec, contents.blocks(spec, count) or [], count)
+    qualities = {}
+    for journaled, count in _columns(mark):
+        spec = sink.catalog.renames.followed_spec(journaled, mark.get("renames", 0))
+        if is_dropped(spec.name):
+            continue
+        if spec.name in episode.whole:
+            raise ValueError(f"it has {spec.name!r}, and another of its columns has been given that name since")
+        spilled = Spilled(spec, contents.blocks(journaled, count) or [], count)
         if spec.is_image:
             images[spec.name], episode.whole[spec.name] = spilled.blocks, Values(spec, Clips.of(spec, []))
+            qualities[spec.name] = mark["qualities"].get(journaled.name)
         else:
             episode.whole[spec.name] = Values(spec, spilled.read() if spec.axis == EPISODE else spilled)
     merge_notes(episode.whole)
     register(sink.catalog, dict(episode.whole))  # If that fails, no frames have been written in vain.
     for name, blocks in images.items():
         for block in blocks:
-            episode.whole[name].entries.parts += _clips(sink, block, mark["qualities"].get(name))
+            episode.whole[name].entries.parts += _clips(sink, block, qualities[name])
     if "created_at" not in episode.whole:
         episode.set({}, {"created_at": datetime.datetime.fromtimestamp(mark["mark"], datetime.UTC)})
     if not mark["ended"]:

@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from rollstore import posix
 from rollstore.schema.errors import InputError, RollstoreError
+from rollstore.schema.renames import summed_like
 from rollstore.storage import widening
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import Database
@@ -125,7 +126,9 @@ def _commit_episodes(database: Database, rows: pa.Table, retry: bool) -> None:
         rows = rows.filter(is_missing)
     database.confirm_identity()  # Another store must not get these files.
     latest = table.latest()
-    rows = with_checksums(rows.combine_chunks())
+    stored = {field.name: field for field in latest.schema}
+    summed = pa.schema([summed_like(field, stored.get(field.name, field)) for field in rows.schema])
+    rows = with_checksums(pa.Table.from_arrays(rows.combine_chunks().columns, schema=summed))
     schema = pa.schema([field for field in latest.schema if field.name in rows.column_names])
     rows = rows.select(schema.names)
     parts = [rows.cast(schema)] if rows.schema.types == schema.types else _in_types(rows, schema)
@@ -188,6 +191,11 @@ def catch_up(database: Database) -> None:
                     raise RollstoreError(f"the process that holds {path} has not committed it")
                 if path.exists():
                     _recover(database, path)
+
+
+def waiting(database: Database) -> list[Path]:
+    """The segments that are not yet committed."""
+    return _segments(home) if (home := database.folder.log()) else []
 
 
 def _segments(home: Path) -> list[Path]:

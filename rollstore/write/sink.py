@@ -75,10 +75,15 @@ class Sink:
         if not isinstance(facts, Mapping | None):
             raise InputError(f"facts must be a dict, got {type(facts).__name__}")
         self._database = database = database.writable().bound()
-        self.catalog = Catalog(database, fields, image_codec, self._commit_waiting)
+        to_json(dict(facts or {}))
+        appender = appender or Appender(database)  # It comes first, since its lease keeps the catalog's names valid.
+        try:
+            self.catalog = Catalog(database, fields, image_codec, self._commit_waiting)
+        except BaseException:
+            appender.close()
+            raise
         self.facts, self._facts = dict(facts or {}), Facts(database, self.catalog)
-        to_json(self.facts)
-        self.pipeline = Pipeline(appender or Appender(database), flush_seconds, hints)
+        self.pipeline = Pipeline(appender, flush_seconds, hints)
         self.spiller = Spiller(database, self.catalog, self.pipeline, lambda: self.facts, is_live)
         self.pipeline.on_commit = self.spiller.forget
         self.closed = False

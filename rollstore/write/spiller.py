@@ -40,6 +40,7 @@ class Spiller:
         """is_live: steps come at the world's pace, and must not wait for the encoder."""
         self._database, self._catalog, self._pipeline = database, catalog, pipeline
         self._facts, self._is_live, self._reports = facts, is_live, pipeline.reports
+        self._renames = len(catalog.renames)  # A recovery follows those that come later.
         self._is_scratch = not pipeline.commits_itself  # A task that dies is run again, so nothing is recovered.
         self._period = 3600 if self._is_scratch else min(pipeline.flush_seconds / 2, 3600)
         self.buffers = Buffers(_SPARE_BUFFERS)  # Fresh pages would be most of the cost of a step with frames.
@@ -131,7 +132,7 @@ class Spiller:
         return {
             "facts": json.loads(to_json(self._facts())),
             "qualities": {name: value for name, value in qualities.items() if value},
-        }
+        } | ({"renames": self._renames} if self._renames else {})
 
     def _own_folder(self) -> Path:
         if not self._folder:

@@ -109,15 +109,29 @@ def spread(values, spans, described):
     return [None if size < 0 else values[first] for first, size in spans]
 
 
-def rows(dataset, chunks, shared=None):
+def present_name(column, renames):
+    """What a column of `shared` or of an annotation is called now."""
+    prefix, number, name = re.fullmatch(r"(/spans/|)(?:/since/(\d+)/)?(.*)", column).groups()
+    for rename in renames[int(number or 0) :]:
+        name = rename.get(name, name)
+    return prefix + name
+
+
+def summed_name(field):
+    return (field.metadata or {}).get(b"rollstore.summed_as", field.name.encode())
+
+
+def rows(dataset, chunks, shared=None, renames=()):
     table = dataset.to_table()
     for at in range(len(table)):
         present = {field: table[field.name][at] for field in table.schema if table[field.name][at].is_valid}
         checksum = present.pop(table.schema.field("checksum")).as_py()
-        crcs = (zlib.crc32(field.name.encode() + stored_bytes(scalar)) for field, scalar in present.items())
+        crcs = (zlib.crc32(summed_name(field) + stored_bytes(scalar)) for field, scalar in present.items())
         assert sum(crcs) % 2**32 == checksum
-        described = {field.name: json.loads(field.metadata[b"rollstore"]) for field in present}
-        row = {field.name: value(scalar, described[field.name], chunks) for field, scalar in present.items()}
+        named = {present_name(field.name, renames): field for field in present}
+        named = {name: field for name, field in named.items() if not re.match("(/[a-z]+/)?/dropped/", name)}
+        described = {name: json.loads(field.metadata[b"rollstore"]) for name, field in named.items()}
+        row = {name: value(present[field], described[name], chunks) for name, field in named.items()}
         for references in [name for name in row if name.startswith("/shared/")]:
             name = references.removeprefix("/shared/")
             row[name] = shared[row.pop(references)][name]
@@ -130,9 +144,9 @@ def rows(dataset, chunks, shared=None):
         yield row
 
 
-def by_id(dataset):
+def by_id(dataset, renames=()):
     """The rows of `media` or `shared`, with an alias replaced by the row that it stands for."""
-    found = {row["id"]: row for row in rows(dataset, {})}
+    found = {row["id"]: row for row in rows(dataset, {}, renames=renames)}
     return {number: found[row.get("/same_as", number)] for number, row in found.items()}
 
 
@@ -183,12 +197,19 @@ def read(path, tag=None):
         versions = json.loads((path / "_rollstore/tags.json").read_text())[tag]
     tables = {name: lance.dataset(path / f"{name}.lance", version) for name, version in versions.items()}
     chunks = {number: row["data"] for number, row in by_id(tables.pop("media")).items()}
-    shared = by_id(tables.pop("shared")) if "shared" in tables else {}
-    facts = json.loads(tables["episodes"].metadata.get("rollstore.facts", "{}"))
+    renames = json.loads((tables["episodes"].schema.metadata or {}).get(b"rollstore.renames", "[]"))
+    shared = by_id(tables.pop("shared"), renames) if "shared" in tables else {}
+    facts = json.loads(tables["episodes"].metadata.get("rollstore.facts" + f".{len(renames)}" * bool(renames), "{}"))
     trims = list(rows(tables.pop(table_name("/trim")), {})) if table_name("/trim") in tables else []
-    fields, annotated = {field.name: field for table in tables.values() for field in table.schema}, {}
+    fields = {
+        present_name(field.name, renames): field
+        for name, table in tables.items()
+        for field in table.schema
+        if name != "episodes"
+    }
+    fields, annotated = fields | {field.name: field for field in tables["episodes"].schema}, {}
     episodes = {row["id"]: row for row in rows(tables.pop("episodes"), chunks, shared)}
-    for row in (row for annotation in tables.values() for row in rows(annotation, {})):
+    for row in (row for annotation in tables.values() for row in rows(annotation, {}, renames=renames)):
         episodes.get(row["id"], {}).update(row)
         annotated.setdefault(row["id"], set()).update(row)
     for row in (row for row in trims if row["id"] in episodes):

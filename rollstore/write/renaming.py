@@ -1,0 +1,164 @@
+"""`rename` and `drop`: which columns a name covers, what is refused, and what a new name means."""
+
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from rollstore.schema import names
+from rollstore.schema.arrow import is_present, list_counts, list_values, scalar_values
+from rollstore.schema.clocks import may_be_clock
+from rollstore.schema.documents import PICTURES
+from rollstore.schema.errors import InputError, StorageError, suggest
+from rollstore.schema.field import BUILTIN, CHECKSUM, DICTS, EPISODE, PRIVATE, RAW, TIMESTAMP, is_interrupted
+from rollstore.schema.layout import spans
+from rollstore.schema.rates import is_automatic
+from rollstore.schema.renames import DROPPED, parted
+from rollstore.storage import annotations, renaming
+from rollstore.storage.database import Database
+from rollstore.storage.version import Version
+from rollstore.write import segments
+from rollstore.write.recovery import recover
+from rollstore.write.renamed_facts import facts_after
+
+_STEPS_AT_ONCE = 1 << 20
+
+
+def rename(database: Database, old: str, new: str) -> list[str]:
+    """Returns the new names."""
+    old, new = names.clean(old), names.clean(new)
+    with _editing(database, f"rename {old!r}") as version:
+        edit = {name: new + name.removeprefix(old) for name in _covered(version, old, "renamed")}
+        _check_new_names(version, edit)
+        remarks = _apply(database, version, edit)
+    for remark in remarks:
+        warnings.warn(remark, stacklevel=3)
+    return list(edit.values())
+
+
+def drop(database: Database, name: str) -> list[str]:
+    """Returns the names that are gone."""
+    name = names.clean(name)
+    with _editing(database, f"drop {name!r}") as version:
+        hidden = f"{DROPPED}{len(version.episodes.renames) + 1}/"
+        edit = {each: hidden + each for each in _covered(version, name, "dropped")}
+        remarks = _apply(database, version, edit)
+    for remark in remarks:
+        warnings.warn(remark, stacklevel=3)
+    return list(edit)
+
+
+@contextmanager
+def _editing(database: Database, doing: str) -> Iterator[Version]:
+    """What dead writers have left is stored first, since it may bring columns."""
+    recover(database)
+    with renaming.alone(database, doing):
+        if waiting := segments.waiting(database):
+            raise StorageError(f"cannot {doing} before the rollouts in {waiting[0]} are stored; try again")
+        yield annotations.latest(database)
+
+
+def _in_use(version: Version) -> list[str]:
+    """Every name that a user sees, and those of hidden dicts and of columns that other tools have added."""
+    found = [*version.specs, *(parted(column)[1] for column in version.episodes.schema.names)]
+    return [name for name in dict.fromkeys(found) if not name.startswith(PRIVATE) and name != CHECKSUM.name]
+
+
+def _is_under(name: str, parent: str) -> bool:
+    return name.startswith(f"{parent}/")
+
+
+def _is_dict(version: Version, name: str) -> bool:
+    spec = version.episodes.specs.get(name)
+    return DICTS + name in version.episodes.specs or bool(spec and spec.is_document and spec.is_scalar)
+
+
+def _covered(version: Version, name: str, done: str) -> list[str]:
+    """The column of this name and all that are nested under it."""
+    in_use, spec = _in_use(version), version.specs.get(name)
+    if name in BUILTIN or (name in names.RESERVED and name not in in_use) or (spec and is_interrupted(spec)):
+        raise InputError(f"{name!r} is one of the store's own columns, and cannot be {done}")
+    if spec and is_automatic(spec):
+        raise InputError(f"{name!r} holds frame rates that differ from the store's, and cannot be {done}; annotate it")
+    if not (covered := [each for each in in_use if each == name or _is_under(each, name)]):
+        raise InputError(f"no field, attribute or annotation {name!r}{suggest(name, in_use)}")
+    recorded = (version.episodes.specs.get(each) for each in covered)
+    if any(each and each.axis == EPISODE for each in recorded):
+        for whole in (each for each in in_use if _is_under(name, each) and _is_dict(version, each)):
+            raise InputError(
+                f"{name!r} is part of the dict {whole!r}, which is also stored whole, so only all of that can be {done}"
+            )
+    return covered
+
+
+def _check_new_names(version: Version, edit: dict[str, str]) -> None:
+    staying = [name for name in _in_use(version) if name not in edit]
+    for old, new in edit.items():
+        if old == new:
+            raise InputError(f"{old!r} has that name already")
+        if PICTURES.name in (old, new):
+            raise InputError(
+                f"documents find their pictures under the name {PICTURES.name!r}, which cannot change hands"
+            )
+        if new in BUILTIN:
+            raise InputError(f"{new!r} is one of the store's own columns; annotate it with the values of {old!r}")
+        if new in staying:
+            raise InputError(f"the name {new!r} is taken; rename or drop that column first")
+        names.check_new(new, staying)
+        for other in staying:
+            parent, nested = (other, new) if _is_under(new, other) else (new, other)
+            was_so = _is_under(old, other) or _is_under(other, old)
+            if _is_under(nested, parent) and not was_so and not (parent == other and _is_dict(version, other)):
+                raise InputError(
+                    f"{parent!r} would be both a column and the parent of {nested!r}; "
+                    f"choose another name, or rename {other!r} first"
+                )
+
+
+def _apply(database: Database, version: Version, edit: dict[str, str]) -> list[str]:
+    """Commit the edit. Returns what the user should know of it."""
+    facts, remarks = facts_after(version, edit)
+    remarks += _lost_meanings(version, edit)
+    totals = None
+    if rewards := next((old for old, new in edit.items() if new == "reward"), None):
+        totals, differing = _totals(version, rewards)
+        if differing:
+            remarks.append(
+                f"{differing:,} of the episodes keep a total_reward that is not the sum of the new 'reward'; to change "
+                "that, annotate total_reward with: select episode_id, sum(reward) from steps group by episode_id"
+            )
+    renaming.commit(database, edit, facts, totals)
+    return remarks
+
+
+def _lost_meanings(version: Version, edit: Collection[str]) -> Iterator[str]:
+    specs = version.specs
+    if "timestamp" in edit and (spec := specs.get("timestamp")) and may_be_clock(spec) and not spec.is_clock:
+        yield "'timestamp' was the steps' clock by its name alone; a writer's Field(clock=True) makes another field one"
+    if PICTURES.name in specs and PICTURES.name in edit:
+        yield "documents now have a placeholder where each of their pictures was"
+
+
+def _totals(version: Version, name: str) -> tuple[renaming.Totals | None, int]:
+    """The sums of a column for the episodes that have no `total_reward`, and how many others have a different one."""
+    spec, index = version.specs.get(name), version.episodes.index
+    if spec is None or spec.codec != RAW or spec.dtype == TIMESTAMP or not len(index.ids):
+        return None, 0
+    addresses, totals, differing = [], [], 0
+    for span in spans(version.lengths(index) + 1, _STEPS_AT_ONCE):
+        part = index.take(span)
+        rewards = version.read(part, [name])[name]
+        if spec.is_scalar:
+            sums = scalar_values(spec, rewards).astype(np.float64)
+        else:
+            entries = list_values(spec, rewards).sum(tuple(range(1, 1 + len(spec.shape))), np.float64)
+            owners = np.repeat(np.arange(len(rewards)), np.maximum(list_counts(rewards), 0))
+            sums = np.bincount(owners, entries, len(rewards))
+        known = version.episodes.take(part.addresses, ["total_reward"]).column(0).combine_chunks()
+        is_new = is_present(rewards) & ~is_present(known)
+        is_same = np.isclose(known.fill_null(0).to_numpy(), sums, equal_nan=True)
+        differing += int((is_present(rewards) & is_present(known) & ~is_same).sum())
+        addresses.append(part.addresses[is_new])
+        totals.append(sums[is_new])
+    return (np.concatenate(addresses), np.concatenate(totals)) if any(map(len, totals)) else None, differing
