@@ -81,7 +81,8 @@ class Renames:
     def followed_field(self, field: pa.Field, since: int) -> pa.Field:
         spec = Spec.from_arrow(field) if is_described(field) else None
         if spec is None:
-            return field.with_name(self.followed(field.name, since))
+            name = self.followed(field.name, since)  # Another tool made it. Files may lack it once it is dropped.
+            return field.with_name(name).with_nullable(field.nullable or is_dropped(name))
         followed = self.followed_spec(spec, since)
         return field if followed == spec else summed_like(followed.to_arrow(), field)
 

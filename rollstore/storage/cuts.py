@@ -71,7 +71,8 @@ class Cuts:
         return self._shifted(spec, array, slice(None)) if self._is_shifted(spec) else array
 
     def _following(self, name: str, array: pa.Array) -> pa.Array:
-        values = self.trims.column(over_recorded(name))
+        # A rename to `reward` writes the trims' totals ahead of the commit that gives the episodes theirs.
+        values = pc.if_else(array.is_valid(), self.trims.column(over_recorded(name)), None)
         if rows := self._whole.annotations.get(name):
             values = pc.if_else(rows.lookup(self.index.ids) >= 0, self.trims.column(over_annotated(name)), values)
         return pc.coalesce(values.cast(array.type), array)

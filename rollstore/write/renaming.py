@@ -4,15 +4,11 @@ import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-import numpy as np
-
 from rollstore.schema import names
-from rollstore.schema.arrow import is_present, list_counts, list_values, scalar_values
 from rollstore.schema.clocks import may_be_clock
 from rollstore.schema.documents import PICTURES
 from rollstore.schema.errors import InputError, StorageError, suggest
-from rollstore.schema.field import BUILTIN, CHECKSUM, DICTS, EPISODE, PRIVATE, RAW, TIMESTAMP, is_interrupted
-from rollstore.schema.layout import spans
+from rollstore.schema.field import BUILTIN, CHECKSUM, DICTS, EPISODE, PRIVATE, is_interrupted
 from rollstore.schema.rates import is_automatic
 from rollstore.schema.renames import DROPPED, parted
 from rollstore.storage import annotations, renaming
@@ -21,8 +17,8 @@ from rollstore.storage.version import Version
 from rollstore.write import segments
 from rollstore.write.recovery import recover
 from rollstore.write.renamed_facts import facts_after
-
-_STEPS_AT_ONCE = 1 << 20
+from rollstore.write.renamed_rewards import count_differing, prepare_totals
+from rollstore.write.trimmed_endings import REWARD
 
 
 def rename(database: Database, old: str, new: str) -> list[str]:
@@ -120,15 +116,13 @@ def _apply(database: Database, version: Version, edit: dict[str, str]) -> list[s
     """Commit the edit. Returns what the user should know of it."""
     facts, remarks = facts_after(version, edit)
     remarks += _lost_meanings(version, edit)
-    totals = None
-    if rewards := next((old for old, new in edit.items() if new == "reward"), None):
-        totals, differing = _totals(version, rewards)
-        if differing:
-            remarks.append(
-                f"{differing:,} of the episodes keep a total_reward that is not the sum of the new 'reward'; to change "
-                "that, annotate total_reward with: select episode_id, sum(reward) from steps group by episode_id"
-            )
-    renaming.commit(database, edit, facts, totals)
+    rewards = next((old for old, new in edit.items() if new == REWARD), None)
+    renaming.commit(database, edit, facts, prepare_totals(database, version, rewards) if rewards else None)
+    if rewards and (count := count_differing(annotations.latest(database))):
+        remarks.append(
+            f"the total_reward of {count:,} of the episodes is not the sum of the new {REWARD!r}; to make it so, "
+            "annotate total_reward with: select episode_id, sum(reward) from steps group by episode_id"
+        )
     return remarks
 
 
@@ -138,27 +132,3 @@ def _lost_meanings(version: Version, edit: Collection[str]) -> Iterator[str]:
         yield "'timestamp' was the steps' clock by its name alone; a writer's Field(clock=True) makes another field one"
     if PICTURES.name in specs and PICTURES.name in edit:
         yield "documents now have a placeholder where each of their pictures was"
-
-
-def _totals(version: Version, name: str) -> tuple[renaming.Totals | None, int]:
-    """The sums of a column for the episodes that have no `total_reward`, and how many others have a different one."""
-    spec, index = version.specs.get(name), version.episodes.index
-    if spec is None or spec.codec != RAW or spec.dtype == TIMESTAMP or not len(index.ids):
-        return None, 0
-    addresses, totals, differing = [], [], 0
-    for span in spans(version.lengths(index) + 1, _STEPS_AT_ONCE):
-        part = index.take(span)
-        rewards = version.read(part, [name])[name]
-        if spec.is_scalar:
-            sums = scalar_values(spec, rewards).astype(np.float64)
-        else:
-            entries = list_values(spec, rewards).sum(tuple(range(1, 1 + len(spec.shape))), np.float64)
-            owners = np.repeat(np.arange(len(rewards)), np.maximum(list_counts(rewards), 0))
-            sums = np.bincount(owners, entries, len(rewards))
-        known = version.episodes.take(part.addresses, ["total_reward"]).column(0).combine_chunks()
-        is_new = is_present(rewards) & ~is_present(known)
-        is_same = np.isclose(known.fill_null(0).to_numpy(), sums, equal_nan=True)
-        differing += int((is_present(rewards) & is_present(known) & ~is_same).sum())
-        addresses.append(part.addresses[is_new])
-        totals.append(sums[is_new])
-    return (np.concatenate(addresses), np.concatenate(totals)) if any(map(len, totals)) else None, differing

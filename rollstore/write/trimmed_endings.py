@@ -37,7 +37,9 @@ def totals(version: Version, index: Index, ranges: Mapping[Spec, pa.Array]) -> d
     """
     recorded, is_annotated = version.recorded(), _is_annotated(version, index, TOTAL)
     whole = recorded.untrimmed()
-    columns = {over_recorded(TOTAL): _summed_again(whole, index, ranges, whole.read(index, [TOTAL])[TOTAL])}
+    summed = _summed_again(whole, index, ranges, whole.read(index, [TOTAL])[TOTAL])
+    # An earlier trim's sum stays if its rewards have since been renamed or dropped.
+    columns = {over_recorded(TOTAL): pc.coalesce(summed, version.trims(index).column(over_recorded(TOTAL)))}
     if is_annotated.any():
         stated = pc.if_else(is_annotated, version.read(index, [TOTAL])[TOTAL], None)
         sources = [version, recorded] if REWARD in version.annotations else [version]
@@ -61,12 +63,12 @@ def _summed_again(version: Version, index: Index, ranges: Mapping[Spec, pa.Array
     counts = whole.layout(index, REWARD).rows[:, COUNT].astype(np.int64)
     for batch in spans(np.maximum(counts, 0) * spec.itemsize + 64, _AT_ONCE):
         some = index.take(batch)
-        before, size = _sums(spec, version.read(some, [REWARD])[REWARD])
+        before, size = sums_of(spec, version.read(some, [REWARD])[REWARD])
         with np.errstate(invalid="ignore"):
             is_near = np.isfinite(before) & (np.abs(before - totals[batch]) <= size * _rounding(spec))
         is_sum[batch] &= is_near | (before == totals[batch]) | (np.isnan(before) & np.isnan(totals[batch]))
         after = Cuts(whole, some, Trims(None, some.ids, {each.name: array[batch] for each, array in ranges.items()}))
-        sums[batch] = _sums(spec, after.read([REWARD])[REWARD])[0]
+        sums[batch] = sums_of(spec, after.read([REWARD])[REWARD])[0]
     return pa.array(sums, mask=~is_sum | (counts < 0))
 
 
@@ -76,7 +78,7 @@ def _rounding(spec: Spec) -> float:
     return halves.get(spec.dtype, _LEAST_ROUNDING) if is_float(spec.numpy) else 0.0
 
 
-def _sums(spec: Spec, array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+def sums_of(spec: Spec, array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """Of each episode's rewards that exist, over all of their dimensions, and of their magnitudes."""
     values, counts = list_values(spec, array).astype(np.float64), np.maximum(list_counts(array), 0)
     firsts = starts_of(counts)[:-1][counts > 0] * (spec.itemsize // spec.numpy.itemsize)

@@ -177,7 +177,7 @@ def trim(episode, row, annotated, fields):
                 episode[name] = shifted(episode[name], start, fps)
     episode["length"] = stop - start
     for name in ("total_reward", "terminated", "truncated"):
-        if (column := f"/trim/{'annotated' if name in annotated else 'recorded'}/{name}") in row:
+        if (column := f"/trim/{'annotated' if name in annotated else 'recorded'}/{name}") in row and name in episode:
             episode[name] = row[column]
 
 
@@ -201,12 +201,8 @@ def read(path, tag=None):
     shared = by_id(tables.pop("shared"), renames) if "shared" in tables else {}
     facts = json.loads(tables["episodes"].metadata.get("rollstore.facts" + f".{len(renames)}" * bool(renames), "{}"))
     trims = list(rows(tables.pop(table_name("/trim")), {})) if table_name("/trim") in tables else []
-    fields = {
-        present_name(field.name, renames): field
-        for name, table in tables.items()
-        for field in table.schema
-        if name != "episodes"
-    }
+    others = [table for name, table in tables.items() if name != "episodes"]
+    fields = {present_name(field.name, renames): field for table in others for field in table.schema}
     fields, annotated = fields | {field.name: field for field in tables["episodes"].schema}, {}
     episodes = {row["id"]: row for row in rows(tables.pop("episodes"), chunks, shared)}
     for row in (row for annotation in tables.values() for row in rows(annotation, {}, renames=renames)):

@@ -1,5 +1,6 @@
 """`rename` and `drop`: what they cover, and that everything which reads or writes afterwards agrees."""
 
+import datetime
 import os
 import shutil
 from pathlib import Path
@@ -21,6 +22,7 @@ FIELDS = {
     "joints": rs.Field(names=["hip", "knee"]),
     "camera": rs.Field(codec="lossless"),
 }
+MOMENT = datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC)
 NAMES = ["points", "prompt", "imu", "joints", "camera", "gaps", "config", "level", "task", "score", "value"]
 
 
@@ -263,7 +265,7 @@ def test_a_field_that_becomes_reward_is_summed(store):
         writer.add({"rew": [1.0]}, total_reward=9.0)
     store.delete("id = 2")
     store.tag("before")
-    with pytest.warns(UserWarning, match="1 of the episodes keep a total_reward"):
+    with pytest.warns(UserWarning, match="total_reward of 1 of the episodes is not"):
         store.rename("rew", "reward")
     for _ in range(2):
         assert [each["total_reward"] for each in contents(store)] == [3, 7, 6, None, 9]
@@ -273,6 +275,31 @@ def test_a_field_that_becomes_reward_is_summed(store):
     assert [each["total_reward"] for each in contents(store, version="before")] == [None] * 4 + [9]
     store.drop("reward")
     assert store.episode(0)["total_reward"] == 3
+
+
+def test_trimmed_episodes_are_as_if_they_had_been_recorded_under_the_new_names(store, tmp_path):
+    right = rs.open(tmp_path / "right", create=True)
+    for each, (obs, rew, gyro) in [(store, ("obs", "rew", "imu")), (right, ("observation", "reward", "gyro"))]:
+        declared = {gyro: rs.Field(axis="imu"), f"{gyro}/time": rs.Field(axis="imu", clock=True)}
+        with each.writer(declared, facts={"fps": 1}) as writer:
+            for _ in range(2):
+                fields = {obs: np.arange(6), rew: 2.0 ** np.arange(6), gyro: {"time": np.arange(12) / 2}}
+                writer.add(fields | ({"idle": [1, None] * 3} if each is store else {}), created_at=MOMENT)
+        each.annotate(obs, {0: -np.arange(6)})
+        each.trim({0: (1, 4)})
+    for old, new in [("obs", "observation"), ("rew", "reward"), ("imu", "gyro")]:
+        store.rename(old, new)
+    store.drop("idle")
+    assert store.episode(0)["total_reward"] == reader.read(store.path)[0][0]["total_reward"] == 14
+    assert reader.read(store.path)[0][0]["observation"].tolist() == [-1, -2, -3, -4]
+    for change in ({}, {0: (1, None), 1: (0, 2)}, {0: None}):
+        for each in (store, right):
+            each.trim(change)
+        assert_contents(store, contents(right))
+        store.compact()
+    store.drop("reward")
+    store.trim({1: (1, None)})
+    assert store.episode(1)["total_reward"] == 3
 
 
 def test_a_field_that_becomes_an_observation_moves_to_that_axis(store):
@@ -390,7 +417,7 @@ def test_a_journal_that_is_found_later_follows(store, tmp_path):
     assert not {"action", "camera", "reward", "b"} & recovered.keys() and store.verify() == []
 
 
-@pytest.mark.parametrize("old, new", [("gaps", "reward"), ("prompt", "question"), ("level", None)])
+@pytest.mark.parametrize("old, new", [("joints", "reward"), ("prompt", "question"), ("level", None)])
 def test_an_edit_is_whole_or_absent_wherever_it_stops(furnished, tmp_path, monkeypatch, old, new):
     """Every durable change is followed by a sync, so stopping at each sync in turn visits every state."""
     states, sync = [], Folder.sync
@@ -398,7 +425,9 @@ def test_an_edit_is_whole_or_absent_wherever_it_stops(furnished, tmp_path, monke
     def edit(store):
         store.drop(old) if new is None else store.rename(old, new)
 
-    before, done = comparable(contents(rs.open(furnished))), rs.open(shutil.copytree(furnished, tmp_path / "done"))
+    done = rs.open(shutil.copytree(furnished, tmp_path / "done"))
+    done.trim({1: (0, 2)})
+    before = comparable(contents(done))
     monkeypatch.setattr(
         Folder,
         "sync",
