@@ -12,6 +12,12 @@ from tests import streams
 
 STORE = Path(__file__).with_name("store-2")
 INTERRUPTED = streams.episode(2, 1)  # episode 4, at 20 frames a second where the others have 10
+UNCLOCKED = {  # episode 5. Its steps go by the frame rate, so a trim moves the other clock.
+    "action": streams.numbers("float32", 4, 2),
+    "reward": streams.numbers("float32", 4),
+    "imu/time": streams.episode(4)["imu/time"],
+}
+TRIMS = {0: (2, 4), 5: (1, 3)}
 
 
 def write(path):
@@ -24,6 +30,11 @@ def write(path):
     with store.writer({"interrupted": rs.Field(axis="episode", dtype="bool")}, facts={"fps": 20}) as writer:
         writer.add(INTERRUPTED, interrupted=True)
     streams.annotate(store)
+    store.tag("whole")
+    with store.writer(facts={"fps": 10}) as writer:
+        writer.add(UNCLOCKED)
+    store.annotate("terminated", {5: True})
+    store.trim(TRIMS)
 
 
 if __name__ == "__main__":

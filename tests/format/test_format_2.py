@@ -36,14 +36,14 @@ def through_rollstore(path, tag):
 
 
 @pytest.mark.parametrize("read", [through_rollstore, lambda *arguments: reader.read(*arguments)[0]])
-@pytest.mark.parametrize("tag", [None, "before"])
+@pytest.mark.parametrize("tag", ["whole", "before"])
 def test_every_value_is_there(path, read, tag):
     episodes = read(path, tag)
-    given = dict(enumerate(streams.EPISODES if tag else [*streams.EPISODES, contents_2.INTERRUPTED]))
+    given = dict(enumerate(streams.EPISODES if tag == "before" else [*streams.EPISODES, contents_2.INTERRUPTED]))
     assert episodes.keys() == given.keys()
     for number, got in episodes.items():
         annotated = {name: values[number] for name, values in streams.ANNOTATIONS.items() if number in values}
-        expected = given[number] | ({} if tag else annotated)
+        expected = given[number] | ({} if tag == "before" else annotated)
         attributes = {name: got.pop(name) for name in got.keys() - expected.keys() - {"created_at"}}
         ordinary = {"id": number, "length": len(expected["action"]), "terminated": False, "truncated": False}
         assert attributes == ordinary | ({"interrupted": True, "fps": 20} if number == 4 else {})
@@ -58,20 +58,31 @@ def test_every_value_is_there(path, read, tag):
                     assert_same(ours, theirs, f"{number}/{name}/{at}")
 
 
+@pytest.mark.parametrize("read", [through_rollstore, lambda *arguments: reader.read(*arguments)[0]])
+def test_trims_hide_the_other_steps(path, read):
+    whole, episodes = read(path, "whole")[0], read(path, None)
+    assert [episodes[0][name] for name in ("length", "terminated", "truncated")] == [2, False, True]
+    for name in (*streams.EPISODES[0], "value"):
+        kept = slice(8, 17) if name.startswith("imu") else slice(2, 4 + name.startswith("observation"))
+        assert_same(one_by_one(episodes[0][name]), one_by_one(whole[name][kept]), name)
+    assert [episodes[5][name] for name in ("total_reward", "terminated", "truncated")] == [38 + 75, False, True]
+    np.testing.assert_allclose(episodes[5]["imu/time"], np.arange(9) / 40)
+
+
 def test_it_can_be_described_merged_and_written_to(path, tmp_path):
     assert reader.clocks(path) == {"step": "time", "imu": "imu/time"}
     store = rs.open(shutil.copytree(path, tmp_path / "store"))
     assert (store.verify(), store.info()["format_version"], store.info()["interrupted"]) == ([], 2, 1)
-    assert store.select().stats("interrupted").mean == 1 / 5
+    assert store.select().stats("interrupted").mean == pytest.approx(1 / 6)
     rs.export(store.select(), tmp_path / "copy", "rollstore")
     copy = rs.open(tmp_path / "copy")
     streams.assert_copied(copy.select(), store.select())
-    assert (copy.info()["interrupted"], copy.select("not interrupted").ids.tolist()) == (1, [0, 1, 2, 3])
+    assert (copy.info()["interrupted"], copy.select("not interrupted").ids.tolist()) == (1, [0, 1, 2, 3, 5])
     with store.writer() as writer:
-        assert writer.add(streams.EPISODES[0]) == 5
+        assert writer.add(streams.EPISODES[0]) == 6
     store.untag("before")
     store.compact()
-    assert store.verify() == [] and store.info()["episodes"] == 6
+    assert store.verify() == [] and store.info()["episodes"] == 7
 
 
 def format_of(store):

@@ -189,7 +189,8 @@ def test_frames_that_begin_inside_a_chunk(store, tmp_path, codec):
 @pytest.mark.parametrize("has_clock", [False, True])
 def test_each_step_still_meets_the_same_entries(store, dtype, has_clock):
     """30 frames a second are exact in no float, and every third entry falls on a step."""
-    fields = {"imu": rs.Field(axis="imu"), "imu/time": rs.Field(axis="imu", clock=True)}
+    fields = {"imu": rs.Field(axis="imu"), "imu/time": rs.Field(axis="imu", clock=True, dtype=dtype)}
+    fields |= {"timestamp": rs.Field(dtype=dtype)} if has_clock else {}
     with store.writer(fields, facts={"fps": 30}) as writer:
         episode = {
             "action": np.arange(3000),
