@@ -11,14 +11,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollstore.schema.arrow import list_counts, list_values
+from rollstore.schema.arrow import is_present, list_counts, list_values
 from rollstore.schema.field import EPISODE, Spec
 from rollstore.schema.layout import COUNT, Layout, Page, starts_of
-from rollstore.schema.slices import number_lists, sliced_clips, sliced_layout, sliced_lists, within
+from rollstore.schema.layout import spans as groups
+from rollstore.schema.slices import number_lists, sliced_clips, sliced_layout, sliced_lists
 from rollstore.schema.sparse import FIRST, MISSING, SIZE, lengths_in
 from rollstore.storage.pages import locate_rows
 from rollstore.storage.rows import Index, Rows
 from rollstore.storage.trims import FOLLOWING, START, STOP, Trims, over_annotated, over_recorded
+
+_AT_ONCE = 1 << 18  # entries
 
 
 class Whole(Protocol):
@@ -100,7 +103,8 @@ class Cuts:
         layout, is_plain = sliced_layout(layout, self.trims.kept(spec.axis)), list_counts(kept.spans) < 0
         layout.rows[kept.respanned[is_plain]] = 0, 0, -1
         if (is_moved := ~is_plain & (kept.values[kept.respanned, 0] > 0)).any():
-            layout = _with_held(layout, kept.respanned[is_moved], spec.spans, kept.spans.filter(is_moved))
+            moved = kept.spans if is_moved.all() else kept.spans.filter(is_moved)
+            layout = _with_held(layout, kept.respanned[is_moved], spec.spans, moved)
         return layout if (layout.rows[:, COUNT] >= 0).any() else None
 
     def read_spans(self, name: str) -> pa.Array | None:
@@ -123,32 +127,48 @@ class Cuts:
         whole = self._whole.read_spans(self.index.take(trimmed), spec.name)
         if whole is None:
             return _Kept(ranges, trimmed[:0], None)
-        listed = list_counts(whole)
-        respanned, whole, listed = trimmed[listed >= 0], whole.drop_null(), listed[listed >= 0]
-        counts = within(ranges[respanned], listed)[1]
-        spans, edges = list_values(spec.spans, sliced_lists(whole, ranges[respanned])).copy(), starts_of(counts)
-        firsts = np.where(counts > 0, np.append(spans[:, FIRST], 0)[edges[:-1]], 0)
-        sizes = np.diff(starts_of(lengths_in(spec, spans[:, SIZE]))[edges])
-        ranges[respanned] = np.stack([firsts, firsts + sizes], 1)
-        spans[:, FIRST] -= np.repeat(firsts, counts)
-        is_needed = spec.ragged | (np.diff(starts_of(spans[:, SIZE] == MISSING)[edges]) > 0)
-        needed = number_lists(spec.spans, spans[np.repeat(is_needed, counts)], np.where(is_needed, counts, -1))
-        return _Kept(ranges, respanned, needed)
+        respanned, whole = trimmed[is_present(whole)], whole.drop_null() if whole.null_count else whole
+        parts = [_respanned(spec, whole[part], ranges[respanned[part]]) for part in _parts(whole)]
+        ranges[respanned] = np.concatenate([values for values, _ in parts])
+        return _Kept(ranges, respanned, pa.concat_arrays([spans for _, spans in parts]))
 
     def _is_shifted(self, spec: Spec) -> bool:
         return spec.is_clock and not spec.is_timed and bool(self.trims.shifts.any())
 
-    def _shifted(self, spec: Spec, array: pa.Array, episodes: np.ndarray | slice) -> pa.Array:
-        """Times from the first kept step. One that was a step's time, but for its rounding, is that step's still."""
-        counts = list_counts(array)
-        owners = np.repeat(np.arange(len(self.index.ids))[episodes], np.maximum(counts, 0))
-        starts, rates = self.trims.hidden[owners, 0], self.trims.rates[owners]
-        times = list_values(spec, array).reshape(-1).astype(np.float64)
-        with np.errstate(invalid="ignore"):
-            steps = np.rint(times * rates)
-            is_on_step = np.abs(times - steps / rates) <= np.abs(times) * np.finfo(spec.numpy).eps / 2
-            moved = np.where(is_on_step, (steps - starts) / rates, times - starts / rates)
-        return number_lists(spec, np.where(np.isnan(rates), times, moved).astype(spec.numpy), counts)
+    def _shifted(self, spec: Spec, times: pa.Array, episodes: np.ndarray | slice) -> pa.Array:
+        starts, rates = self.trims.hidden[episodes, 0], self.trims.rates[episodes]
+        parts = [_from_first_step(spec, times[part], starts[part], rates[part]) for part in _parts(times)]
+        return pa.concat_arrays(parts) if parts else times
+
+
+def _parts(array: pa.Array) -> list[slice]:
+    """Groups of rows for which the temporary arrays stay small."""
+    return groups(list_counts(array) + 2, _AT_ONCE)
+
+
+def _respanned(spec: Spec, whole: pa.Array, ranges: np.ndarray) -> tuple[np.ndarray, pa.Array]:
+    """For a range of each episode's entries: the range of its values, and its spans from the first of those."""
+    kept = sliced_lists(whole, ranges)
+    spans, counts = list_values(spec.spans, kept).copy(), list_counts(kept)
+    edges, firsts = starts_of(counts), np.zeros(len(counts), np.int64)
+    firsts[counts > 0] = spans[edges[:-1][counts > 0], FIRST]
+    spans[:, FIRST] -= np.repeat(firsts, counts)
+    sizes = np.diff(starts_of(lengths_in(spec, spans[:, SIZE]))[edges])
+    is_needed = spec.ragged | (np.diff(starts_of(spans[:, SIZE] == MISSING)[edges]) > 0)
+    spans = spans if is_needed.all() else spans.compress(np.repeat(is_needed, counts), 0)
+    return np.stack([firsts, firsts + sizes], 1), number_lists(spec.spans, spans, np.where(is_needed, counts, -1))
+
+
+def _from_first_step(spec: Spec, array: pa.Array, starts: np.ndarray, rates: np.ndarray) -> pa.Array:
+    """A clock's times, less `starts / rates`. One that was a step's but for its rounding is that step's still."""
+    counts = list_counts(array)
+    starts, rates = (np.repeat(each, np.maximum(counts, 0)) for each in (starts, rates))
+    times = list_values(spec, array).reshape(-1).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        steps = np.rint(times * rates)
+        is_on_step = np.abs(times - steps / rates) <= np.abs(times) * np.finfo(spec.numpy).eps / 2
+        moved = np.where(is_on_step, (steps - starts) / rates, times - starts / rates)
+    return number_lists(spec, np.where(np.isnan(rates), times, moved).astype(spec.numpy), counts)
 
 
 def _with_held(layout: Layout, episodes: np.ndarray, spec: Spec, array: pa.Array) -> Layout:

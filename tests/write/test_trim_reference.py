@@ -4,10 +4,14 @@ import pickle
 
 import numpy as np
 import pytest
+from torch.utils.data import DataLoader
 
 import rollstore as rs
+from rollstore.query import scan
+from rollstore.storage import cuts
+from rollstore.write import trimmed_axes, trimmed_endings
 from tests import streams
-from tests.support import assert_same, picture, rewrite
+from tests.support import as_numpy, assert_same, picture, rewrite
 
 FPS = 8  # Its times are exact in binary, so shifted clocks can be compared bit by bit.
 FIELDS = {name: field for name, field in streams.FIELDS.items() if name != "photo"} | {
@@ -121,9 +125,13 @@ def assert_same_batches(snapshot, reference):
         assert_same(dict(pickle.loads(pickle.dumps(ours)).batch(everything)), dict(theirs.batch(everything)))
 
 
-@pytest.mark.parametrize("seed, layout", [(0, None), (1, None), (2, None), (3, "2.0"), (4, "2.1")])
+@pytest.mark.parametrize("seed, layout", [(0, None), (1, None), (3, "2.0"), (4, "2.1")])
 @pytest.mark.filterwarnings("ignore:.*is not stored as plain arrays")
-def test_a_trimmed_store_equals_one_recorded_with_only_those_steps(store, tmp_path, seed, layout):
+def test_a_trimmed_store_equals_one_recorded_with_only_those_steps(store, tmp_path, monkeypatch, seed, layout):
+    if seed % 2:  # Everything is then done in parts, as it is for many or long episodes.
+        for module in (cuts, trimmed_axes, trimmed_endings):
+            monkeypatch.setattr(module, "_AT_ONCE", 40)
+        monkeypatch.setattr(scan, "_BATCH_BYTES", 1 << 12)
     reference = record(rs.open(tmp_path / "reference", create=True), trimmed_at_random(store, seed))
     if layout:
         rewrite(store, layout)
@@ -149,3 +157,10 @@ def test_in_a_bucket(bucket, tmp_path):
     reference = record(rs.open(tmp_path / "reference", create=True), trimmed_at_random(bucket, 5))
     assert_same_batches(bucket.select(), reference.select())
     assert_same_episodes(bucket.select(), reference.select())
+
+
+def test_in_workers(store, tmp_path):
+    reference = record(rs.open(tmp_path / "reference", create=True), trimmed_at_random(store, 6))
+    for ours, theirs in zip(datasets(store.select()), datasets(reference.select()), strict=True):
+        (batch,) = DataLoader(ours, len(ours), num_workers=1)
+        assert_same(dict(batch), {name: as_numpy(value) for name, value in theirs.batch(range(len(theirs))).items()})

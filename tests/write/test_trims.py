@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rollstore as rs
-from tests.support import assert_ramp, cli, fill, ramp_frames
+from tests.support import assert_ramp, cli, fill, picture, ramp_frames
 
 
 def column(store, name):
@@ -250,6 +250,37 @@ def test_tokens_refuses_turns_whose_context_is_trimmed_off(store):
     assert np.asarray(whole.batch([0])["input_ids"]).tolist() == [[1, 2, 3, 4]]
     store.trim({0: (1, None)})
     assert np.asarray(rs.Tokens(store.select(), ["asked", "said"]).batch([0])["input_ids"]).tolist() == [[5, 6]]
+
+
+def test_documents_keep_their_pictures(store):
+    files = [picture(size=(2 + at, 2)) for at in range(3)]
+    with store.writer() as writer:
+        writer.add({"seen": [{"type": "image", "image": file} for file in files], "action": np.arange(3)})
+    whole = store.episode(0)["seen"]
+    store.trim({0: (1, 2)})
+    assert store.episode(0)["seen"] == whole[1:2] == [{"type": "image", "image": files[1]}]
+
+
+def test_earlier_annotations_are_cut_like_fields(store):
+    fill(store, [5, 5])
+    store.annotate("value", {0: [0.0, None, 2.0, 3.0, None], 1: [None, 1.0, None, 3.0, 4.0]})
+    store.annotate("action", {1: [9, 8, 7, 6, 5]})
+    store.trim({0: (2, 4), 1: (1, 4)})
+    assert type(store.episode(0)["value"]) is np.ndarray
+    assert [store.episode(1)[name].tolist() for name in ("value", "action")] == [[1, None, 3], [8, 7, 6]]
+    assert column(store, "value") == [2.5, 2]
+
+
+def test_a_damaged_trim_is_found(store):
+    fill(store, [0x1234])
+    store.trim({0: (0x1122, None)})
+    (file,) = Path(store.path).glob("annotation_-2ftrim.lance/data/*")
+    file.write_bytes(file.read_bytes().replace(np.int64(0x1122).tobytes(), np.int64(0x1123).tobytes()))
+    checked = rs.open(store.path, check=True)
+    for call in (checked.select, lambda: checked.sql("select length from episodes"), lambda: store.trim({0: (1, 2)})):
+        with pytest.raises(rs.StorageError, match="fails its checksum"):
+            call()
+    assert store.verify()
 
 
 def test_the_command(store):
