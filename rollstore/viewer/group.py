@@ -22,15 +22,15 @@ _LETTERS = 240
 
 def _members(version: Version, id: int) -> tuple[Any, Index]:
     """The episode's `group_id` and those that have it. Only that one column is read of the others."""
-    own, index = version.find_one(id), version.episodes.index
-    if "group_id" not in version.specs or not (name := version.read(own, ["group_id"])["group_id"][0]).is_valid:
+    own, index = version.find(np.array([id])), version.episodes.index
+    if not len(own.ids) or not (name := version.read(own, ["group_id"])["group_id"][0]).is_valid:
         return None, own
     is_member = pc.equal(version.read(index, ["group_id"])["group_id"], name).fill_null(False)
     return name.as_py(), index.take(pc.indices_nonzero(is_member).to_numpy())
 
 
 def group(version: Version, id: int, page: int | None, mark: str) -> dict[str, Any] | None:
-    """page: without it, the one that has the episode. An episode that is alone has no group."""
+    """page: without it, the one that has the episode. An episode that is alone, or gone, has no group."""
     name, members = _members(version, id)
     if len(members.ids) < 2:
         return None

@@ -24,10 +24,10 @@ function lead({ score, standing }, { mean, range }) {
 function row(rollout, rank, group, open) {
   const { id, score, standing, good, length, turns, reply } = rollout;
   const isBeside = state.get("beside") === String(id);
-  // Opening the one that is beside exchanges the two.
-  const onclick = () => state.set({ episode: id, ...(isBeside && { beside: open }) }, { push: true });
+  const show = (changes) => state.set({ ...changes, max: null }, { push: true }); // The list may be filling the window.
+  const onclick = () => show({ episode: id, ...(isBeside && { beside: open }) }); // That exchanges the two.
   const beside = element("button", { className: "put-beside", ariaPressed: isBeside, disabled: id === open }, "Beside");
-  beside.onclick = () => state.set({ beside: isBeside ? null : id }, { push: true });
+  beside.onclick = () => show({ beside: isBeside ? null : id });
   const opening = element(
     "button",
     { className: "open", onclick },
@@ -68,7 +68,7 @@ function sharedPrompt({ shared, rows, size }, signal) {
   return details;
 }
 
-export function groupPane(id, signal) {
+export function showGroup(root, id, signal) {
   const [title, prompt] = [element("div", { className: "bar summary" }), element("div")];
   const [list, pages] = [element("div", { className: "rollouts", tabIndex: 0 }), element("div", { className: "bar pages" })];
   const made = pane("group", title, prompt, list, pages);
@@ -87,7 +87,7 @@ export function groupPane(id, signal) {
     promptShown = prompted;
   }
 
-  async function fetchInto(root) {
+  async function load() {
     const page = Number(state.get("group"));
     const start = group?.start;
     group = await ask("group", { id, page: Number.isSafeInteger(page) && page > 0 ? page - 1 : null }, null, signal);
@@ -102,26 +102,22 @@ export function groupPane(id, signal) {
   }
 
   // One request at a time, however often the store changes.
-  async function refresh(root) {
+  async function refresh() {
     isDue = true;
     if (isAsking) return;
     isAsking = true;
     try {
       while (isDue) {
         isDue = false;
-        await fetchInto(root);
+        await load();
       }
     } finally {
       isAsking = false;
     }
   }
 
-  function showIn(root) {
-    state.watch(["group"], () => refresh(root), signal);
-    state.watch(["beside"], () => group && draw(), signal);
-    // If the episode has been deleted, its frame says so.
-    addEventListener("changed", () => refresh(root).catch(() => {}), { signal });
-    return refresh(root);
-  }
-  return { showIn };
+  state.watch(["group"], refresh, signal);
+  state.watch(["beside"], () => group && draw(), signal);
+  addEventListener("changed", refresh, { signal });
+  return refresh();
 }

@@ -1,6 +1,6 @@
 // What there is to read of an episode: its transcript, and its group.
 
-import { groupPane } from "./group.js";
+import { showGroup } from "./group.js";
 import { matchBar } from "./matches.js";
 import { pane } from "./panes.js";
 import { element } from "./parts.js";
@@ -12,9 +12,8 @@ state.perEpisode("place", "match", "group");
 const searched = () => (state.words().length ? state.get("where") : null);
 
 export async function mount(root, episode, { signal, isMain }) {
-  const parts = [transcriptPane(episode, isMain, signal), isMain && groupPane(episode.id, signal)];
   // Neither waits for the other, and the style sheet puts them in order.
-  await Promise.all(parts.map(async (part) => (await part)?.showIn?.(root)));
+  await Promise.all([showTranscript(root, episode, isMain, signal), isMain && showGroup(root, episode.id, signal)]);
 }
 
 // The place is kept as "episode_block_piece_share", so that one episode's never serves for another.
@@ -23,7 +22,7 @@ function keptPlace(key, id) {
   return episode === id && [block, piece].every(Number.isInteger) && Number.isFinite(share) ? { block, piece, share } : null;
 }
 
-async function transcriptPane({ id, stamp }, isMain, signal) {
+async function showTranscript(root, { id, stamp }, isMain, signal) {
   const key = isMain ? "place" : "besideplace";
   let written = state.get(key);
   const transcript = new Transcript({ id, stamp, search: searched() }, signal, (place) => {
@@ -31,7 +30,7 @@ async function transcriptPane({ id, stamp }, isMain, signal) {
     state.set({ [key]: written });
   });
   await transcript.load(keptPlace(key, id)?.block ?? 0);
-  if (!transcript.total) return null;
+  if (!transcript.total) return;
   const matches = matchBar(transcript, isMain, signal);
   const made = pane("transcript", element("div", { className: "bar" }, element("h3", {}, "Transcript"), matches.bar), transcript.box);
   made.classList.toggle("conversation", transcript.isRollout);
@@ -45,16 +44,13 @@ async function transcriptPane({ id, stamp }, isMain, signal) {
     await matches.begin(!place);
   }
 
-  async function showIn(root) {
-    root.append(made);
-    const place = keptPlace(key, id);
-    if (place) {
-      await transcript.go(place);
-      made.scrollIntoView({ block: "nearest" });
-    }
-    state.watch(["words"], search, signal);
-    state.watch([key], () => state.get(key) !== written && transcript.go(keptPlace(key, id)), signal);
-    await search();
+  root.append(made);
+  const place = keptPlace(key, id);
+  if (place) {
+    await transcript.go(place);
+    made.scrollIntoView({ block: "nearest" });
   }
-  return { showIn };
+  state.watch(["words"], search, signal);
+  state.watch([key], () => state.get(key) !== written && transcript.go(keptPlace(key, id)), signal);
+  await search();
 }

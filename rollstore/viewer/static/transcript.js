@@ -4,6 +4,7 @@ import { ask } from "./api.js";
 import { BlockView } from "./blocks.js";
 import { counted, element } from "./parts.js";
 
+const SCROLLING = ["ArrowDown", "PageDown", " ", "End"];
 const TOP = { block: 0, piece: 0, share: null };
 
 export class Transcript {
@@ -28,6 +29,8 @@ export class Transcript {
       onMove(this.#place);
     };
     this.box.onkeydown = (event) => {
+      // The box's lower end may lie outside the window, and then its last lines could never be reached.
+      if (SCROLLING.includes(event.key) && event.target === this.box) this.box.scrollIntoView({ block: "nearest" });
       if (event.key !== "Home" && event.key !== "End") return;
       event.preventDefault();
       this.go(event.key === "Home" ? TOP : { block: this.total - 1, piece: 0, share: Infinity });
