@@ -67,7 +67,9 @@ def routes(store: Store, opened: Opened) -> APIRouter:
         return Response(content, 200, HEADERS, kind)
 
     @router.get("/api/group")
-    def rollouts(id: Annotated[int, Query(ge=0, lt=2**63)], page: Annotated[int | None, Query(ge=0)] = None) -> Response:
+    def rollouts(
+        id: Annotated[int, Query(ge=0, lt=2**63)], page: Annotated[int | None, Query(ge=0)] = None
+    ) -> Response:
         return json_reply(group.group(database_of(store).version(), id, page, MARK))
 
     return router
