@@ -1,6 +1,7 @@
 """`rollstore drop`"""
 
-from typing import Annotated
+from collections.abc import Iterable
+from typing import Annotated, Any
 
 import typer
 
@@ -26,11 +27,18 @@ def drop(
 
 def _described(store: "rs.Store", name: str) -> list[str]:
     """A line for each column that a name covers."""
-    # Those that follow the store's own include what other tools have added, which `info` may not know.
+
+    def covered(names: Iterable[str]) -> list[str]:
+        return [each for each in names if each == name or each.startswith(f"{name}/")]
+
+    fields = {field["name"]: field for field in store.info()["fields"]}
+    lines = [_line(fields[each]) for each in covered(fields)]
+    # `info` leaves out the store's own columns, which end with `stop`, and lists that another tool has added.
     columns = store.sql("select * from episodes limit 0").column_names
-    lines = {each: each for each in columns[columns.index("stop") + 1 :]}
-    for field in store.info()["fields"]:
-        kind = "annotation" if field["annotation"] else "attribute" if field["axis"] == "episode" else "field"
-        having = counted(field["episodes"], "episode")
-        lines[field["name"]] = f"{kind} {field['name']}: {size(field['bytes'])} in {having}"
-    return [line for each, line in lines.items() if each == name or each.startswith(f"{name}/")]
+    others = [each for each in covered(columns[columns.index("stop") + 1 :]) if each not in fields]
+    return lines + [f"column {each}" for each in others if each in store.table().schema.names]
+
+
+def _line(field: dict[str, Any]) -> str:
+    kind = "annotation" if field["annotation"] else "attribute" if field["axis"] == "episode" else "field"
+    return f"{kind} {field['name']}: {size(field['bytes'])} in {counted(field['episodes'], 'episode')}"

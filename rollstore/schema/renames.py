@@ -74,7 +74,7 @@ class Renames:
         (prefix, name), axis = parted(spec.name), spec.axis
         for edit in self.edits[since:]:
             was_observation, name = is_observation(name), edit.get(name, name)
-            if axis == STEP and is_observation(name) and not was_observation and not spec.is_clock:
+            if axis == STEP and is_observation(name) and not was_observation:
                 axis = OBSERVATION
         return replace(spec, name=prefix + name, axis=axis)
 

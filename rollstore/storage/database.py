@@ -151,7 +151,7 @@ class Database:
         if SHARED not in rows and shared_names(rows[EPISODES]):  # It was made after the tables were listed, or is lost.
             rows[SHARED] = self.shared.latest()
         self.folder.each(Table.check_whole, tables)
-        return under_present_names(rows, rows[EPISODES])
+        return under_present_names(rows)
 
     def version(self, pinned: Mapping[str, int] | None = None) -> Version:
         """The given version of every table. By default those of the tag, or else the latest. It never waits.
@@ -175,7 +175,7 @@ class Database:
 
     def _at(self, versions: Mapping[str, int]) -> dict[str, Rows]:
         tables = {name: self.table(name).at(number) for name, number in versions.items()}
-        return under_present_names(tables, tables[EPISODES])
+        return under_present_names(tables)
 
     def keep_names(self) -> Lease | None:
         """While the lease lives, no column can be renamed or dropped."""
@@ -291,7 +291,7 @@ class Database:
         """The columns that exist now, annotations included."""
         with reported(f"open {self.folder.uri}"):
             tables = {table.name: table.latest() for table in self.tables() if table is not self.media}
-            tables = under_present_names(tables, tables[EPISODES])
+            tables = under_present_names(tables)
             episodes, shared = tables.pop(EPISODES), tables.pop(SHARED, None)
             annotated = {name: spec for rows in tables.values() for name, spec in rows.specs.items()}
             return overlaid_specs(episodes, shared, annotated)

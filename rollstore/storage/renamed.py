@@ -5,15 +5,19 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+from lance import FragmentMetadata
 
 from rollstore.schema.field import CHECKSUM
 from rollstore.schema.layout import Layout
 from rollstore.schema.renames import Renames, is_dropped
 from rollstore.storage.checksums import checksums, remainders
-from rollstore.storage.rows import Rows
+from rollstore.storage.rows import Index, Rows
+from rollstore.storage.version import EPISODES, MEDIA
 
 
 class RenamedRows(Rows):
+    """The same rows, under a schema whose fields stand for the stored ones in order."""
+
     def __init__(self, stored: Rows, schema: pa.Schema) -> None:
         super().__init__(stored.folder, stored.home, stored.dataset, stored.known)
         self.schema = schema
@@ -23,6 +27,14 @@ class RenamedRows(Rows):
     def _field_ids(self) -> dict[str, list[int]]:
         return {name: self._stored.ids_of([stored]) for name, stored in self._names.items()}
 
+    @cached_property
+    def fragments(self) -> dict[int, FragmentMetadata]:
+        return self._stored.fragments
+
+    @cached_property
+    def index(self) -> Index:
+        return self._stored.index
+
     def take(self, addresses: np.ndarray, columns: Sequence[str]) -> pa.Table:
         table = self._stored.take(addresses, [self._names[name] for name in columns])
         return pa.Table.from_arrays(table.columns, schema=pa.schema(map(self.schema.field, columns)))
@@ -31,12 +43,12 @@ class RenamedRows(Rows):
         return self._stored.layout(self._names[name], addresses)
 
 
-def under_present_names(tables: Mapping[str, Rows], episodes: Rows) -> dict[str, Rows]:
-    """Those tables that a rename has not touched are given back as they are."""
-    shown = dict(tables)
-    for name, rows in tables.items() if episodes.renames else ():
-        if rows is not episodes and name != "media":
-            schema = pa.schema(map(episodes.renames.shown, rows.schema))
+def under_present_names(tables: Mapping[str, Rows]) -> dict[str, Rows]:
+    """The tables that no rename has touched are given back as they are."""
+    shown, renames = dict(tables), tables[EPISODES].renames
+    for name, rows in tables.items() if renames else ():
+        if name not in (EPISODES, MEDIA):
+            schema = pa.schema(map(renames.shown, rows.schema))
             shown[name] = rows if schema.equals(rows.schema, check_metadata=True) else RenamedRows(rows, schema)
     return shown
 

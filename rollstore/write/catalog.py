@@ -14,6 +14,7 @@ from rollstore.codecs import encoded, planes
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, RollstoreError
 from rollstore.schema.field import BUILTIN, DICTS, EPISODE, IMAGE_CODECS, OBSERVATION, STEP, TEXT, Field, Spec
+from rollstore.schema.renames import is_dropped
 from rollstore.schema.values import as_array, as_sequence, as_text, cast
 from rollstore.storage.database import Database
 from rollstore.write import clocks
@@ -74,7 +75,7 @@ class Catalog:
         self.known = self.database.specs()
         self.document_fields = [name for name, spec in self.known.items() if spec.is_document and spec.axis != EPISODE]
         rows = self.database.episodes.latest()
-        self.recorded = recorded = rows.specs
+        self.recorded = recorded = {name: spec for name, spec in rows.specs.items() if not is_dropped(name)}
         self.renames = rows.renames
         self.shared = frozenset(name for name, spec in self.known.items() if spec.is_shared)
         # A widening was cut off between an annotation's commit and that of the episodes.

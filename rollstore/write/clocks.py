@@ -32,11 +32,7 @@ def adopt(database: Database, known: Mapping[str, Spec], declared: Mapping[str, 
             for table in database.tables():
                 held = table.latest().specs if table is not database.media else {}
                 wanted = adopted if table is database.episodes else stored
-                # The axis is given too, since a clock's no longer follows from its renames.
-                marked = (
-                    replace(held[spec.name], axis=spec.axis, is_clock=True) for spec in wanted if spec.name in held
-                )
-                if specs := list(marked):
+                if specs := [replace(held[spec.name], is_clock=True) for spec in wanted if spec.name in held]:
                     table.describe_columns(specs)
     return bool(adopted)
 

@@ -1,7 +1,7 @@
 """What a rename or drop does to the facts that describe fields by name."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollstore.codecs.pixels import has_pixels
@@ -13,26 +13,30 @@ from rollstore.storage.version import Version
 def facts_after(version: Version, edit: dict[str, str]) -> tuple[dict[str, Any], list[str]]:
     """The store's facts, and what the user should know of their change."""
     facts, removed = copy.deepcopy(version.facts), set[str]()
-    variants = facts.get("variants")
+    variants, outdated = facts.get("variants"), list(_outdated_spaces(version, edit))
     for each in (facts, *(variants if isinstance(variants, list) else ())):
         if isinstance(each, dict):
             _move_features(each, version, edit)
-            for name in _taken_over(version, edit):
-                if (key := f"{name.partition('/')[0]}_space") in ("observation_space", "action_space") and key in each:
-                    removed.add(key)
-                    del each[key]
-    return facts, [f"the fact {key!r} was removed, since it described another field" for key in sorted(removed)]
+            removed |= {key for key in outdated if each.pop(key, None) is not None}
+    return facts, [
+        f"the fact {key!r} was removed, since it no longer describes those fields" for key in sorted(removed)
+    ]
 
 
-def _taken_over(version: Version, edit: dict[str, str]) -> list[str]:
-    """The names that pass from one column to another.
+def _outdated_spaces(version: Version, edit: dict[str, str]) -> Iterator[str]:
+    """The spaces describe the environment, so they stay as they are, and an export notices if the fields do not fit.
 
-    The spaces describe the environment, so they stay as they are, and an export notices if the fields no longer fit
-    them. But it could not notice another field of the same name and shape.
+    But it could not notice another field of the same name and shape. So a space goes when one of its names passes to
+    another column, and when all of its fields are dropped.
     """
     renames = version.episodes.renames.plus(edit)
     freed = {name for each in renames.edits for name in each}
-    return [name for name in edit.values() if name in freed and renames.stored(name) != name]
+    taken_over = [name for name in edit.values() if name in freed and renames.stored(name) != name]
+    for root in ("observation", "action"):
+        fields = [name for name in version.specs if name.partition("/")[0] == root]
+        is_gone = fields and all(is_dropped(edit.get(name, name)) for name in fields)
+        if is_gone or any(name.partition("/")[0] == root for name in taken_over):
+            yield f"{root}_space"
 
 
 def _move_features(facts: dict[str, Any], version: Version, edit: Mapping[str, str]) -> None:

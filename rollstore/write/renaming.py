@@ -1,16 +1,16 @@
 """`rename` and `drop`: which columns a name covers, what is refused, and what a new name means."""
 
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rollstore.schema import names
-from rollstore.schema.clocks import may_be_clock
+from rollstore.schema.clocks import check_one_each, may_be_clock
 from rollstore.schema.documents import PICTURES
 from rollstore.schema.errors import InputError, StorageError, suggest
 from rollstore.schema.field import BUILTIN, CHECKSUM, DICTS, EPISODE, PRIVATE, is_interrupted
 from rollstore.schema.rates import is_automatic
-from rollstore.schema.renames import DROPPED, parted
+from rollstore.schema.renames import DROPPED, is_dropped, parted
 from rollstore.storage import annotations, renaming
 from rollstore.storage.database import Database
 from rollstore.storage.version import Version
@@ -70,6 +70,10 @@ def _is_dict(version: Version, name: str) -> bool:
     return DICTS + name in version.episodes.specs or bool(spec and spec.is_document and spec.is_scalar)
 
 
+def _is_attribute(version: Version, name: str) -> bool:
+    return name in version.episodes.specs and version.episodes.specs[name].axis == EPISODE
+
+
 def _covered(version: Version, name: str, done: str) -> list[str]:
     """The column of this name and all that are nested under it."""
     in_use, spec = _in_use(version), version.specs.get(name)
@@ -79,8 +83,7 @@ def _covered(version: Version, name: str, done: str) -> list[str]:
         raise InputError(f"{name!r} holds frame rates that differ from the store's, and cannot be {done}; annotate it")
     if not (covered := [each for each in in_use if each == name or _is_under(each, name)]):
         raise InputError(f"no field, attribute or annotation {name!r}{suggest(name, in_use)}")
-    recorded = (version.episodes.specs.get(each) for each in covered)
-    if any(each and each.axis == EPISODE for each in recorded):
+    if any(_is_attribute(version, each) for each in covered):
         for whole in (each for each in in_use if _is_under(name, each) and _is_dict(version, each)):
             raise InputError(
                 f"{name!r} is part of the dict {whole!r}, which is also stored whole, so only all of that can be {done}"
@@ -103,13 +106,23 @@ def _check_new_names(version: Version, edit: dict[str, str]) -> None:
             raise InputError(f"the name {new!r} is taken; rename or drop that column first")
         names.check_new(new, staying)
         for other in staying:
-            parent, nested = (other, new) if _is_under(new, other) else (new, other)
-            was_so = _is_under(old, other) or _is_under(other, old)
-            if _is_under(nested, parent) and not was_so and not (parent == other and _is_dict(version, other)):
-                raise InputError(
-                    f"{parent!r} would be both a column and the parent of {nested!r}; "
-                    f"choose another name, or rename {other!r} first"
-                )
+            if not (_is_under(old, other) or _is_under(other, old)):  # What was nested so already may stay so.
+                _check_nesting(version, old, new, other)
+    renames = version.episodes.renames.plus(edit)
+    check_one_each(renames.followed_spec(spec, len(renames) - 1) for spec in version.specs.values())
+
+
+def _check_nesting(version: Version, old: str, new: str, other: str) -> None:
+    """A name with a column of its own would no longer stand for all that is nested under it."""
+    if _is_under(new, other) and _is_dict(version, other):
+        if _is_attribute(version, old):
+            raise InputError(f"{other!r} is a dict that is also stored whole, so it cannot gain the part {new!r}")
+    elif _is_under(new, other) or _is_under(other, new):
+        parent, nested = sorted([new, other], key=len)
+        raise InputError(
+            f"{parent!r} would be both a column and the parent of {nested!r}; "
+            f"choose another name, or rename {other!r} first"
+        )
 
 
 def _apply(database: Database, version: Version, edit: dict[str, str]) -> list[str]:
@@ -126,9 +139,11 @@ def _apply(database: Database, version: Version, edit: dict[str, str]) -> list[s
     return remarks
 
 
-def _lost_meanings(version: Version, edit: Collection[str]) -> Iterator[str]:
+def _lost_meanings(version: Version, edit: dict[str, str]) -> Iterator[str]:
     specs = version.specs
     if "timestamp" in edit and (spec := specs.get("timestamp")) and may_be_clock(spec) and not spec.is_clock:
         yield "'timestamp' was the steps' clock by its name alone; a writer's Field(clock=True) makes another field one"
-    if PICTURES.name in specs and PICTURES.name in edit:
+    if PICTURES.name in edit:
         yield "documents now have a placeholder where each of their pictures was"
+    elif PICTURES.name in specs and any(specs[old].is_document for old in edit.keys() & specs if is_dropped(edit[old])):
+        yield f"the pictures of all documents stay in {PICTURES.name!r}; drop that too if no others need them"

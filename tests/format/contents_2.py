@@ -20,11 +20,18 @@ UNCLOCKED = {  # episode 5. Its steps go by the frame rate, so a trim moves the 
 TRIMS = {0: (2, 4), 5: (1, 3)}
 
 
+def misnamed(fields):
+    return {"said" if name == "words" else name: value for name, value in fields.items()}
+
+
 def write(path):
     store = rs.open(path, create=True)
-    with store.writer(streams.FIELDS, facts={"fps": 10}) as writer:
+    # `words` is recorded under another name, and `value` takes the name of a shared field that was dropped.
+    with store.writer(misnamed(streams.FIELDS) | {"value": rs.Field(shared=True)}, facts={"fps": 10}) as writer:
         for fields in streams.EPISODES:
-            writer.add(fields)
+            writer.add(misnamed(fields) | {"value": [1] * len(fields["action"])})
+    store.rename("said", "words")
+    store.drop("value")
     store.tag("before")
     # Declared so, the column is the one that recovery makes.
     with store.writer({"interrupted": rs.Field(axis="episode", dtype="bool")}, facts={"fps": 20}) as writer:

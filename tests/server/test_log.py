@@ -238,6 +238,26 @@ def test_columns_that_are_widened_meanwhile_take_the_logged_rollouts(held, excha
     assert logged(exchange, scored(3)) is None
 
 
+def test_columns_are_renamed_only_between_servers_and_then_take_logged_rollouts(held, store):
+    with closing(Exchange(store)) as exchange:
+        exchange.post([scored(0)])
+        with pytest.raises(rs.StorageError, match="close or stop that first"):
+            store.drop("tokens")
+    store.drop("tokens")
+    store.annotate("ids", "select episode_id, step, 5::int from steps")
+    store.rename("ids", "tokens")
+    store.rename("loss_mask", "kept")
+    with closing(Exchange(store)) as exchange:
+        exchange.post([scored(1)])
+    store.rename("loss_mask", "other")
+    store.rename("kept", "loss_mask")
+    with closing(Exchange(store)) as exchange:
+        exchange.register_trainer(TRAINER)
+        exchange.post([scored(2)])
+        assert logged(exchange, scored(3))
+    assert firsts(store) == [5, 1, 2, 3] and store.verify() == []
+
+
 def test_a_column_that_comes_to_be_shared_is_left_to_the_general_way(exchange, store):
     with store.writer({"tokens": rs.Field(shared=True)}) as writer:
         writer.add({"tokens": np.array([1, 1])})

@@ -12,7 +12,7 @@ import pytest
 import rollstore as rs
 from rollstore.storage.backends.folder import Folder
 from tests.format import reader
-from tests.support import cli, fill, rewrite, run_python
+from tests.support import cli, fill, picture, rewrite, run_python
 
 FIELDS = {
     "points": rs.Field(ragged=True),
@@ -232,6 +232,7 @@ def test_new_writers_and_copies_use_the_new_names(full, tmp_path):
         ("level", 3, "must be text"),
         ("level", "imu", "both a column and the parent"),
         ("level", "joints/x", "both a column and the parent"),
+        ("level", "config/level", "cannot gain the part"),
         ("camera", "inline_pictures", "pictures"),
         ("config/seed", "seed", "part of the dict 'config'"),
         ("config/net", None, "part of the dict 'config'"),
@@ -329,6 +330,49 @@ def test_names_that_tell_time(store):
         store.rename("timestamp", "time")
     store.writer({"time": rs.Field(clock=True)}).close()
     assert store.info()["fields"][0]["clock"] and store.facts["fps"] == 10
+
+
+def test_a_clock_that_becomes_an_observation_is_that_axis_only_one(store):
+    with store.writer({"t": rs.Field(clock=True)}) as writer:
+        writer.add({"t": [0.0, 1.0]})
+    store.rename("t", "observation/t")
+    with store.writer({"u": rs.Field(clock=True)}) as writer:
+        writer.add({"observation/t": [0.0, 0.5, 1.0], "u": [0.0, 0.5]})
+    with pytest.raises(rs.InputError, match="has the clock 'observation/t'"):
+        store.rename("u", "observation/u")
+    assert store.verify() == []
+
+
+def test_columns_are_added_and_widened_after_a_dropped_one_is_gone(store):
+    with store.writer() as writer:
+        writer.add({"first": [[1, 2]], "n": np.int8([1]), "last": ["x"]})
+    store.rename("n", "number")
+    store.drop("first")
+    store.drop("last")
+    with store.writer() as writer:  # It is at work while the columns go.
+        writer.add({"number": np.int8([2])})
+        store.compact()
+        writer.add({"number": [3.5], "new": [7]})
+    store.rename("new", "n")
+    assert store.sql("select number, n from steps order by 1").to_pydict() == {
+        "number": [1, 2, 3.5],
+        "n": [None, None, 7],
+    }
+    assert store.verify() == []
+
+
+def test_pictures_in_documents(store):
+    with store.writer() as writer:
+        writer.add({"action": [0]}, msgs=[{"role": "user", "content": [{"type": "image", "image": picture()}]}])
+    given = store.episode(0)["msgs"]
+    store.rename("msgs", "messages")
+    assert store.episode(0)["messages"] == given and store.sql("select role from messages")["role"].to_pylist() == [
+        "user"
+    ]
+    with pytest.raises(rs.InputError, match="pictures"):
+        store.rename("inline_pictures", "pictures")
+    with pytest.warns(UserWarning, match="stay in 'inline_pictures'"):
+        store.drop("messages")
 
 
 def test_caches_do_not_confuse_columns_that_swap_names(store):
