@@ -21,7 +21,7 @@ TRIMS = {0: (2, 4), 5: (1, 3)}
 
 
 def misnamed(fields):
-    return {"said" if name == "words" else name: value for name, value in fields.items()}
+    return {"terms" if name == "words" else name: value for name, value in fields.items()}
 
 
 def write(path):
@@ -30,7 +30,7 @@ def write(path):
     with store.writer(misnamed(streams.FIELDS) | {"value": rs.Field(shared=True)}, facts={"fps": 10}) as writer:
         for fields in streams.EPISODES:
             writer.add(misnamed(fields) | {"value": [1] * len(fields["action"])})
-    store.rename("said", "words")
+    store.rename("terms", "words")
     store.drop("value")
     store.tag("before")
     # Declared so, the column is the one that recovery makes.

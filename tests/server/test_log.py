@@ -252,7 +252,7 @@ def test_columns_are_renamed_only_between_servers_and_then_take_logged_rollouts(
     store.rename("loss_mask", "other")
     store.rename("kept", "loss_mask")
     with closing(Exchange(store)) as exchange:
-        exchange.register_trainer(TRAINER)
+        exchange.register_trainer(TRAINER | {"batch_size": 2})
         exchange.post([scored(2)])
         assert logged(exchange, scored(3))
     assert firsts(store) == [5, 1, 2, 3] and store.verify() == []
