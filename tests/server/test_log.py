@@ -244,7 +244,7 @@ def test_columns_are_renamed_only_between_servers_and_then_take_logged_rollouts(
         with pytest.raises(rs.StorageError, match="close or stop that first"):
             store.drop("tokens")
     store.drop("tokens")
-    store.annotate("ids", "select episode_id, step, 5::int from steps")
+    store.annotate("ids", "select episode_id, step, 5::bigint from steps")
     store.rename("ids", "tokens")
     store.rename("loss_mask", "kept")
     with closing(Exchange(store)) as exchange:
