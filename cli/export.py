@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import rollstore as rs
-from rollstore_cli.options import StorePath, Where
+from rollstore_cli.options import Steps, StorePath, Where
 from rollstore_cli.progress import print_summary, progress_bar, totals
 
 
@@ -16,9 +16,10 @@ def export(
         str, typer.Option(metavar="FORMAT", help="lerobot, minari, atropos, chat, pairs, parquet or rollstore.")
     ],
     where: Where = None,
+    steps: Steps = None,
     fps: Annotated[float | None, typer.Option(help="For lerobot, in place of the episodes' frame rate.")] = None,
 ) -> None:
-    """Write episodes in another format. What that cannot hold is listed."""
+    """Write episodes in another format. What that cannot hold is listed. Only parquet takes --steps."""
     with progress_bar("nothing was written") as progress:
-        summary = rs.export(rs.open(store).select(where), out, to, fps=fps, progress=progress)
+        summary = rs.export(rs.open(store).select(where, steps=steps), out, to, fps=fps, progress=progress)
     print_summary(f"wrote {totals(summary)} to {out}", summary)

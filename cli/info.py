@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import rollstore as rs
-from rollstore_cli.options import Format, FormatOption, StorePath
+from rollstore_cli.options import Format, FormatOption, Steps, StorePath
 from rollstore_cli.output import axis_of, counted, figure, print_rows, printable, shape_of, size
 
 _BINS, _BAR, _DIMENSIONS = 10, 40, 64
@@ -15,19 +15,25 @@ def info(
     store: StorePath,
     stats: Annotated[bool, typer.Option("--stats", help="Read everything, for statistics and warnings.")] = False,
     format: FormatOption = Format.table,
+    steps: Steps = None,
 ) -> None:
-    """Say what a store holds."""
+    """Say what a store holds. --stats also finds idle ends, gaps and duplicates, and prints a command for each."""
     opened = rs.open(store)
     found = opened.info()
-    examined = opened.select().info(stats=True) if stats else {"stats": [], "warnings": []}
-    figures, warnings = examined["stats"], examined["warnings"]
+    examined = opened.select(steps=steps).info(stats=stats) if stats or steps is not None else {}
+    figures, warnings, findings = (examined.get(key, []) for key in ("stats", "warnings", "findings"))
+    if steps is not None:
+        found |= {key: examined[key] for key in ("steps", "all_steps")}
     if format == Format.csv:
+        if steps is not None and not stats:
+            raise rs.InputError("as CSV, info lists the fields, which --steps does not change; add --stats")
         _print_dicts(figures if stats else found["fields"], format)
     elif format != Format.table:
-        more = {"stats": figures, "warnings": warnings} if stats else {}
+        more = {"stats": figures, "warnings": warnings, "findings": findings} if stats else {}
         _print_dicts([found | {"facts": opened.facts} | more], format)
     else:
-        counts = f"{counted(found['episodes'], 'episode')}, {counted(found['steps'], 'step')}"
+        total, selected = found.get("all_steps", found["steps"]), "" if steps is None else f"{found['steps']:,} of "
+        counts = f"{counted(found['episodes'], 'episode')}, {selected}{counted(total, 'step')}"
         interrupted = f", {found['interrupted']:,} interrupted" if found["interrupted"] else ""
         trimmed = f", {found['trimmed']:,} trimmed" if found["trimmed"] else ""
         print(printable(f"{store}: {counts}, {size(found['bytes'])}{interrupted}{trimmed}"))
@@ -43,8 +49,11 @@ def info(
             _print_dicts(shown, format)
             if len(shown) < len(figures):
                 print(f"({len(figures) - len(shown):,} more dimensions: --format csv has them all)")
+        commands = {finding["warning"]: finding["command"] for finding in findings}
         for warning in warnings:
             print(printable(f"warning: {warning}"))
+            if warning in commands:
+                print(printable(f"  {commands[warning]}"))
 
 
 def _print_dicts(rows: list[dict[str, Any]], format: Format) -> None:

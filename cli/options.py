@@ -22,6 +22,7 @@ StorePath = Annotated[
 ]
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print rows.")]
 Where = Annotated[str | None, typer.Option(metavar="SQL", help="A condition on episodes, such as 'total_reward > 0'.")]
+Steps = Annotated[str | None, typer.Option(metavar="SQL", help="A condition on steps, such as 'idle is not true'.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollstore.analysis.advantages import Values, advantages
+from rollstore.analysis.findings import findings
 from rollstore.analysis.info import describe
 from rollstore.analysis.stats import Stats
 from rollstore.cluster.ray_data import to_ray
@@ -22,7 +23,7 @@ from rollstore.schema.field import EPISODE
 class Snapshot:
     """Made by `Store.select`. Later writes, deletes and compactions do not change it.
 
-    ids, lengths: int64 arrays, in id order.
+    ids, lengths: int64 arrays, in id order. These, and the episodes that it hands out, are whole also with `steps=`.
     """
 
     def __init__(self, selection: Selection) -> None:
@@ -30,8 +31,14 @@ class Snapshot:
 
     @property
     def fingerprint(self) -> str:
-        """Equal for snapshots of the same episodes, wherever the store lies and however it was compacted."""
+        """Equal for snapshots of the same episodes and steps, wherever the store lies and however it was compacted."""
         return self._selection.fingerprint
+
+    @property
+    def steps(self) -> np.ndarray | None:
+        """int64 `[n, 3]`: the runs of steps that `steps=` selected, each an id, a start and a stop. Else None."""
+        runs = self._selection.steps
+        return None if runs is None else np.stack([self.ids[runs.episodes], runs.starts, runs.stops], 1)
 
     def __len__(self) -> int:
         return len(self._selection)
@@ -47,25 +54,41 @@ class Snapshot:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))
 
-    def split(self, fraction: float, seed: int = 0) -> "tuple[Snapshot, Snapshot]":
+    def split(self, fraction: float, seed: int = 0, *, exact: bool = False) -> "tuple[Snapshot, Snapshot]":
         """Two snapshots, the first with about `fraction` of the episodes.
 
         Each group, or episode without one, draws its own lot, so it stays on its side as the store grows.
+        exact: the first has `round(fraction * len(self))` episodes, or as near as whole groups allow, and neither is
+        empty if that can be helped. Episodes may then change sides as the store grows.
         """
         selection = self._selection
         lots = groups.lots(self.ids, selection.column("group_id"), whole_number("seed", seed, 0))
-        first = lots < number("fraction", fraction, 0, 1)
+        fraction = number("fraction", fraction, 0, 1)
+        first = groups.exact_share(lots, fraction) if exact else lots < fraction
         return Snapshot(selection.take(np.flatnonzero(first))), Snapshot(selection.take(np.flatnonzero(~first)))
 
     def info(self, *, stats: bool = False) -> dict[str, Any]:
         """`episodes`, `steps` and `fields` as in `Store.info`, for these episodes.
 
         stats: read everything, and add `stats` for each dimension and `warnings` about signs of bad data.
+        Idle ends, gaps in clocks and duplicates are also `findings`, each with the `command` that deals with it.
+        With `steps=`, `steps` counts the selected ones and `all_steps` all, and `fields` describe whole episodes.
         """
-        return describe(self._selection, stats)
+        described = describe(self._selection, stats)
+        if stats:
+            from rollstore.query.expressions import version_of
+
+            version = version_of(self._selection)
+            is_whole_store = len(self) == len(version.episodes.index.ids)
+            described["findings"] = findings(self._selection, version.recorded().specs, is_whole_store)
+            described["warnings"] += [finding["warning"] for finding in described["findings"]]
+        return described
 
     def stats(self, name: str) -> Stats:
-        """`.mean`, `.std`, `.min`, `.max` and `.quantile(q)` over every entry of a field or attribute."""
+        """`.mean`, `.std`, `.min`, `.max` and `.quantile(q)` over every entry of a field or attribute.
+
+        With `steps=`, a field's cover only the selected steps.
+        """
         return Stats(self._selection, name)
 
     def advantages(
@@ -81,7 +104,7 @@ class Snapshot:
 
         score, by: a name or an SQL expression. `by` may list several, and a group is then equal in all of them.
         If one of them goes by steps, as `reward` and `step` do, each episode gets an array with a value for each step.
-        What has no score, or NaN, gets 0 and does not count in its group.
+        What has no score, or NaN, gets 0 and does not count in its group. So does a step that is not selected.
         """
         ddof, eps = whole_number("ddof", ddof, 0), number("eps", eps)
         found = advantages(self._selection, score, by, self._evaluate, scale, ddof, eps)
@@ -98,6 +121,7 @@ class Snapshot:
         Conversations are as TRL's trainers take them, with their pictures in `images`. The name `messages` stands
         for the whole conversation, however it was stored. An episode with restarts then has a row for each sequence.
         """
+        self._selection.refuse_steps("to_datasets")
         return to_datasets(self._selection, fields)
 
     def to_ray(self, fields: Iterable[str] | None = None) -> Any:
@@ -108,6 +132,7 @@ class Snapshot:
         Unless `ray.init` has been called, this starts Ray on this machine.
         """
         selection = selection_of(self)
+        selection.refuse_steps("to_ray")
         chosen = names.each_once(
             selection.columns if fields is None else names.named(fields, selection.specs), selection.specs
         )
@@ -116,7 +141,9 @@ class Snapshot:
 
     def __repr__(self) -> str:
         fields = ", ".join(name for name, column in self._selection.columns.items() if column.spec.axis != EPISODE)
-        return f"Snapshot({len(self):,} episodes, {int(self.lengths.sum()):,} steps, fields: {fields or 'none'})"
+        selected = f"{self._selection.steps.total:,} of " if self._selection.steps else ""
+        steps = f"{selected}{int(self.lengths.sum()):,} steps"
+        return f"Snapshot({len(self):,} episodes, {steps}, fields: {fields or 'none'})"
 
 
 def selection_of(snapshot: Snapshot, may_be_empty: bool = False) -> Selection:

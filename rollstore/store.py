@@ -104,10 +104,21 @@ class Store:
 
         return run_sql(self._settled().version(), query, parameters)
 
-    def select(self, where: str | None = None, parameters: Sequence[Any] | None = None) -> Snapshot:
-        """The episodes for which an SQL condition holds, or all."""
+    def select(
+        self, where: str | None = None, parameters: Sequence[Any] | None = None, *, steps: str | None = None
+    ) -> Snapshot:
+        """The episodes for which an SQL condition holds, or all.
+
+        steps: a condition on a step. Only those at which it is true are items, though these still see their neighbours.
+        parameters: a value for each `?` of `where`, and then for each of `steps`.
+        """
         version = self._settled().version()
-        return Snapshot(load(version, _matching(version, where, parameters)))
+        if steps is None:
+            return Snapshot(load(version, _matching(version, where, parameters)))
+        from rollstore.query.expressions import shared_out, with_steps
+
+        of_where, of_steps = shared_out(parameters, where, steps)
+        return Snapshot(with_steps(version, load(version, _matching(version, where, of_where)), steps, of_steps))
 
     def episode(self, id: int, *, fields: Iterable[str] | None = None) -> dict[str, Any]:
         """One episode: its fields as numpy arrays (text as lists), and its attributes.

@@ -42,6 +42,8 @@ def advantages(
     owners = np.repeat(np.arange(len(selection)), selection.lengths if is_per_step else 1)
     rows = {text: slice(None) if term.is_per_step else owners for text, term in terms.items()}
     scores = _scores(score, terms[score])[rows[score]]
+    if is_per_step and selection.steps:
+        scores[~selection.steps.hold(owners, ramps(selection.lengths))] = np.nan
     if (infinite := selection.ids[owners[np.isinf(scores)]]).size:
         raise InputError(f"episode {infinite[0]} has an infinite {score}")
     labels = np.zeros(len(owners), np.int64)

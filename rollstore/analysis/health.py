@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.analysis.stats import Stats
+from rollstore.analysis.stats import Stats, selected_values
 from rollstore.codecs.pixels import has_pixels
 from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import existing
 from rollstore.schema.errors import ranges
-from rollstore.schema.field import BUILTIN, TEXT, is_interrupted
+from rollstore.schema.field import BUILTIN, EPISODE, TEXT, is_interrupted
 
 FROZEN_FRAMES = 15
 _FIGURES = ("mean", "std", "min", "max")
@@ -20,10 +20,14 @@ def examine(selection: Selection) -> tuple[list[dict[str, Any]], list[str]]:
     """A row for each dimension of each numeric field, and warnings."""
     rows, warnings = [], []
     clocked = {column.spec.axis for column in selection.columns.values() if column.spec.is_clock}
-    for column in map(existing, selection.columns.values()):
-        spec, name = column.spec, column.spec.name
-        is_frames = has_pixels(spec)
-        if name in BUILTIN or is_interrupted(spec) or spec.codec == TEXT or not (column.counts > 0).any():
+    for spec in (column.spec for column in selection.columns.values()):
+        name, is_frames = spec.name, has_pixels(spec)
+        if name in BUILTIN or is_interrupted(spec) or spec.codec == TEXT:
+            continue
+        if selection.steps and not spec.is_timed and spec.axis != EPISODE:
+            warnings.append(f"{name} was not examined, since steps were selected and it lies on the {spec.axis} axis")
+            continue
+        if not (selected_values(selection, name).counts > 0).any():
             continue
         found = Stats(selection, name)
         figures = {key: np.ravel(getattr(found, key)) for key in (*_FIGURES, "nan_count")}
@@ -44,11 +48,24 @@ def examine(selection: Selection) -> tuple[list[dict[str, Any]], list[str]]:
             if dimensions:
                 warnings.append(f"{name} {sign}{place}")
         if is_frames and spec.shape and (spec.is_timed or spec.axis in clocked):
-            runs = np.array([_longest_freeze(column, position) for position in range(len(selection))])
-            if (frozen := (runs >= FROZEN_FRAMES) | ((runs == column.counts) & (runs > 2))).any():
+            runs = _freezes(selection, name)
+            is_all = runs == existing(selection.column(name)).counts
+            if (frozen := (runs >= FROZEN_FRAMES) | (is_all & (runs > 2))).any():
                 episodes = ranges(selection.ids[frozen].tolist())
                 warnings.append(f"{name} is frozen for up to {runs.max()} frames in episodes {episodes}")
     return rows, warnings
+
+
+def _freezes(selection: Selection, name: str) -> np.ndarray:
+    """The longest of each episode, within a run of selected steps."""
+    column, longest = selection.column(name), np.zeros(len(selection), np.int64)
+    owners, values = np.arange(len(selection)), existing(column)
+    if selection.steps:
+        owners, starts, stops = selection.steps.of_values(column)
+        values = values.cut(owners, starts, stops)
+    for at, owner in enumerate(owners.tolist()):
+        longest[owner] = max(longest[owner], _longest_freeze(values, at))
+    return longest
 
 
 def _same(frame: np.ndarray, other: np.ndarray, codec: str) -> bool:

@@ -13,7 +13,7 @@ from rollstore.read.frames import has_channels_last, is_layout_guessed
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import existing
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import TEXT, TIMESTAMP, Spec
+from rollstore.schema.field import EPISODE, TEXT, TIMESTAMP, Spec
 from rollstore.schema.layout import spans, starts_of
 
 BLOCK_VALUES = 1 << 21
@@ -45,6 +45,19 @@ def _strips(column: ArrayColumn, dimensions: slice) -> Iterator[np.ndarray]:
     column.check()
 
 
+def selected_values(selection: Selection, name: str) -> Column:
+    """The values that exist: at the selected steps, where a condition chose some. Attributes have no steps."""
+    column = selection.column(name)
+    if not selection.steps or column.spec.axis == EPISODE:
+        return existing(column)
+    if not column.spec.is_timed:
+        raise InputError(
+            f"the snapshot was selected with steps=, but {column.spec.label} lies on the {column.spec.axis} axis, "
+            "which has no steps; take its statistics from a snapshot without steps="
+        )
+    return existing(column).cut(*selection.steps.of_values(column))
+
+
 class Stats:
     """Made by `Snapshot.stats`. Each figure is float64, in the shape of one entry; for frames, one a channel.
 
@@ -54,13 +67,14 @@ class Stats:
     """
 
     def __init__(self, selection: Selection, name: str) -> None:
-        column = existing(selection.column(name))
         selection.check()
+        column = selected_values(selection, name)
         spec = column.spec
         if spec.codec == TEXT or spec.dtype == TIMESTAMP:
             raise InputError(f"{spec.label} holds no numbers, so it has no statistics")
         if not (column.counts > 0).any():
-            raise InputError(f"no selected episode has a value of {spec.label}")
+            unit = "step" if selection.steps and spec.is_timed else "episode"
+            raise InputError(f"no selected {unit} has a value of {spec.label}")
         self._column, self._lease = column, selection.origin.lease
         if _is_by_channel(spec) and is_layout_guessed(spec, ImageOptions()):
             pixels.warn_of_guess(spec.label, spec.shape, "Field(names=) declares that they are last")

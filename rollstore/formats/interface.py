@@ -173,10 +173,12 @@ class Export:
 
     def positions(self, order: Iterable[int] | None = None) -> Iterator[int]:
         """The episodes to write. Each is counted when the next is asked for."""
+        selected = self.selection.steps
+        counts = selected.counts(len(self.selection)) if selected else self.selection.lengths
         for position in range(len(self.selection)) if order is None else order:
             yield position
             self.progress.episodes += 1
-            self.progress.steps += int(self.selection.lengths[position])
+            self.progress.steps += int(counts[position])
             self.progress.report(self.progress.episodes / len(self.selection))
 
     def note_documents(self, written: Collection[str]) -> None:

@@ -114,7 +114,19 @@ def _tables(export: Export, position: int, finals: dict[str, str]) -> Iterator[p
             if name in finals:
                 is_last = (steps == rows - 1) & (field.count > length)
                 columns[finals[name]] = entries.take(pa.array(np.full_like(steps, length - start), mask=~is_last))
-        yield pa.table(columns)
+        table = pa.table(columns)
+        yield table.filter(selection.steps.hold(np.full_like(steps, position), steps)) if selection.steps else table
+
+
+def _for_steps(export: Export) -> Export:
+    """Only the episodes that have a selected step, and the columns that do not depend on an episode's first row."""
+    selection = export.selection
+    if not selection.steps:
+        return export
+    kept = [name for name, spec in export.specs.items() if spec.is_timed or spec.axis == EPISODE]
+    positions = np.unique(selection.steps.episodes)
+    replace(export, selection=selection.take(positions)).leave_out(kept)
+    return replace(export, selection=selection.take(positions, kept))
 
 
 def seeming_count(present: np.ndarray) -> int:
@@ -149,11 +161,13 @@ def _description(export: Export, finals: dict[str, str]) -> str:
             "annotations": [name for name in export.specs if name not in recorded],
             "facts": selection.facts,
             "rates": selection.default_rates,
+            **({"is_partial": True} if selection.steps else {}),
         }
     )
 
 
 def write(export: Export) -> None:
+    export = _for_steps(export)
     export = replace(export, selection=export.selection.with_defaults(export.selection.columns))
     selection = export.selection
     observations = [name for name, spec in export.specs.items() if spec.axis == OBSERVATION]

@@ -26,7 +26,7 @@ def export(
 ) -> Summary:
     """Write a new file or folder, whole or not at all. The summary's notes list what the format cannot hold.
 
-    to: "lerobot", "minari", "atropos", "chat", "pairs", "parquet" or "rollstore".
+    to: "lerobot", "minari", "atropos", "chat", "pairs", "parquet" or "rollstore". Only "parquet" takes `steps=`.
     fps: for "lerobot", in place of the episodes' frame rate.
     """
     writers = {each.name: each.write for each in FORMATS if each.write}
@@ -39,6 +39,10 @@ def export(
     selection = selection_of(snapshot)
     if fps is not None and to != "lerobot":
         raise InputError("--fps is for --to lerobot")
+    if to != "parquet":
+        selection.refuse_steps(f"the format {to!r}", "select without it, or export rows of steps to 'parquet'")
+    elif selection.steps:
+        selection.steps.check_any()
     with reported(f"write {out}"):
         if os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
             raise InputError(f"{out} exists; choose a new name")

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from rollstore.query.conversations import MessagesView, ToolCallsView
 from rollstore.query.entries import axis_views, steps_view
+from rollstore.query.findings import findings_views
 from rollstore.query.scan import Scan, mentions
 from rollstore.query.statements import is_query, ranked_columns
 from rollstore.query.views import EpisodesView, View
@@ -29,6 +30,7 @@ SETTINGS: dict[str, Any] = {
     "python_enable_replacements": False,
 }
 _AXIS_VIEW = "_rollstore_axis_{}"
+_CONDENSED_ROWS = 1 << 17
 
 
 def run_sql(
@@ -38,10 +40,12 @@ def run_sql(
     seconds: float | None = None,
     warn: Callable[[str], None] = warnings.warn,
     among: np.ndarray | None = None,
+    condense: Callable[[pa.RecordBatchReader], pa.Table] | None = None,
 ) -> pa.Table:
     """seconds: a time limit. warn: is told where NaN may have changed the result.
 
     among: the ids of the only episodes that the query sees.
+    condense: makes the result from rows that come a batch at a time. A join then keeps only its right side in memory.
     """
     if not isinstance(query, str):
         raise QueryError(f"expected SQL text, got {type(query).__name__}")
@@ -50,7 +54,7 @@ def run_sql(
     scan = Scan(version, query, among)
     axes = axis_views(scan) if mentions(query.lower(), "entries") else {}
     views: dict[str, View] = {"episodes": EpisodesView(scan), "steps": steps_view(scan)}
-    views |= {"messages": MessagesView(scan), "tool_calls": ToolCallsView(scan)}
+    views |= {"messages": MessagesView(scan), "tool_calls": ToolCallsView(scan)} | findings_views(scan, query)
     views |= {_AXIS_VIEW.format(number): view for number, view in enumerate(axes.values())}
     with tempfile.TemporaryDirectory(prefix="rollstore-") as spill, duckdb.connect(config=SETTINGS) as connection:
 
@@ -68,13 +72,16 @@ def run_sql(
                 connection.execute(_entries_macro(list(axes)))
             if seconds:  # a query that must be brief must be small too
                 connection.execute("set memory_limit = '1GB'; set max_temp_directory_size = '1GB'")
+            if condense:  # DuckDB cannot tell the sizes of views, and so might swap the sides.
+                connection.execute("set disabled_optimizers = 'join_order,build_side_probe_side'")
             connection.execute(
                 f"set temp_directory = {_literal(spill)}; set enable_progress_bar = false; set TimeZone = 'UTC';"
                 "set enable_external_access = false; set lock_configuration = true"
             )
             if seconds:
                 timer.start()
-            result = connection.sql(query, params=_plain(parameters)).to_arrow_table()
+            rows = connection.sql(query, params=_plain(parameters))
+            result = condense(rows.to_arrow_reader(_CONDENSED_ROWS)) if condense else rows.to_arrow_table()
             ranked = ranked_columns(connection, query) if scan.with_nan else set()
         except (duckdb.Error, pa.ArrowException, OSError) as error:
             if scan.is_stopped or isinstance(error, duckdb.InterruptException):

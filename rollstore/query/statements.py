@@ -7,6 +7,8 @@ from typing import Any
 
 import duckdb
 
+from rollstore.schema.errors import QueryError
+
 _ORDERING = {f"COMPARE_{way}{equal}" for way in ("LESSTHAN", "GREATERTHAN") for equal in ("", "OREQUALTO")}
 _ORDERING |= {"COMPARE_BETWEEN", "COMPARE_NOT_BETWEEN"}
 _NAN_TESTS = ("isnan", "isfinite")
@@ -20,6 +22,16 @@ def is_query(connection: duckdb.DuckDBPyConnection, text: str) -> bool:
         return len(statements) == 1
     # A PIVOT counts as several statements, as do some that write. Only a query parses as a subquery.
     return any(_parses(connection, f"from ({body}\n)") for body in _bodies(text))
+
+
+def parameter_names(condition: str) -> set[str]:
+    """Each `?` is named by its number. One in a text or a comment is no parameter."""
+    with duckdb.connect() as connection:
+        try:
+            statements = connection.extract_statements(f"select ({condition}\n)")
+        except duckdb.Error as error:
+            raise QueryError(str(error).strip()) from None
+        return set(statements[0].named_parameters)
 
 
 def _tokens(text: str) -> list[str]:

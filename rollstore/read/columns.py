@@ -40,6 +40,10 @@ class Column:
     def take(self, episodes: np.ndarray) -> "Column":
         raise NotImplementedError
 
+    def cut(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "Column":
+        """A column with each of these runs of entries for an episode. Only one that lies in files has it."""
+        raise NotImplementedError
+
     def at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """`[N, ...]`: one entry of each episode. Entry -1 is a blank: zeros, or None."""
         raise NotImplementedError
@@ -130,6 +134,12 @@ class MappedColumn(Column):
 
     def take(self, episodes: np.ndarray) -> "MappedColumn":
         return type(self)(self.spec, self.pages, self.rows[episodes])
+
+    def cut(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "MappedColumn":
+        rows = self.rows[episodes]
+        rows[:, OFFSET] += starts
+        rows[:, COUNT] = stops - starts
+        return type(self)(self.spec, self.pages, rows)
 
 
 class TextColumn(MappedColumn):

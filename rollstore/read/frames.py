@@ -59,6 +59,9 @@ class FrameColumn(Column):
     def take(self, episodes: np.ndarray) -> "FrameColumn":
         return replace(self, bases=self.bases[episodes], lengths=self.lengths[episodes])
 
+    def cut(self, episodes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "FrameColumn":
+        return replace(self, bases=self.bases[episodes] + starts, lengths=stops - starts)
+
     def viewed(self, images: ImageOptions) -> "FrameColumn":
         return replace(self, images=images) if pixels.has_pixels(self.spec) else self
 

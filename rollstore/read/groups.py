@@ -8,6 +8,7 @@ import numpy as np
 from rollstore.read.columns import Column
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import TEXT, Spec
+from rollstore.schema.layout import ramps, starts_of
 
 
 def attribute(column: Column) -> tuple[np.ndarray, np.ndarray]:
@@ -60,6 +61,50 @@ def lots(ids: np.ndarray, groups: Column, seed: int) -> np.ndarray:
     else:
         keys[grouped] = ~values[grouped].astype(np.uint64)
     return (_mix(_mix(keys) ^ _mix(np.array([seed % 2**64], np.uint64))) >> np.uint64(11)) / 2.0**53
+
+
+def exact_share(lots: np.ndarray, fraction: float) -> np.ndarray:
+    """Which episodes make up a fraction most nearly. Those with equal lots are a group, and the lowest come first."""
+    _, labels, sizes = np.unique(lots, return_inverse=True, return_counts=True)
+    wanted = round(fraction * len(lots))
+    if len(sizes) < 2 or fraction in (0, 1):
+        return np.full(len(lots), 2 * wanted >= len(lots))
+    edges, wanted = starts_of(sizes), min(max(wanted, 1), len(lots) - 1)
+    cut = int(np.abs(edges[1:-1] - wanted).argmin()) + 1
+    is_first = np.arange(len(sizes)) < cut
+    is_first[_crossing(sizes, cut, wanted)] ^= True
+    return is_first[labels]
+
+
+def _crossing(sizes: np.ndarray, cut: int, wanted: int) -> list[int]:
+    """The groups that change sides to bring those before `cut` nearest to `wanted` episodes, leaving some on each side.
+
+    This is the subset sum. It tries groups near the cut first, and one of each size before a second, so it ends soon.
+    """
+    total, start = int(sizes.sum()), int(sizes[:cut].sum())
+    changes = np.where(np.arange(len(sizes)) < cut, -sizes, sizes)
+    order = np.lexsort((np.abs(np.arange(len(sizes)) - cut + 0.5), changes))
+    ranks = ramps(np.unique(changes, return_counts=True)[1])
+    # The best answer never needs more moves than twice the largest size.
+    candidates = order[ranks.argsort(kind="stable")][: (ranks < 2 * sizes.max()).sum()]
+    unit = int(np.gcd.reduce(sizes))
+    least = np.abs(np.arange(unit, total, unit) - wanted).min()
+    # For each size that the first side can have, the group whose move was the last on the way there.
+    reached_by = np.full(total + 1, -1)
+    reached_by[start], best = len(sizes), start
+    for group in candidates.tolist():
+        if abs(best - wanted) == least:
+            break
+        new = np.flatnonzero(reached_by >= 0) + changes[group]
+        new = new[reached_by[new] < 0]
+        reached_by[new] = group
+        options = np.append(best, new[(new > 0) & (new < total)])
+        best = int(options[np.abs(options - wanted).argmin()])
+    moved = []
+    while best != start:
+        moved.append(int(reached_by[best]))
+        best -= int(changes[moved[-1]])
+    return moved
 
 
 def members(labels: np.ndarray) -> list[np.ndarray]:

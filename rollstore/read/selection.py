@@ -17,6 +17,7 @@ from rollstore.read.fetching import mapped_column
 from rollstore.read.frames import FrameColumn
 from rollstore.read.maps import Pages
 from rollstore.read.sparse import SparseColumn
+from rollstore.read.steps import StepRuns
 from rollstore.schema import documents, names
 from rollstore.schema.documents import PICTURES
 from rollstore.schema.errors import InputError, StorageError, suggest
@@ -39,6 +40,7 @@ class Selection:
     checks: EpisodeChecks | None = None  # if each episode is to be checked before it is first read
     default_rates: tuple[float, ...] = ()  # the frame rates that an episode which does not say may have
     trimmed: np.ndarray | None = None  # `[n, 2]`: the steps that are hidden at each end, if the store has trims
+    steps: StepRuns | None = None  # the only ones that are items, if a condition chose them
 
     @property
     def ids(self) -> np.ndarray:
@@ -82,6 +84,11 @@ class Selection:
         faults.rearm()
         if self.checks:
             self.checks.check(slice(None) if positions is None else np.atleast_1d(positions))
+
+    def refuse_steps(self, who: str, advice: str = "select without it") -> None:
+        """For what takes only whole episodes."""
+        if self.steps:
+            raise InputError(f"{who} takes whole episodes, and this snapshot was selected with steps=; {advice}")
 
     def lacks(self, name: str) -> bool:
         """Whether some episode has no value in a column, or may have missing entries."""
@@ -144,7 +151,8 @@ class Selection:
         kept = self.columns.keys() if only is None else {"id", "length", *documents.with_pictures(only, self.specs)}
         columns = {name: column.take(positions) for name, column in self.columns.items() if name in kept}
         trimmed = None if self.trimmed is None else self.trimmed[positions]
-        return replace(self, columns=columns, checks=self.checks and self.checks.take(positions), trimmed=trimmed)
+        checks, steps = self.checks and self.checks.take(positions), self.steps and self.steps.take(positions)
+        return replace(self, columns=columns, checks=checks, trimmed=trimmed, steps=steps)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -153,6 +161,8 @@ class Selection:
             digest.update(np.ascontiguousarray(self.scalars(name)).view(np.uint8).data)
         if self.trimmed is not None and self.trimmed.any():  # Two ranges of one length are different steps.
             digest.update(self.trimmed.tobytes())
+        if steps := self.steps:
+            digest.update(b"steps" + np.stack([steps.episodes, steps.starts, steps.stops]).tobytes())
         return digest.hexdigest()[:16]
 
     @cached_property

@@ -97,12 +97,18 @@ class Across(Layout):
         return self._folded(reader, rows.ravel(), steps.ravel(), ring.slots[slots, ID : STEP + 1], weights)
 
     def shown(self, reader: Reader, items: Items, uniform: Uniform, count: int, weights: Any) -> dict[str, Any]:
-        if (choices := items.total - np.ptp(self._ends)) <= 0:
-            raise InputError(f"a window spans {np.ptp(self._ends) + 1} steps, and the demos have {items.total}")
-        chosen = uniform(choices, count) - self._ends[0]
-        episodes, steps = items.locate(chosen)
+        """A window's key is one of the items, and its other places are any of the demos' transitions."""
+        whole = items.whole
+        if whole.total <= np.ptp(self._ends):
+            raise InputError(f"a window spans {np.ptp(self._ends) + 1} steps, and the demos have {whole.total}")
+        episodes, steps = whole.locate(np.array([0, whole.total - 1]) - self._ends)  # the first and last that fit
+        first, stop = (items.starts[episodes] + items.before(episodes, steps + np.arange(2))).tolist()
+        if stop <= first:
+            raise InputError("no step of the demos that steps= selects has room for a window around it")
+        episodes, steps = items.locate(uniform(stop - first, count) + first)
         keys = np.stack([reader.episodes.ids[episodes], steps], 1)
-        return self._folded(reader, *items.locate((chosen[:, None] + self._offsets).ravel()), keys, weights)
+        places = (whole.starts[episodes] + steps)[:, None] + self._offsets
+        return self._folded(reader, *whole.locate(places.ravel()), keys, weights)
 
     def _folded(self, reader: Reader, rows: np.ndarray, steps: np.ndarray, keys: np.ndarray, weights: Any) -> Any:
         batch, width = reader.batch(rows, steps), len(self._offsets)

@@ -66,7 +66,7 @@ class _SharedStart:
 class ClipStream(torch.utils.data.IterableDataset):
     """An item is `clip_size` steps, `stride` apart, from a random place in a random episode.
 
-    only_last: take each episode's last clip.
+    only_last: take each episode's last clip. In a snapshot with `steps=`, clips begin only at those steps.
     Ranks and workers draw from episodes of their own where there are enough, and from streams of their own always.
     """
 
@@ -88,12 +88,15 @@ class ClipStream(torch.utils.data.IterableDataset):
         selection = selection_of(snapshot)
         offsets = np.arange(whole_number("clip_size", clip_size, 1)) * whole_number("stride", stride, 1)
         self.snapshot = snapshot
-        self._choices = selection.lengths - offsets[-1]
-        if self._choices.max() < 1:
+        stops = selection.lengths - offsets[-1]
+        if stops.max() < 1:
             longest = selection.lengths.max()
             raise InputError(f"no episode is long enough for {offsets[-1] + 1} steps: the longest has {longest}")
         reader = WindowReader(offsets.tolist(), pad=False).over(selection, fields, resize, channels_first)
         self._windows = Dataset(snapshot, reader, transform)
+        self._choices = core_of(self._windows).items.before(np.arange(len(selection)), stops)
+        if self._choices.max() < 1:
+            raise InputError(f"no step that steps= selects begins a clip: each is among the last {offsets[-1]}")
         self._only_last = bool(only_last)
         self._rank, self._world = place_in_job(rank, world_size)
         self._settings = {"clip_size": int(clip_size), "stride": int(stride), "only_last": self._only_last}

@@ -44,9 +44,9 @@ class Episodes(Dataset):
         channels_first: bool = False,
         transform: Transform = None,
     ) -> None:
-        reader = EpisodeReader(pad, bool(packed)).over(
-            selection_of(snapshot, may_be_empty=True), fields, resize, channels_first
-        )
+        selection = selection_of(snapshot, may_be_empty=True)
+        selection.refuse_steps("Episodes", "select without it, and read the condition as an annotation of the steps")
+        reader = EpisodeReader(pad, bool(packed)).over(selection, fields, resize, channels_first)
         super().__init__(snapshot, reader, transform)
 
 

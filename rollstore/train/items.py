@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.read.columns import Runs
+from rollstore.read.steps import StepRuns
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError
 from rollstore.schema.layout import starts_of
@@ -94,3 +96,60 @@ class Items:
         if len(ids) and (at := _find(keys, ids, self.starts, self.first, items)) >= 0:
             raise InputError(f"the dataset has no item at step {keys[at, 1]} of episode {keys[at, 0]}")
         return items
+
+    def before(self, episodes: np.ndarray, steps: np.ndarray | int) -> np.ndarray:
+        """How many items of each episode lie before a step. Outside them, it may go below 0 or beyond their count."""
+        return np.asarray(steps - (self.first[episodes] if len(self.first) > 1 else self.first.repeat(len(episodes))))
+
+    def steps_of(self, firsts: np.ndarray, counts: np.ndarray) -> Runs:
+        """The runs of steps at which these runs of items lie, each of which is within one episode."""
+        episodes, steps = self.locate(firsts)
+        return episodes, steps, steps + counts
+
+    @property
+    def whole(self) -> "Items":
+        """The items that there would be without `steps=`."""
+        return self
+
+    def among(self, steps: StepRuns | None) -> "Items":
+        return self if steps is None else SelectedItems(self, steps)
+
+
+class SelectedItems(Items):
+    """Those of `whole` that lie at some steps. An episode's items are still numbered consecutively."""
+
+    def __init__(self, whole: Items, steps: StepRuns) -> None:
+        steps.check_any()
+        firsts = np.broadcast_to(whole.first, whole.counts.shape)
+        self._whole, self._runs = whole, steps.within(firsts, firsts + whole.counts)
+        if not self._runs.total:
+            raise InputError(
+                f"none of the {steps.total:,} steps that steps= selects is an item: each lies too near an end of its "
+                "episode for a whole window, or is a last step whose outcome is unknown"
+            )
+        self._by_run = Items(self._runs.stops - self._runs.starts, self._runs.starts)
+        super().__init__(self._runs.counts(len(firsts)))
+
+    def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        runs, steps = self._by_run.locate(indices)
+        return self._runs.episodes[runs], steps
+
+    def find(self, ids: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        items = self._whole.find(ids, keys)
+        is_known = items >= 0
+        episodes, steps = self._whole.locate(items[is_known])
+        if not (is_selected := self._runs.hold(episodes, steps)).all():
+            id, step = keys[is_known][is_selected.argmin()]
+            raise InputError(f"the dataset has no item at step {step} of episode {id}, which steps= does not select")
+        items[is_known] = self._runs.before(episodes, steps)
+        return items
+
+    def before(self, episodes: np.ndarray, steps: np.ndarray | int) -> np.ndarray:
+        return np.asarray(self._runs.before(episodes, steps) - self.starts[episodes])
+
+    def steps_of(self, firsts: np.ndarray, counts: np.ndarray) -> Runs:
+        return self._runs.numbered(firsts, firsts + counts)
+
+    @property
+    def whole(self) -> Items:
+        return self._whole

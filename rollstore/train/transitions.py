@@ -120,7 +120,7 @@ class TransitionReader(Reader):
     def items(self, selection: Selection) -> Items:
         if not selection.transitions.any():
             raise InputError("the selection has no transitions: no episode has a step whose outcome is known")
-        return Items(selection.transitions)
+        return Items(selection.transitions).among(selection.steps)
 
     def gather(self, episodes: np.ndarray, steps: np.ndarray) -> Gathered:
         batch, source = len(episodes), self.episodes

@@ -109,7 +109,7 @@ class WindowReader(Reader):
         if (stops <= firsts).all():
             advice = ", and none has every entry of one within the tolerance" if self._whole else ""
             raise InputError(f"no episode is long enough for a window: the longest has {lengths.max()} steps{advice}")
-        return Items(stops - firsts, firsts)
+        return Items(stops - firsts, firsts).among(selection.steps)
 
     def _find_margins(self) -> tuple[int, int, list[tuple[Column, int]]]:
         """A window's first step, and how far it reaches ahead: in steps, and in the observations that reach further."""

@@ -77,6 +77,8 @@ class _Exported:
         about = parse(table.metadata.get(parquet.KEY, b"{}").decode())
         if about.get("version", 1) > parquet.VERSION:
             raise InputError("a later release wrote it; upgrade rollstore")
+        if about.get("is_partial"):
+            raise InputError("it has only the steps that a condition selected, which do not make whole episodes")
         usual = {name: f"final_{name}" for name in table.types}
         self._finals = {name: own for name, own in about.get("finals", usual).items() if own in table.types}
         self._counts: dict[str, dict[str, int]] = about.get("counts", {})

@@ -40,10 +40,10 @@ class Indices(NamedTuple):
         kept: Kept = []
         for part in np.unique(self.parts[runs]).tolist():
             (_, items, reader), is_own = self.cores[part], self.parts[runs] == part
-            episodes, steps = items.locate(items.starts[self.episodes[runs[is_own]]] + offsets[is_own])
-            for need in reader.needs((episodes, steps, steps + counts[is_own])):
+            steps = items.steps_of(items.starts[self.episodes[runs[is_own]]] + offsets[is_own], counts[is_own])
+            for need in reader.needs(steps):
                 if self.is_all_cached:
-                    need.column.expect_all(len(episodes))
+                    need.column.expect_all(len(steps[0]))
                 column, (owners, starts, ends), reuse = need.announce()
                 if isinstance(column, FrameColumn) and is_kept(column, reuse):
                     kept.append((column, owners, starts, ends))

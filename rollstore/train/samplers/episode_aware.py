@@ -72,7 +72,7 @@ class EpisodeAwareSampler(Sampler):
         self._units = None if by is None else self._grouped(runs, by)
         if self._memory:
             self._footprint = footprint(cores, runs, counts)
-            shares = np.bincount(runs.parts, counts, len(cores)) / [max(core.items.total, 1) for core in cores]
+            shares = np.bincount(runs.parts, counts, len(cores)) / [max(core.items.whole.total, 1) for core in cores]
             is_all_cached = self._world == 1 and shares.min() >= 0.9 and fits(self._footprint.total)
             self._indices = Indices(cores, starts_of(runs.counts), runs.parts, runs.episodes, bool(is_all_cached))
             self._settings |= {"memory": self._memory, "bytes_to_read": list(self._footprint)}
@@ -208,10 +208,10 @@ def _eligible(
         if reader.joining.tokens:
             raise InputError("frames cannot be dropped from Tokens, whose items are whole sequences")
         is_own = runs.parts == part
-        first = np.broadcast_to(items.first, len(selection))[runs.episodes[is_own]]
-        skipped[is_own] = np.maximum(head - first, 0)
+        episodes = runs.episodes[is_own]
+        skipped[is_own] = np.maximum(items.before(episodes, head), 0)
         if tail:
-            stops[is_own] = np.minimum(stops[is_own], selection.lengths[runs.episodes[is_own]] - tail - first)
+            stops[is_own] = np.minimum(stops[is_own], items.before(episodes, selection.lengths[episodes] - tail))
     counts = np.maximum(stops - skipped, 0)
     if ids is not None:
         wanted = as_numbers("episodes", ids if hasattr(ids, "shape") else list(ids), np.int64).reshape(-1)

@@ -74,8 +74,8 @@ def check_state(
         )
     if state["fingerprint"] != fingerprint:
         raise InputError(
-            f"the state is of other episodes (fingerprint {state['fingerprint']}, not {fingerprint}). "
-            "To resume while the store changes, train on a tag: rollstore.open(path, version=tag)"
+            f"the state is of other episodes (fingerprint {state['fingerprint']}, not {fingerprint}), or other steps "
+            "of them. To resume while the store changes, train on a tag: rollstore.open(path, version=tag)"
         )
     for name in (*settings, *state["settings"]):
         if (saved := state["settings"].get(name)) != settings.get(name):

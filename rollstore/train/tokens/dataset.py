@@ -19,6 +19,7 @@ class Tokens(Dataset):
     `use_cache=False`, or the sequences attend to each other.
     multiple: T is padded up to a multiple of it.
     loss: the fields of ids that get labels, or a mask, or both. By default `loss_mask` where stored, or the last field.
+    In a snapshot with `steps=`, only the selected steps get labels, and a sequence without any is no item.
     history: "whole" if a turn's first field is its entire context, and "added" if it is only what is new. The default
     is "added", with an error where a turn evidently repeats its context.
     image_id: the token that stands for a part of a picture, from which mRoPE's positions follow.

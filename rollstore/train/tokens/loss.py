@@ -9,7 +9,7 @@ from rollstore.read.selection import Selection
 from rollstore.read.sparse import existing
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import RAW
-from rollstore.schema.layout import spans
+from rollstore.schema.layout import ramps, spans
 from rollstore.train.padding import IGNORED
 from rollstore.train.tokens.alignment import PerToken, align
 from rollstore.train.tokens.runs import joined_runs
@@ -38,10 +38,21 @@ class Loss:
             raise InputError(
                 f"loss= names {partial[0].label}, which some episodes or turns lack; select those that have it"
             )
+        turns, self._selected_tokens = sequences.turns, None
+        if selection.steps and turns.axis:
+            self.runs &= selection.steps.hold(turns.episodes, turns.steps)[:, None]
+        elif selection.steps:  # Each token of a field of the steps is a step, and no other token is.
+            self.runs &= [spec.is_timed for spec in turns.specs]
+            self._selected_tokens = selection.steps
 
     def mask(self, labels: np.ndarray, placed: Placement) -> None:
         for mask, off in zip(self.masks, self._off, strict=True):
             np.putmask(labels, mask.gather(placed, 1) == off, IGNORED)
+        if self._selected_tokens:
+            sizes = placed.sizes.reshape(-1)
+            episodes, steps = placed.episodes.repeat(placed.sizes.sum(1)), ramps(sizes)
+            places = placed.places.reshape(-1).repeat(sizes) + steps
+            labels[places[~self._selected_tokens.hold(episodes, steps)]] = IGNORED
 
 
 def _stored_masks(selection: Selection, ids: Sequence[str]) -> list[str]:

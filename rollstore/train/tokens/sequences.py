@@ -5,7 +5,9 @@ from functools import cached_property
 import numpy as np
 
 from rollstore.read.selection import Selection
+from rollstore.read.steps import StepRuns
 from rollstore.schema.errors import InputError
+from rollstore.schema.field import STEP
 from rollstore.schema.layout import ramps, starts_of
 from rollstore.train.items import Items
 from rollstore.train.padding import TokenForm
@@ -18,6 +20,7 @@ class Sequences(Items):
 
     sizes, skipped, offsets: `[turns, fields]`. Of each run: the tokens that its sequence takes, those before them that
     it has already, and where in the sequence they go.
+    recorded: how many sequences each episode has, counting those that are no items for lack of a selected step.
     """
 
     def __init__(self, selection: Selection, turns: Turns, history: str | None) -> None:
@@ -30,8 +33,25 @@ class Sequences(Items):
         self.offsets = starts[:-1].reshape(-1, fields) - starts[edges[:-1] * fields].repeat(np.diff(edges))[:, None]
         lengths = np.diff(starts[edges * fields])
         self.opens, self.closes, self.lengths = edges[:-1][lengths > 0], edges[1:][lengths > 0], lengths[lengths > 0]
+        self.recorded = np.bincount(turns.episodes[self.opens], minlength=len(selection))
+        if selection.steps:
+            self._keep_selected(selection.steps, selection.lengths)
         self.episodes = turns.episodes[self.opens]
         super().__init__(np.bincount(self.episodes, minlength=len(selection)))
+
+    def _keep_selected(self, steps: StepRuns, lengths: np.ndarray) -> None:
+        """A sequence without a selected step would have no loss. The steps are its turns, or else its tokens."""
+        turns, episodes = self.turns, self.turns.episodes[self.opens]
+        if turns.axis != STEP and (turns.axis or not any(spec.is_timed for spec in turns.specs)):
+            raise InputError(
+                f"the snapshot was selected with steps=, but {turns.specs[-1].label} lies on the "
+                f"{turns.specs[-1].axis} axis, so neither its turns nor its tokens are steps; select without it"
+            )
+        steps.check_any()
+        stops = turns.steps[self.closes - 1] + 1 if turns.axis else lengths[episodes]
+        if not (is_kept := steps.touch(episodes, turns.steps[self.opens], stops)).any():
+            raise InputError("no step that steps= selects has any tokens")
+        self.opens, self.closes, self.lengths = self.opens[is_kept], self.closes[is_kept], self.lengths[is_kept]
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         episodes, numbers = super().locate(indices)

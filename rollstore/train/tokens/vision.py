@@ -47,7 +47,7 @@ class VisionInput:
         else:
             self.counts = np.maximum(self._values.counts[self._episodes], 0).astype(np.int64)
             self.firsts = np.zeros_like(self.counts)
-            if (is_unclear := (self.counts > 0) & (sequences.counts[self._episodes] > 1)).any():
+            if (is_unclear := (self.counts > 0) & (sequences.recorded[self._episodes] > 1)).any():
                 raise InputError(
                     f"episode {turns.ids[self._episodes[is_unclear.argmax()]]} has several sequences, and {spec.label} "
                     "does not say which has which picture; record it as a ragged step field"
