@@ -12,12 +12,25 @@ from rollstore.schema.clocks import may_be_clock
 from rollstore.schema.field import OBSERVATION, RAW, Spec, is_float
 
 LEAST_STEPS, LEAST_SECONDS = 10, 0.5
-# In shares of a range: how far off a dimension has surely moved, and how far off it is still at rest.
-# The first pair suits a robot that stands still, and the second one that follows a person's unsteady hand.
-_LEEWAYS = ((0.02, 0.002), (0.05, 0.02))
-_SIGMAS = (6, 2)  # the same, in deviations of its noise
-_SLOWER = 5  # An idle robot stays put this many times as long as a moving one.
+_FAR_SIGMAS, _NEAR_SIGMAS = 6, 2  # the least that a leeway's distances are, in deviations of the noise
+_ARM = 6  # An arm's action has at least this many dimensions.
+_RESTLESS = 0.1  # This share of a state may move at the start, as the velocity of a resting object does in a simulator.
 _MOST_DIMENSIONS, _MOST_STEPS = 512, 20_000  # of a field that is read, and at each end
+
+
+class Leeway(NamedTuple):
+    """far, near: the share of its range by which a dimension has surely moved, and within which it is at rest.
+
+    slower: an idle robot stays put this many times as long as a moving one takes to get that far.
+    """
+
+    far: float
+    near: float
+    slower: int
+
+
+_STILL = Leeway(0.02, 0.002, 5)
+_SWAYING = Leeway(0.2, 0.1, 3)  # An arm sways with its operator's hand at first. At the end, that may be fine work.
 
 
 class Signals(NamedTuple):
@@ -95,14 +108,16 @@ def _idle_counts(signals: Signals, least: int) -> tuple[int, int]:
     values, count = np.hstack([*actions, *states]), len(signals.is_rewarded)
     scales, noise = np.hstack([_scales_and_noise(each) for each in (*actions, *states) if each.size])
     unrewarded = int(signals.is_rewarded[::-1].argmax()) if signals.is_rewarded.any() else count
-    for shares in _LEEWAYS:
-        far, near = (np.maximum(share * scales, sigmas * noise) for share, sigmas in zip(shares, _SIGMAS, strict=True))
+    for leeway in (_STILL, _SWAYING) if width >= _ARM else (_STILL,):
+        far = np.maximum(leeway.far * scales, _FAR_SIGMAS * noise)
+        near = np.maximum(leeway.near * scales, _NEAR_SIGMAS * noise)
         if not (np.ptp(values, axis=0) > 2 * far)[:width].any():  # Random actions are all noise.
             break
-        head, tail = (_still_for(each, far, near, width) for each in (values, values[::-1]))
-        head, tail = (each * (each >= least) for each in (head, min(tail, unrewarded)))
+        head = _still_for(values, far, near, width, _RESTLESS)
+        tail = min(_still_for(values[::-1], far, near, width, 0), unrewarded) if leeway is _STILL else 0
+        head, tail = (each * (each >= least) for each in (head, tail))
         if (head or tail) and len(between := values[head : count - tail]) >= LEAST_STEPS:
-            head, tail = (each * _is_brisk(between, far, each) for each in (head, tail))
+            head, tail = (each * _is_brisk(between, far, each // leeway.slower) for each in (head, tail))
             if head or tail:
                 return head, tail
     return 0, 0
@@ -127,20 +142,22 @@ def _scales_and_noise(field: np.ndarray) -> np.ndarray:
     return np.stack([np.maximum(ranges, usual), np.maximum(noise, np.where(ticks < ranges.max() / 200, ticks / 2, 0))])
 
 
-def _still_for(values: np.ndarray, far: np.ndarray, near: np.ndarray, width: int) -> int:
+def _still_for(values: np.ndarray, far: np.ndarray, near: np.ndarray, width: int, restless: float) -> int:
     """How many steps come before the last one at rest. width: the first dimensions, which are the action's."""
     rest = np.median(values[: LEAST_STEPS // 2], axis=0)
     # With no state to tell, a constant action may be a velocity. Only an arm's gripper may then differ from 0.
     if width == len(rest) and (np.abs(rest) > far).sum() > (width > 3):
         return 0
     distances = np.abs(values - rest)
-    first = int((distances > far).any(1).argmax())
+    departures = np.where((is_far := distances > far).any(0), is_far.argmax(0), len(values))
+    of_state = np.sort(departures[width:])
+    first = min([departures[:width].min(), *of_state[int(restless * len(of_state)) :][:1]])
     # The motion began before it showed, so go back to where the dimensions that showed it were last at rest.
-    moved = distances[first] > far
+    moved = departures == first
     return int(np.flatnonzero((distances[:first, moved] <= near[moved]).all(1)).max(initial=0))
 
 
-def _is_brisk(values: np.ndarray, far: np.ndarray, idle: int) -> bool:
-    """Whether a quarter of these steps move in far less time than the idle ones last, which a slow sweep does not."""
-    lag = min(max(idle // _SLOWER, 1), len(values) // 2)
+def _is_brisk(values: np.ndarray, far: np.ndarray, lag: int) -> bool:
+    """Whether a quarter of these steps get far within `lag` steps. In a slow sweep, the start only seems idle."""
+    lag = min(max(lag, 1), len(values) // 2)
     return bool((np.abs(values[lag:] - values[:-lag]) > far).any(1).mean() >= 0.25)

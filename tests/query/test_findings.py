@@ -48,8 +48,8 @@ def test_idle_ends_are_found_to_within_a_few_steps(store, kind, noise):
 
 
 def test_what_is_not_idle(tmp_path):
-    rng, sweep = np.random.default_rng(0), np.linspace(0, 1, 2000)[:, None] * [1, -2, 3]
-    gentle, waiting = (1 - np.cos(sweep / sweep[-1] * np.pi)) * [1, 2, 3], demonstration(0, 40, 40)
+    rng, sweep = np.random.default_rng(0), np.linspace(0, 1, 2000)[:, None] * [1, -2, 3, 1, 2, 1]
+    gentle, waiting = (1 - np.cos(sweep / sweep[-1] * np.pi)) * sweep[-1], demonstration(0, 40, 40)
     velocities = np.repeat([[1.0, 0.5], [-1, 0], [0, 1]], 50, 0)
     cases = {
         "a slow sweep": {"observation": sweep, "action": sweep},
@@ -83,7 +83,7 @@ def test_a_reward_is_never_idle_at_the_end_and_a_long_episode_is_read_at_its_end
     ("name", "starts"),
     [
         ("lerobot-g1-v2.1", [(20, 50), (15, 28)]),
-        ("hdf5-robosuite-lift", [(15, 25)]),
+        ("hdf5-robosuite-lift", [(65, 80)]),
         ("minari-door-human-v2", []),
         ("npz-imitation-cartpole", []),
         ("verifiers-wordle", []),
