@@ -90,7 +90,7 @@ def test_a_reward_is_never_idle_at_the_end_and_a_long_episode_is_read_at_its_end
     ],
 )
 def test_real_recordings(store, name, starts):
-    """The ranges were read off plots of the joints."""
+    """The ranges were read off plots of the joints. Before it sets off, the lifting arm twitches once."""
     rs.ingest(store, sample(f"public/{name}"), skip_bad=True)
     ends = rows(store, "select start from idle_ends order by id")
     assert len(ends) == len(starts) and all(low <= at <= high for (at,), (low, high) in zip(ends, starts, strict=True))
