@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rollstore.read.clocks import period_of
 from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import existing
@@ -13,7 +14,7 @@ from rollstore.schema.field import STEP
 _PERIODS, _JITTERS = 1.75, 3  # A gap in a steady clock is longer than this many periods, plus this many jitters.
 _STEADY = 0.25  # the most jitter of a steady clock, in periods
 _UNSTEADY_GAP = 10  # In any other clock, a gap is this many times as long as nine intervals in ten.
-_LEAST_STEADY, _LEAST_UNSTEADY = 5, 100  # intervals, to judge by
+_LEAST_STEADY, _LEAST_UNSTEADY = 9, 100  # intervals, to judge by
 
 
 class Gaps(NamedTuple):
@@ -30,7 +31,8 @@ class Gaps(NamedTuple):
 
 
 def gaps(selection: Selection) -> Gaps:
-    found = [Gaps(*np.zeros((3, 0), np.int64), np.zeros(0, object), np.zeros(0))]
+    none = np.zeros(0, np.int64)
+    found = [Gaps(none, none, none, none.astype(object), none.astype(float))]
     for clock in (column for column in selection.columns.values() if may_be_clock(column.spec)):
         for position in np.flatnonzero((clock.counts > _LEAST_STEADY) & (selection.lengths > 0)).tolist():
             selection.check(position)
@@ -59,14 +61,14 @@ def _times(clock: Column, position: int) -> tuple[np.ndarray, np.ndarray]:
 def _skips(intervals: np.ndarray) -> np.ndarray:
     """Which of these are gaps."""
     limit = np.inf
-    if len(intervals) >= _LEAST_STEADY and intervals.max() > _PERIODS * intervals.min():
-        period = np.median(intervals)
-        jitter = np.quantile(np.abs(intervals - period), 0.75)
-        if period > 0 and jitter <= _STEADY * period:
+    if len(intervals) >= _LEAST_STEADY and intervals.max() > max(_PERIODS * intervals.min(), 0):
+        period = period_of(intervals[intervals > 0])  # For entries that come in bursts, it is that of the bursts.
+        jitter = float(np.quantile(np.abs(intervals - period), 0.75))
+        if jitter <= _STEADY * period:
             limit = _PERIODS * period + _JITTERS * jitter
         elif len(intervals) >= _LEAST_UNSTEADY:
-            limit = _UNSTEADY_GAP * np.quantile(intervals, 0.9)
-    return np.flatnonzero((intervals > limit) & (limit > 0))
+            limit = _UNSTEADY_GAP * max(float(np.quantile(intervals, 0.9)), period)
+    return np.flatnonzero(intervals > limit)
 
 
 def _steps_during(selection: Selection, position: int, begins: np.ndarray, ends: np.ndarray) -> np.ndarray:

@@ -56,7 +56,7 @@ def idle_ends(selection: Selection) -> np.ndarray:
         selection.check(position)
         length, rate = int(selection.lengths[position]), float(np.nan_to_num(selection.rates[position]))
         count = min(length, 2 * _MOST_STEPS)
-        is_rewarded = np.hstack([np.zeros((count, 1)), *_read(rewards, position, length)]).any(1)
+        is_rewarded = np.count_nonzero(np.hstack([np.zeros((count, 1)), *_read(rewards, position, length)]), 1) > 0
         signals = Signals(_read(actions, position, length), _read(states, position, length), is_rewarded)
         start, stop = _moving(signals, max(LEAST_STEPS, math.ceil(LEAST_SECONDS * rate)))
         if count < length:  # Nothing is known of the steps between the two parts that were read.

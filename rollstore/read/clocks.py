@@ -98,7 +98,7 @@ class Clock:
         gaps = times[1:] - times[:-1]
         if not len(gaps := gaps[gaps > 0]):
             return source, period, times[0], 0
-        usual = _period(gaps)
+        usual = period_of(gaps)
         if self._axis == STEP and period and max(usual / period, period / usual) >= _OTHER_UNIT:
             self.warn_once(
                 "unit",
@@ -166,7 +166,7 @@ class Clock:
         return bool(self._known[episode, SOURCE] == NO_CLOCK)
 
 
-def _period(gaps: np.ndarray) -> float:
+def period_of(gaps: np.ndarray) -> float:
     """The median gap, without those inside bursts. The few longest gaps may be pauses, so they set no scale."""
     gaps.sort()
     long = gaps[max(len(gaps) - 4 - len(gaps) // 50, 0)]

@@ -106,6 +106,7 @@ def test_gaps_and_their_steps(store):
         (steps, np.append(imu, 9)),  # after the last step
         (rng.exponential(1, 40).cumsum(), rng.exponential(1, 400).cumsum()),
         (steps, np.sort(rng.uniform(0, 3, 400)) + (np.arange(400) > 200)),
+        (steps, np.arange(400) // 20 / 5 + np.arange(400) % 20 / 10_000),  # bursts
     ]
     with store.writer(IMU) as writer:
         for timestamp, time in clocks:
@@ -140,6 +141,14 @@ def test_duplicates_have_equal_content(store):
     assert rows(store, "from duplicates") == [(6, 0), (7, 1)]
     assert rows(store, "select original from duplicates where id = 7") == [(1,)]
     assert found(store.select("id > 0")) == {"duplicates": [7]}
+
+
+def test_no_episodes_and_empty_ones_have_no_findings(store):
+    assert found(store.select()) == {} and not rows(store, "from idle_ends, gaps, duplicates")
+    with store.writer() as writer:
+        for _ in range(2):
+            writer.add({}, total_reward=1)
+    assert found(store.select()) == found(store.select("false")) == {}
 
 
 def test_only_a_whole_group_is_a_duplicate(store):

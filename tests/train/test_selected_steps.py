@@ -92,6 +92,21 @@ def test_statistics_of_ragged_and_missing_entries(store):
     assert [row["mean"] for row in described["stats"] if row["field"] == "reward"] == [snapshot.stats("reward").mean]
 
 
+def test_steps_of_trimmed_episodes_in_a_bucket(bucket):
+    with bucket.writer() as writer:
+        for _ in range(2):
+            frames = np.arange(5001).astype(np.uint8).repeat(48).reshape(-1, 4, 4, 3)
+            writer.add({"action": np.arange(5000.0), "observation": frames})
+    bucket.trim({1: (100, None)})
+    snapshot = bucket.select(steps="step in (3, 4, 4000)")
+    actions = [3, 4, 4000, 103, 104, 4100]
+    assert snapshot.stats("action").mean == pytest.approx(np.mean(actions))
+    assert snapshot.stats("observation").mean == pytest.approx([np.mean(np.mod(actions, 256))] * 3)
+    data = rs.Transitions(snapshot)
+    (indices,) = rs.EpisodeAwareSampler(data, 6, memory=1e6)
+    assert data.batch(indices)["action"].tolist() == actions
+
+
 def test_conditions_and_their_parameters(store):
     fill(store, [4, 6], task="why?")
 
