@@ -119,7 +119,8 @@ class Database:
         return content
 
     def needed_format(self) -> int:
-        return max(each.format_version for each in (*self.specs().values(), self.episodes.latest().renames))
+        by_columns = max(spec.format_version for spec in self.specs().values())
+        return max(by_columns, self.episodes.latest().renames.format_version)
 
     def table(self, name: str) -> Table:
         return self._tables.get(name) or self._tables.setdefault(name, Table(self.folder, name))
