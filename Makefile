@@ -16,11 +16,12 @@ demo: .venv/.demo
 test: .venv/.test
 	$(BIN)/pytest -q -n 2 -rs
 
-lint: .venv/.test
+lint: .venv/.test .tools/biome/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	.tools/biome/bin/biome lint --error-on-warnings
 
 tools: .tools/seaweedfs/.ready
 

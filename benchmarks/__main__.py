@@ -10,6 +10,7 @@ from benchmarks.harness import TOOLS, verdict
 OTHERS = ("growth", "upkeep", "serving", "bucket", "commits", "check", "clocks", "demonstration")
 OTHERS += ("collators", "beyond", "scattered", "video", "pusht", "shuffle", "imports", "sharing", "hindsight")
 OTHERS += ("sequences",)
+OTHERS += ("viewer_table",)
 OTHERS += ("sb3_dqn", "sb3_atari")
 
 

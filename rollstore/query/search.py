@@ -3,7 +3,7 @@
 import hashlib
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 
@@ -54,7 +54,30 @@ def _stamps(version: Version, selection: Selection, names: list[str]) -> np.ndar
 
 
 def by_text(version: Version, among: Index, query: str, role: str | None, limit: int) -> pa.Table:
-    """Each role that is asked for gets an index of its own."""
+    words, phrases = words_and_phrases(query)
+    selection, text_at, matches = _matches(version, among, query, role, limit)
+    best = dict(islice(matches, limit))
+    excerpts = [_excerpt(text_at(position), [*phrases, words, *words.split()]) for position in best]
+    if role is not None and not best:
+        _warn_if_unheard(selection, role)
+    scores, texts = np.array(list(best.values()), np.float32), cells.texts(excerpts).cast(pa.string())
+    return pa.table({"id": selection.ids[list(best)], "score": scores, "text": texts})
+
+
+def with_text(version: Version, query: str) -> np.ndarray:
+    """The ids of all the episodes that a search finds."""
+    index = version.episodes.index
+    selection, _, matches = _matches(version, index, query, None, max(len(index.ids), 1))
+    return selection.ids[[position for position, _ in matches]]
+
+
+def _matches(
+    version: Version, among: Index, query: str, role: str | None, limit: int
+) -> tuple[Selection, Callable[[int], str], Iterator[tuple[int, float]]]:
+    """All episodes, how to get the text of one, and the positions and scores of the matches, best first.
+
+    Each role that is asked for gets an index of its own.
+    """
     from rollstore.storage import text_index  # LanceDB takes two seconds to load
 
     words, phrases = words_and_phrases(query)
@@ -85,14 +108,13 @@ def by_text(version: Version, among: Index, query: str, role: str | None, limit:
     positions, scores = order[at[at >= 0]], found["score"].to_numpy()[at >= 0]
     ranked = np.lexsort((positions, -scores))
     ranked = ranked[np.isin(selection.ids[positions[ranked]], among.ids)]
+
+    def text_at(position: int) -> str:
+        return "\n".join(passages_at(position))
+
     # The index has spaces between the characters of unspaced scripts, so the text itself has the last word.
-    candidates = ((place, "\n".join(passages_at(positions[place]))) for place in ranked.tolist())
-    matches = ((place, text) for place, text in candidates if all(_find(each, text) for each in phrases))
-    excerpts = {place: _excerpt(text, [*phrases, words, *words.split()]) for place, text in islice(matches, limit)}
-    best, texts = list(excerpts), cells.texts(list(excerpts.values())).cast(pa.string())
-    if role is not None and not best:
-        _warn_if_unheard(selection, role)
-    return pa.table({"id": selection.ids[positions[best]], "score": scores[best], "text": texts})
+    candidates = zip(positions[ranked].tolist(), scores[ranked].tolist(), strict=True)
+    return selection, text_at, (each for each in candidates if all(_find(one, text_at(each[0])) for one in phrases))
 
 
 def _warn_if_unheard(selection: Selection, role: str) -> None:

@@ -143,10 +143,3 @@ def _default_rate(scan: Scan) -> float | None:
     # A user's own column that every episode fills keeps its type.
     index = scan.version.episodes.index
     return None if spec and not scan.version.read(index, [FPS.name])[FPS.name].null_count else float(rates[0])
-
-
-def episode_rows(version: Version, ids: np.ndarray) -> pa.Table:
-    """The columns of `episodes` that are one plain value a row, for those of `ids` that exist, in their order."""
-    scan = Scan(version)
-    view, found = EpisodesView(scan), find(scan.ids, ids)
-    return pa.table(view.read(found[found >= 0], [field.name for field in view.schema if not field.type.num_fields]))

@@ -2,14 +2,13 @@
 
 import importlib.resources
 import socket
-from typing import Annotated
 
-from fastapi import Body, FastAPI, Query, Request, Response
+from fastapi import FastAPI, Request, Response
 
 from rollstore import listening
 from rollstore.schema.errors import RollstoreError
-from rollstore.store import Store, database_of
-from rollstore.viewer import pages, playing, reading
+from rollstore.store import Store
+from rollstore.viewer import browsing, playing, reading
 from rollstore.viewer.opened import Opened
 from rollstore.viewer.replies import HEADERS, json_reply
 
@@ -37,26 +36,7 @@ def _app(store: Store) -> FastAPI:
             return json_reply({"error": "there is no such file"}, 404)
         return Response(files[name].read_bytes(), 200, HEADERS, _TYPES[name.rpartition(".")[2]])
 
-    @app.get("/api/version")
-    def version() -> Response:
-        database = database_of(store)
-        identity, versions = database.confirm_identity(), [each.latest().version for each in database.tables()]
-        return json_reply({"path": store.path, "version": [identity, *versions]})
-
-    @app.get("/api/table")
-    def table(
-        where: str = "", order: str = "id", descending: bool = False, page: Annotated[int, Query(ge=0)] = 0
-    ) -> Response:
-        return json_reply(pages.table(database_of(store).version(), where.strip(), order, descending, page))
-
-    @app.get("/api/episode")
-    def episode(id: int) -> Response:
-        return json_reply(pages.episode(database_of(store).version(), id))
-
-    @app.post("/api/mark")
-    def mark(id: Annotated[int, Body()], good: Annotated[bool | None, Body()] = None) -> Response:
-        return json_reply(store.annotate(pages.MARK, {id: good}))
-
+    app.include_router(browsing.routes(store))
     opened = Opened(store)
     app.include_router(playing.routes(store, opened))
     app.include_router(reading.routes(store, opened))

@@ -9,8 +9,8 @@ from rollstore.read.loading import load
 from rollstore.schema.errors import InputError
 from rollstore.store import Store, database_of
 from rollstore.viewer import group, pictures, transcript
+from rollstore.viewer.filters import MARK
 from rollstore.viewer.opened import Opened, changed, stamp_of
-from rollstore.viewer.pages import MARK
 from rollstore.viewer.pieces import Pieces
 from rollstore.viewer.replies import HEADERS, json_reply
 

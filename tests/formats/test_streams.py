@@ -11,7 +11,7 @@ from PIL import Image
 
 import rollstore as rs
 from rollstore.formats import parquet
-from rollstore.viewer import pages
+from rollstore.viewer.table import page_of
 from tests import streams
 from tests.format import contents_2
 from tests.support import cli
@@ -140,7 +140,7 @@ def test_a_users_own_interrupted_is_shown_and_exported_as_it_is(store, tmp_path)
         assert "interrupted" not in cli("query", store.path).stdout
         writer.add({"action": [1]}, interrupted=False)
     assert "interrupted" in cli("query", store.path).stdout
-    assert "interrupted" in pages.table(rs.store.database_of(store).version(), "", "id", False, 0)["columns"]
+    assert "interrupted" in page_of(rs.store.database_of(store).version(), "", "id", False, 0)["columns"]
     rs.export(store.select(), tmp_path / "steps.parquet", "parquet")
     assert pq.read_table(tmp_path / "steps.parquet")["interrupted"].to_pylist() == [None, False]
 

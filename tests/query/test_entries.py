@@ -8,7 +8,7 @@ import pytest
 import rollstore as rs
 from rollstore.query import entries, scan
 from rollstore.storage.rows import Rows
-from rollstore.viewer import pages
+from rollstore.viewer.table import page_of
 from tests.support import cli, fill, picture
 
 FIELDS = {
@@ -131,7 +131,7 @@ def test_axes_join_and_choose_episodes(store):
     assert store.sql("with entries as (select 7) from entries")[0].to_pylist() == [7]
     where = """id in (select episode_id from entries('imu') where "imu/accel" > 5)"""
     assert store.select(where).ids.tolist() == [1]
-    assert pages.table(store._database.version(), where, "id", False, 0)["matching"] == 1
+    assert page_of(store._database.version(), where, "id", False, 0)["matching"] == 1
     assert [row["id"] for row in json.loads(cli("query", store.path, "--where", where, "--format", "json").stdout)] == [
         1
     ]
@@ -168,7 +168,7 @@ def test_search_reads_the_texts_that_exist(store):
 
 def test_interrupted_is_never_null_and_tables_show_it_only_when_true(store):
     def shown():
-        return "interrupted" in pages.table(store._database.version(), "", "id", False, 0)["columns"]
+        return "interrupted" in page_of(store._database.version(), "", "id", False, 0)["columns"]
 
     fill(store, [1])
     assert store.sql("from episodes").to_pylist()[0]["interrupted"] is False

@@ -5,7 +5,7 @@ import rollstore as rs
 from rollstore.query import entries, scan
 from rollstore.read.frames import FrameColumn
 from rollstore.storage.rows import Rows
-from rollstore.viewer import pages
+from rollstore.viewer.table import page_of
 from tests.support import cli, fill, picture, ramp_frames, random_store
 
 
@@ -162,7 +162,7 @@ def test_nan_is_flagged_where_it_counts_as_the_largest_number(store):
     numbers = "(from episodes e where not isnan(e.total_reward))"
     best = store.sql(f"pivot {numbers} on length using max(total_reward) group by id order by 2 desc")
     assert best["id"].to_pylist() == [0, 2]
-    (note,) = pages.table(store._database.version(), "total_reward > 0", "total_reward", True, 0)["notes"]
+    (note,) = page_of(store._database.version(), "total_reward > 0", "total_reward", True, 0)["notes"]
     assert "NaN in episode 1" in note
     assert "warning: total_reward is NaN" in cli("query", store.path, "--order-by", "total_reward desc").stderr
 

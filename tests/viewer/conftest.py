@@ -4,6 +4,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import rollstore as rs
 from tests.support import Server
 
 
@@ -14,21 +15,52 @@ def browser():
     if not program:
         assert not os.environ.get("CI"), "CI must have Chromium"
         pytest.skip("Chromium is not installed")
-    expect.set_options(timeout=30_000)
+    expect.set_options(timeout=8_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--disable-component-update"])
 
 
+@pytest.fixture(scope="package")
+def place(tmp_path_factory):
+    return tmp_path_factory.mktemp("viewer") / "store"
+
+
 @pytest.fixture
-def viewer(store, tmp_path):
-    with Server("view", store.path, tmp_path / "log") as running:
+def store(place):
+    """Each test's store takes the place of the last one's, so that one server does for them all."""
+    shutil.rmtree(place, ignore_errors=True)
+    return rs.open(place, create=True)
+
+
+@pytest.fixture(scope="package")
+def server(place):
+    rs.open(place, create=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ROLLSTORE_CACHE", str(place.with_name("cache")))
+        running = Server("view", place, place.with_name("log"))
+    with running:
         yield running
+
+
+@pytest.fixture
+def viewer(store, place, tmp_path, request):
+    if store.path != str(place):
+        with Server("view", store.path, tmp_path / "log") as running:
+            yield running
+        return
+    running = request.getfixturevalue("server")
+    if running.process.poll() is not None:
+        running.kill_and_restart()
+    running.log.write_text("")
+    yield running
+    assert "Traceback" not in running.log.read_text(), running.log.read_text()
 
 
 @pytest.fixture
 def page(browser, viewer):
     """It fails the test if it asks any other server, breaks its security policy or has a fault in a script."""
     opened, problems = browser.new_page(), []
+    opened.set_default_timeout(8000)
     own = (viewer.url, f"blob:{viewer.url}", "data:")
     faults = ("TypeError", "ReferenceError", "SyntaxError", "RangeError")
     opened.on("request", lambda request: request.url.startswith(own) or problems.append(request.url))

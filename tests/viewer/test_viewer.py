@@ -20,13 +20,13 @@ def test_filter_open_play_and_mark(store, viewer, page):
     expect(page.locator("tbody tr")).to_have_count(10)
     page.fill("#where", "total_rewad > 0")
     page.press("#where", "Enter")
-    expect(page.locator("#error")).to_contain_text("did you mean 'total_reward'")
+    expect(page.locator("#explanation")).to_contain_text("did you mean 'total_reward'")
     page.fill("#where", "total_reward >= 1500")
     page.press("#where", "Enter")
     expect(page.locator("#count")).to_have_text("10 of 60 episodes")
     for order in ("ascending", "descending"):
-        page.click("th:text-is('total_reward')")
-        expect(page.locator("th:text-is('total_reward')")).to_have_attribute("aria-sort", order)
+        page.click("th:has-text('total_reward')")
+        expect(page.locator("th:has-text('total_reward')")).to_have_attribute("aria-sort", order)
     page.click("tbody tr")
     page.keyboard.press("ArrowDown")
     expect(page.locator(".episode h2")).to_have_text("Episode 58")
@@ -70,7 +70,7 @@ def test_its_sql_only_reads_briefly_and_other_sites_are_refused(store, viewer, t
     (tmp_path / "private.txt").write_text("private")
     for where, message in (
         (f"exists (from read_text('{tmp_path}/private.txt'))", "disabled"),
-        (f"true); copy episodes to '{tmp_path}/out.csv'; select id from episodes where (true", "one SELECT"),
+        (f"true); copy episodes to '{tmp_path}/out.csv'; select id from episodes where (true", "syntax error"),
         ("(select sum(range % 7) from range(10000000000000)) > 0", "stopped after 5 seconds"),
     ):
         assert message in viewer.client.get("/api/table", params={"where": where}).json()["error"]

@@ -16,7 +16,7 @@ from rollstore.read.loading import load
 from rollstore.schema.documents import MARK
 from rollstore.store import database_of
 from rollstore.train.joining import join_items
-from rollstore.viewer import pages, reading, timeline
+from rollstore.viewer import attributes, reading, timeline
 from rollstore_cli.options import Format
 from rollstore_cli.output import print_arrow
 from rollstore_cli.show import show
@@ -311,7 +311,7 @@ def test_restarts_and_documents_are_shown(agent, tmp_path, capsys):
     assert Image.open(tmp_path / "sheet.png").width >= 48
     version = database_of(agent).version()
     assert len(reading.rollouts(version, load(version))[0]["turns"]) == 4
-    assert pages.episode(version, 0)["about"]["config"] == '{"tags":["a"]}'
+    assert attributes.episode(version, version.find_one(0))["about"]["config"] == '{"tags":["a"]}'
     assert json.loads(timeline.texts(load(version))["messages"][1]) == CHAT
 
 

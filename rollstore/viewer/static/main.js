@@ -1,27 +1,22 @@
-// Puts the page together, and follows the store. The window gets the event "changed" whenever the store has.
+// Puts the page together.
 
-import { ask } from "./api.js";
+import { report } from "./api.js";
 import { frame } from "./episode.js";
+import { mountFilter } from "./filter.js";
+import { follow } from "./following.js";
 import { bind } from "./keys.js";
+import { mountList } from "./list.js";
 import { mark } from "./marks.js";
 import { $ } from "./parts.js";
 import * as state from "./state.js";
-import "./table.js";
 
-let version = "";
+const markOpen = (good) => () => state.id() !== null && mark(state.id(), good);
 
-async function look() {
-  const now = await ask("version");
-  $("#path").textContent = document.title = now.path.split("/").pop();
-  if (String(now.version) === version) return;
-  version = String(now.version);
-  dispatchEvent(new Event("changed"));
-}
-
+state.watch(["episode", "where"], () => report(""));
+mountList($("#list"));
+mountFilter();
 $("#episodes").append(frame("episode"), frame("beside"));
-for (const [key, label, good] of [["g", "good", true], ["b", "bad", false], ["u", "unmark", null]]) {
-  bind(key, label, () => mark(Number(state.get("episode")), good));
-}
-addEventListener("edited", look);
-setInterval(look, 1000);
-look();
+bind("g", "good", markOpen(true));
+bind("b", "bad", markOpen(false));
+bind("u", "unmark", markOpen(null));
+follow();

@@ -1,20 +1,26 @@
 // Marking episodes as good or bad.
 
 import { ask, report } from "./api.js";
+import { identity } from "./following.js";
 import { element } from "./parts.js";
 
 let last = Promise.resolve();
 
 // Marks are sent one after another, so that the last key that was pressed is the one that holds.
 export async function mark(id, good) {
-  const sent = last.then(() => ask("mark", {}, { id, good }));
+  const body = { id, good, identity: identity() };
+  const sent = last.then(() => ask("mark", {}, body));
   last = sent.catch(() => {});
   await sent;
   report("");
+  showMark(id, good);
+  dispatchEvent(new Event("edited"));
+}
+
+export function showMark(id, good) {
   for (const button of document.querySelectorAll(`.marks[data-id="${id}"] button`)) {
     button.ariaPressed = good === (button.className === "good");
   }
-  dispatchEvent(new Event("edited"));
 }
 
 export function markButtons(id, good) {

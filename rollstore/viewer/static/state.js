@@ -41,6 +41,9 @@ function tell(changed) {
 
 export const get = (key) => values.get(key) ?? null;
 
+// The open episode's id, or null if the hash is none.
+export const id = () => (/^\d{1,15}$/.test(get("episode")) ? Number(get("episode")) : null);
+
 // null removes a key. With `push`, Back returns to the view as it was.
 export function set(changes, { push = false } = {}) {
   const next = new Map(values);

@@ -1,98 +1,76 @@
-// The list of episodes: filtering, sorting, paging, and following the store.
+// The rows of a page of episodes.
 
-import { ask, report } from "./api.js";
-import { bind } from "./keys.js";
-import { $, element, written } from "./parts.js";
-import { plot } from "./plotting.js";
+import { element, written } from "./parts.js";
 import * as state from "./state.js";
 
-const current = () => (state.get("episode") === null ? null : Number(state.get("episode")));
+const isDescending = () => /^(1|true)$/.test(state.get("descending"));
 
-const query = { where: "", order: "id", descending: false, page: 0 };
-let ids = [];
-let pages = 1;
-let last = Promise.resolve();
-
-async function load(changes = {}) {
-  // One after another, so that a refresh never takes the place of what the user has just asked for.
-  const turn = last.then(() => show(changes));
-  last = turn.catch(() => {});
-  return turn;
+function heading(name, isNumber) {
+  const isSorted = (state.get("order") ?? "id") === name;
+  const descending = isSorted && !isDescending() ? 1 : null;
+  const onclick = () => state.set({ order: name === "id" ? null : name, descending, page: 1 }, { push: true });
+  const ariaSort = isSorted ? (isDescending() ? "descending" : "ascending") : null;
+  return element("th", { onclick, ariaSort, className: isNumber ? "number" : "" }, element("button", { name }, name));
 }
 
-async function show(changes) {
-  const wanted = { ...query, ...changes };
-  const found = await ask("table", wanted);
-  Object.assign(query, wanted);
-  state.setWords(found.words ?? []);
-  if (Object.keys(changes).length) report(found.notes.join("\n"));
-  ids = found.rows.map((row) => row[0]);
-  pages = Math.max(Math.ceil(found.matching / found.pageRows), 1);
-  const [matching, total] = [found.matching, found.total].map((count) => count.toLocaleString("en"));
-  $("#count").textContent = query.where ? `${matching} of ${total} episodes` : `${total} episodes`;
-  $("#page").textContent = `page ${query.page + 1} of ${pages.toLocaleString("en")}`;
-  $("#earlier").disabled = query.page === 0;
-  $("#later").disabled = query.page + 1 >= pages;
-  $("thead").replaceChildren(element("tr", {}, ...found.columns.map(heading)));
-  $("tbody").replaceChildren(...found.rows.map((row) => line(found.columns, row)));
-  highlight();
-  if (current() === null && ids.length) open(ids[0]);
-  await drawReturns(found.returns);
-}
-
-function heading(name) {
-  const sorted = query.order === name;
-  const onclick = () => load({ order: name, descending: sorted && !query.descending, page: 0 });
-  return element("th", { onclick, ariaSort: sorted ? (query.descending ? "descending" : "ascending") : null }, name);
-}
-
-function line(columns, row) {
-  const cells = row.map((value, at) => {
-    const mark = columns[at] === "good" && value !== null ? (value ? "good" : "bad") : "";
-    return element("td", { className: mark }, mark || written(value));
-  });
-  return element("tr", { onclick: () => open(row[0]) }, ...cells);
-}
-
-async function drawReturns({ id, episodes, mean, low, high, drawn: what }) {
-  const merged = episodes.some((count) => count > 1);
-  const edge = { x: id, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
-  const band = merged ? [{ ...edge, y: low }, { ...edge, y: high, fill: "tonexty", fillcolor: "#2f62d922" }] : [];
-  const curve = { x: id, y: mean, name: "", mode: merged ? "lines" : "lines+markers", marker: { size: 4 } };
-  const title = `${what} by episode${merged ? ": mean and range" : ""}`;
-  const drawn = await plot($("#returns"), title, [...band, { ...curve, line: { width: 1.2, color: "#2f62d9" } }]);
-  drawn.removeAllListeners("plotly_click");
-  drawn.on("plotly_click", (click) => open(click.points[0].x));
-}
-
-function highlight() {
-  [...$("tbody").children].forEach((row, at) => (row.ariaSelected = ids[at] === current()));
-}
-
-function open(id) {
-  state.set({ episode: id });
-  $('tr[aria-selected="true"]')?.scrollIntoView({ block: "nearest", inline: "start" });
-}
-
-async function move(by) {
-  let at = ids.indexOf(current()) + by;
-  if (ids.includes(current()) && !(at in ids)) {
-    if (query.page + by < 0 || query.page + by >= pages) return;
-    await load({ page: query.page + by });
-    at = by > 0 ? 0 : ids.length - 1;
+function cell(name, value, isNumber) {
+  if (name === "good" && typeof value === "boolean") {
+    const mark = value ? "good" : "bad";
+    return element("td", { className: mark }, element("span", {}, mark));
   }
-  if (ids.length) open(ids[Math.max(at, 0)]);
+  return element("td", isNumber ? { className: "number" } : { title: written(value) }, written(value));
 }
 
-$("#where").onkeydown = async (event) => {
-  if (event.key === "Escape") event.target.blur();
-  if (event.key !== "Enter") return;
-  await load({ where: event.target.value.trim(), page: 0 });
-  event.target.blur();
-};
-$("#earlier").onclick = () => load({ page: query.page - 1 });
-$("#later").onclick = () => load({ page: query.page + 1 });
-addEventListener("changed", () => load());
-state.watch(["episode"], highlight);
-bind(["ArrowUp", "ArrowDown"], "episode", (event) => move(event.key === "ArrowUp" ? -1 : 1));
-bind("/", "filter", () => $("#where").select());
+// A click calls `open` with the row's id. With shift, it shows that episode beside the open one.
+export function episodeTable(open) {
+  const [head, body] = [element("thead"), element("tbody")];
+  const empty = element("p", { className: "empty", hidden: true });
+  const root = element("div", { id: "rows" }, element("table", {}, head, body), empty);
+  let drawn = {};
+
+  function line(columns, row, numeric) {
+    const [id] = row;
+    const onclick = ({ shiftKey }) => (shiftKey ? state.set({ beside: id }, { push: true }) : open(id));
+    const made = element("tr", { onclick }, ...row.map((value, at) => cell(columns[at], value, numeric[at])));
+    made.dataset.id = id;
+    return made;
+  }
+
+  function highlight() {
+    for (const row of body.children) {
+      row.ariaSelected = Number(row.dataset.id) === state.id();
+      row.classList.toggle("pinned", row.dataset.id === state.get("beside"));
+    }
+  }
+
+  // Only the rows scroll. In a narrow window, scrollIntoView would also pull the page away from the episode.
+  function reveal() {
+    const row = body.querySelector('[aria-selected="true"]');
+    if (!row) return;
+    const lowest = row.offsetTop + row.offsetHeight - root.clientHeight;
+    root.scrollTop = Math.min(Math.max(root.scrollTop, lowest), row.offsetTop - head.offsetHeight);
+  }
+
+  function draw({ columns, rows, page, total }) {
+    const view = JSON.stringify([page, ...["where", "order", "descending"].map(state.get)]);
+    const content = JSON.stringify([view, columns, rows, total]);
+    if (content === drawn.content) return;
+    const numeric = columns.map((_, at) => rows.some((row) => typeof row[at] === "number"));
+    const focused = head.querySelector(":focus-visible")?.name;
+    head.replaceChildren(element("tr", {}, ...columns.map((name, at) => heading(name, numeric[at]))));
+    [...head.querySelectorAll("button")].find(({ name }) => name === focused)?.focus();
+    body.replaceChildren(...rows.map((row) => line(columns, row, numeric)));
+    empty.hidden = rows.length > 0 || total === undefined;
+    empty.textContent = total ? "No episode matches." : "There are no episodes yet. They appear here as they are stored.";
+    highlight();
+    if (view !== drawn.view) {
+      root.scrollTop = 0;
+      reveal();
+    }
+    drawn = { view, content };
+  }
+
+  state.watch(["episode", "beside"], highlight);
+  state.watch(["episode"], reveal);
+  return { root, draw };
+}

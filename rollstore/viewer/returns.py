@@ -1,0 +1,32 @@
+"""The chart above the table."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rollstore.query.views import EpisodesView
+
+POINTS = 400
+
+
+def curve(view: EpisodesView, episodes: np.ndarray, ids: np.ndarray) -> dict[str, Any]:
+    """The episodes' finite returns, or their lengths if there are none."""
+    for name in ("total_reward", "length"):
+        values = view.read(episodes, [name])[name].cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        if (is_finite := np.isfinite(values)).any():
+            break
+    points = stretches(ids[is_finite], values[is_finite])
+    return {"drawn": name, "points": points, "episodes": int(is_finite.sum()), "leftOut": int((~is_finite).sum())}
+
+
+def stretches(ids: np.ndarray, values: np.ndarray) -> list[dict[str, Any]]:
+    """Of each stretch of consecutive episodes the mean, and the extremes with the episodes that have them."""
+    if not len(ids):
+        return []
+    count, points = min(len(ids), POINTS), []
+    for own, some in zip(np.array_split(ids, count), np.array_split(values, count), strict=True):
+        low, high = some.argmin(), some.argmax()
+        extremes = {"low": {"id": own[low], "value": some[low]}, "high": {"id": own[high], "value": some[high]}}
+        points.append({"first": own[0], "last": own[-1], "mean": (some / len(some)).sum(), **extremes})
+    return points
