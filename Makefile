@@ -21,7 +21,7 @@ lint: .venv/.test .tools/biome/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	.tools/biome/bin/biome lint --error-on-warnings
+	.tools/biome/bin/biome ci --error-on-warnings
 
 tools: .tools/seaweedfs/.ready
 
@@ -60,6 +60,10 @@ lowest-check: .venv/.test
 
 .tools/seaweedfs/.ready:
 	$(CONDA) "$(CURDIR)/$(@D)" seaweedfs=4.18
+	touch $@
+
+.tools/biome/.ready:
+	$(CONDA) "$(CURDIR)/$(@D)" biome=2.4.10
 	touch $@
 
 # Each of these peers needs another PyTorch.

@@ -11,9 +11,7 @@ import pyarrow.dataset
 from rollstore.query import cells
 from rollstore.query.scan import Scan, batches, mentions
 from rollstore.schema.field import BUILTIN, EPISODE, INTERRUPTED, TEXT, is_interrupted
-from rollstore.schema.layout import find
 from rollstore.schema.rates import FPS, holds_rates
-from rollstore.storage.version import Version
 
 _TRIMMED = ("trimmed_start", "trimmed_end")
 

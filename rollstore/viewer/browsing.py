@@ -25,7 +25,10 @@ def routes(store: Store) -> APIRouter:
     def version() -> Response:
         """`run` tells the page that the server has been started anew."""
         database = database_of(store)
-        identity, versions = database.confirm_identity(), {each.name: each.latest().version for each in database.tables()}
+        identity, versions = (
+            database.confirm_identity(),
+            {each.name: each.latest().version for each in database.tables()},
+        )
         return json_reply({"path": store.path, "identity": identity, "versions": versions, "run": run})
 
     @router.get("/api/table")

@@ -83,7 +83,12 @@ def _place(ids: np.ndarray, id: int, order: str, descending: bool) -> int | None
 
 
 def _rows(
-    version: Version, view: EpisodesView, episodes: np.ndarray, offered: list[str], chosen: Sequence[str] | None, order: str
+    version: Version,
+    view: EpisodesView,
+    episodes: np.ndarray,
+    offered: list[str],
+    chosen: Sequence[str] | None,
+    order: str,
 ) -> dict[str, Any]:
     """Unless columns are chosen, they are those that say something about these episodes."""
     if chosen is None:

@@ -28,7 +28,9 @@ def expect_rows(page, ids):
 
 
 def marks(store):
-    return {row["id"]: row["good"] for row in store.sql("select id, good from episodes where good is not null").to_pylist()}
+    return {
+        row["id"]: row["good"] for row in store.sql("select id, good from episodes where good is not null").to_pylist()
+    }
 
 
 def spike(page, is_up):

@@ -19,7 +19,15 @@ def fill_many(store, returns, files=8):
     assert database.reserve("episode", len(returns) - 1) == 1
     for ids in np.array_split(np.arange(1, len(returns)), files):
         rewards = pa.LargeListArray.from_arrays(np.arange(len(ids) + 1), returns[ids])
-        own = {"id": ids, "total_reward": returns[ids], "reward": rewards, "task": pa.array(TASKS).take(ids % len(TASKS))}
+        own = {
+            "id": ids,
+            "total_reward": returns[ids],
+            "reward": rewards,
+            "task": pa.array(TASKS).take(ids % len(TASKS)),
+        }
         same = first.take(np.zeros(len(ids), np.int64))
-        columns = [pa.array(own[field.name]).cast(field.type) if field.name in own else same[field.name] for field in first.schema]
+        columns = [
+            pa.array(own[field.name]).cast(field.type) if field.name in own else same[field.name]
+            for field in first.schema
+        ]
         database.episodes.commit(database.episodes.stage(with_checksums(pa.table(columns, schema=first.schema))))

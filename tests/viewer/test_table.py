@@ -40,7 +40,9 @@ def test_the_filter_takes_words_ids_and_sql(store, viewer, page):
     words = "import('/static/state.js').then((state) => state.words())"
     assert page.evaluate(words) == ["a limerick", "haiku"]
     enter(page, "total_reward >")
-    expect(page.locator("#explanation")).to_have_text("`total_reward >` is not complete: something is missing at its end.")
+    expect(page.locator("#explanation")).to_have_text(
+        "`total_reward >` is not complete: something is missing at its end."
+    )
     expect(page.locator("#where")).to_be_focused()
     expect_rows(page, [])
     enter(page, "terminated")
@@ -101,7 +103,14 @@ def test_pages_and_neighbours_are_those_of_a_sorted_list(store):
             kept.remove(60)
             asked = version, "id % 7 > 0", order, descending
             assert [row[0] for row in page_of(*asked, 99)["rows"]] == kept[100:]
-            for id, by in [(kept[49], 1), (kept[50], -1), (kept[0], -1), (14, 1), (14, -1), *[(60, 1)] * (order == "id")]:
+            for id, by in [
+                (kept[49], 1),
+                (kept[50], -1),
+                (kept[0], -1),
+                (14, 1),
+                (14, -1),
+                *[(60, 1)] * (order == "id"),
+            ]:
                 ahead = [each for each in ids[::by][ids[::by].index(id) + 1 :] if each in kept]
                 found = page_of(*asked, around=id, by=by)
                 assert found["neighbour"] == next(iter(ahead), None)

@@ -24,7 +24,8 @@ export async function ask(route, parameters = {}, body = null, signal = null) {
   if (text instanceof ArrayBuffer) return text;
   const content = reply.headers.get("content-type") === "application/json" ? JSON.parse(text) : {};
   if (reply.ok) return content;
-  const message = content.error ?? (reply.status === 409 ? content.detail : `The server answered ${reply.status}: ${text}`);
+  const message =
+    content.error ?? (reply.status === 409 ? content.detail : `The server answered ${reply.status}: ${text}`);
   throw Object.assign(new Error(message), { status: reply.status });
 }
 

@@ -20,7 +20,8 @@ function attribute([name, value]) {
 }
 
 function steps({ length, trimmed: [before, after] }) {
-  const hidden = before || after ? `, without ${counted(before)} trimmed at the start and ${counted(after)} at the end` : "";
+  const hidden =
+    before || after ? `, without ${counted(before)} trimmed at the start and ${counted(after)} at the end` : "";
   return `${counted(length)} step${length === 1 ? "" : "s"}${hidden}`;
 }
 
@@ -33,10 +34,20 @@ function besideButton(id, isMain) {
 // Shows the episode that a key of the state names: "episode" or "beside".
 export function frame(key) {
   const isMain = key === "episode";
-  const [title, length, controls] = [element("h2"), element("span", { className: "faint" }), element("div", { className: "bar" })];
+  const [title, length, controls] = [
+    element("h2"),
+    element("span", { className: "faint" }),
+    element("div", { className: "bar" }),
+  ];
   const [about, parts] = [element("dl", { className: "about" }), element("div", { className: "parts" })];
   const header = element("header", {}, title, length, controls);
-  const root = element("article", { className: isMain ? "episode" : "episode beside", hidden: true }, header, about, parts);
+  const root = element(
+    "article",
+    { className: isMain ? "episode" : "episode beside", hidden: true },
+    header,
+    about,
+    parts,
+  );
   let asking = null;
   let isOutdated = false;
   let mounted = null;

@@ -99,7 +99,8 @@ function refresh() {
 
 function navigate() {
   const page = namedPage();
-  const isHere = page === null ? ids().includes(state.id()) || (state.id() === null && !shown.page) : page === shown.page;
+  const isHere =
+    page === null ? ids().includes(state.id()) || (state.id() === null && !shown.page) : page === shown.page;
   keepTrail();
   if (!isShown() || !isHere) {
     [isElsewhere, trail] = [page !== null, []];
@@ -110,7 +111,8 @@ function navigate() {
 async function move(by, push) {
   const [now, here] = [state.id(), ids()];
   const ahead = by > 0 ? trail : trail.toReversed();
-  if (!here.includes(now) && (now === null || isElsewhere)) return here.length && open(here.at(by > 0 ? 0 : -1), { push });
+  if (!here.includes(now) && (now === null || isElsewhere))
+    return here.length && open(here.at(by > 0 ? 0 : -1), { push });
   const next = ahead.includes(now) ? ahead.slice(ahead.indexOf(now) + 1).find((id) => here.includes(id)) : undefined;
   if (next !== undefined && isShown()) return open(next, { push });
   const found = await load({ around: now, by, page: shown.page });

@@ -25,7 +25,11 @@ export function showMark(id, good) {
 
 export function markButtons(id, good) {
   const buttons = [true, false].map((value) => {
-    const button = element("button", { className: value ? "good" : "bad", ariaPressed: good === value }, value ? "Good" : "Bad");
+    const button = element(
+      "button",
+      { className: value ? "good" : "bad", ariaPressed: good === value },
+      value ? "Good" : "Bad",
+    );
     button.onclick = () => mark(id, button.ariaPressed === "true" ? null : value);
     return button;
   });

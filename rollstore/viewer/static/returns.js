@@ -36,7 +36,11 @@ function pointedAt(points, { x, y }, across, down) {
       const [aside, tip] = [x(at) - across, y(extreme.value)];
       const beyond = Math.max(Math.min(tip, usual) - down, down - Math.max(tip, usual), 0);
       const toTip = Math.hypot(aside, tip - down);
-      return { ...extreme, at, distance: toTip <= NEAR_PIXELS ? toTip - NEAR_PIXELS : Math.hypot(aside, beyond) + toTip / 100 };
+      return {
+        ...extreme,
+        at,
+        distance: toTip <= NEAR_PIXELS ? toTip - NEAR_PIXELS : Math.hypot(aside, beyond) + toTip / 100,
+      };
     }),
   );
   return tips.reduce((best, each) => (each.distance < best.distance ? each : best));
@@ -44,7 +48,8 @@ function pointedAt(points, { x, y }, across, down) {
 
 function caption({ points, drawn, episodes, leftOut }) {
   const what = drawn === "length" ? "Length" : "Return";
-  const merged = episodes > points.length ? `: mean and range of each ${counted(Math.round(episodes / points.length))} or so` : "";
+  const merged =
+    episodes > points.length ? `: mean and range of each ${counted(Math.round(episodes / points.length))} or so` : "";
   return `${what} by episode${merged}${leftOut ? ` (${counted(leftOut)} with no finite one)` : ""}`;
 }
 

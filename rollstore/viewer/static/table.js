@@ -61,7 +61,9 @@ export function episodeTable(open) {
     [...head.querySelectorAll("button")].find(({ name }) => name === focused)?.focus();
     body.replaceChildren(...rows.map((row) => line(columns, row, numeric)));
     empty.hidden = rows.length > 0 || total === undefined;
-    empty.textContent = total ? "No episode matches." : "There are no episodes yet. They appear here as they are stored.";
+    empty.textContent = total
+      ? "No episode matches."
+      : "There are no episodes yet. They appear here as they are stored.";
     highlight();
     if (view !== drawn.view) {
       root.scrollTop = 0;
