@@ -66,7 +66,7 @@ def _by_condition(version: Version, typed: str, source: str) -> Matches:
     chosen = f"from {source} where ({typed}\n)"
     try:
         # Parsed as it stands, it cannot close the bracket around it, and an error points at what was typed.
-        duckdb.extract_statements(f"from episodes where {typed}")
+        duckdb.extract_statements(f"from episodes where {typed}\n;")
         duckdb.extract_statements(chosen)
         found = run_sql(version, f"select id, ({typed}\n) {chosen}", seconds=SQL_SECONDS, warn=notes.append)
     except (duckdb.Error, QueryError) as error:
@@ -78,8 +78,8 @@ def _by_condition(version: Version, typed: str, source: str) -> Matches:
 
 def _about(typed: str, message: str) -> str:
     """DuckDB's message, without the statement that was built around the condition."""
-    message = re.sub(r"^\w+( \w+)? Error: ", "", re.split(r"\s*\nLINE \d+:", message)[0])
-    if message == "syntax error at end of input":
+    if re.search(r"at end of input|\nLINE \d+: ;", message):
         return f"`{typed}` is not complete: something is missing at its end."
+    message = re.sub(r"^\w+( \w+)? Error: ", "", re.split(r"\s*\nLINE \d+:", message)[0])
     advice = " To search for this text, put it in double quotes." * ("syntax error" in message)
     return f"In `{typed}`: {message}{'.' * bool(advice)}{advice}"

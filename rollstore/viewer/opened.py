@@ -50,7 +50,7 @@ def changed(id: int) -> HTTPException:
 
 def trimmed(version: Version, index: Index) -> list[int]:
     """How many recorded steps of an episode are hidden at each end."""
-    return list(version.trimmed(index)[0].tolist()) if hasattr(version, "trimmed") else [0, 0]
+    return list(version.trimmed(index)[0].tolist())
 
 
 def stamp_of(version: Version, index: Index, one: Selection) -> str:

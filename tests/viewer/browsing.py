@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 def add(store, returns, **attributes):
     with store.writer() as writer:
         for value in returns:
-            writer.add({"reward": [0.0, 0.0]}, total_reward=value, **attributes)
+            writer.add({"action": [0.0, 0.0]}, total_reward=value, **attributes)
 
 
 def enter(page, text):
@@ -37,7 +37,8 @@ def spike(page, is_up):
     """Where on the screen the returns chart reaches highest or lowest, found from its pixels."""
     found = """(canvas, isUp) => {
         const { width, height } = canvas, { data } = canvas.getContext("2d").getImageData(0, 0, width, height);
-        const blue = [...Array(width * height).keys()].filter((at) => data[4 * at + 2] - data[4 * at] > 100 && data[4 * at + 3] > 30);
+        const isBlue = (at) => data[4 * at + 2] - data[4 * at] > 100 && data[4 * at + 3] > 30;
+        const blue = [...Array(width * height).keys()].filter(isBlue);
         const [at, box] = [blue.at(isUp ? 0 : -1), canvas.getBoundingClientRect()];
         return [box.left + (at % width), box.top + Math.floor(at / width)];
     }"""

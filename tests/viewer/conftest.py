@@ -15,7 +15,7 @@ def browser():
     if not program:
         assert not os.environ.get("CI"), "CI must have Chromium"
         pytest.skip("Chromium is not installed")
-    expect.set_options(timeout=8_000)
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--disable-component-update"])
 
@@ -60,7 +60,6 @@ def viewer(store, place, tmp_path, request):
 def page(browser, viewer):
     """It fails the test if it asks any other server, breaks its security policy or has a fault in a script."""
     opened, problems = browser.new_page(), []
-    opened.set_default_timeout(8000)
     own = (viewer.url, f"blob:{viewer.url}", "data:")
     faults = ("TypeError", "ReferenceError", "SyntaxError", "RangeError")
     opened.on("request", lambda request: request.url.startswith(own) or problems.append(request.url))

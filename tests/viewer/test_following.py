@@ -20,7 +20,8 @@ def record(store, first):
 def expect_frame(page, number):
     shown = """(level) => [...document.querySelectorAll(".part canvas")].some((canvas) => {
         const copy = new OffscreenCanvas(1, 1).getContext("2d");
-        if (canvas.width && canvas.height) copy.drawImage(canvas, canvas.width >> 1, canvas.height >> 1, 1, 1, 0, 0, 1, 1);
+        const { width, height } = canvas;
+        if (width && height) copy.drawImage(canvas, width >> 1, height >> 1, 1, 1, 0, 0, 1, 1);
         return String(copy.getImageData(0, 0, 1, 1).data) === String([level, level, level, 255]);
     })"""
     for _ in range(300):
