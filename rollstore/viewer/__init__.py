@@ -9,7 +9,7 @@ from rollstore.store import open
 
 def view(path: str | os.PathLike[str], *, host: str = "127.0.0.1", port: int = 8080) -> None:
     """Serve the viewer of a store until interrupted, and print its address."""
-    for module in ("fastapi", "uvicorn", "plotly"):
+    for module in ("fastapi", "uvicorn"):
         require(module, "view")
     from rollstore.viewer import app
 

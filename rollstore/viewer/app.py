@@ -23,7 +23,6 @@ def run(store: Store, listener: socket.socket, host: str) -> None:
 def _app(store: Store) -> FastAPI:
     app = FastAPI(openapi_url=None)
     files = {file.name: file for file in (importlib.resources.files("rollstore.viewer") / "static").iterdir()}
-    files["plotly.js"] = importlib.resources.files("plotly") / "package_data/plotly.min.js"
 
     @app.exception_handler(RollstoreError)
     async def failed(_: Request, error: RollstoreError) -> Response:

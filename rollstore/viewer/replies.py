@@ -6,8 +6,8 @@ from typing import Any
 from fastapi import Response
 
 HEADERS = {
-    # Plotly writes style rules of its own. Scripts come only from these routes.
-    "content-security-policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "
+    # Scripts and styles come only from these routes.
+    "content-security-policy": "default-src 'self'; img-src 'self' data: blob:; "
     "frame-ancestors 'none'; base-uri 'none'; form-action 'none'",
     "x-content-type-options": "nosniff",
     "cross-origin-resource-policy": "same-origin",
