@@ -67,7 +67,7 @@ class Database:
         self.shared = self.table(SHARED)  # It is made when the first field is shared.
         with reported(f"open {folder.uri}"):
             found = marker.parse(folder, folder.read(MARKER) or self._create(create))
-        self.identity_at_opening = str(found.get("id", ""))
+        self.identity_at_opening = self._last_found = str(found.get("id", ""))
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {"tag": self.tag, "_pinned": self._pinned, "_identity": self._identity}
@@ -81,7 +81,12 @@ class Database:
 
     def confirm_identity(self) -> str:
         with reported(f"open {self.folder.uri}"):
-            return marker.confirm(self.folder, self._identity)
+            found = marker.confirm(self.folder, self._identity)
+        if found != self._last_found:  # Another store has tables of the same names, and versions of the same numbers.
+            for table in list(self._tables.values()):
+                table.forget()
+            self._last_found = found
+        return found
 
     @contextmanager
     def writing(self, doing: str = "write to") -> Iterator[None]:

@@ -165,3 +165,12 @@ class TestBucket:
         page.keyboard.press("b")
         expect(page.locator("td.bad")).to_have_count(1)
         assert marks(store) == {1: False}
+
+
+def test_a_store_object_keeps_nothing_of_the_store_that_was_at_its_path(store):
+    add(store, [1])
+    store.annotate("good", {0: True})
+    shutil.rmtree(store.path)
+    add(rs.open(store.path, create=True), [2, 3])
+    store.annotate("good", {1: False})
+    assert marks(store) == {1: False}

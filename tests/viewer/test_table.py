@@ -125,12 +125,11 @@ def test_marking_the_unmarked_goes_on_to_the_next_one_across_pages(store, viewer
     expect(page.locator("#count")).to_have_text("120 of 120 episodes")
     page.keyboard.press("g")
     expect(page.locator("#count")).to_have_text("119 of 120 episodes")
-    for id in range(48, 54):  # These do not wait for the table, and pass the end of its page.
+    for id in range(48, 54):  # These wait for nothing, and pass the end of the table's page.
         page.keyboard.press("ArrowDown")
-        expect_open(page, id)
         page.keyboard.press("b" if id % 3 == 0 else "x")
+    expect_open(page, 53)
     expect(page.locator("#count")).to_have_text("117 of 120 episodes")
-    expect(page.locator("#page")).to_have_value("2")
     page.keyboard.press("g")
     expect(page.locator("#count")).to_have_text("116 of 120 episodes")
     page.reload()

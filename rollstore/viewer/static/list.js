@@ -81,7 +81,7 @@ function draw(problem) {
 }
 
 function keepTrail() {
-  if (ids().includes(state.id())) trail = ids();
+  if (ids().includes(state.id())) [trail, isElsewhere] = [ids(), false];
 }
 
 async function show(page) {
@@ -121,6 +121,13 @@ async function move(by, push) {
   else state.set({ page: pageInUrl(now) });
 }
 
+// A key waits until the arrows before it have found their episode, so that a quick mark lands on the right one.
+export async function inTurn(action) {
+  const done = moves.then(action);
+  moves = done.catch(() => {});
+  await done;
+}
+
 export function mountList(root) {
   const pages = element("label", { className: "faint" }, "page ", pageBox, " ", pageCount);
   const title = element("div", { className: "bar" }, element("h3", { id: "count" }), menu.root);
@@ -136,11 +143,8 @@ export function mountList(root) {
   });
   state.watch([...QUERY, "page", "episode"], navigate);
   addEventListener("changed", refresh);
-  // A key that is held down makes one entry in the history. Each press waits for the one before it.
+  // A key that is held down makes one entry in the history.
   bind(["ArrowUp", "ArrowDown"], "episode", ({ key, repeat }) => {
-    if (repeat && loading) return;
-    const moved = moves.then(() => move(key === "ArrowUp" ? -1 : 1, !repeat));
-    moves = moved.catch(() => {});
-    return moved.then(); // The page reports a failure that nothing else has caught.
+    if (!(repeat && loading)) inTurn(() => move(key === "ArrowUp" ? -1 : 1, !repeat));
   });
 }

@@ -5,18 +5,22 @@ import { frame } from "./episode.js";
 import { mountFilter } from "./filter.js";
 import { follow } from "./following.js";
 import { bind } from "./keys.js";
-import { mountList } from "./list.js";
+import { inTurn, mountList } from "./list.js";
 import { mark } from "./marks.js";
 import { $ } from "./parts.js";
 import * as state from "./state.js";
 
-const markOpen = (good) => () => state.id() !== null && mark(state.id(), good);
+function markOpen(good) {
+  inTurn(() => {
+    if (state.id() !== null) mark(state.id(), good); // The next key need not wait for the server.
+  });
+}
 
 state.watch(["episode", "where"], () => report(""));
 mountList($("#list"));
 mountFilter();
 $("#episodes").append(frame("episode"), frame("beside"));
-bind("g", "good", markOpen(true));
-bind("b", "bad", markOpen(false));
-bind("u", "unmark", markOpen(null));
+bind("g", "good", () => markOpen(true));
+bind("b", "bad", () => markOpen(false));
+bind("u", "unmark", () => markOpen(null));
 follow();
