@@ -41,13 +41,7 @@ export function frame(key) {
   ];
   const [about, parts] = [element("dl", { className: "about" }), element("div", { className: "parts" })];
   const header = element("header", {}, title, length, controls);
-  const root = element(
-    "article",
-    { className: isMain ? "episode" : "episode beside", hidden: true },
-    header,
-    about,
-    parts,
-  );
+  const root = element("article", { className: isMain ? "episode" : "episode beside", hidden: true });
   let asking = null;
   let isOutdated = false;
   let mounted = null;
@@ -56,6 +50,11 @@ export function frame(key) {
   function unmount() {
     mounted?.abort();
     shown = { ...shown, stamp: null };
+  }
+
+  function close() {
+    shown = {};
+    for (const each of [title, length, controls, about, parts, root]) each.replaceChildren();
   }
 
   function showAbsence(id, error) {
@@ -108,7 +107,8 @@ export function frame(key) {
     const [mine, id] = [new AbortController(), state.get(key)];
     [asking, isOutdated, root.hidden] = [mine, false, id === null];
     try {
-      if (id === null) return parts.replaceChildren();
+      if (id === null) return close();
+      if (!root.contains(header)) root.append(header, about, parts);
       const episode = await ask("episode", { id }, null, mine.signal);
       showHead(episode);
       shown.named = id;
