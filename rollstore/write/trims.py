@@ -62,7 +62,7 @@ def _checked(index: Index, starts: pa.Array, stops: pa.Array, lengths: np.ndarra
     """`[n, 2]` ranges with both of their ends."""
     kept = np.stack([starts.fill_null(0).to_numpy(), stops.fill_null(0).to_numpy()], 1)
     kept[:, 1] = np.where(is_present(stops), kept[:, 1], lengths)
-    is_outside = (kept < 0).any(1) | (kept > lengths[:, None]).any(1)
+    is_outside = (kept.min(1) < 0) | (kept.max(1) > lengths)
     is_empty = (kept[:, 0] >= kept[:, 1]) & (is_present(starts) | is_present(stops))
     if (is_wrong := is_outside | is_empty).any():
         at = int(is_wrong.argmax())
