@@ -182,7 +182,12 @@ class Store:
         The other steps stay as they are, or are missing. None clears the span.
         """
         database = self._settled().writable()
-        return annotate(database, name, self.sql(values) if isinstance(values, str) else values, axis, steps)
+        if not isinstance(values, str):
+            return annotate(database, name, values, axis, steps)
+        from rollstore.query.sql import run_sql
+
+        seen = database.version()
+        return annotate(database, name, run_sql(seen, values, None), axis, steps, seen)
 
     def trim(self, ranges: Mapping[int, tuple[int | None, int | None] | None] | str) -> int:
         """Keep only a range of each episode's steps, all or none. Returns how many episodes were named.
@@ -207,7 +212,7 @@ class Store:
         return {"format_version": format_version, **found, "bytes": size, "fields": fields}
 
     def table(self) -> Any:
-        """The `episodes` table, as LanceDB opens it."""
+        """The `episodes` table, as LanceDB opens it. It has the recording, without annotations or trims."""
         return self._settled().lancedb_table()
 
     def delete(self, where: str, parameters: Sequence[Any] | None = None) -> int:

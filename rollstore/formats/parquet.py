@@ -162,6 +162,7 @@ def _description(export: Export, finals: dict[str, str]) -> str:
             "facts": selection.facts,
             "rates": selection.default_rates,
             **({"is_partial": True} if selection.steps else {}),
+            **({} if selection.trimmed is None else {"trimmed": True}),
         }
     )
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollstore.formats.copied_steps import CopiedSteps
 from rollstore.formats.driver import run_import
 from rollstore.formats.frames import Encoded, group_id
 from rollstore.formats.interface import WHOLE, Episode, Export, Record, Records, Request, Source
@@ -67,7 +68,7 @@ def _read_version(version: Version, request: Request) -> Source:
     selection = load(recorded, index)
     keys = _keys(selection)
     specs = [column.spec for name, column in selection.columns.items() if name not in BUILTIN]
-    finish = partial(_copy_annotations, version, index, keys, request.target)
+    finish = partial(_copy_annotations, version, index, selection, keys, request)
     facts = version.facts | {DEFAULT_RATES: version.default_rates} if version.facts else {}
     return Source(_records(selection, keys, request), facts, specs, finish)
 
@@ -209,13 +210,18 @@ def _as_stored(column: Column, position: int) -> Any:
     return entries[0] if column.spec.axis == EPISODE else entries
 
 
-def _copy_annotations(version: Version, index: Index, keys: list[str], target: Store) -> None:
+def _copy_annotations(version: Version, index: Index, recorded: Selection, keys: list[str], request: Request) -> None:
     """keys: the `source_key` of each episode of `index`. What the target has already annotated stays."""
-    copies = by_key(database_of(target).version(), "id") if version.annotations else {}
+    if not version.annotations:
+        return
+    target, stored = request.target, database_of(request.target).version()
+    copies = by_key(stored, "id")
     ids = np.array([copies.get(key, -1) for key in keys], np.int64)
+    steps = CopiedSteps(stored, ids, recorded.lengths, recorded.specs, partial(_value, recorded), version.has_trims)
     for name, rows in version.annotations.items():
         theirs = annotations.stored(database_of(target), name)
         wanted = (ids >= 0) & (rows.lookup(index.ids) >= 0) & (theirs.lookup(ids) < 0 if theirs else True)
+        wanted = steps.fitting(rows.specs[name], wanted, request.progress)
         selection = load(version, index.take(wanted), [name])
         if version.specs[name].ragged and wanted.any():  # Only a ragged field makes the annotation over it ragged.
             database_of(target).register([version.specs[name]])

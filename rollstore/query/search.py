@@ -45,6 +45,8 @@ def words_and_phrases(query: str) -> tuple[str, list[str]]:
 def _stamps(version: Version, selection: Selection, names: list[str]) -> np.ndarray:
     """For each episode, a number that changes with its text."""
     stamps = selection.scalars("created_at").view(np.int64) + selection.ids * 0x5851F42D4C957F2D
+    if selection.trimmed is not None:
+        stamps += selection.trimmed @ np.array([0x2545F4914F6CDD1D, 0x14057B7EF767814F])
     annotated = [name for name in names if name in version.annotations]
     is_annotated = sum(version.annotations[name].lookup(selection.ids) >= 0 for name in annotated)
     for position in np.flatnonzero(is_annotated).tolist():

@@ -236,6 +236,7 @@ class ReplayBuffer:
                 batch = self._drawing.batch(count, self.beta)
             else:
                 batch = self._demos.mixed(count, self.beta, selection_of(demos), demo_ratio)
+            self._contents.handed.note(batch["key"])
             if limiter and own:
                 limiter.count(LEARNER, own)
         return self._transform(batch) if self._transform else batch

@@ -9,16 +9,18 @@ from rollstore.read.loading import load
 from rollstore.read.pooled import grown
 from rollstore.read.selection import Selection
 from rollstore.replay.episode import LiveEpisode
+from rollstore.replay.keys import HandedKeys
 from rollstore.replay.pool import DELETED, IN_MEMORY, Pool
 from rollstore.replay.ring import ID, ROW, STEP, Ring
 from rollstore.replay.streams import Streams
 from rollstore.schema.clocks import may_be_clock
 from rollstore.schema.errors import StorageError
-from rollstore.schema.field import OBSERVATION, Spec
+from rollstore.schema.field import OBSERVATION, TRIM, Spec
 from rollstore.schema.rates import FPS
 from rollstore.schema.renames import Renames
 from rollstore.storage.database import Database
 from rollstore.storage.rows import Index
+from rollstore.storage.trims import TRIMS
 from rollstore.storage.version import Version
 from rollstore.train.priorities import Priorities, stored_priorities
 from rollstore.write import patches
@@ -33,7 +35,7 @@ class Contents:
         self, database: Database, capacity: int, priorities: Priorities | None, fields: Collection[str] | None
     ) -> None:
         self.ring, self.pool, self.priorities = Ring(capacity), Pool(), priorities
-        self._database, self._fields = database, fields
+        self._database, self._fields, self.handed = database, fields, HandedKeys()
         self._known = np.zeros(0, bool)  # by id: whether the episode has ever been offered to the ring
         self._is_idle = np.zeros(0, bool)  # by id: whether it had no transition, which an annotation may yet give it
         # What the last refresh saw: the key of each fragment of episodes, and the version of each annotation in use.
@@ -108,6 +110,7 @@ class Contents:
         observed = [name for name, spec in specs.items() if spec.axis == OBSERVATION]
         needed = {"terminated", FPS.name, *pool.columns, *(spec.name for spec in drawn), *observed}
         annotations = {name: rows.version for name, rows in version.annotations.items() if name in needed}
+        annotations |= {TRIM: version.tables[TRIMS].version} if version.has_trims else {}
         retyped = [specs[name] for name, spec in pool.specs.items() if not spec.same_type(specs.get(name, spec))]
         retyped += [specs[name] for name, spec in pool.specs.items() if specs.get(name, spec).is_clock > spec.is_clock]
         timing = version.default_rates, [name for name, spec in specs.items() if spec.is_clock]
@@ -139,13 +142,17 @@ class Contents:
         pool.add_columns(drawn)
         new_rows = np.array(pool.add_rows(arrivals.tolist()), np.int64)
         rows = np.array([pool.row_of[id] for id in wanted.ids.tolist()], np.int64)
-        before = pool.transitions.copy()
+        before, trimmed = pool.transitions.copy(), pool.trimmed.copy()
         pool.put_stored(rows, selection, wanted.addresses >> 32)
         self._is_idle[wanted.ids] = selection.transitions == 0
         pool.part[deleted], pool.transitions[deleted] = DELETED, 0
-        if self.streams and ((pool.held > 0) & (before > 0) & (before != pool.transitions)).any():
+        moved = np.zeros(len(before), np.int64)
+        retrimmed = rows[(before[rows] > 0) & (pool.trimmed[rows] != trimmed[rows]).any(1)]
+        moved[retrimmed] = pool.trimmed[retrimmed, 0] - trimmed[retrimmed, 0]
+        self.handed.outdate(pool.ids[retrimmed])
+        if self.streams and ((pool.held > 0) & (before > 0) & ((before != pool.transitions) | (moved != 0))).any():
             self.streams.shifts += 1
-        self._follow(before, rows, selection)
+        self._follow(before, moved, rows, selection)
         self._known[index.ids], self._fragments, self._annotations = True, fragments, annotations
         self._is_stale = False
         pool.sweep()
@@ -154,18 +161,21 @@ class Contents:
             self.streams.sweep()
         return int(is_new.sum())
 
-    def _follow(self, before: np.ndarray, rows: np.ndarray, selection: Selection) -> None:
+    def _follow(self, before: np.ndarray, moved: np.ndarray, rows: np.ndarray, selection: Selection) -> None:
         """Give the ring the transitions that episodes have gained since `before`, and take those that they have lost.
 
-        They are all of a new or deleted episode's, or its last if an annotation has changed `terminated`.
+        They are all of a new or deleted episode's, its last if an annotation has changed `terminated`, or those at
+        either end if it has been trimmed. moved: by row, which of its earlier steps is its first now.
         """
         pool, ring = self.pool, self.ring
-        if pool.held[pool.transitions < before].any():
-            kept = ring.shorten(pool.transitions, pool.held)
+        if pool.held[(pool.transitions < before) | (moved != 0)].any():
+            kept = ring.shorten(moved, pool.transitions, pool.held)
             if self.priorities:
                 self.priorities.rearrange(kept)
-        rows = rows[pool.transitions[rows] > before[rows]]
-        runs = np.stack([pool.ids[rows], rows, before[rows], pool.transitions[rows]], 1)
+        stops = pool.transitions[rows]
+        had = np.clip([-moved[rows], before[rows] - moved[rows]], 0, stops)
+        ends = np.stack([np.zeros_like(stops), *had, stops], 1).reshape(-1, 2)  # a run before those, and one after
+        runs = np.column_stack([pool.ids[rows].repeat(2), rows.repeat(2), ends])[ends[:, 0] < ends[:, 1]]
         slots = ring.push(runs, int((runs[:, 3] - runs[:, 2]).sum()), pool.held)[-ring.capacity :]
         if self.priorities and len(slots):
             column, raw = selection.columns.get(PRIORITY), np.full(len(slots), np.nan)
@@ -191,7 +201,7 @@ class Contents:
 
     def update(self, keys: np.ndarray, values: np.ndarray) -> None:
         assert self.priorities
-        self.priorities.update(self.ring.find(keys), values)
+        self.priorities.update(self.ring.find(self.handed.current(keys)), values)
         self._updates += len(keys)
         if self._updates > len(self.ring):  # often enough to follow a falling maximum, and seldom enough to be free
             self._updates = 0
@@ -215,7 +225,7 @@ class Contents:
         pool = self.pool
         for written in pool.written.values():
             for group in written.unsaved(pool.part > IN_MEMORY):
-                by_id = {int(pool.ids[row]): overlay.patch() for row, overlay in group.items()}
+                by_id = {int(pool.ids[row]): overlay.patch(pool.trimmed[row, 0]) for row, overlay in group.items()}
                 patches.save(self._database, written.spec, by_id)
                 for overlay in group.values():
                     overlay.unsaved[:] = False
@@ -227,5 +237,6 @@ class Contents:
             slots = slots[self.pool.part[self.ring.slots[slots, ROW]] > IN_MEMORY]
             if len(slots):
                 keys = self.ring.slots[slots]
-                saved.save(self._database, PRIORITY, keys[:, ID], keys[:, STEP], self.priorities.raw[slots])
+                steps = keys[:, STEP] + self.pool.trimmed[keys[:, ROW], 0]
+                saved.save(self._database, PRIORITY, keys[:, ID], steps, self.priorities.raw[slots])
                 self.priorities.unsaved[slots] = False

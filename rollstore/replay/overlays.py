@@ -75,9 +75,10 @@ class Overlay:
         spans[:, FIRST] = np.arange(len(spans))
         return spans
 
-    def patch(self) -> Patch:
+    def patch(self, hidden: int) -> Patch:
+        """hidden: the recorded steps before its first."""
         changed = np.flatnonzero(self.unsaved)
-        return changed, self.values[changed]
+        return changed + hidden, self.values[changed]
 
 
 class Overlays:
@@ -90,10 +91,11 @@ class Overlays:
     def grow(self, size: int) -> None:
         self.table = grown(self.table, size)
 
-    def copy(self, row: int, column: Column, count: int, otherwise: int) -> None:
+    def copy(self, row: int, column: Column, count: int, otherwise: int, moved: int) -> None:
         """Begin a row's overlay with what `column` has there, and keep over that whatever is not saved yet.
 
         count: the row's entries in the column. otherwise: how many it is to get if it lacks the column.
+        moved: by how many steps a trim has moved its start since the old overlay was begun.
         """
         old, new = self.by_row.get(row), Overlay(self.spec)
         if count <= 0:
@@ -103,8 +105,9 @@ class Overlays:
             column.check()
             new.extend(count, *((values[0], None) if exists is None else (values[exists], exists[0])))
         if old:
-            changed = np.flatnonzero(old.unsaved[: new.count])
-            new.values[changed], new.unsaved[changed] = old.values[changed], True
+            changed = np.flatnonzero(old.unsaved) - moved
+            changed = changed[(changed >= 0) & (changed < new.count)]
+            new.values[changed], new.unsaved[changed] = old.values[changed + moved], True
             if new.spans is not None:
                 new.spans[changed, SIZE] = 1
         self.by_row[row] = new

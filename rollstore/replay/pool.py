@@ -22,7 +22,8 @@ FREE, IN_MEMORY, DELETED = -2, -1, 0  # in place of a part, which are numbered f
 
 class Pool:
     """By row: an episode's id, transitions and termination, how many of its steps the ring has `held`, the `part`
-    (selection) that it is read from, and the `fragment` of the store that it lies in.
+    (selection) that it is read from, and the `fragment` of the store that it lies in. `trimmed` has the steps that
+    were hidden at each end when it was read.
     """
 
     def __init__(self) -> None:
@@ -30,7 +31,7 @@ class Pool:
         self.transitions, self.terminated = np.zeros(0, np.int32), np.zeros(0, bool)
         self.lengths, self.is_open = np.zeros(0, np.int64), np.zeros(0, bool)
         self.default_rates: tuple[float, ...] = ()
-        self.rates = np.zeros(0)
+        self.rates, self.trimmed = np.zeros(0), np.zeros((0, 2), np.int64)
         self.specs: dict[str, Spec] = {}
         self.columns: dict[str, Column] = {}
         self._pooled: dict[str, PooledArrays | PooledColumn] = {}  # by stored name, so with the fields' spans
@@ -114,12 +115,13 @@ class Pool:
             self.ids, self.held = grown(self.ids, size), grown(self.held, size)
             self.transitions, self.terminated = grown(self.transitions, size), grown(self.terminated, size)
             self.lengths, self.is_open = grown(self.lengths, size), grown(self.is_open, size)
-            self.rates = grown(self.rates, size, np.nan)
+            self.rates, self.trimmed = grown(self.rates, size, np.nan), grown(self.trimmed, size)
             self.part, self.fragment = grown(self.part, size, FREE), grown(self.fragment, size, -1)
             for column in (*self._pooled.values(), *self.written.values()):
                 column.grow(size)
         rows = [self._free.pop() for _ in ids]
         self.ids[rows], self.part[rows], self.rates[rows] = ids, IN_MEMORY, only_rate(self.default_rates)
+        self.trimmed[rows] = 0
         self.row_of.update(zip(ids, rows, strict=True))
         return rows
 
@@ -154,10 +156,10 @@ class Pool:
         for row in written.lacking(rows, entries):
             self._copy(written, row)
 
-    def _copy(self, written: Overlays, row: int) -> None:
+    def _copy(self, written: Overlays, row: int, moved: int = 0) -> None:
         column = self.columns[written.spec.name]
         count = column.counts_of(np.array([row]))[0] if isinstance(column, SparseColumn) else column.counts[row]
-        written.copy(row, column, int(count), self._entries(written.spec, row))
+        written.copy(row, column, int(count), self._entries(written.spec, row), moved)
         self._lay(written, row)
 
     def _entries(self, spec: Spec, row: int) -> int:
@@ -194,12 +196,14 @@ class Pool:
         self.transitions[rows], self.terminated[rows] = selection.transitions, selection.terminated
         self.lengths[rows], self.is_open[rows] = selection.lengths, False
         self.part[rows], self.fragment[rows], self.rates[rows] = part, fragments, selection.rates
+        firsts = self.trimmed[:, 0].copy()
+        self.trimmed[rows] = 0 if selection.trimmed is None else selection.trimmed
         for written in self.written.values():
             # What is not saved yet goes over the values that the store has now. The rest is in the store.
             moved = written.by_row.keys() & rows.tolist()
             written.drop([row for row in moved if not written.by_row[row].unsaved.any()])
             for row in moved & written.by_row.keys():
-                self._copy(written, row)
+                self._copy(written, row, int(self.trimmed[row, 0] - firsts[row]))
 
     def sweep(self) -> None:
         """Free the stored episodes that have left the ring, and the maps that only they needed."""

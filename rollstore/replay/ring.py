@@ -101,10 +101,15 @@ class Ring:
         """Set these slots' notes to their key and their row's number."""
         _note(self.slots, chosen, by_row, self.notes)
 
-    def shorten(self, limits: np.ndarray, held: np.ndarray) -> np.ndarray:
-        """Remove each row's steps from its limit on. Returns the slot that each remaining step had, by its new slot."""
+    def shorten(self, moved: np.ndarray, limits: np.ndarray, held: np.ndarray) -> np.ndarray:
+        """Number each row's steps from its step `moved`, and remove those before it and those from its limit on.
+
+        Returns the slot that each remaining step had, by its new slot.
+        """
         kept = np.arange(self.pushed - len(self), self.pushed) % self.capacity
-        kept = kept[self.slots[kept, STEP] < limits[self.slots[kept, ROW]]]
+        rows = self.slots[kept, ROW]
+        steps = self.slots[kept, STEP] = self.slots[kept, STEP] - moved[rows]
+        kept = kept[(steps >= 0) & (steps < limits[rows])]
         runs = self.slots[kept][:, [ID, ROW, STEP, STEP]] + [0, 0, 0, 1]
         if len(self.notes):
             self.notes[: len(kept)] = self.notes[kept]

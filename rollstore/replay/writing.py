@@ -61,6 +61,7 @@ class Writes:
             return self.write(keys, values, mask)  # The store has just been read, and may have widened a column.
         if not contents.ring.pushed:
             return None
+        keys = contents.handed.current(keys)
         slots, ready = contents.ring.find(keys), []
         for name, (target, array) in given.items():
             rows, entries = _places(drawing, target, keys, slots, mask)

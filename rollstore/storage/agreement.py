@@ -17,6 +17,7 @@ from rollstore.schema.sparse import SIZE, lengths_in, misplaced
 from rollstore.storage.checks import pieces
 from rollstore.storage.rows import Index, Rows
 from rollstore.storage.shared import SAME_AS, ids_in, shared_names
+from rollstore.storage.trims import RECORDED, START, STOP
 from rollstore.storage.version import Version
 
 Problems = Iterator[tuple[str, np.ndarray]]  # what is wrong, and for each row whether it is so
@@ -102,6 +103,11 @@ class Agreement:
             self._axes[axis].append(np.stack([ids, counts]))
 
     def of_annotation(self, rows: Rows, part: Part) -> Problems:
+        if RECORDED.name in rows.specs:
+            recorded, start, stop = (ids_in(part.table, spec.name) for spec in (RECORDED, START, STOP))
+            lengths = self._recorded(STEP, part.rows.ids)
+            fits = (recorded == lengths) & (start >= 0) & (start < stop) & (stop <= lengths)
+            yield "the range does not fit the episode's length", ~fits & (lengths != -1)
         for spec in _lists(rows):
             entries = yield from self._of_column(rows, part, spec)
             counts = self._recorded(STEP if spec.is_timed else spec.axis, part.rows.ids)

@@ -16,6 +16,7 @@ from rollstore.storage.checksums import holds
 from rollstore.storage.database import Database
 from rollstore.storage.failures import is_damage, reported
 from rollstore.storage.rows import BATCH_BYTES, LARGE_ROW_BYTES, Index, Rows, files_of
+from rollstore.storage.trims import TRIMS
 from rollstore.storage.version import EPISODES, MEDIA, REFERRED, SHARED, Version
 
 
@@ -74,7 +75,7 @@ class RowCheck:
         self._check_doubles(episodes, "")
         for name, findings in self.found.items():
             if name not in (EPISODES, *REFERRED):
-                label = f"annotation {findings.rows.schema.names[1]!r}: "
+                label = "the trims: " if name == TRIMS else f"annotation {findings.rows.schema.names[1]!r}: "
                 for part in self._sound(findings, label):
                     self._note_rows(findings, part, agreement.of_annotation(findings.rows, part), label)
                 self._note_lost(findings, label)

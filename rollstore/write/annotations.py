@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 
 from rollstore.codecs.pixels import has_pixels
-from rollstore.read.loading import axis_counts
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP, TEXT, Field, Spec
@@ -22,7 +21,7 @@ from rollstore.write import labels
 from rollstore.write.catalog import Catalog, default_axis
 from rollstore.write.entries import check_clock, present_entries, to_run
 from rollstore.write.labels import Span
-from rollstore.write.selected import checked_ids, from_rows
+from rollstore.write.selected import check_same_steps, checked_ids, from_rows
 
 _FIXED = ("created_at", "source_key", "metadata")
 
@@ -36,14 +35,20 @@ def checked_name(name: str) -> str:
 
 
 def annotate(
-    database: Database, name: str, values: Mapping[int, Any] | pa.Table, axis: str | None, steps: Any = None
+    database: Database,
+    name: str,
+    values: Mapping[int, Any] | pa.Table,
+    axis: str | None,
+    steps: Any = None,
+    seen: Version | None = None,
 ) -> int:
+    """seen: the version whose steps a SELECT has numbered."""
     name, axis, span = checked_name(name), Field(axis=axis).axis, None if steps is None else labels.checked_span(steps)
     if span and isinstance(values, pa.Table) and values.num_columns == 3:
         raise InputError("a SELECT of episode_id, step and value names its own steps, so it does not go with steps=")
     while True:
         with reported(f"annotate {database.folder.uri}"), database.folder.lock():
-            outcome = _put(database, name, values, axis, span)
+            outcome = _put(database, name, values, axis, span, seen)
         if isinstance(outcome, int):
             annotations.tidy(database, name)
             return outcome
@@ -51,7 +56,12 @@ def annotate(
 
 
 def _put(
-    database: Database, name: str, values: Mapping[int, Any] | pa.Table, axis: str | None, span: Span | None
+    database: Database,
+    name: str,
+    values: Mapping[int, Any] | pa.Table,
+    axis: str | None,
+    span: Span | None,
+    seen: Version | None,
 ) -> int | tuple[Spec, Spec]:
     """Store the values and count them. If their column is too narrow, return it and the one that they need."""
     version, catalog = annotations.latest(database), Catalog(database)
@@ -64,12 +74,13 @@ def _put(
     if not isinstance(values, Mapping):
         raise InputError(f"expected a dict from episode id to value, or a SELECT, got {type(values).__name__}")
     index, rows, spec = checked_ids(list(values), version), list(values.values()), catalog.known.get(name)
+    check_same_steps(seen, version, index)
     present = np.flatnonzero([value is not None for value in rows])
     try:
         sizes = None
         if span:
             axis = _span_axis(name, spec, axis)
-            sizes = labels.span_sizes(span, index.ids, counts := _counts(version, axis, index))
+            sizes = labels.span_sizes(span, index.ids, labels.extent_of(version, index, axis).counts)
         if len(present):
             given, wanted = [rows[at] for at in present], None if sizes is None else sizes[present]
             spec, converted = _converted(catalog, version, name, axis, index.take(present), given, wanted)
@@ -79,8 +90,10 @@ def _put(
                 rows[at] = row
         elif not (old and spec and rows):
             return len(rows)
-        if span and sizes is not None:
-            rows = labels.spliced(version, index, spec, np.full(len(rows), span[0]), sizes, counts, rows)
+        if span:
+            rows = labels.in_span(version, index, spec, span, rows)
+        elif version.has_trims and spec.axis != EPISODE:
+            rows = labels.with_hidden(version, index, spec, rows)
     except InputError as error:
         raise InputError(f"annotation {name!r}: {error}") from None
     annotations.put(database, spec, index.ids, rows, replace=is_unused)
@@ -142,7 +155,7 @@ def _converted(
             )
         spec, entries = _typed(catalog, name, given, axis, spec)
         return spec, list(entries) if spec.is_scalar else [entry[None] for entry in entries]
-    counts = (_counts(version, axis, index) if sizes is None else sizes).tolist()
+    counts = (labels.extent_of(version, index, axis).counts if sizes is None else sizes).tolist()
     if axis == OBSERVATION and name not in version.episodes.specs and sizes is None:
         # As in a recording, the final one may be left out.
         for at, length in enumerate(version.lengths(index).tolist()):
@@ -212,11 +225,3 @@ def _typed(catalog: Catalog, name: str, entries: Any, axis: str, spec: Spec | No
     converted = catalog.convert(name, entries, axis, spec)
     assert converted
     return converted
-
-
-def _counts(version: Version, axis: str, index: Index) -> np.ndarray:
-    """The length of an axis in each episode, and -1 where nothing recorded fixes it."""
-    counts = np.full(len(index.ids), -1) if axis == STEP else axis_counts(version.recorded(), index, axis)
-    if axis in (STEP, OBSERVATION):
-        counts = np.where(counts < 0, version.lengths(index), counts)
-    return counts

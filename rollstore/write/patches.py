@@ -62,24 +62,32 @@ class Entries(NamedTuple):
                 counts[at] = len(sizes[-1])
         return Entries(spec, np.concatenate(values), np.concatenate(sizes), counts)
 
-    def picked(self, which: np.ndarray, counts: np.ndarray) -> "Entries":
+    def run(self, firsts: np.ndarray, counts: np.ndarray) -> "Entries":
+        """Each episode's `counts` entries from its entry `firsts` on. Those that it does not have are missing."""
+        return self._picked(self._numbers(firsts, counts), counts)
+
+    def patched(self, counts: np.ndarray, owners: np.ndarray, entries: np.ndarray, given: "Entries") -> "Entries":
+        """With `given` at some `entries` of the episodes `owners`. Each gets `counts` entries: new ones are missing."""
+        which = self._numbers(np.zeros_like(counts), counts)
+        which[starts_of(counts)[owners] + entries] = len(self.sizes) + np.arange(len(entries))
+        values, sizes = np.concatenate([self.values, given.values]), np.concatenate([self.sizes, given.sizes])
+        return self._replace(values=values, sizes=sizes)._picked(which, counts)  # noqa: SLF001
+
+    def spliced(self, counts: np.ndarray, firsts: np.ndarray, given: "Entries") -> "Entries":
+        """As `patched`, where `given` has a run for each episode, which goes to its entries from `firsts` on."""
+        owners = np.repeat(np.arange(len(counts)), given.counts)
+        return self.patched(counts, owners, firsts[owners] + ramps(given.counts), given)
+
+    def _numbers(self, firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        had, entries = np.maximum(self.counts, 0), np.repeat(firsts, counts) + ramps(counts)
+        return np.where(entries < np.repeat(had, counts), np.repeat(starts_of(had)[:-1], counts) + entries, -1)
+
+    def _picked(self, which: np.ndarray, counts: np.ndarray) -> "Entries":
         """Episodes of `counts` entries, which are these by their number. -1 is a missing one."""
         lengths = np.append(lengths_in(self.spec, self.sizes), 0)
         firsts, taken = starts_of(lengths[:-1])[which], lengths[which]
         rows = np.repeat(firsts, taken) + ramps(taken) if self.spec.ragged else firsts[taken > 0]
         return Entries(self.spec, self.values[rows], np.append(self.sizes, MISSING)[which], counts)
-
-    def numbers(self, firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """For `picked`: each episode's `counts` entries from its entry `firsts` on."""
-        had, entries = np.maximum(self.counts, 0), np.repeat(firsts, counts) + ramps(counts)
-        return np.where(entries < np.repeat(had, counts), np.repeat(starts_of(had)[:-1], counts) + entries, -1)
-
-    def patched(self, counts: np.ndarray, owners: np.ndarray, entries: np.ndarray, given: "Entries") -> "Entries":
-        """With `given` at some `entries` of the episodes `owners`. Each gets `counts` entries: new ones are missing."""
-        which = self.numbers(np.zeros_like(counts), counts)
-        which[starts_of(counts)[owners] + entries] = len(self.sizes) + np.arange(len(entries))
-        values, sizes = np.concatenate([self.values, given.values]), np.concatenate([self.sizes, given.sizes])
-        return self._replace(values=values, sizes=sizes).picked(which, counts)
 
     def rows(self) -> list[Any]:
         """As `annotations.put` takes them."""
@@ -106,9 +114,9 @@ def declare(database: Database, specs: list[Spec]) -> None:
 
 
 def save(database: Database, spec: Spec, patches: Mapping[int, Patch]) -> None:
-    """patches: by episode id. Episodes that have been deleted are passed over."""
+    """patches: by episode id, with entries numbered as recorded. Episodes that have been deleted are passed over."""
     with reported(f"write to {database.folder.uri}"), database.folder.lock():
-        version = annotations.latest(database)
+        version = annotations.latest(database).untrimmed()
         index = version.find(np.array(sorted(patches), np.int64))
         if not len(index.ids):
             return

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
 from rollstore.storage.origin import Origin
 from rollstore.storage.rows import Index
+from rollstore.storage.trims import TRIMS
 from rollstore.storage.version import Version
 from rollstore.write.annotations import checked_name
 from rollstore.write.patches import Entries
@@ -37,24 +39,45 @@ def _name_at(origin: Origin, name: str) -> str:
 
 def saved_at_tag(selection: Selection, name: str) -> Column | None:
     """The priorities that samplers on a selection's tag have saved."""
-    version = _database_of(selection.origin).version().checked().with_private()
-    name = _name_at(selection.origin, name)
+    database, name = _database_of(selection.origin), _name_at(selection.origin, name)
+    version = database.version().untrimmed().checked().with_private()
     if name not in version.annotations:
         return None
+    if selection.trimmed is not None:  # They are newer than the tag, but it is the tag's trims that count.
+        trims = database.version(selection.origin.versions).tables[TRIMS]
+        version = replace(version, tables=version.tables | {TRIMS: trims})
     column = load(version, Index(selection.ids, version.episodes.lookup(selection.ids)), [name]).column(name)
     column.pages.map()
     return column
 
 
-def save_for_snapshot(origin: Origin, name: str, ids: np.ndarray, steps: np.ndarray | None, raw: np.ndarray) -> None:
-    save(_database_of(origin), _name_at(origin, name), ids, steps, raw)
+def save_for_snapshot(
+    selection: Selection, name: str, episodes: np.ndarray, steps: np.ndarray | None, raw: np.ndarray
+) -> None:
+    """steps: as the selection has them, whatever has been trimmed since. None where the items are whole episodes."""
+    origin, ids = selection.origin, selection.ids[episodes]
+    firsts = np.zeros_like(ids) if selection.trimmed is None else selection.trimmed[episodes, 0]
+    if steps is None:
+        save(_database_of(origin), _name_at(origin, name), ids, firsts, raw, selection.lengths[episodes])
+    else:
+        save(_database_of(origin), _name_at(origin, name), ids, firsts + steps, raw)
 
 
-def save(database: Database, name: str, ids: np.ndarray, steps: np.ndarray | None, raw: np.ndarray) -> None:
-    """steps: None where the items are whole episodes. Episodes that have been deleted are passed over."""
+def save(
+    database: Database,
+    name: str,
+    ids: np.ndarray,
+    steps: np.ndarray,
+    raw: np.ndarray,
+    lengths: np.ndarray | None = None,
+) -> None:
+    """steps: numbered as recorded. Episodes that have been deleted are passed over.
+
+    lengths: if the items are whole episodes, each one's number of steps, of which `steps` has the first.
+    """
     with reported(f"write to {database.folder.uri}"), database.folder.lock():
-        version = annotations.latest(database).with_private()
-        spec = _spec(version, name, by_step=steps is not None)
+        version = annotations.latest(database).untrimmed().with_private()
+        spec = _spec(version, name, by_step=lengths is None)
         alive = version.episodes.lookup(ids) >= 0
         if not alive.any():
             return
@@ -63,15 +86,12 @@ def save(database: Database, name: str, ids: np.ndarray, steps: np.ndarray | Non
         widen = old is not None and not old.specs[name].same_type(spec)
         index = version.find(np.union1d(ids, old.index.ids) if old and widen else np.unique(ids))
         counts = version.lengths(index) if spec.axis == STEP else np.ones(len(index.ids), int)
-        owners, raw = np.searchsorted(index.ids, ids[alive]), raw[alive]
-        if steps is None:  # An episode's priority is that of each of its steps.
-            owners, entries, raw = (
-                np.repeat(owners, counts[owners]),
-                ramps(counts[owners]),
-                np.repeat(raw, counts[owners]),
-            )
-        else:
-            entries = steps[alive]
+        owners, entries, raw = np.searchsorted(index.ids, ids[alive]), steps[alive], raw[alive]
+        if spec.axis == EPISODE:
+            entries = np.zeros_like(entries)
+        elif lengths is not None:  # An episode's priority is that of each of its steps.
+            owners, entries, raw = (np.repeat(each, lengths[alive]) for each in (owners, entries, raw))
+            entries += ramps(lengths[alive])
         rows = _current(version, index, spec, counts).patched(counts, owners, entries, Entries.of(spec, [raw])).rows()
         annotations.put(database, spec, index.ids, rows if spec.axis == STEP else [row[0] for row in rows], widen)
     annotations.tidy(database, name)
@@ -97,7 +117,6 @@ def _current(version: Version, index: Index, spec: Spec, counts: np.ndarray) -> 
         scalars = version.read(index, [spec.name])[spec.name]
         flat = np.repeat(scalars.cast("float64").to_numpy(zero_copy_only=False), counts)
     elif known:
-        old = Entries.read(version, index, known)
-        old = old.picked(old.numbers(np.zeros_like(counts), counts), counts)
+        old = Entries.read(version, index, known).run(np.zeros_like(counts), counts)
         flat[old.sizes != MISSING] = old.values
     return Entries(spec, flat, np.ones(len(flat), np.int64), counts)

@@ -31,6 +31,12 @@ def checked_ids(keys: Any, version: Version) -> Index:
     return index
 
 
+def check_same_steps(seen: Version | None, version: Version, index: Index) -> None:
+    """seen: the version in which a SELECT has numbered the steps of these episodes."""
+    if seen and (is_stale := (seen.trimmed(index) != version.trimmed(index)).any(1)).any():
+        raise InputError(f"episode {index.ids[is_stale][0]} was trimmed by another while the query ran; try again")
+
+
 def from_rows(table: pa.Table, version: Version, name: str, axis: str | None) -> dict[int, Any]:
     """Rows of id and value, or of episode id, step and value. On another axis the step is the entry's number."""
     if table.num_columns not in (2, 3) or any(column.null_count for column in table.columns[:-1]):

@@ -16,7 +16,7 @@ from rollstore.storage.failures import reported
 from rollstore.storage.rows import Index
 from rollstore.storage.trims import RECORDED, START, STOP
 from rollstore.storage.version import Version
-from rollstore.write.selected import checked_ids
+from rollstore.write.selected import check_same_steps, checked_ids
 from rollstore.write.trimmed_axes import cut_by_time
 from rollstore.write.trimmed_endings import endings, totals
 from rollstore.write.trimmed_turns import check_conversations
@@ -33,8 +33,7 @@ def trim(database: Database, ranges: Mapping[int, Any] | pa.Table, seen: Version
         if rows := version.tables.get(trims.TRIMS):
             rows.check(rows.index.lookup(index.ids)[version.trims(index).is_trimmed])
         hidden, lengths = version.trimmed(index), version.lengths(index)
-        if seen and (is_stale := (seen.trimmed(index) != hidden).any(1)).any():
-            raise InputError(f"episode {index.ids[is_stale][0]} was trimmed by another while the query ran; try again")
+        check_same_steps(seen, version, index)
         kept = _checked(index, starts, stops, lengths)
         is_cut = (kept[:, 1] - kept[:, 0]) < lengths
         cut, undone = index.take(is_cut), index.ids[is_undone & hidden.any(1)]

@@ -110,6 +110,7 @@ def write(export: Export) -> None:
                 pictures[key] = cast(FrameColumn, selection.columns[spec.name]).files(position)
             else:
                 values = selection.value(spec.name, position, as_text=True)[:length]
+                values = _with_end(export, key, values, position)
                 columns[key] = _column(key, values, features[key], began)
                 if isinstance(values, np.ndarray) and (not spec.is_image or spec.format_version > 1):
                     statistics.add_values(key, values)
@@ -155,6 +156,16 @@ def _ends(export: Export) -> dict[str, np.ndarray]:
     return {key: flags for key, flags in ends.items() if flags.any() or "lerobot" not in selection.facts}
 
 
+def _with_end(export: Export, key: str, values: Any, position: int) -> Any:
+    """An import keeps LeRobot's own flags as fields, and a trim of the end hides the step at which they were set."""
+    selection = export.selection
+    is_cut = selection.trimmed is not None and selection.trimmed[position, 1]
+    if is_cut and key in ("next.done", "next.truncated") and isinstance(values, np.ndarray):
+        values = values.copy()
+        values[-1] = selection.scalars("truncated")[position] or (key == "next.done" and selection.terminated[position])
+    return values
+
+
 def _task_names(export: Export) -> list[str]:
     """The columns that give tasks, the first choice first."""
     task, steps = export.specs.get("task"), export.specs.get("step_task")
@@ -177,7 +188,7 @@ def _first_timestamp(export: Export, position: int, fps: float) -> float:
     """LeRobot finds frames by time, so times that are not those of the frames cannot be kept."""
     spec, length = export.specs.get("timestamp"), int(export.selection.lengths[position])
     if not spec or spec.is_scalar or (given := export.selection.value("timestamp", position)) is None:
-        return 0
+        return 0 if export.selection.trimmed is None else int(export.selection.trimmed[position, 0]) / fps
     times = np.ravel(given[:length])
     is_clock = spec.is_timed and times.dtype.kind in "iuf" and len(times) == length
     if not is_clock or not np.allclose(times, np.arange(length) / fps, 0, 1e-4):

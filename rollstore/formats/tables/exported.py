@@ -14,6 +14,7 @@ from rollstore import codecs
 from rollstore.codecs import container, encoded
 from rollstore.formats import parquet, store
 from rollstore.formats.arrow import entries
+from rollstore.formats.copied_steps import CopiedSteps
 from rollstore.formats.files import blaming, parse, reading
 from rollstore.formats.frames import Encoded, Part, digest
 from rollstore.formats.interface import Request, Source
@@ -85,6 +86,7 @@ class _Exported:
         self.annotations: list[str] = [name for name in about.get("annotations", ()) if name in table.types]
         self.facts = about["facts"] | {DEFAULT_RATES: tuple(about["rates"])} if about.get("facts") else {}
         self._rates: list[float] = about.get("rates", [])
+        self.has_trims = bool(about.get("trimmed"))
         described = {each["name"]: each for each in about.get("columns", ())}
         self.specs: dict[str, Spec] = {}
         for name in (name for name in table.types if name not in ("episode_id", "step", *self._finals.values())):
@@ -256,12 +258,18 @@ def _chunks(spec: Spec, take: Take, numbers: np.ndarray) -> Iterator[Part]:
 
 def _annotate(file: _Exported, keys: dict[int, str], request: Request) -> None:
     """keys: the `source_key` of the episode at each position. What the target has already annotated stays."""
+    if not file.annotations:
+        return
     database = database_of(request.target)
-    ids = store.by_key(database.version(), "id") if file.annotations else {}
-    copies = [(at, ids[key]) for at, key in keys.items() if key in ids]
+    copies, ids = store.by_key(target := database.version(), "id"), np.full(len(file.ids), -1)
+    ids[list(keys)] = [copies.get(key, -1) for key in keys.values()]
+    steps = CopiedSteps(target, ids, np.array(file.lengths), file.specs, file.value, file.has_trims)
     for name in file.annotations:
         theirs = annotations.stored(database, name)
-        fresh = [(at, id) for at, id in copies if not theirs or theirs.lookup(np.array([id]))[0] < 0]
+        with reading(f"annotation {name!r}"):
+            wanted = (ids >= 0) & (theirs.lookup(ids) < 0 if theirs else True)
+            wanted = steps.fitting(file.specs[name], wanted, request.progress)
+        fresh = [(at, int(ids[at])) for at in np.flatnonzero(wanted).tolist()]
         for span in spans(np.array([file.lengths[at] + 64 for at, _ in fresh], np.int64), 1 << 20):
             with reading(f"annotation {name!r}"):
                 values = {id: _listed(value) for at, id in fresh[span] if (value := file.value(name, at)) is not None}

@@ -142,8 +142,7 @@ class PrioritizedSampler(Sampler):
             if self._is_mixture and not len(slots):
                 continue  # Its store may be read-only.
             episodes, steps = items.locate(slots)
-            ids, raw = selection.ids[episodes], part.raw[slots]
-            save_for_snapshot(selection.origin, self._name, ids, None if _is_by_episode(core) else steps, raw)
+            save_for_snapshot(selection, self._name, episodes, None if _is_by_episode(core) else steps, part.raw[slots])
             part.unsaved[slots] = False
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
