@@ -45,13 +45,17 @@ def _numbers(column: Column, start: int, stop: int) -> tuple[np.ndarray, np.ndar
     return values.reshape(stop - start, -1), sizes != MISSING
 
 
+def _written(number: np.generic) -> str:
+    return str(number).removesuffix(".0").replace("nan", "NaN").replace("True", "true").replace("False", "false")
+
+
 def exact(column: Column, entry: int, dimensions: slice, letters: int) -> Any:
     """Numbers as the shortest text that reads back as the stored value, since JavaScript would round some.
     Text as its first `letters` and its whole length. None is a missing entry.
     """
     if column.spec.codec != TEXT:
         values, exists = _numbers(column, entry, entry + 1)
-        return [str(value).removesuffix(".0") for value in values[0, dimensions]] if exists[0] else None
+        return [_written(value) for value in values[0, dimensions]] if exists[0] else None
     text = column.run(0, entry, entry + 1)[0]
     if text is None:
         return None

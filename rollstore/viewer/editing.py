@@ -1,17 +1,19 @@
 """Trimming and labelling from the player. An edit is refused unless the episode is still as the user saw it."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Body, Response
 
 from rollstore.read.loading import load
 from rollstore.schema.errors import InputError
+from rollstore.storage.annotations import latest
+from rollstore.storage.database import Database
 from rollstore.store import Store, database_of
 from rollstore.viewer.opened import changed, stamp_of
 from rollstore.viewer.replies import json_reply
+from rollstore.write import annotations, trims
 
 
 def _number(text: str) -> Any:
@@ -25,22 +27,20 @@ def _number(text: str) -> Any:
     return value
 
 
+def _check(database: Database, id: int, stamp: str) -> None:
+    """It runs under the edit's own commit lock, so no other edit can come between."""
+    version = latest(database)
+    if stamp != stamp_of(version, index := version.find_one(id), load(version, index)):
+        raise changed(id)
+
+
 def routes(store: Store) -> APIRouter:
     router = APIRouter()
 
-    @contextmanager
-    def unchanged(id: int, stamp: str) -> Iterator[None]:
-        database = database_of(store).writable()
-        with database.folder.lock():
-            version = database.version()
-            if stamp != stamp_of(version, index := version.find_one(id), load(version, index)):
-                raise changed(id)
-            yield
-
     @router.post("/trim")
     def trim(id: int, stamp: str, steps: Annotated[tuple[int, int] | None, Body(embed=True)] = None) -> Response:
-        with unchanged(id, stamp):
-            return json_reply(store.trim({id: steps}))
+        database = database_of(store).writable()
+        return json_reply(trims.trim(database, {id: steps}, check=partial(_check, database, id, stamp)))
 
     @router.post("/label")
     def label(
@@ -52,7 +52,8 @@ def routes(store: Store) -> APIRouter:
         value: Annotated[str, Body()] = "",
     ) -> Response:
         given = None if kind == "nothing" else _number(value) if kind == "number" else value
-        with unchanged(id, stamp):
-            return json_reply(store.annotate(name, {id: given}, steps=steps))
+        database = database_of(store).writable()
+        check = partial(_check, database, id, stamp)
+        return json_reply(annotations.annotate(database, name, {id: given}, None, steps, check=check))
 
     return router

@@ -1,6 +1,6 @@
 """Checking annotations against the episodes that they describe."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,13 +41,19 @@ def annotate(
     axis: str | None,
     steps: Any = None,
     seen: Version | None = None,
+    *,
+    check: Callable[[], None] = lambda: None,
 ) -> int:
-    """seen: the version whose steps a SELECT has numbered."""
+    """seen: the version whose steps a SELECT has numbered.
+
+    check: it runs under the commit lock, and raises if the store is no longer as the caller saw it.
+    """
     name, axis, span = checked_name(name), Field(axis=axis).axis, None if steps is None else labels.checked_span(steps)
     if span and isinstance(values, pa.Table) and values.num_columns == 3:
         raise InputError("a SELECT of episode_id, step and value names its own steps, so it does not go with steps=")
     while True:
         with reported(f"annotate {database.folder.uri}"), database.folder.lock():
+            check()
             outcome = _put(database, name, values, axis, span, seen)
         if isinstance(outcome, int):
             annotations.tidy(database, name)

@@ -1,7 +1,7 @@
 """Trimming episodes: checking the ranges, and working out all that follows from them."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,17 @@ from rollstore.write.trimmed_turns import check_conversations
 _LARGEST = 2**63 - 1
 
 
-def trim(database: Database, ranges: Mapping[int, Any] | pa.Table, seen: Version | None = None) -> int:
-    """seen: the version whose steps a SELECT has numbered."""
+def trim(
+    database: Database,
+    ranges: Mapping[int, Any] | pa.Table,
+    seen: Version | None = None,
+    *,
+    check: Callable[[], None] = lambda: None,
+) -> int:
+    """seen: the version whose steps a SELECT has numbered. check: as in `annotate`."""
     ids, starts, stops, is_undone = _from_rows(ranges) if isinstance(ranges, pa.Table) else _from_dict(ranges)
     with reported(f"trim {database.folder.uri}"), database.folder.lock():
+        check()
         version = annotations.latest(database)
         index = checked_ids(ids, version)
         if rows := version.tables.get(trims.TRIMS):
