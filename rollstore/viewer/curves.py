@@ -82,7 +82,7 @@ def extremes(column: Column, edges: np.ndarray, dimensions: slice) -> np.ndarray
         (values, exists), (touched, starts) = _numbers(column, start, stop), _parts(edges, start, stop)
         lines = np.array(values[:, dimensions].T, np.float64, order="C")
         is_finite = np.isfinite(lines)
-        is_odd[touched] += np.logical_or.reduceat(~is_finite.all(0) & exists, starts)
+        is_odd[touched] = np.maximum(is_odd[touched], np.logical_or.reduceat(~is_finite.all(0) & exists, starts))
         lines[~(is_finite & exists)] = np.nan
         lows[:, touched] = np.fmin(lows[:, touched], np.fmin.reduceat(lines, starts, 1))
         highs[:, touched] = np.fmax(highs[:, touched], np.fmax.reduceat(lines, starts, 1))

@@ -7,6 +7,7 @@ from fastapi import HTTPException
 
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection
+from rollstore.schema.errors import RollstoreError
 from rollstore.schema.field import CHECKSUM
 from rollstore.schema.messages import ROLES
 from rollstore.storage.rows import Index
@@ -44,8 +45,12 @@ class Opened:
         return one
 
 
+class _ChangedError(HTTPException, RollstoreError):
+    """It is the store's own kind of error too, so that a write which it stops lets it through as it is."""
+
+
 def changed(id: int) -> HTTPException:
-    return HTTPException(409, f"episode {id} has changed since the page showed it", HEADERS)
+    return _ChangedError(409, f"episode {id} has changed since the page showed it", HEADERS)
 
 
 def trimmed(version: Version, index: Index) -> list[int]:

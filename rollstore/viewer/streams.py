@@ -8,11 +8,12 @@ import numpy as np
 
 from rollstore.codecs.pixels import has_pixels
 from rollstore.display import alignment
+from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema.clocks import clocks_of
-from rollstore.schema.field import EPISODE, OBSERVATION, STEP, TEXT, Spec
-from rollstore.viewer import frames
+from rollstore.schema.field import EPISODE, OBSERVATION, STEP, TEXT, Spec, is_float
+from rollstore.viewer import curves, frames
 
 MOST_LINES = 64  # A wider field is plotted a part at a time.
 _OTHER_ZERO = 3600  # seconds. A clock that stays further from the steps counts from another zero.
@@ -99,7 +100,7 @@ def _field(one: Selection, name: str) -> dict[str, Any]:
     column = one.columns[name]
     spec = column.spec
     kind = kind_of(spec)
-    is_single = not spec.ragged and math.prod(spec.shape) == 1 and kind != "camera"
+    lacks = isinstance(column, SparseColumn) and curves.flagged(column, np.array([0, column.counts[0]]), "missing")
     return {
         "name": name,
         "kind": kind,
@@ -107,10 +108,20 @@ def _field(one: Selection, name: str) -> dict[str, Any]:
         "shape": () if spec.ragged else spec.shape,
         "names": None if spec.ragged else spec.names,
         "isRagged": spec.ragged,
-        "mayLack": isinstance(column, SparseColumn),
-        "isLabel": is_single and (kind == TEXT or name in one.annotated) and name not in _FIRST,
+        "hasMissing": bool(lacks),
+        "isLabel": _is_label(column, name in one.annotated, bool(lacks)),
         "isReward": kind == "numbers" and spec.is_timed and not spec.ragged and name.partition("/")[0] == "reward",
     } | ({"depth": frames.depth_range(column), "aspect": frames.aspect(spec)} if kind == "camera" else {})
+
+
+def _is_label(column: Column, is_annotated: bool, lacks: bool) -> bool:
+    """Text is shown as spans, and so are annotated numbers, unless they begin as a curve does, such as advantages."""
+    spec, count = column.spec, min(int(column.counts[0]), 64)
+    if spec.ragged or spec.is_image or math.prod(spec.shape) != 1:
+        return False
+    if spec.codec == TEXT or not is_annotated or spec.name in _FIRST:
+        return spec.codec == TEXT
+    return lacks or not is_float(spec.numpy) or len(curves.labels(column, 0, count) or ()) <= max(count // 2, 4)
 
 
 def pairs(specs: list[Spec]) -> list[dict[str, Any]]:

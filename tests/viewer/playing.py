@@ -20,7 +20,7 @@ def expect_step(root, step):
 
 def pixels(root, x=1, y=1):
     """Each camera's red, green, blue and alpha."""
-    return root.locator("figure canvas").evaluate_all(_PIXELS, [x, y])
+    return root.locator("canvas:has(+ figcaption)").evaluate_all(_PIXELS, [x, y])
 
 
 def levels(root):

@@ -58,7 +58,8 @@ class Camera {
   paint() {
     const { canvas, field, player } = this;
     const entry = player.entryOf(field);
-    const bitmap = entry === null ? null : (this.still.get(entry) ?? this.moving.get(entry));
+    const feed = this.still.get(entry) === undefined ? this.moving : this.still;
+    const bitmap = entry === null ? null : feed.get(entry);
     if (bitmap !== undefined && (bitmap !== this.#painted.bitmap || entry !== this.#painted.entry)) {
       const { width, height } = bitmap ?? canvas;
       if (width !== canvas.width || height !== canvas.height) Object.assign(canvas, { width, height });

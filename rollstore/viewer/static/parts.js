@@ -8,9 +8,10 @@ export function element(tag, properties, ...children) {
   return made;
 }
 
-// A text that stays the same is left alone, so that the browser need not lay it out again.
+// For an element that holds only text, which changes often. It spares the browser a new node, and a new layout if it can.
 export function setText(made, text) {
-  if (made.textContent !== text) made.textContent = text;
+  if (!made.firstChild) made.append(text);
+  else if (made.firstChild.data !== text) made.firstChild.data = text;
 }
 
 // A number is written with as many digits as it takes to tell it from its neighbours.

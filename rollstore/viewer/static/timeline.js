@@ -94,7 +94,7 @@ export function timeline(player) {
     ...Object.entries(player.clocks).filter(([, { count }]) => count).map(clockLane),
     ...fieldLanes("nonzero", ({ isReward }) => isReward),
     ...fieldLanes("label", ({ isLabel }) => isLabel),
-    ...fieldLanes("missing", ({ mayLack, isLabel }) => mayLack && !isLabel),
+    ...fieldLanes("missing", ({ hasMissing, isLabel }) => hasMissing && !isLabel),
   ];
   const names = lanes.map(({ name, note, lane }) => {
     lane.dataset.lane = name;
