@@ -11,6 +11,7 @@ OTHERS = ("growth", "upkeep", "serving", "bucket", "commits", "check", "clocks",
 OTHERS += ("collators", "beyond", "scattered", "video", "pusht", "shuffle", "imports", "sharing", "hindsight")
 OTHERS += ("sequences",)
 OTHERS += ("viewer_table",)
+OTHERS += ("viewer_playback",)
 OTHERS += ("sb3_dqn", "sb3_atari")
 
 

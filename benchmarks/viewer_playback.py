@@ -5,6 +5,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -53,8 +54,9 @@ def two_cameras(folder: Path) -> None:
     episode, names = rs.open(folder / "av1").episode(0), [name.replace(".", "/") for name in _CAMERAS]
     for codec in list(STORES)[1:]:
         fields = dict.fromkeys(names, rs.Field(codec=codec))
-        with rs.open(folder / codec, create=True).writer(fields, facts={"fps": FPS}) as writer:
-            writer.add({name: episode[name] for name in (*names, "observation/state", "action")})
+        with warnings.catch_warnings(action="ignore"):  # The store advises against keeping camera frames without loss.
+            with rs.open(folder / codec, create=True).writer(fields, facts={"fps": FPS}) as writer:
+                writer.add({name: episode[name] for name in (*names, "observation/state", "action")})
 
 
 @contextmanager

@@ -41,12 +41,15 @@ def test_a_million_steps_keep_their_extremes_and_exact_values(store, viewer, pag
 
 
 def test_actions_lie_over_their_state_and_lines_can_be_hidden(store, viewer, page):
-    fields = {"action": rs.Field(names=["grip", "elbow", "base"]), "observation/state": rs.Field(names=["elbow", "grip"])}
+    fields = {
+        "action": rs.Field(names=["grip", "elbow", "base"]),
+        "observation/state": rs.Field(names=["elbow", "grip"]),
+    }
     ramp = np.arange(10.0)[:, None]
     with store.writer(fields) as writer:
-        observation = {"state": ramp + [100, 200], "other": np.zeros((10, 3))}
-        writer.add({"action": ramp + [300, 400, 500], "observation": observation})
-        writer.add({"actions/arm": ramp + [1, 2], "qpos": ramp + [3, 4]})
+        observation = {"state": np.add(ramp, [100, 200]), "other": np.zeros((10, 3))}
+        writer.add({"action": np.add(ramp, [300, 400, 500]), "observation": observation})
+        writer.add({"actions/arm": np.add(ramp, [1, 2]), "qpos": np.add(ramp, [3, 4])})
     show(page, viewer)
     both = plot(page, "action over observation/state")
     drag(page, both.locator(".track"), 0.3)

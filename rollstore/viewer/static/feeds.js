@@ -73,7 +73,8 @@ export class Feed {
     // A short run waits for more entries, unless it is due soon.
     const isSoon = this.#wanted.indexOf(lacking[0]) <= this.#wanted.length / 2;
     if (!lacking.length || (lacking.length < this.run && !isSoon)) return;
-    const entries = lacking.slice(0, this.run);
+    // If playing waits for the first of them, half a run gets it going sooner.
+    const entries = lacking.slice(0, lacking[0] === this.#wanted[0] ? Math.ceil(this.run / 2) : this.run);
     const values = await this.load(entries);
     for (const [at, value] of values.entries()) {
       if (kept === this.#kept) kept.set(entries[at], value);

@@ -2,6 +2,7 @@
 // of its frames and values are there, so nothing ever appears under another step. A slow source slows the playing.
 
 const AHEAD_SECONDS = 2;
+const LATE_SECONDS = 0.1; // A beat that is later than this is skipped.
 const LONGEST_SECONDS = 0.25; // After a longer wait, as in a hidden tab, it goes on where it was.
 
 export class Playback {
@@ -37,9 +38,11 @@ export class Playback {
       due += Math.min((now - (before ?? now)) / 1000, LONGEST_SECONDS) * beats;
       before = now;
       const old = shown;
-      while (shown + 1 <= due && player.sources.every((source) => source.isReady(momentOf(shown + 1)))) shown++;
+      // A short delay is made up by moving on a thirtieth of a second in each picture, so it costs no frame.
+      const furthest = Math.min(due, Math.max(shown + beats / 30, due - beats * LATE_SECONDS));
+      while (shown + 1 <= furthest && player.sources.every((source) => source.isReady(momentOf(shown + 1)))) shown++;
       this.#wait(shown + 1 <= due && shown === old);
-      due = Math.min(due, shown + 1 + (shown < 0 ? -1 : beats / 15));
+      due = shown < 0 ? 0 : Math.min(due, shown + 1 + beats * LATE_SECONDS);
       const moment = momentOf(Math.max(shown, 0));
       // Most beats change no entry, and then the cursor alone is not worth a new picture of the page.
       const entries = [moment.step, ...player.running.map((clock) => clock.entryAt(moment.time))].join();
