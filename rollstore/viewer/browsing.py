@@ -38,7 +38,7 @@ def routes(store: Store) -> APIRouter:
         descending: bool = False,
         page: Annotated[int, Query(ge=0)] = 0,
         columns: str | None = None,
-        around: int | None = None,
+        around: Annotated[int | None, Query(ge=0, lt=2**63)] = None,
         by: Annotated[int, Query(ge=-1, le=1)] = 0,
     ) -> Response:
         now = database_of(store).version()

@@ -1,22 +1,21 @@
 """The chart above the table."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from rollstore.query.views import EpisodesView
-
 POINTS = 400
 
 
-def curve(view: EpisodesView, episodes: np.ndarray, ids: np.ndarray) -> dict[str, Any]:
+def curve(column: Callable[[str], pa.Array]) -> dict[str, Any]:
     """The episodes' finite returns, or their lengths if there are none."""
     for name in ("total_reward", "length"):
-        values = view.read(episodes, [name])[name].cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        values = column(name).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         if (is_finite := np.isfinite(values)).any():
             break
-    points = stretches(ids[is_finite], values[is_finite])
+    points = stretches(column("id").to_numpy()[is_finite], values[is_finite])
     return {"drawn": name, "points": points, "episodes": int(is_finite.sum()), "leftOut": int((~is_finite).sum())}
 
 

@@ -1,22 +1,24 @@
 """A page of the table of episodes. An episode is named by its position in id order, as in a `Scan`."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rollstore.query.scan import Scan
 from rollstore.query.sql import run_sql
 from rollstore.query.views import EpisodesView
+from rollstore.schema.arrow import one_array
 from rollstore.schema.field import INTERRUPTED, is_interrupted
 from rollstore.storage.version import Version
 from rollstore.viewer import filters, returns
 from rollstore.viewer.attributes import HIDDEN, cell
 from rollstore.viewer.filters import MARK, SQL_SECONDS
+from rollstore.viewer.ordering import place_of, rows_between
 
-PAGE_ROWS = 50
+PAGE_ROWS, SORTED_BYTES = 50, 256 << 20
 _FIRST = ("id", MARK)
 _LATE = ("terminated", "truncated", "source", "created_at", "group_id", "messages", "trimmed_start", "trimmed_end")
 
@@ -45,41 +47,44 @@ def page_of(
     order = order if order in offered and order in view.schema.names else "id"
 
     is_match = np.isin(scan.ids, found.ids) if where else np.ones(len(scan.ids), bool)
-    is_listed = is_match if around is None else is_match | (scan.ids == around)
-    ordered = _ordered(scan, view, np.flatnonzero(is_listed), order, descending)
-    listed, neighbour = ordered[is_match[ordered]], None
-    if around is not None and (place := _place(scan.ids[ordered], around, order, descending)) is not None:
-        place += by if by < 0 or around in scan.ids[listed[place : place + 1]] else 0
-        neighbour = scan.ids[listed[place]] if by and 0 <= place < len(listed) else None
-        page = max(place, 0) // PAGE_ROWS
-    pages = max(-(-len(listed) // PAGE_ROWS), 1)
+    matches, column, neighbour = np.flatnonzero(is_match), cache(partial(_column, scan, view)), None
+    keys = column(order).filter(is_match)
+    if around is not None:
+        own = np.flatnonzero(scan.ids == around)
+        key = pa.array([around]) if order == "id" else column(order).take(own)
+        if len(key):  # A deleted episode has a place only in id order.
+            place = place_of(keys, descending, key, int(np.count_nonzero(scan.ids[matches] < around)))
+            place += by if by < 0 or is_match[own].any() else 0
+            page = max(place, 0) // PAGE_ROWS
+            if by and 0 <= place < len(matches):
+                neighbour = place % PAGE_ROWS
+    pages = max(-(-len(matches) // PAGE_ROWS), 1)
     page = min(page, pages - 1)
+    episodes = matches[rows_between(keys, descending, page * PAGE_ROWS, (page + 1) * PAGE_ROWS)]
 
-    shown = _rows(version, view, listed[page * PAGE_ROWS :][:PAGE_ROWS], offered, columns, order)
-    counts = {"page": page, "pages": pages, "matching": len(listed), "total": len(scan.ids), "neighbour": neighbour}
-    curve = returns.curve(view, np.flatnonzero(is_match), scan.ids[is_match])
-    return shown | counts | {"offered": offered, "words": found.words, "notes": notes, "returns": curve}
-
-
-def _ordered(scan: Scan, view: EpisodesView, episodes: np.ndarray, order: str, descending: bool) -> np.ndarray:
-    """Equal values stay in id order. NaN and then NULL come last either way."""
-    if order == "id" or not len(episodes):
-        return episodes[::-1] if descending else episodes
-    if scan.is_light(order):
-        keys = view.read(episodes, [order])[order]
-        return episodes[pc.array_sort_indices(keys, "descending" if descending else "ascending").to_numpy()]
-    # Texts may not fit in memory together, and DuckDB spills them.
-    column = '"' + order.replace('"', '""') + '"'
-    query = f"select id from episodes order by {column} {'desc' if descending else 'asc'} nulls last, id"
-    ids = run_sql(scan.version, query, seconds=SQL_SECONDS, among=scan.ids[episodes])["id"].to_numpy()
-    return np.searchsorted(scan.ids, ids)
+    return _rows(version, view, episodes, offered, columns, order) | {
+        "page": page,
+        "pages": pages,
+        "matching": len(matches),
+        "total": len(scan.ids),
+        "neighbour": None if neighbour is None else scan.ids[episodes[neighbour]],
+        "offered": offered,
+        "words": found.words,
+        "notes": notes,
+        "returns": returns.curve(lambda name: column(name).filter(is_match)),
+    }
 
 
-def _place(ids: np.ndarray, id: int, order: str, descending: bool) -> int | None:
-    """How many episodes come before one. Of a deleted one, that is known only in id order."""
-    if order == "id":
-        return int(np.count_nonzero(ids > id if descending else ids < id))
-    return next(iter(np.flatnonzero(ids == id).tolist()), None)
+def _column(scan: Scan, view: EpisodesView, name: str) -> pa.Array:
+    """Of all episodes, since Lance scans much faster than it picks. Texts too large for memory become their ranks."""
+    episodes = scan.visible
+    if name == "id":
+        return pa.array(scan.ids)
+    if name not in scan.specs or scan.value_bytes(episodes, scan.specs[name]) * len(episodes) < SORTED_BYTES:
+        return view.read(episodes, [name])[name]
+    quoted = '"' + name.replace('"', '""') + '"'
+    rank = f"case when {quoted} is not null then rank() over (order by {quoted}) end"
+    return one_array(run_sql(scan.version, f"select {rank} from episodes order by id", seconds=SQL_SECONDS).column(0))
 
 
 def _rows(

@@ -1,11 +1,14 @@
 """The table, the filter and the returns chart."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from playwright.sync_api import expect
 
 import rollstore as rs
 from rollstore.store import database_of
+from rollstore.viewer.ordering import place_of, rows_between
 from rollstore.viewer.table import page_of
 from tests.viewer.browsing import add, enter, expect_open, expect_rows, marks, sort_by, spike
 from tests.viewer.million import fill_many
@@ -86,7 +89,27 @@ def test_sql_is_told_from_words_and_its_errors_show_only_what_was_typed(store):
         assert f"`{typed}`" in said and message in said and "select" not in said.lower() and "LINE" not in said, said
 
 
-def test_pages_and_neighbours_are_those_of_a_sorted_list(store):
+def test_places_are_those_of_a_whole_sort():
+    rng = np.random.default_rng(0)
+    for values in [[None, np.nan, -np.inf, -0.0, 0.0, 2.5], [None, True, False], ["", "é", "b", None], range(99)] * 40:
+        keys = pa.array(values).take(rng.integers(len(values), size=rng.integers(1, 30)))
+        descending, (start, row) = bool(rng.integers(2)), rng.integers(len(keys), size=2).tolist()
+        expected = pc.array_sort_indices(keys, "descending" if descending else "ascending").to_pylist()
+        assert rows_between(keys, descending, start, start + 7).tolist() == expected[start : start + 7]
+        assert place_of(keys, descending, keys[row : row + 1], row) == expected.index(row)
+
+
+def test_every_column_sorts_in_a_store_that_is_empty_or_not(store):
+    for _ in range(2):
+        version, count = database_of(store).version(), len(store)
+        for name in page_of(version)["offered"]:
+            assert len(page_of(version, order=name, descending=True, around=0)["rows"]) == count, name
+        add(store, [1, None], half=np.float16(1), large=np.uint64(2**63), flag=True, task="a", info={"a": [1]})
+        store.annotate("by_step", {store.select().ids[0]: [1.0, 2.0]})
+
+
+def test_pages_and_neighbours_are_those_of_a_sorted_list(store, monkeypatch):
+    monkeypatch.setattr("rollstore.viewer.table.SORTED_BYTES", 1100)  # The texts are too large, and the numbers not.
     rng = np.random.default_rng(0)
     values = rng.choice([np.nan, np.inf, -1.0, 0.0, 2.5], 130).tolist()
     add(store, values)
