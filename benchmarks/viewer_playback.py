@@ -54,9 +54,10 @@ def two_cameras(folder: Path) -> None:
     episode, names = rs.open(folder / "av1").episode(0), [name.replace(".", "/") for name in _CAMERAS]
     for codec in list(STORES)[1:]:
         fields = dict.fromkeys(names, rs.Field(codec=codec))
-        with warnings.catch_warnings(action="ignore"):  # The store advises against keeping camera frames without loss.
-            with rs.open(folder / codec, create=True).writer(fields, facts={"fps": FPS}) as writer:
-                writer.add({name: episode[name] for name in (*names, "observation/state", "action")})
+        store = rs.open(folder / codec, create=True)
+        # The store advises against keeping camera frames without loss.
+        with warnings.catch_warnings(action="ignore"), store.writer(fields, facts={"fps": FPS}) as writer:
+            writer.add({name: episode[name] for name in (*names, "observation/state", "action")})
 
 
 @contextmanager

@@ -60,6 +60,11 @@ def _times(clock: Column, position: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _skips(intervals: np.ndarray) -> np.ndarray:
     """Which of these are gaps."""
+    return np.flatnonzero(intervals > longest_wait(intervals))
+
+
+def longest_wait(intervals: np.ndarray) -> float:
+    """The longest of a clock's intervals that would be no gap. It is infinite if they give no reason to see any."""
     limit = np.inf
     if len(intervals) >= _LEAST_STEADY and intervals.max() > max(_PERIODS * intervals.min(), 0):
         period = period_of(intervals[intervals > 0])  # For entries that come in bursts, it is that of the bursts.
@@ -68,7 +73,7 @@ def _skips(intervals: np.ndarray) -> np.ndarray:
             limit = _PERIODS * period + _JITTERS * jitter
         elif len(intervals) >= _LEAST_UNSTEADY:
             limit = _UNSTEADY_GAP * max(float(np.quantile(intervals, 0.9)), period)
-    return np.flatnonzero(intervals > limit)
+    return limit
 
 
 def _steps_during(selection: Selection, position: int, begins: np.ndarray, ends: np.ndarray) -> np.ndarray:

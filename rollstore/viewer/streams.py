@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.analysis.gaps import longest_wait
 from rollstore.codecs.pixels import has_pixels
 from rollstore.display import alignment
+from rollstore.read.clocks import period_of
 from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
@@ -17,6 +19,7 @@ from rollstore.viewer import curves, frames
 
 MOST_LINES = 64  # A wider field is plotted a part at a time.
 _OTHER_ZERO = 3600  # seconds. A clock that stays further from the steps counts from another zero.
+_LONE_PERIOD = 0.1  # seconds, for a clock that never moves
 _NOT_SHOWN = ("tokens", "masks", "input_ids")
 _FIRST = ("action", "reward", "priority")
 _STATE_WORDS = ("state", "qpos", "joint")
@@ -29,6 +32,14 @@ class Clock:
     count: int
     rate: float | None = None
     times: np.ndarray | None = None
+
+    def described(self) -> dict[str, Any]:
+        """An entry that is older than `longest` lies before a gap, as `info --stats` finds them, or is the last."""
+        intervals = np.array([1 / (self.rate or 1)]) if self.times is None else np.diff(self.times)
+        period = period_of(intervals[intervals > 0]) if intervals.any() else _LONE_PERIOD
+        longest = longest_wait(intervals)
+        longest = longest if longest < math.inf else max(intervals.max(initial=0), 2 * period)
+        return {"count": self.count, "rate": self.rate, "period": period, "longest": longest}
 
 
 def _clock_name(one: Selection, axis: str) -> str | None:
@@ -61,7 +72,7 @@ def clocks(one: Selection) -> tuple[dict[str, Clock], bool]:
     found = {STEP: Clock(count, rate if count else 1)}
     if name and steps is not None:
         # The final observation has no step, so it follows the last one after the usual period.
-        period = np.median(np.diff(steps[-1000:])) if len(steps) > 1 else 0
+        period = np.median(np.diff(steps[-1000:])) if len(steps) > 1 else _LONE_PERIOD
         later = steps[-1] + period * np.arange(1, count - len(steps) + 1)
         found[STEP] = Clock(count, times=np.append(steps, later) - origin)
     return found | {axis: Clock(len(times), times=times - origin) for axis, times in others.items()}, True
@@ -84,7 +95,7 @@ def describe(one: Selection) -> dict[str, Any]:
     return {
         "isSeconds": is_seconds,
         "stepsPerSecond": one.playing_rate(),
-        "clocks": {axis: {"count": clock.count, "rate": clock.rate} for axis, clock in found.items()},
+        "clocks": {axis: clock.described() for axis, clock in found.items()},
         "fields": fields,
         "apart": apart,
         "mostLines": MOST_LINES,

@@ -110,7 +110,7 @@ def test_a_frame_that_is_late_is_never_taken_for_another(store, viewer, page):
 def test_each_stream_goes_by_its_own_clock_with_its_gaps_and_missing_entries(store, viewer, page):
     fields = {"side": rs.Field(axis="side"), "side/time": rs.Field(axis="side", clock=True)}
     fields |= {"far": rs.Field(axis="far"), "far/time": rs.Field(axis="far", clock=True)}
-    side = {"time": [0.05, 0.075, 0.1, 0.125, 0.35], "frame": ramp_frames(5)}
+    side = {"time": [0.05, 0.075, 0.1, 0.125, *(0.35 + np.arange(8) / 40)], "frame": ramp_frames(12)}
     with store.writer(streams.FIELDS | fields) as writer:
         writer.add(streams.EPISODES[0] | {"side": side, "far": {"time": [1.7e9], "level": [1]}})
     show(page, viewer)

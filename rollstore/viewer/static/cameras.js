@@ -34,7 +34,12 @@ class Camera {
     const decode = (entries) => decoded(entries.map((entry) => this.files.get(entry)));
     this.files = new Feed(player, { ...files, load: (entries) => fetched(entries, false) });
     this.moving = new Feed(player, { ...pictures, run: 2, most: DECODED + 2, load: decode });
-    this.still = new Feed(player, { ...pictures, run: 1, most: 3, load: (entries) => fetched(entries, true).then(decoded) });
+    this.still = new Feed(player, {
+      ...pictures,
+      run: 1,
+      most: 3,
+      load: (entries) => fetched(entries, true).then(decoded),
+    });
     player.on("move", () => this.paint());
   }
 

@@ -1,7 +1,5 @@
 // When the entries of an axis were taken: evenly at a rate, or at times of their own.
 
-const GAP_PERIODS = 1.75; // One lost entry makes a gap, and jitter does not.
-
 // How many of the sorted values are at most `value`.
 function rank(sorted, value) {
   let [low, high] = [0, sorted.length];
@@ -16,8 +14,9 @@ function rank(sorted, value) {
 export const clamp = (value, low, high) => Math.max(Math.min(value, high), low);
 
 export class Clock {
-  constructor(count, rate, times) {
-    Object.assign(this, { count, rate, times, period: times ? usualPeriod(times) : 1 / rate });
+  // about: count, rate, the usual period, and the longest wait that is no gap.
+  constructor(about, times) {
+    Object.assign(this, about, { times });
     const gaps = [];
     for (let entry = 1; entry < times?.length; entry++) {
       if (this.isOld(entry - 1, times[entry])) gaps.push(entry);
@@ -44,7 +43,7 @@ export class Clock {
   }
 
   isOld(entry, time) {
-    return time - this.timeOf(entry) > GAP_PERIODS * this.period;
+    return time - this.timeOf(entry) > this.longest;
   }
 
   gapsBetween(start, stop) {
@@ -59,12 +58,4 @@ export class Clock {
     const inner = Array.from({ length: pixels + 1 }, (_, at) => this.entryAt(from + ((to - from) * at) / pixels) + 1);
     return [...new Set([start, ...inner.map((entry) => clamp(entry, start, stop)), stop])];
   }
-}
-
-function usualPeriod(times) {
-  const stride = Math.ceil(times.length / 2000);
-  const periods = [];
-  for (let entry = 1; entry < times.length; entry += stride) periods.push(times[entry] - times[entry - 1]);
-  const sorted = Float64Array.from(periods.filter((period) => period > 0)).sort();
-  return sorted[(sorted.length - 1) >> 1] ?? ((times.at(-1) - times[0]) / times.length || 0.1);
 }

@@ -26,9 +26,14 @@ async function edit(player, route, body, done, moved = null) {
 }
 
 export function trimNote(player) {
-  const { id, trimmed: [before, after] } = player.episode;
+  const {
+    id,
+    trimmed: [before, after],
+  } = player.episode;
   if (!before && !after) return [];
-  const undo = button("Undo trim", "", () => edit(player, "trim", { steps: null }, `Episode ${id} is whole again.`, before));
+  const undo = button("Undo trim", "", () =>
+    edit(player, "trim", { steps: null }, `Episode ${id} is whole again.`, before),
+  );
   const text = `Trimmed: ${counted(before)} steps are hidden at the start, and ${counted(after)} at the end.`;
   return [element("div", { className: "bar trimmed faint" }, text, undo)];
 }
@@ -41,7 +46,9 @@ function labelForm(player, chosen) {
   // The kind is proposed, by the field if there is one, and the user can change it.
   name.oninput = value.oninput = () => {
     const field = player.about.fields.find((each) => each.name === name.value);
-    const isNumber = field ? field.kind === "numbers" : /^(-?\d+(\.\d+)?(e-?\d+)?|true|false)$/.test(value.value.trim());
+    const isNumber = field
+      ? field.kind === "numbers"
+      : /^(-?\d+(\.\d+)?(e-?\d+)?|true|false)$/.test(value.value.trim());
     kind.value = isNumber ? "number" : "text";
   };
   const send = (how, verb) => {
@@ -77,7 +84,11 @@ export function choiceBar(player) {
   };
   const zoom = () => player.zoom(player.choice.map((step) => player.steps.timeOf(step)));
   const range = element("span", { className: "bar" }, "Steps", start, ":", stop, count);
-  const actions = [button("Zoom", "Zoom to these steps", zoom), button("Trim to these", "", trim), labelForm(player, chosen)];
+  const actions = [
+    button("Zoom", "Zoom to these steps", zoom),
+    button("Trim to these", "", trim),
+    labelForm(player, chosen),
+  ];
   const close = button("×", "Choose no steps", () => player.choose(null), "quiet");
   const bar = element("div", { className: "bar chosen", hidden: true }, range, ...actions, close);
   player.on("choice", () => {

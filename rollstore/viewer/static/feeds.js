@@ -1,6 +1,6 @@
 // Getting one episode's entries from the server before they are due, and keeping only a few.
 
-import { NO_ANSWER, ask, report } from "./api.js";
+import { ask, NO_ANSWER, report } from "./api.js";
 
 const RETRY_MILLISECONDS = 2000;
 const CHANGED = 409;
@@ -48,7 +48,11 @@ export class Feed {
 
   constructor(player, { load, run, most, arrived, dropped }) {
     Object.assign(this, { load, run, most, arrived, dropped });
-    this.fill = latest(() => this.#next(player.signal), player.signal, () => player.pause());
+    this.fill = latest(
+      () => this.#next(player.signal),
+      player.signal,
+      () => player.pause(),
+    );
     player.signal.addEventListener("abort", () => this.clear());
   }
 

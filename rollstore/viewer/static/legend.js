@@ -34,7 +34,12 @@ export class Legend {
 
   // The keys of the hidden rows.
   get hidden() {
-    return new Set(String(this.hiding.get() ?? "").split("-").filter(Boolean).map(Number));
+    return new Set(
+      String(this.hiding.get() ?? "")
+        .split("-")
+        .filter(Boolean)
+        .map(Number),
+    );
   }
 
   #hide(keys) {

@@ -26,7 +26,8 @@ export class Playback {
     const { loop } = player;
     const momentOf = (beat) => {
       const time = origin + beat * pace;
-      if (!loop) return time >= to && to === player.atStep(Infinity).time ? player.atStep(Infinity) : player.atTime(time);
+      if (!loop)
+        return time >= to && to === player.atStep(Infinity).time ? player.atStep(Infinity) : player.atTime(time);
       const moment = player.atTime(from + ((time - from) % (to - from) || 0));
       return moment.step >= loop[0] && moment.step < loop[1] ? moment : player.atStep(loop[0]);
     };
@@ -53,7 +54,10 @@ export class Playback {
       if (!loop && shown >= 0 && moment.time >= to) return player.seek(moment);
       if (planned !== null && shown < planned + 2 && !this.isWaiting) return;
       planned = shown;
-      player.prepare(Array.from({ length: AHEAD_SECONDS * beats }, (_, at) => momentOf(Math.max(shown, 0) + at)), true);
+      player.prepare(
+        Array.from({ length: AHEAD_SECONDS * beats }, (_, at) => momentOf(Math.max(shown, 0) + at)),
+        true,
+      );
     };
     cancelAnimationFrame(this.#request);
     this.#request = requestAnimationFrame(tick);

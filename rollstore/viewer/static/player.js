@@ -3,7 +3,7 @@
 import { cameras } from "./cameras.js";
 import { Clock } from "./clock.js";
 import { choiceBar, trimNote } from "./editing.js";
-import { Values, asker, hasChanged } from "./feeds.js";
+import { asker, hasChanged, Values } from "./feeds.js";
 import { pane } from "./panes.js";
 import { element } from "./parts.js";
 import { Playhead } from "./playhead.js";
@@ -17,15 +17,16 @@ const WIDE_PIXELS = 720; // From here on, the cameras stay beside the plots.
 
 async function described(ask) {
   const about = await ask("player");
-  const clocks = Object.entries(about.clocks).map(async ([axis, { count, rate }]) => {
-    return [axis, new Clock(count, rate, rate ? null : new Float64Array(await ask("times", { axis })))];
+  const clocks = Object.entries(about.clocks).map(async ([axis, clock]) => {
+    return [axis, new Clock(clock, clock.rate ? null : new Float64Array(await ask("times", { axis })))];
   });
   return { about, clocks: Object.fromEntries(await Promise.all(clocks)) };
 }
 
 function notes({ about: { isSeconds, stepsPerSecond, apart } }) {
   const found = [
-    !isSeconds && `No clock or frame rate is known, so the timeline counts steps, and plays ${stepsPerSecond} a second.`,
+    !isSeconds &&
+      `No clock or frame rate is known, so the timeline counts steps, and plays ${stepsPerSecond} a second.`,
     apart.length && `Not shown, because no clock places them among the steps: ${apart.join(", ")}.`,
   ];
   return found.filter(Boolean).map((text) => element("div", { className: "note faint" }, text));
@@ -61,12 +62,21 @@ export async function mount(root, episode, { signal, isMain }) {
   // An edit is sent without the signal, so that its outcome is told even if the episode is shown anew meanwhile.
   const player = new Playhead({ ...found, episode, ask, send: asker(episode), signal, isMain });
   const { fields } = found.about;
-  const [seen, written, numbers] = ["camera", "text", "numbers"].map((kind) => fields.filter((field) => field.kind === kind));
+  const [seen, written, numbers] = ["camera", "text", "numbers"].map((kind) =>
+    fields.filter((field) => field.kind === kind),
+  );
   const byClock = Map.groupBy([...written, ...numbers], ({ clock }) => clock);
   player.values = Object.fromEntries([...byClock].map(([clock, some]) => [clock, new Values(player, clock, some)]));
   player.sources.push(...Object.values(player.values));
 
-  const top = pane("timeline", transport(player), timeline(player), choiceBar(player), ...trimNote(player), ...notes(player));
+  const top = pane(
+    "timeline",
+    transport(player),
+    timeline(player),
+    choiceBar(player),
+    ...trimNote(player),
+    ...notes(player),
+  );
   const side = element("div", { className: "side" });
   if (seen.length) side.append(cameras(player, seen));
   if (written.length) side.append(texts(player, written));

@@ -127,7 +127,8 @@ export class Playhead extends EventTarget {
   show(moment) {
     const { time, step } = moment;
     this.now = moment;
-    const isBetween = !this.isPlaying && this.running.some((clock) => clock !== this.steps) && time !== this.steps.timeOf(step);
+    const isBetween =
+      !this.isPlaying && this.running.some((clock) => clock !== this.steps) && time !== this.steps.timeOf(step);
     this.#remember({ step: step > 0 ? step : null, time: isBetween ? time : null });
     const [from, to] = this.view;
     if (time < from || time > to) this.zoom([time - (to - from) / 10, time + (to - from) * 0.9]);

@@ -1,6 +1,6 @@
 // One plot: the lines of a field, or those of a state with its action dashed over them.
 
-import { MARGIN, chart } from "./chart.js";
+import { chart, MARGIN } from "./chart.js";
 import { clamp } from "./clock.js";
 import { latest } from "./feeds.js";
 import { Legend, setting } from "./legend.js";
@@ -88,7 +88,9 @@ export function plot(player, fields, isNamed, extras) {
       row.lines.flatMap((line, at) => {
         const isStepped = width === 1 || !fields[at].dtype.includes("float");
         const isFaint = rows.includes(legend.pointed) && row !== legend.pointed;
-        return data[at]?.lines[line] ? [{ ...data[at].lines[line], colour: row.colour, isDashed: at > 0, isStepped, isFaint }] : [];
+        return data[at]?.lines[line]
+          ? [{ ...data[at].lines[line], colour: row.colour, isDashed: at > 0, isStepped, isFaint }]
+          : [];
       }),
     );
     const marks = data.flatMap((each) => each?.marks ?? []);
@@ -132,9 +134,21 @@ export function plot(player, fields, isNamed, extras) {
     button("all", "Show all lines", () => legend.showOnly(legend.rows), "quiet"),
     button("none", "Hide all lines", () => legend.showOnly([]), "quiet"),
   ];
-  const heading = element("div", { className: "bar" }, element("h3", { title: name }, name), ...(width > 1 ? toggles : []), ...extras);
+  const heading = element(
+    "div",
+    { className: "bar" },
+    element("h3", { title: name }, name),
+    ...(width > 1 ? toggles : []),
+    ...extras,
+  );
   const pairing = `solid and left: ${field.name}; dashed and right: ${action?.name}; paired by ${isNamed ? "name" : "position"}`;
-  const notes = element("div", { className: "notes faint" }, ...(action ? [element("span", {}, pairing)] : []), reduced, age);
+  const notes = element(
+    "div",
+    { className: "notes faint" },
+    ...(action ? [element("span", {}, pairing)] : []),
+    reduced,
+    age,
+  );
   const made = pane(`plot-${name}`, heading, ...(chooser ? [chooser.made] : []), holder, notes, legend.element);
   made.classList.add("plot");
 

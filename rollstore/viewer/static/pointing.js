@@ -61,7 +61,10 @@ export function placed(player, made, from, to) {
 function overlays(player) {
   const [loop, choice, cursor] = ["loop", "choice", "cursor"].map((className) => element("div", { className }));
   player.on("view loop choice", () => {
-    for (const [made, steps] of [[loop, player.loop], [choice, player.choice]]) {
+    for (const [made, steps] of [
+      [loop, player.loop],
+      [choice, player.choice],
+    ]) {
       made.hidden = !steps;
       if (steps) placed(player, made, ...steps.map((step) => player.steps.timeOf(step)));
     }

@@ -29,4 +29,8 @@ function line(player, field) {
 }
 
 export const texts = (player, fields) =>
-  pane("texts", "Text", element("dl", { className: "texts", tabIndex: 0 }, ...fields.map((field) => line(player, field))));
+  pane(
+    "texts",
+    "Text",
+    element("dl", { className: "texts", tabIndex: 0 }, ...fields.map((field) => line(player, field))),
+  );

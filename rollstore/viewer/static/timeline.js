@@ -91,7 +91,9 @@ export function timeline(player) {
   const lanes = [
     drawnLane("", isSeconds ? "seconds" : "steps", "ruler", () => ruler(player, width())),
     ...(player.episode.length ? [drawnLane("range", "", "chooser", hint)] : []),
-    ...Object.entries(player.clocks).filter(([, { count }]) => count).map(clockLane),
+    ...Object.entries(player.clocks)
+      .filter(([, { count }]) => count)
+      .map(clockLane),
     ...fieldLanes("nonzero", ({ isReward }) => isReward),
     ...fieldLanes("label", ({ isLabel }) => isLabel),
     ...fieldLanes("missing", ({ hasMissing, isLabel }) => hasMissing && !isLabel),

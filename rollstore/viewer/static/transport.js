@@ -39,11 +39,15 @@ function nudgeFinest(player, by) {
 
 function bindKeys(player, toggleLoop, hasReward) {
   const key = (keys, label, action) => bind(keys, label, action, player.signal);
-  const nudge = (by) => (player.steps.count ? player.seek(player.atStep(player.now.step + by)) : nudgeFinest(player, Math.sign(by)));
+  const nudge = (by) =>
+    player.steps.count ? player.seek(player.atStep(player.now.step + by)) : nudgeFinest(player, Math.sign(by));
   key(" ", "play", () => player.toggle());
-  key(["ArrowLeft", "ArrowRight"], "step", (event) => nudge((event.key === "ArrowLeft" ? -1 : 1) * (event.shiftKey ? 10 : 1)));
+  key(["ArrowLeft", "ArrowRight"], "step", (event) =>
+    nudge((event.key === "ArrowLeft" ? -1 : 1) * (event.shiftKey ? 10 : 1)),
+  );
   key(["Home", "End"], null, (event) => player.seek(player.atStep(event.key === "Home" ? 0 : Infinity)));
-  if (player.running.length > 1) key([",", "."], "finest entry", (event) => nudgeFinest(player, event.key === "," ? -1 : 1));
+  if (player.running.length > 1)
+    key([",", "."], "finest entry", (event) => nudgeFinest(player, event.key === "," ? -1 : 1));
   if (hasReward) key(["p", "n"], "reward", (event) => jump(player, event.key === "n"));
   key(["-", "+"], "zoom", (event) => player.zoomBy(event.key === "+" ? 0.5 : 2));
   key("=", null, () => player.zoomBy(0.5));
