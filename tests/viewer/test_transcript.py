@@ -80,6 +80,9 @@ def test_calls_have_their_arguments_and_results_in_every_form(store, viewer, pag
     ]
     widths = [page.locator(each).bounding_box()["width"] for each in (".transcript", ".episode:not(.beside)")]
     assert widths[0] > widths[1] - 60
+    store.trim({0: (1, None)})
+    expect(page.locator(".is-step")).to_have_text(["end of step 0", "end of step 1, reward -2"])
+    assert lines(page)[:3] == ["turn|tool|turn 0", "answer|result without a call", "result|a.txt"]
 
 
 def test_pictures_are_in_their_places_and_no_address_is_followed(store, viewer, page):
@@ -190,6 +193,7 @@ def test_matches_are_those_of_the_search_wherever_they_lie(store, viewer, page):
     search(page, "id = 0")
     expect(count).to_be_hidden()
     expect(page.locator(".transcript mark")).to_have_count(0)
+    expect(page).not_to_have_url(re.compile("match="))
 
 
 def test_stored_text_is_never_markup(store, viewer, page):

@@ -78,7 +78,8 @@ export class BlockView {
     const button = (label, piece) => element("button", { onclick: () => this.show(piece) }, label);
     const count = element("span", {}, `${counted(this.cuts[stop] - this.cuts[first])} more characters`);
     const last = stop === this.cuts.length - 1 ? "Show the end" : "Show the last of them";
-    const buttons = stop - first > 1 ? [button("Show more", first), button(last, stop - 1)] : [button("Show them", first)];
+    const buttons =
+      stop - first > 1 ? [button("Show more", first), button(last, stop - 1)] : [button("Show them", first)];
     const save = element("a", { href: this.#url("text"), download: "text.txt" }, "Save the whole text");
     return element("div", { className: "gap" }, count, ...buttons, save);
   }

@@ -12,7 +12,10 @@ const plural = (count, noun) => `${counted(count)} ${noun}${count === 1 ? "" : "
 function summary({ name, size, mean, scored }) {
   const of = scored < size ? ` of the ${counted(scored)} with a finite score` : "";
   const average = mean === null ? "no finite scores" : `mean ${written(mean)}${of}`;
-  return [element("h3", { title: name }, `Group ${name}`), element("span", { className: "mean" }, `${plural(size, "rollout")}, ${average}`)];
+  return [
+    element("h3", { title: name }, `Group ${name}`),
+    element("span", { className: "mean" }, `${plural(size, "rollout")}, ${average}`),
+  ];
 }
 
 // A bar from the mean to the score, on one scale for all pages.
@@ -33,7 +36,11 @@ function row(rollout, rank, group, open) {
     { className: "open", onclick },
     element("span", { className: "rank faint" }, counted(rank + 1)),
     element("span", { className: "id" }, `#${id}`),
-    element("b", { className: `score ${standing}`, title: standing && `${standing} the mean` }, written(score ?? "no score")),
+    element(
+      "b",
+      { className: `score ${standing}`, title: standing && `${standing} the mean` },
+      written(score ?? "no score"),
+    ),
     lead(rollout, group),
     element("span", { className: "size faint" }, turns ? plural(turns, "turn") : plural(length, "step")),
     element("span", { className: "reply" }, reply),
@@ -46,7 +53,11 @@ function pager({ start, size, pageRows, rows, rank }) {
   const page = start / pageRows;
   const last = Math.ceil(size / pageRows) - 1;
   const button = (label, to) =>
-    element("button", { disabled: to === page || to < 0 || to > last, onclick: () => state.set({ group: to + 1 }) }, label);
+    element(
+      "button",
+      { disabled: to === page || to < 0 || to > last, onclick: () => state.set({ group: to + 1 }) },
+      label,
+    );
   const where = element("output", {}, `${counted(start + 1)} to ${counted(start + rows.length)} of ${counted(size)}`);
   const own = button("The open one", Math.floor(rank / pageRows));
   return [button("Best", 0), button("Better", page - 1), where, button("Worse", page + 1), button("Worst", last), own];
@@ -60,7 +71,10 @@ function sharedPrompt({ shared, rows, size }, signal) {
   details.ontoggle = async () => {
     state.set({ prompt: details.open ? 1 : null });
     if (!details.open || details.children.length > 1) return;
-    const prompt = new Transcript({ id: Math.min(...rows.map((each) => each.id)), turns: shared, search: null }, signal);
+    const prompt = new Transcript(
+      { id: Math.min(...rows.map((each) => each.id)), turns: shared, search: null },
+      signal,
+    );
     details.append(prompt.box);
     await prompt.load(0);
   };
@@ -70,7 +84,10 @@ function sharedPrompt({ shared, rows, size }, signal) {
 
 export function showGroup(root, id, signal) {
   const [title, prompt] = [element("div", { className: "bar summary" }), element("div")];
-  const [list, pages] = [element("div", { className: "rollouts", tabIndex: 0 }), element("div", { className: "bar pages" })];
+  const [list, pages] = [
+    element("div", { className: "rollouts", tabIndex: 0 }),
+    element("div", { className: "bar pages" }),
+  ];
   const made = pane("group", title, prompt, list, pages);
   let [group, shown, promptShown, isAsking, isDue] = [null, "", "", false, false];
 

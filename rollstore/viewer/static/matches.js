@@ -6,9 +6,10 @@ import * as state from "./state.js";
 
 export function matchBar(transcript, isMain, signal) {
   const count = element("output", { className: "faint" });
-  const buttons = [["Previous", -1], ["Next", 1]].map(([label, by]) =>
-    element("button", { ariaLabel: `${label} match`, onclick: () => move(by) }, label),
-  );
+  const buttons = [
+    ["Previous", -1],
+    ["Next", 1],
+  ].map(([label, by]) => element("button", { ariaLabel: `${label} match`, onclick: () => move(by) }, label));
   const bar = element("span", { className: "bar matches", hidden: true }, count, ...buttons);
   let current = null;
   let keys = null;
@@ -18,13 +19,13 @@ export function matchBar(transcript, isMain, signal) {
     count.textContent = current === null ? all : `${counted(current + 1)} of ${all}`;
     bar.hidden = transcript.source.search === null;
     for (const button of buttons) button.disabled = !transcript.matches;
-    if (isMain && !bar.hidden) state.set({ match: current === null ? null : current + 1 });
   }
 
   async function move(by) {
     if (!transcript.matches) return;
     current = ((current ?? (by > 0 ? -1 : 0)) + by + transcript.matches) % transcript.matches;
     draw();
+    if (isMain) state.set({ match: current + 1 });
     await transcript.goToMatch(current);
   }
 
@@ -32,6 +33,7 @@ export function matchBar(transcript, isMain, signal) {
   async function begin(goesToFirst) {
     const kept = isMain && !goesToFirst ? Number(state.get("match")) - 1 : -1;
     current = Number.isInteger(kept) && kept >= 0 && kept < transcript.matches ? kept : null;
+    if (isMain && goesToFirst) state.set({ match: null });
     transcript.markMatch(current);
     draw();
     keys?.abort();

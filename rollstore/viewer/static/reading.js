@@ -19,7 +19,9 @@ export async function mount(root, episode, { signal, isMain }) {
 // The place is kept as "episode_block_piece_share", so that one episode's never serves for another.
 function keptPlace(key, id) {
   const [episode, block, piece, share] = (state.get(key) ?? "").split("_").map(Number);
-  return episode === id && [block, piece].every(Number.isInteger) && Number.isFinite(share) ? { block, piece, share } : null;
+  return episode === id && [block, piece].every(Number.isInteger) && Number.isFinite(share)
+    ? { block, piece, share }
+    : null;
 }
 
 async function showTranscript(root, { id, stamp }, isMain, signal) {
@@ -32,16 +34,21 @@ async function showTranscript(root, { id, stamp }, isMain, signal) {
   await transcript.load(keptPlace(key, id)?.block ?? 0);
   if (!transcript.total) return;
   const matches = matchBar(transcript, isMain, signal);
-  const made = pane("transcript", element("div", { className: "bar" }, element("h3", {}, "Transcript"), matches.bar), transcript.box);
+  const made = pane(
+    "transcript",
+    element("div", { className: "bar" }, element("h3", {}, "Transcript"), matches.bar),
+    transcript.box,
+  );
   made.classList.toggle("conversation", transcript.isRollout);
   let filter = state.get("where");
 
   // After a reload the words arrive later than the transcript, and must not take the reader from their place.
   async function search() {
-    const place = filter === state.get("where") ? keptPlace(key, id) : null;
+    const hasPlace = keptPlace(key, id) || (isMain && state.get("match"));
+    const stays = filter === state.get("where") && hasPlace;
     filter = state.get("where");
     await transcript.search(searched());
-    await matches.begin(!place);
+    await matches.begin(!stays);
   }
 
   root.append(made);

@@ -17,7 +17,13 @@ export class Transcript {
   #list = element("div");
   #earlier = element("button", { className: "more", hidden: true, onclick: () => this.#extend(-1) });
   #later = element("button", { className: "more", hidden: true, onclick: () => this.#extend(1) });
-  box = element("div", { className: "transcript", tabIndex: 0, role: "document" }, this.#earlier, this.#list, this.#later);
+  box = element(
+    "div",
+    { className: "transcript", tabIndex: 0, role: "document" },
+    this.#earlier,
+    this.#list,
+    this.#later,
+  );
 
   // source: the parameters that name the transcript. onMove gets the place whenever it has scrolled.
   constructor(source, signal, onMove = () => {}) {
@@ -35,7 +41,9 @@ export class Transcript {
       event.preventDefault();
       this.go(event.key === "Home" ? TOP : { block: this.total - 1, piece: 0, share: Infinity });
     };
-    const near = (entries) => entries.forEach((entry) => entry.isIntersecting && entry.target.click());
+    const near = (entries) => {
+      for (const entry of entries) if (entry.isIntersecting) entry.target.click();
+    };
     this.nearing = new IntersectionObserver(near, { root: this.box, rootMargin: "800px" });
     let width = 0;
     const sizing = new ResizeObserver(() => {
@@ -43,7 +51,7 @@ export class Transcript {
       width = this.box.clientWidth;
     });
     sizing.observe(this.box);
-    signal.addEventListener("abort", () => [sizing, this.nearing].forEach((observer) => observer.disconnect()));
+    for (const observer of [sizing, this.nearing]) signal.addEventListener("abort", () => observer.disconnect());
   }
 
   // Changes happen one after another, so that none works on pages that another has replaced.
@@ -58,7 +66,9 @@ export class Transcript {
   // Adds the page that has a block, in place of the others unless it adjoins them.
   async load(block, isFresh = false) {
     const page = await ask("transcript", { ...this.source, block }, null, this.signal);
-    const views = page.blocks.map((each, at) => new BlockView(each, { ...this.source, block: page.start + at }, this.signal));
+    const views = page.blocks.map(
+      (each, at) => new BlockView(each, { ...this.source, block: page.start + at }, this.signal),
+    );
     const elements = views.map((view) => view.element);
     const anchor = this.#views[0]?.element;
     const before = anchor?.getBoundingClientRect().top;
