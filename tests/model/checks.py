@@ -8,7 +8,7 @@ import pytest
 
 import rollstore as rs
 from tests import reference
-from tests.model.model import COLUMNS, POSITION, STATE, axis_length, column, present, timed
+from tests.model.model import COLUMNS, POSITION, STATE, axis_length, column, entries_of, present, timed
 from tests.support import assert_same
 
 GAMMA = 0.5  # With whole rewards, every discounted sum is exact.
@@ -60,20 +60,20 @@ def _in_episodes_view(episode, name):
         return value
     if column(name).is_recorded:
         return value.tolist()
-    known = value[~np.isnan(value)]
+    known = np.ma.masked_invalid(value).compressed()
     return known.mean() if len(known) else None
 
 
 def _in_steps_view(episode, name, step):
-    value = episode[name][step] if name in episode else None
+    value = entries_of(episode[name])[step] if name in episode else None
     return None if isinstance(value, float) and np.isnan(value) else value
 
 
 def sql(store, episodes):
-    names = ["id", "length", "total_reward", "source_key", *present(episodes, "episode"), *timed(episodes)]
+    names = ["id", "length", "total_reward", "source_key", *present(episodes, "episode", "step", "observation")]
     expected = [{name: _in_episodes_view(episode, name) for name in names} for episode in episodes]
     _same_rows(_select(store, names, "episodes order by id"), expected)
-    names = timed(episodes)
+    names = present(episodes, "step", "observation")
     expected = [
         {"episode_id": episode["id"], "step": step} | {name: _in_steps_view(episode, name, step) for name in names}
         for episode in episodes
@@ -107,6 +107,22 @@ def transitions(found, episodes, n_step, frame_stack):
     indices += [0, len(data) - 1]
     _same_batch(data.batch(indices), reference.batch(items, list(indices)))
     _same_batch(data.at(keys_of(items)[::-1]), reference.batch(items, range(len(items))[::-1]))
+
+
+def selected_steps(store, episodes, name, modulus):
+    """The items are those at which the condition is true, and their windows still reach the other steps."""
+    found = store.select(steps=f'"{name}"::bigint % {modulus} > 0')
+    values = {
+        (each["id"], step): _in_steps_view(each, name, step) for each in episodes for step in range(each["length"])
+    }
+    items = reference.windows(episodes, {"reward": [-1, 0, 1]}, pad=True)
+    items = [item for item, key in zip(items, keys_of(items), strict=True) if (values[key] or 0) % modulus]
+    if not items:
+        with pytest.raises(rs.InputError):
+            rs.Windows(found, [0], fields=["reward"])
+        return
+    data = rs.Windows(found, [-1, 0, 1], fields=["reward"])
+    _same_batch(data.batch(range(len(data))), reference.batch(items, range(len(items))))
 
 
 def windows(found, episodes, offsets):

@@ -1,6 +1,7 @@
 """A state machine that does the same to a store and to the model, through the public API alone.
 
-To cover a new operation, give `Model` its meaning and add an `@operation` here. A new way of reading goes in checks.py.
+To cover a new operation, give `Model` its meaning and add an `@operation` here, or in editing.py.
+A new way of reading goes in checks.py.
 """
 
 import itertools
@@ -17,13 +18,22 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 import rollstore as rs
 from rollstore.store import database_of
 from tests.model import checks
-from tests.model.model import COLUMNS, POSITION, Model, as_episode, as_fields, as_readings, axis_length, column, timed
+from tests.model.editing import Editing
+from tests.model.model import (
+    COLUMNS,
+    POSITION,
+    Model,
+    as_episode,
+    as_fields,
+    as_readings,
+    column,
+    present,
+    timed,
+    with_gaps,
+)
+from tests.model.operations import OPERATIONS, listed, operation, some
 
-OPERATIONS = {}
 REACHED = Counter()  # How often each operation has run, over all examples.
-ANNOTATED = [name for name in COLUMNS if name != "action"]
-TIMED = [name for name in ANNOTATED if column(name).axis != "episode"]
-ATTRIBUTES = [name for name in ANNOTATED if name not in TIMED]
 SENSORS = {"imu": rs.Field(axis="imu"), "imu/time": rs.Field(clock=True), "imu/cloud": rs.Field(ragged=True)}
 # An operation makes its smaller choices with this. Hypothesis's own would nearly all be the simplest in a short run.
 RANDOM = st.randoms(use_true_random=True)
@@ -36,26 +46,7 @@ class View(NamedTuple):
     episodes: list
 
 
-def operation(when=lambda machine: True):
-    """Register a method, which takes a `random.Random`, to be chosen `when` it has something to do."""
-
-    def register(method):
-        OPERATIONS[method.__name__] = when
-        return method
-
-    return register
-
-
-def some(random, values):
-    values = list(values)
-    return random.sample(values, random.randint(1, min(len(values), 3)))
-
-
-def listed(ids):
-    return ", ".join(map(str, ids))
-
-
-class StoreMachine(RuleBasedStateMachine):
+class StoreMachine(Editing, RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp())
@@ -72,6 +63,8 @@ class StoreMachine(RuleBasedStateMachine):
         for key in ("a", "b", None, None):
             self.add_episode(random, key)
         self.flush_writer()
+        if random.random() < 0.7:
+            self.trim(random)
         self.hold(random)
         self.open_buffer(random)
 
@@ -252,57 +245,7 @@ class StoreMachine(RuleBasedStateMachine):
                 self.model.claim(id)
                 self.model.recorded[id] = as_episode(id, fields, attributes)
 
-    # Curating
-
-    def some_episodes(self, random):
-        return some(random, self.model.episodes())
-
-    @operation()
-    def annotate_by_dict(self, random):
-        for name in some(random, ANNOTATED):
-            values = {episode["id"]: self.whole_value(episode, name) for episode in self.some_episodes(random)}
-            assert self.store.annotate(name, values) == len(values)
-            self.model.annotate(name, values)
-
-    def whole_value(self, episode, name):
-        if name in ATTRIBUTES:
-            return self.entry(name)
-        return column(name).array([self.entry(name) for _ in range(axis_length(episode, name))])
-
-    @operation()
-    def annotate_episodes_by_sql(self, random):
-        name = random.choice(ATTRIBUTES)
-        values = {
-            each["id"]: self.entry(name) if random.random() < 0.8 else None for each in self.some_episodes(random)
-        }
-        kind = {float: "double", str: "text", bool: "boolean"}[column(name).kind]
-        rows = listed(f"({id}, {'null' if value is None else repr(value)}::{kind})" for id, value in values.items())
-        assert self.store.annotate(name, f"select * from (values {rows})") == len(values)
-        self.model.annotate(name, values)
-
-    @operation()
-    def annotate_steps_by_sql(self, random):
-        name, episodes = random.choice(TIMED), self.some_episodes(random)
-        for _ in range(random.randint(1, 2)):
-            first = random.randrange(max(each["length"] for each in episodes))
-            last, base = first + random.randrange(3), 1000 * next(self.numbers)
-            is_text = column(name).kind is str
-            values = {
-                (each["id"], step): column(name).kind(base + step)
-                for each in episodes
-                for step in range(first, min(last + 1, each["length"]))
-            }
-            chosen = f"episode_id in ({listed(each['id'] for each in episodes)}) and step between {first} and {last}"
-            value = f"({base} + step)::{'text' if is_text else 'double'}"
-            self.store.annotate(name, f"select episode_id, step, {value} from steps where {chosen}")
-            self.model.annotate_steps(name, values)
-
-    @operation()
-    def remove_annotations(self, random):
-        name = random.choice(sorted(self.model.annotations) or ANNOTATED)
-        values = dict.fromkeys(some(random, self.model.recorded))
-        self.store.annotate(name, values)
-        self.model.annotate(name, values)
+    # Upkeep
 
     @operation()
     def delete(self, random):
@@ -381,6 +324,12 @@ class StoreMachine(RuleBasedStateMachine):
         checks.mixture([view, self.any_view(random)], weights=[random.randint(1, 3), 2])
 
     @operation()
+    def select_steps(self, random):
+        store, episodes = self.opened(self.any_tag(random))
+        names = [name for name in present(episodes, "step") if name in COLUMNS and column(name).kind is not str]
+        checks.selected_steps(store, episodes, random.choice(names), random.randint(2, 3))
+
+    @operation()
     def export(self, random):
         checks.exported_store(*random.choice(self.held), self.new_path())
         checks.exported_parquet(*self.any_view(random), self.new_path())
@@ -393,10 +342,15 @@ class StoreMachine(RuleBasedStateMachine):
             values = {key: float(random.randint(1, 9)) for key in some(random, keys)}
             sampler = rs.PrioritizedSampler(rs.Transitions(store.select(), fields=["reward"]), 1)
             sampler.update(list(values), list(values.values()))
+            if tag is None:
+                values = {(id, self.model.kept(id)[0] + step): value for (id, step), value in values.items()}
+            if random.random() < 0.5:  # The sampler's snapshot is then older than the trims.
+                self.trim(random)
             sampler.save()
             self.model.save_priorities(values, tag)
             store, episodes = self.opened(tag)
-            checks.priorities(store.select(), episodes, self.model.priorities(tag))
+            if checks.transition_items(episodes, []):
+                checks.priorities(store.select(), episodes, self.model.priorities(tag))
 
     # The replay buffer
 
@@ -440,11 +394,11 @@ class StoreMachine(RuleBasedStateMachine):
         """It is drawn at once, and stored by the flush."""
         self.buffer.refresh()
         name = random.choice(["reward", POSITION])
-        keys = [tuple(key) for key in self.buffer.sample(6)["key"].tolist() if key[0] in self.model.recorded]
-        if keys:
+        keys = list(map(tuple, self.buffer.sample(6)["key"].tolist()))
+        if any(is_stored := [id in self.model.recorded for id, _ in keys]):
             values = [float(next(self.numbers)) for _ in keys]
-            self.buffer.write(keys, {name: values})
-            self.model.annotate_steps(name, dict(zip(keys, values, strict=True)))
+            self.buffer.write(keys, {name: values}, mask=is_stored)
+            self.model.annotate_steps(name, dict(itertools.compress(zip(keys, values, strict=True), is_stored)))
             self.check_buffer()
             self.buffer.flush()
 
@@ -459,13 +413,20 @@ class StoreMachine(RuleBasedStateMachine):
         if self.played:
             unknown = set(batch["key"][:, 0].tolist()) - self.model.used_ids
             episodes.append(self.played_episode(min(unknown, default=-1)))
-        items = checks.transition_items(episodes, self.buffer_fields, **self.buffer_shape)
+        fields = [name for name in self.buffer_fields if name not in with_gaps(episodes)]
+        for name in with_gaps(episodes):
+            for key in (name, f"{name}_mask", f"next_{name}", f"next_{name}_mask"):
+                batch.pop(key, None)
+        items = checks.transition_items(episodes, fields, **self.buffer_shape)
         assert len(self.buffer) == len(items)
         checks.drawn_from(batch, items)
 
-    @operation()
-    def replace_buffer(self, random):
+    def close_buffer(self):
         self.buffer.close()
         if self.played:
             self.commit_played()
+
+    @operation()
+    def replace_buffer(self, random):
+        self.close_buffer()
         self.open_buffer(random)

@@ -24,7 +24,12 @@ class Column:
         return "" if self.kind is str else np.nan
 
     def array(self, entries):
-        return list(entries) if self.kind is str else np.array(entries, self.kind)
+        """None is a missing entry."""
+        if self.kind is str:
+            return list(entries)
+        gaps = [entry is None for entry in entries]
+        values = np.array([0 if entry is None else entry for entry in entries], self.kind)
+        return np.ma.array(values, mask=gaps) if any(gaps) else values
 
 
 POSITION, STATE = "observation/position", "observation/state"
@@ -54,8 +59,19 @@ def present(episodes, *axes):
     return sorted(name for name in names if column(name).axis in axes)
 
 
+def entries_of(value):
+    return list(value) if isinstance(value, list) else value.tolist()
+
+
+def with_gaps(episodes):
+    """The names in which one of the episodes has a missing entry."""
+    names = present(episodes, "step", "observation")
+    return [name for name in names if any(None in entries_of(each.get(name, [])) for each in episodes)]
+
+
 def timed(episodes):
-    return present(episodes, "step", "observation")
+    """The fields that the datasets' references can read, which know no missing entries."""
+    return [name for name in present(episodes, "step", "observation") if name not in with_gaps(episodes)]
 
 
 def axis_length(episode, name):
@@ -91,7 +107,10 @@ class Model:
     def __init__(self):
         self.recorded = {}
         self.unflushed = {}
-        self.annotations = defaultdict(dict)  # By name, and then by id.
+        self.annotations = defaultdict(dict)  # By name, and then by id. They have every recorded step.
+        self.trims = {}  # By id, the start and stop of the recorded steps that are kept.
+        self.overruled = set()  # The episodes whose end was cut after `terminated` was last annotated.
+        self.ever_with_gaps = set()
         self.tags = {}
         self.saved_at_tags = {}
         self.used_ids = set()
@@ -100,9 +119,25 @@ class Model:
     def as_stored(self, episode):
         return episode | {"action": episode["action"].astype(self.action_dtypes[0])}
 
-    def episode(self, id):
+    def whole(self, id):
         annotated = {name: values[id] for name, values in self.annotations.items() if id in values}
         return self.as_stored(self.recorded[id]) | annotated
+
+    def kept(self, id):
+        return self.trims.get(id, (0, self.recorded[id]["length"]))
+
+    def episode(self, id):
+        """The sensors' axis stays whole, since the steps have no times."""
+        episode, (start, stop) = self.whole(id), self.kept(id)
+        if id not in self.trims:
+            return episode
+        for name in present([episode], "step", "observation"):
+            kept = episode[name][start : stop + (column(name).axis == "observation")]
+            episode[name] = kept if name == "action" else column(name).array(entries_of(kept))
+        if stop < episode["length"]:
+            is_newer = id in self.annotations["terminated"] and id not in self.overruled
+            episode |= {"terminated": is_newer and episode["terminated"], "truncated": True}
+        return episode | {"length": stop - start, "total_reward": float(self.recorded[id]["reward"][start:stop].sum())}
 
     def episodes(self):
         return [self.episode(id) for id in sorted(self.recorded)]
@@ -127,32 +162,79 @@ class Model:
         for id in ids:
             del self.recorded[id]
 
+    def trim(self, ranges):
+        for id, given in ranges.items():
+            start, stop = self.kept(id)
+            if given is None:
+                self.trims.pop(id, None)
+                self.overruled.discard(id)
+            else:
+                self.trims[id] = start + given[0], start + given[1]
+                self.overruled |= {id} if start + given[1] < stop else set()
+
+    def drop(self, name):
+        self.annotations.pop(name, None)
+        for id, episode in self.recorded.items():
+            self.recorded[id] = {key: value for key, value in episode.items() if key != name}
+
+    def _whole_entries(self, name, id, value=None):
+        """A value, or else the episode's own, with an entry for all that was recorded on its axis."""
+        whole = self.whole(id)
+        entries = entries_of(whole.get(name, []) if value is None else value)
+        return entries + [None] * (axis_length(whole, name) - len(entries))
+
+    def _put(self, name, id, entries):
+        self.annotations[name][id] = column(name).array(entries)
+        self.ever_with_gaps |= {name} if None in entries else set()
+
     def annotate(self, name, values):
-        """Whole values by id. None removes an annotation, which uncovers what was recorded."""
+        """Values by id, for the steps that are seen. None removes an annotation, which uncovers what was recorded."""
         for id, value in values.items():
+            self.overruled -= {id} if name == "terminated" else set()
             if value is None:
                 self.annotations[name].pop(id, None)
-            else:
+            elif column(name).axis == "episode":
                 self.annotations[name][id] = value
+            else:
+                (start, stop), old, given = self.kept(id), self._whole_entries(name, id), entries_of(value)
+                if stop < self.recorded[id]["length"]:
+                    seen = axis_length(self.episode(id), name)
+                    given += [None] * (seen - len(given)) + old[start + seen :]
+                self._put(name, id, old[:start] + given)
 
     def annotate_steps(self, name, values):
         """Values by id and step. Every other step reads as it did before."""
         for (id, step), value in values.items():
             episode = self.episode(id)
-            entries = list(episode.get(name, [column(name).nothing] * episode["length"]))
+            entries = entries_of(episode.get(name, [column(name).nothing] * episode["length"]))
             entries[step] = value
-            self.annotations[name][id] = column(name).array(entries)
+            self.annotate(name, {id: entries})
+
+    def label(self, name, values, first, last):
+        """One value by id for a span of steps. None uncovers what was recorded there."""
+        for id, value in values.items():
+            entries, start = self._whole_entries(name, id), self.kept(id)[0]
+            beneath = self._whole_entries(name, id, self.recorded[id].get(name, []))
+            for step in range(start + first, start + last):
+                entries[step] = beneath[step] if value is None else value
+            if name in self.recorded[id] or any(entry is not None for entry in entries):
+                self._put(name, id, entries)
+            else:
+                self.annotations[name].pop(id, None)
 
     def tag(self, name):
         self.tags[name], self.saved_at_tags[name] = self.episodes(), {}
 
     def save_priorities(self, values, tag=None):
-        """Episodes that have been deleted are passed over."""
+        """By id and recorded step, or on a tag by its own steps. Episodes that have been deleted are passed over."""
         alive = {(id, step): value for (id, step), value in values.items() if id in self.recorded}
-        if tag is None:
-            self.annotate_steps("priority", alive)
-        else:
+        if tag is not None:
             self.saved_at_tags[tag] |= alive
+            return
+        for (id, step), value in alive.items():
+            entries = entries_of(self.whole(id).get("priority", [np.nan] * self.recorded[id]["length"]))
+            entries[step] = value
+            self._put("priority", id, entries)
 
     def priorities(self, tag=None):
         """By id and step, the stored priorities that a new sampler starts from."""

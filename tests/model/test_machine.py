@@ -8,7 +8,8 @@ import os
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from tests.model.machine import OPERATIONS, REACHED, StoreMachine
+from tests.model.machine import REACHED, StoreMachine
+from tests.model.operations import OPERATIONS
 
 EXAMPLES = int(os.environ.get("ROLLSTORE_MODEL_EXAMPLES", 0))
 SETTINGS = settings(
