@@ -86,6 +86,7 @@ export function frame(key) {
 
   // The parts keep their height meanwhile, so that the page stays where it was scrolled to.
   async function mount(episode) {
+    if (shown.stamp) report(""); // The parts may have failed because the episode had changed.
     unmount();
     const mine = new AbortController();
     [mounted, shown.stamp] = [mine, episode.stamp];

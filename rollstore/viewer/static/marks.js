@@ -1,8 +1,8 @@
 // Marking episodes as good or bad.
 
-import { ask, report } from "./api.js";
+import { ask, notice, report } from "./api.js";
 import { identity } from "./following.js";
-import { element } from "./parts.js";
+import { $, element } from "./parts.js";
 
 let last = Promise.resolve();
 
@@ -14,6 +14,8 @@ export async function mark(id, good) {
   await sent;
   report("");
   showMark(id, good);
+  // A maximised pane hides the buttons.
+  if ($(".maximised")) notice(`Episode ${id} is ${good === null ? "unmarked" : good ? "good" : "bad"}.`);
   dispatchEvent(new Event("edited"));
 }
 

@@ -48,8 +48,7 @@ function pointedAt(points, { x, y }, across, down) {
 
 function caption({ points, drawn, episodes, leftOut }) {
   const what = drawn === "length" ? "Length" : "Return";
-  const merged =
-    episodes > points.length ? `: mean and range of each ${counted(Math.round(episodes / points.length))} or so` : "";
+  const merged = episodes > points.length ? ": mean and range" : "";
   return `${what} by episode${merged}${leftOut ? ` (${counted(leftOut)} with no finite one)` : ""}`;
 }
 

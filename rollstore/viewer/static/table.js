@@ -5,20 +5,37 @@ import * as state from "./state.js";
 
 const isDescending = () => /^(1|true)$/.test(state.get("descending"));
 
-function heading(name, isNumber) {
+function heading(name, isWhole) {
   const isSorted = (state.get("order") ?? "id") === name;
   const descending = isSorted && !isDescending() ? 1 : null;
   const onclick = () => state.set({ order: name === "id" ? null : name, descending, page: 1 }, { push: true });
   const ariaSort = isSorted ? (isDescending() ? "descending" : "ascending") : null;
-  return element("th", { onclick, ariaSort, className: isNumber ? "number" : "" }, element("button", { name }, name));
+  return element("th", { onclick, ariaSort, className: isWhole ? "number" : "" }, element("button", { name }, name));
 }
 
-function cell(name, value, isNumber) {
+const fractionOf = (value) => /\.\d+$/.exec(written(value))?.[0] ?? "";
+
+// The longest fraction in a column, or null if it has no numbers.
+function fractionWidth(values) {
+  const numbers = values.filter((value) => typeof value === "number");
+  return numbers.length ? Math.max(...numbers.map((value) => fractionOf(value).length)) : null;
+}
+
+// Points lie under one another, and late digits are faint, so that exact numbers are still easy to compare.
+function number(value, width) {
+  const [text, fraction] = [written(value), fractionOf(value)];
+  const late = element("span", { className: "late" }, fraction.slice(4));
+  const rest = element("span", { className: "fraction" }, fraction.slice(0, 4), late);
+  rest.style.minWidth = `${width}ch`;
+  return element("td", { className: "number" }, text.slice(0, text.length - fraction.length), rest);
+}
+
+function cell(name, value, width) {
   if (name === "good" && typeof value === "boolean") {
     const mark = value ? "good" : "bad";
     return element("td", { className: mark }, element("span", {}, mark));
   }
-  return element("td", isNumber ? { className: "number" } : { title: written(value) }, written(value));
+  return width === null ? element("td", { title: written(value) }, written(value)) : number(value, width);
 }
 
 // A click calls `open` with the row's id. With shift, it shows that episode beside the open one.
@@ -28,10 +45,10 @@ export function episodeTable(open) {
   const root = element("div", { id: "rows" }, element("table", {}, head, body), empty);
   let drawn = {};
 
-  function line(columns, row, numeric) {
+  function line(columns, row, widths) {
     const [id] = row;
     const onclick = ({ shiftKey }) => (shiftKey ? state.set({ beside: id }, { push: true }) : open(id));
-    const made = element("tr", { onclick }, ...row.map((value, at) => cell(columns[at], value, numeric[at])));
+    const made = element("tr", { onclick }, ...row.map((value, at) => cell(columns[at], value, widths[at])));
     made.dataset.id = id;
     return made;
   }
@@ -55,11 +72,11 @@ export function episodeTable(open) {
     const view = JSON.stringify([page, ...["where", "order", "descending"].map(state.get)]);
     const content = JSON.stringify([view, columns, rows, total]);
     if (content === drawn.content) return;
-    const numeric = columns.map((_, at) => rows.some((row) => typeof row[at] === "number"));
+    const widths = columns.map((_, at) => fractionWidth(rows.map((row) => row[at])));
     const focused = head.querySelector(":focus-visible")?.name;
-    head.replaceChildren(element("tr", {}, ...columns.map((name, at) => heading(name, numeric[at]))));
+    head.replaceChildren(element("tr", {}, ...columns.map((name, at) => heading(name, widths[at] === 0))));
     [...head.querySelectorAll("button")].find(({ name }) => name === focused)?.focus();
-    body.replaceChildren(...rows.map((row) => line(columns, row, numeric)));
+    body.replaceChildren(...rows.map((row) => line(columns, row, widths)));
     empty.hidden = rows.length > 0 || total === undefined;
     empty.textContent = total
       ? "No episode matches."
