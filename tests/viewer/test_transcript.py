@@ -80,9 +80,9 @@ def test_calls_have_their_arguments_and_results_in_every_form(store, viewer, pag
     ]
     widths = [page.locator(each).bounding_box()["width"] for each in (".transcript", ".episode:not(.beside)")]
     assert widths[0] > widths[1] - 60
-    store.trim({0: (1, None)})
-    expect(page.locator(".is-step")).to_have_text(["end of step 0", "end of step 1, reward -2"])
-    assert lines(page)[:3] == ["turn|tool|turn 0", "answer|result without a call", "result|a.txt"]
+    store.trim({0: (None, 1)})
+    expect(page.locator(".is-step")).to_have_text(["end of step 0, reward 0.1"])
+    expect(page.locator(".is-note")).to_have_text(["no result"] * 2)
 
 
 def test_pictures_are_in_their_places_and_no_address_is_followed(store, viewer, page):
