@@ -66,13 +66,6 @@ def routes(store: Store, opened: Opened) -> APIRouter:
             raise InputError(f"episode {one.ids[0]} has no clock on the axis {axis!r}")
         return _binary(clock.times.tobytes())
 
-    @router.get("/frame")
-    def frame(field: str, entry: int, one: Selection = shown) -> Response:
-        column = _column(one, field, ("camera",), entry, entry)
-        (file,) = frames.files(column, np.array([entry]), None, is_exact=True)
-        kind = "image/jpeg" if column.spec.codec == "jpeg" else "image/png"
-        return Response(file, 200 if file else 204, HEADERS, kind)
-
     @router.post("/frames")
     def some_frames(
         field: str, entries: _Entries, exact: bool, low: float | None = None, high: float = 1, one: Selection = shown

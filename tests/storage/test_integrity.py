@@ -392,7 +392,8 @@ def test_compaction_names_who_holds_old_files_and_an_idle_viewer_holds_none(stor
     film(store, 1)
     held = store.select()
     with Server("view", store.path, tmp_path / "log") as viewer:
-        viewer.client.get("/api/frame", params={"id": 0, "field": "observation", "entry": 0}).raise_for_status()
+        asked = {"id": 0, "stamp": viewer.client.get("/api/episode?id=0").json()["stamp"], "field": "observation"}
+        viewer.client.post("/api/frames", params=asked | {"exact": True}, json={"entries": [0]}).raise_for_status()
         store.delete("true")
         with caplog.at_level(logging.INFO, "rollstore.compact"):
             store.compact()

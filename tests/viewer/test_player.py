@@ -177,6 +177,12 @@ def test_two_side_by_side_maximised_narrow_and_dark(store, viewer, page):
     assert cameras.bounding_box()["height"] == pytest.approx(timeline.bounding_box()["y"], abs=1)
     page.keyboard.press("Escape")
 
+    page.set_viewport_size({"width": 1400, "height": 540})
+    page.locator(".episode:not(.beside)").evaluate("made => made.scrollTo(0, 150)")
+    page.locator(".play").click(trial=True)
+    heading = page.locator(".episode:not(.beside) > header").bounding_box()
+    assert timeline.bounding_box()["y"] >= heading["y"] + heading["height"] - 1
+
     page.set_viewport_size({"width": 480, "height": 800})
     expect(page.locator(".player.wide")).to_have_count(0)
     canvas = plot(page, "action").locator("canvas")
@@ -185,3 +191,16 @@ def test_two_side_by_side_maximised_narrow_and_dark(store, viewer, page):
     page.emulate_media(color_scheme="dark")
     canvas.evaluate("() => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
     assert canvas.evaluate("canvas => canvas.toDataURL()") != light
+
+
+class TestBucket:
+    @pytest.fixture
+    def store(self, bucket):
+        return bucket
+
+    def test_each_codec_plays(self, store, viewer, page):
+        film(store)
+        show(page, viewer, "step=20")
+        page.keyboard.press(" ")
+        expect_step(page, 29)
+        assert levels(page) == greys(29)

@@ -3,7 +3,7 @@
 import { element } from "./parts.js";
 
 export const MARGIN = { left: 56, right: 12, top: 8, bottom: 18 };
-export const FONT = "10px system-ui, sans-serif";
+const FONT = "10px system-ui, sans-serif";
 
 // Neighbours differ in hue by the golden angle, and in lightness too. All are legible on white and on black.
 export const colourOf = (at) => `oklch(${[0.6, 0.72, 0.52, 0.66][at % 4]} 0.17 ${(255 + at * 137.508) % 360})`;
@@ -24,7 +24,7 @@ export function ticks(from, to, count, least = 0) {
 
 // A canvas that fills `holder`. `paint(context, width, height, colour)` works in CSS pixels, and `colour` resolves
 // the names of CSS variables. The result asks for a new painting.
-export function surface(holder, paint, signal) {
+function surface(holder, paint, signal) {
   const canvas = element("canvas", { style: "position: absolute; inset: 0; width: 100%; height: 100%" });
   holder.style.position = "relative";
   holder.prepend(canvas);
@@ -46,11 +46,10 @@ export function surface(holder, paint, signal) {
 
 // `holder` is an element with a height. `show` takes:
 //   range: [from, to] along x.
-//   lines: each {x, low, high, colour}, and perhaps isDashed, isStepped, hasDots, isFaint, isBand. A point runs from
+//   lines: each {x, low, high, colour}, and perhaps isDashed, isStepped, hasDots, isFaint. A point runs from
 //     `low` to `high` (by default `low`), and one that is not a finite number leaves a gap.
 //   marks: the x of each red mark along the top.
 //   isWhole: whether x has ticks at whole numbers only.
-// `place(x, y)` gives a point's [clientX, clientY], and `xAt(clientX)` is the way back.
 export function chart(holder, signal) {
   let shown = { range: [0, 1], lines: [] };
   let [bottom, top] = [0, 1];
@@ -76,8 +75,8 @@ export function chart(holder, signal) {
     context.clip();
     for (const line of shown.lines) {
       context.strokeStyle = context.fillStyle = colour(line.colour);
-      context.globalAlpha = line.isBand || line.isFaint ? 0.18 : 1;
-      (line.isBand ? band : stroke)(context, line, toX, toY);
+      context.globalAlpha = line.isFaint ? 0.18 : 1;
+      stroke(context, line, toX, toY);
     }
     Object.assign(context, { globalAlpha: 1, fillStyle: colour("--bad") });
     for (const x of shown.marks ?? []) context.fillRect(toX(x) - 1, 0, 2, MARGIN.top - 2);
@@ -94,20 +93,11 @@ export function chart(holder, signal) {
       [bottom, top] = low <= high ? [low - room, high + room] : [0, 1];
       repaint();
     },
-    place(x, y) {
-      const box = holder.getBoundingClientRect();
-      return [box.left + across(x, box.width), box.top + down(y, box.height)];
-    },
-    xAt: (clientX) => valueAt(holder, clientX, shown.range),
   };
 }
 
-export const share = (value, from, to) => (value - from) / (to - from);
-
-export function valueAt(holder, clientX, [from, to]) {
-  const { left, right } = holder.getBoundingClientRect();
-  return from + share(clientX, left + MARGIN.left, right - MARGIN.right) * (to - from);
-}
+// Halves are taken, since the distance between two large numbers can overflow.
+export const share = (value, from, to) => (value / 2 - from / 2) / (to / 2 - from / 2);
 
 function extremes(lines) {
   let [least, most] = [Infinity, -Infinity];
@@ -136,12 +126,4 @@ function stroke(context, { x, low, high = low, isDashed, isStepped, hasDots }, t
   Object.assign(context, { lineWidth: high === low ? 1.4 : 1, lineJoin: "bevel" });
   context.setLineDash(isDashed ? [4, 3] : []);
   context.stroke();
-}
-
-function band(context, { x, low, high }, toX, toY) {
-  const points = [...x.keys()].filter((at) => Number.isFinite(low[at]));
-  context.beginPath();
-  for (const at of points) context.lineTo(toX(x[at]), toY(low[at]));
-  for (const at of points.reverse()) context.lineTo(toX(x[at]), toY(high[at]));
-  context.fill();
 }

@@ -1,6 +1,6 @@
 // The timeline: a ruler, and a lane for each clock, for rewards, for each field with missing entries and each label.
 
-import { colourOf, ticks } from "./chart.js";
+import { colourOf, share, ticks } from "./chart.js";
 import { latest } from "./feeds.js";
 import { counted, element } from "./parts.js";
 import { placed, pointing } from "./pointing.js";
@@ -12,9 +12,13 @@ const span = (player, className, from, to, title = "") =>
 
 function ruler(player, pixels) {
   const { isSeconds } = player.about;
-  return ticks(...player.view, pixels / 70, isSeconds ? 0 : 1).map(([time, text]) =>
-    placed(player, element("span", { className: "tick" }, isSeconds ? `${text} s` : text), time),
-  );
+  // A label that the end of the ruler would cut could be read as another number.
+  const fits = ([time, text]) => (1 - share(time, ...player.view)) * pixels > 7 * text.length + 16;
+  return ticks(...player.view, pixels / 70, isSeconds ? 0 : 1)
+    .filter(fits)
+    .map(([time, text]) =>
+      placed(player, element("span", { className: "tick" }, isSeconds ? `${text} s` : text), time),
+    );
 }
 
 function entries(player, clock, pixels) {
@@ -34,10 +38,7 @@ function entries(player, clock, pixels) {
   return [...made, ...gaps.map(({ from, to, title }) => span(player, "gap", from, to, title))];
 }
 
-// The same value has the same colour in every view and episode.
-const hashOf = (text) => [...text].reduce((sum, letter) => (sum * 31 + letter.codePointAt(0)) % 9973, 0);
-
-function fieldSpan(player, field, kind, [start, stop, value], edges) {
+function fieldSpan(player, field, kind, [start, stop, value], edges, colours) {
   const clock = player.clocks[field.clock];
   const isCut = (start > 0 && start === edges[0]) || (stop < field.count && stop === edges.at(-1));
   const where = `${field.clock === "step" ? "steps" : "entries"} ${start}:${stop}${isCut ? ", of those in view" : ""}`;
@@ -45,7 +46,8 @@ function fieldSpan(player, field, kind, [start, stop, value], edges) {
   if (kind !== "label") return span(player, kind, ...times, `${kind} in ${where}`);
   if (value === undefined) return withText(span(player, "many", ...times), "too many values to show; zoom in");
   const made = withText(span(player, "label", ...times, `${value} in ${where}`), value);
-  made.style.setProperty("--colour", colourOf(hashOf(value)));
+  if (!colours.has(value)) colours.set(value, colourOf(colours.size));
+  made.style.setProperty("--colour", colours.get(value));
   if (field.clock === "step" && start < player.episode.length) Object.assign(made.dataset, { start, stop });
   return made;
 }
@@ -57,8 +59,9 @@ function withText(made, text) {
 
 function fieldLane(player, field, kind, width) {
   const lane = element("div", { className: "lane" });
+  const colours = new Map(); // A value keeps its colour in every view.
   let [spans, within] = [[], []];
-  const draw = () => lane.replaceChildren(...spans.map((each) => fieldSpan(player, field, kind, each, within)));
+  const draw = () => lane.replaceChildren(...spans.map((each) => fieldSpan(player, field, kind, each, within, colours)));
   const load = latest(async () => {
     const edges = player.clocks[field.clock].edges(player.view, width(), field.count);
     spans = edges.length ? await player.ask("spans", { field: field.name, kind }, { edges }) : [];
