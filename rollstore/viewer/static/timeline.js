@@ -61,7 +61,8 @@ function fieldLane(player, field, kind, width) {
   const lane = element("div", { className: "lane" });
   const colours = new Map(); // A value keeps its colour in every view.
   let [spans, within] = [[], []];
-  const draw = () => lane.replaceChildren(...spans.map((each) => fieldSpan(player, field, kind, each, within, colours)));
+  const draw = () =>
+    lane.replaceChildren(...spans.map((each) => fieldSpan(player, field, kind, each, within, colours)));
   const load = latest(async () => {
     const edges = player.clocks[field.clock].edges(player.view, width(), field.count);
     spans = edges.length ? await player.ask("spans", { field: field.name, kind }, { edges }) : [];
