@@ -94,7 +94,7 @@ def _picture(frame: np.ndarray, has_shape: bool, depth: tuple[float, float] | No
         return film.viewable(frame) if has_shape else Image.fromarray(frame)
     (low, high), frame = depth, film.flat(frame)
     with np.errstate(all="ignore"):
-        values = frame.astype(np.float32 if frame.itemsize <= 4 else np.float64)
+        values: np.ndarray = frame.astype(np.float32 if frame.itemsize <= 4 else np.float64)
         shades = ((values - low) * (254 / (high - low or 1)) + 1.5).clip(1, 255).astype(np.uint8)
     picture = Image.fromarray(np.ascontiguousarray(shades * _is_read(values)))
     picture.putpalette(_PALETTE)

@@ -81,7 +81,7 @@ def clocks(one: Selection) -> tuple[dict[str, Clock], bool]:
 def describe(one: Selection) -> dict[str, Any]:
     found, is_seconds = clocks(one)
     used = {_clock_name(one, axis) for axis, clock in found.items() if clock.times is not None}
-    fields, apart = [], []
+    fields, apart = list[dict[str, Any]](), list[str]()
     for name, column in one.columns.items():
         spec = column.spec
         if spec.axis == EPISODE or column.counts[0] <= 0 or name in (*_NOT_SHOWN, *used):
