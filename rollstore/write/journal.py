@@ -71,7 +71,8 @@ class Journal:
         """Those that may still take up memory, and how many of their entries count."""
         for track, count in progress.leaves.values():
             done = self._done.get(track, 0)
-            while track.blocks[done].has_left_memory:
+            # For a moment after a block is sealed, none follows it.
+            while done < len(track.blocks) and track.blocks[done].has_left_memory:
                 done += 1
             self._done[track] = done
             yield from ((block, min(block.count, count - block.start)) for block in track.blocks[done:])

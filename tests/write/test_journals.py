@@ -517,3 +517,22 @@ def test_a_task_that_would_be_run_again_spills_to_the_cache_and_is_never_recover
     Appender(store._database).commit(stager.staged)
     soak.check(found := store.episode(0))
     assert found["length"] == 200
+
+
+def test_a_block_may_leave_memory_before_the_next_one_has_begun(store, monkeypatch):
+    monkeypatch.setattr(tracks, "BLOCK_BYTES", 64)
+    begin, sink = tracks.Track._begin, Sink(store._database)
+
+    def spill_first(track, start):
+        for journal in sink.spiller._journals.values() if start else ():
+            journal.spill(sink.spiller._own_folder, with_frames=True)
+            journal.held()
+        begin(track, start)
+
+    monkeypatch.setattr(tracks.Track, "_begin", spill_first)
+    with Writer(sink) as writer:
+        episode = writer.begin()
+        for step in range(100):
+            episode.step({"action": step})
+        episode.end()
+    assert store.episode(0)["action"].tolist() == list(range(100))
