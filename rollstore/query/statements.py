@@ -1,6 +1,7 @@
 """What a piece of SQL does, as DuckDB's own parser sees it."""
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
@@ -11,6 +12,7 @@ from rollstore.schema.errors import QueryError
 
 _ORDERING = {f"COMPARE_{way}{equal}" for way in ("LESSTHAN", "GREATERTHAN") for equal in ("", "OREQUALTO")}
 _ORDERING |= {"COMPARE_BETWEEN", "COMPARE_NOT_BETWEEN"}
+UNFINISHED = "something is missing at its end"
 _NAN_TESTS = ("isnan", "isfinite")
 _RANKING = {"max", "arg_max", "argmax", "max_by", "greatest", "median", "quantile", "quantile_cont", "quantile_disc"}
 
@@ -32,6 +34,17 @@ def parameter_names(condition: str) -> set[str]:
         except duckdb.Error as error:
             raise QueryError(str(error).strip()) from None
         return set(statements[0].named_parameters)
+
+
+def check_condition(text: str) -> None:
+    """It must parse both as it stands and in brackets. Then it can neither close those nor add a clause."""
+    try:
+        with duckdb.connect(config={"enable_external_access": False, "threads": 1}) as connection:
+            connection.extract_statements(f"from episodes where {text}\n;")
+            connection.extract_statements(f"from episodes where ({text}\n)")
+    except duckdb.Error as error:
+        is_unfinished = re.search(r"at end of input|\nLINE \d+: ;", str(error))
+        raise QueryError(UNFINISHED if is_unfinished else str(error)) from None
 
 
 def _tokens(text: str) -> list[str]:

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 
 from rollstore.query import search
 from rollstore.query.sql import run_sql
+from rollstore.query.statements import UNFINISHED, check_condition
 from rollstore.schema.errors import InputError, QueryError, suggest
 from rollstore.storage.version import Version
 
@@ -65,11 +65,9 @@ def _by_condition(version: Version, typed: str, source: str) -> Matches:
     notes: list[str] = []
     chosen = f"from {source} where ({typed}\n)"
     try:
-        # Parsed as it stands, it cannot close the bracket around it, and an error points at what was typed.
-        duckdb.extract_statements(f"from episodes where {typed}\n;")
-        duckdb.extract_statements(chosen)
+        check_condition(typed)
         found = run_sql(version, f"select id, ({typed}\n) {chosen}", seconds=SQL_SECONDS, warn=notes.append)
-    except (duckdb.Error, QueryError) as error:
+    except QueryError as error:
         raise QueryError(_about(typed, str(error))) from None
     if found.schema.types[1] != pa.bool_():
         raise QueryError(f"`{typed}` is not true or false. Compare it with something, as in `{typed} > 0`.")
@@ -78,8 +76,8 @@ def _by_condition(version: Version, typed: str, source: str) -> Matches:
 
 def _about(typed: str, message: str) -> str:
     """DuckDB's message, without the statement that was built around the condition."""
-    if re.search(r"at end of input|\nLINE \d+: ;", message):
-        return f"`{typed}` is not complete: something is missing at its end."
+    if message == UNFINISHED:
+        return f"`{typed}` is not complete: {message}."
     message = re.sub(r"^\w+( \w+)? Error: ", "", re.split(r"\s*\nLINE \d+:", message)[0])
     advice = " To search for this text, put it in double quotes." * ("syntax error" in message)
     return f"In `{typed}`: {message}{'.' * bool(advice)}{advice}"
