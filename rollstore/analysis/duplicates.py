@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
@@ -19,7 +19,9 @@ from rollstore.schema.sparse import SIZE
 _BOOKKEEPING = ("id", "created_at", "source", "source_key", "metadata", "group_id", "episode_index")
 
 
-def duplicates(selection: Selection, recorded: Collection[str]) -> np.ndarray:
+def duplicates(
+    selection: Selection, recorded: Collection[str], check_time: Callable[[], None] = lambda: None
+) -> np.ndarray:
     """int64 `[n, 2]`: the position of each duplicate, and that of the first episode that it repeats.
 
     Rollouts of one prompt may well be equal, so a group counts only if all of it repeats an earlier group.
@@ -28,7 +30,8 @@ def duplicates(selection: Selection, recorded: Collection[str]) -> np.ndarray:
     names = [name for name in selection.columns if name in recorded and name not in _BOOKKEEPING]
     columns = [selection.columns[name] for name in names if not may_be_clock(selection.specs[name])]
     has_content = [each.counts > 0 for each in columns if each.spec.name not in BUILTIN]
-    contents = _contents(selection, columns, np.flatnonzero(np.any([np.zeros(len(selection)), *has_content], 0)))
+    candidates = np.flatnonzero(np.any([np.zeros(len(selection)), *has_content], 0))
+    contents = _contents(selection, columns, candidates, check_time)
     values, is_grouped = groups.attribute(selection.column("group_id"))
     labels = groups.labelled("group_id", values, is_grouped) if is_grouped.any() else np.arange(len(selection))
     suspects = np.flatnonzero(~np.isin(labels, labels[contents < 0]))
@@ -41,7 +44,9 @@ def duplicates(selection: Selection, recorded: Collection[str]) -> np.ndarray:
     return pairs[pairs[:, 0].argsort()]
 
 
-def _contents(selection: Selection, columns: list[Column], suspects: np.ndarray) -> np.ndarray:
+def _contents(
+    selection: Selection, columns: list[Column], suspects: np.ndarray, check_time: Callable[[], None]
+) -> np.ndarray:
     """For each episode, a number that those of equal content share, and -1 if there is no other.
 
     Each column is read only for the episodes that cheaper ones have not told apart, so frames seldom are.
@@ -52,8 +57,11 @@ def _contents(selection: Selection, columns: list[Column], suspects: np.ndarray)
             bits = column.values[suspects].view(f"u{column.values.itemsize}")  # so that NaN equals NaN
             own = np.where(column.present[suspects], np.unique(bits, return_inverse=True)[1] + 1, 0)
         else:
-            selection.check(suspects)
-            digests = np.fromiter((_digest(column, position) for position in suspects.tolist()), "S16", len(suspects))
+            digests = np.zeros(len(suspects), "S16")
+            for at, position in enumerate(suspects.tolist()):
+                check_time()
+                selection.check(position)
+                digests[at] = _digest(column, position)
             own = np.unique(digests, return_inverse=True)[1]
         _, classes, sizes = np.unique(classes * (len(suspects) + 1) + own, return_inverse=True, return_counts=True)
         suspects, classes = suspects[sizes[classes] > 1], classes[sizes[classes] > 1]

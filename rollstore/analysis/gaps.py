@@ -1,5 +1,6 @@
 """The places where a clock skips, and the steps that this affects."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -30,11 +31,12 @@ class Gaps(NamedTuple):
         return Gaps(*(each[which] for each in self))
 
 
-def gaps(selection: Selection) -> Gaps:
+def gaps(selection: Selection, check_time: Callable[[], None] = lambda: None) -> Gaps:
     none = np.zeros(0, np.int64)
     found = [Gaps(none, none, none, none.astype(object), none.astype(float))]
     for clock in (column for column in selection.columns.values() if may_be_clock(column.spec)):
         for position in np.flatnonzero((clock.counts > _LEAST_STEADY) & (selection.lengths > 0)).tolist():
+            check_time()
             selection.check(position)
             entries, times = _times(clock, position)
             if not len(at := _skips(np.diff(times))):

@@ -1,6 +1,7 @@
 """The steps at the start and the end of a demonstration in which the robot does not move."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +46,7 @@ class Signals(NamedTuple):
         return Signals(actions, states, self.is_rewarded[start:stop])
 
 
-def idle_ends(selection: Selection) -> np.ndarray:
+def idle_ends(selection: Selection, check_time: Callable[[], None] = lambda: None) -> np.ndarray:
     """int64 `[n, 3]`: the position of each episode with an idle start or end, and the range of the steps between."""
     numeric = [column for column in selection.columns.values() if _is_signal(column.spec)]
     actions, rewards = ([each for each in numeric if _root(each.spec) == root] for root in ("action", "reward"))
@@ -53,6 +54,7 @@ def idle_ends(selection: Selection) -> np.ndarray:
     widths = sum(math.prod(each.spec.shape) * (each.counts > 0) for each in actions if is_float(each.spec.numpy))
     found = []
     for position in np.flatnonzero((selection.lengths > 2 * LEAST_STEPS) & (widths > 1)).tolist():
+        check_time()
         selection.check(position)
         length, rate = int(selection.lengths[position]), float(np.nan_to_num(selection.rates[position]))
         count = min(length, 2 * _MOST_STEPS)

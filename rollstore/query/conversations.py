@@ -46,8 +46,7 @@ class ConversationView(View):
         for start in range(0, len(episodes) if texts else 0, _EPISODES):
             selection = self._scan.mapped(episodes[start : start + _EPISODES], [*texts, RESTART])
             for position in in_order(selection, np.arange(len(selection))):
-                if self._scan.is_stopped:  # DuckDB can stop only between batches, and few episodes may give a row.
-                    raise TimeoutError
+                self._scan.check_time()
                 yield int(selection.ids[position]), turns_of(selection, position)
 
     def _table(self, rows: list[Row], names: list[str]) -> pa.Table:

@@ -35,7 +35,7 @@ class _IdleEnds(_FindingsView):
     columns = dict.fromkeys(("id", "start", "stop"), pa.int64())
 
     def _found(self, episodes: np.ndarray) -> list[np.ndarray]:
-        positions, starts, stops = idle_ends(selection := self._selection(episodes)).T
+        positions, starts, stops = idle_ends(selection := self._selection(episodes), self._scan.check_time).T
         return [selection.ids[positions], starts, stops]
 
 
@@ -43,7 +43,7 @@ class _Gaps(_FindingsView):
     columns = dict.fromkeys(("episode_id", "step"), pa.int64()) | {"clock": pa.string(), "seconds": pa.float64()}
 
     def _found(self, episodes: np.ndarray) -> list[np.ndarray]:
-        found = gaps(selection := self._selection(episodes))
+        found = gaps(selection := self._selection(episodes), self._scan.check_time)
         counts = found.stops - found.starts
         rows = found.take(np.arange(len(counts)).repeat(counts))
         return [selection.ids[rows.episodes], rows.starts + ramps(counts), rows.clocks, rows.seconds]
@@ -55,7 +55,7 @@ class _Duplicates(_FindingsView):
     def _found(self, episodes: np.ndarray) -> list[np.ndarray]:
         """The original may be any episode, whichever ones the query asks about."""
         selection = self._selection(self._scan.visible)
-        pairs = selection.ids[duplicates(selection, self._scan.version.recorded().specs)]
+        pairs = selection.ids[duplicates(selection, self._scan.version.recorded().specs, self._scan.check_time)]
         return list(pairs[np.isin(pairs[:, 0], self._scan.ids[episodes])].T)
 
 

@@ -59,6 +59,11 @@ class Scan:
     def starts(self) -> np.ndarray:
         return starts_of(self.lengths)
 
+    def check_time(self) -> None:
+        """For a view that may work long for few rows, since DuckDB can stop only between batches."""
+        if self.is_stopped:
+            raise TimeoutError
+
     def index(self, episodes: np.ndarray) -> Index:
         return self.version.episodes.index.take(episodes)
 

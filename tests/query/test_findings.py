@@ -2,12 +2,16 @@
 
 import json
 import shlex
+import time
 
 import numpy as np
 import pytest
 
 import rollstore as rs
 from rollstore.analysis import idle
+from rollstore.query import sql
+from rollstore.read.selection import Selection
+from rollstore.store import database_of
 from tests.support import SPARSE_FIELDS, cli, ramp_frames, sample
 
 IMU = {"imu": rs.Field(axis="imu"), "imu/time": rs.Field(axis="imu", clock=True)}
@@ -195,3 +199,22 @@ def test_commands_stay_short_and_keep_to_their_snapshot(store):
     (part,) = store.select("id < 6").info(stats=True)["findings"]
     run(part["command"])
     assert store.select("id < 8").ids.tolist() == [0, 2, 4, 6, 7] and len(store) == 2997
+
+
+@pytest.mark.parametrize("view", ["idle_ends", "gaps", "duplicates"])
+def test_a_view_stops_examining_episodes_when_its_query_runs_out_of_time(store, monkeypatch, view):
+    with store.writer() as writer:
+        for _ in range(50):
+            writer.add({"action": np.zeros((30, 2)), "timestamp": np.arange(30.0)})
+    scans, examined, make = [], [], sql.Scan
+
+    def outlast_the_limit(selection, positions=None):
+        examined.extend(np.atleast_1d(positions))
+        while not scans[0].is_stopped:
+            time.sleep(0.01)
+
+    monkeypatch.setattr(sql, "Scan", lambda *arguments: scans.append(make(*arguments)) or scans[0])
+    monkeypatch.setattr(Selection, "check", outlast_the_limit)
+    with pytest.raises(rs.QueryError, match="was stopped"):
+        sql.run_sql(database_of(store).version(), f"from {view}", None, seconds=0.5)
+    assert len(examined) <= 1
