@@ -18,6 +18,7 @@ RAW, TEXT = "raw", "text"
 IMAGE_CODECS = ("lossless", "jpeg", "video", "encoded")
 TIMESTAMP = "datetime64[us]"
 _KEY = b"rollstore"
+_FORMAT = "format"
 # Keys of their own, since earlier releases refuse a description with anything that they do not know.
 _DECLARED_KEY, _WIDENED_KEY, _CLOCK_KEY = b"rollstore.declared", b"rollstore.widened", b"rollstore.clock"
 _DOCUMENT_KEY, _WRITTEN_KEY = b"rollstore.document", b"rollstore.written"
@@ -225,7 +226,8 @@ class Spec:
     def from_arrow(field: pa.Field) -> "Spec | None":
         """The spec of a column. One that another tool added is an attribute if it is a number or text."""
         if is_described(field):
-            described = json.loads(field.metadata[_KEY])
+            described = dict(json.loads(field.metadata[_KEY]))
+            described.pop(_FORMAT, None)
             lists = {key: tuple(value) for key, value in described.items() if isinstance(value, list)}
             is_declared, before = _DECLARED_KEY in field.metadata, field.metadata.get(_WIDENED_KEY, b"").decode()
             apart = {"is_clock": _CLOCK_KEY in field.metadata, "is_declared": is_declared, "widened_from": before}
@@ -245,6 +247,16 @@ Row = dict[str, tuple[Spec, Any]]  # an episode on its way into the table: each 
 def is_described(field: pa.Field) -> bool:
     """Whether rollstore made this column."""
     return bool(field.metadata) and _KEY in field.metadata
+
+
+def closed_to_format_1(schema: pa.Schema) -> pa.Schema:
+    """For a table that a release of format 1 could still read, and would get wrong.
+
+    Such a release reads a store's format only when it opens it. But it fails at a description with an unknown key.
+    """
+    field = schema.field(ID.name)
+    described = json.dumps(json.loads(field.metadata[_KEY]) | {_FORMAT: 2})
+    return schema.set(schema.get_field_index(ID.name), field.with_metadata(field.metadata | {_KEY: described}))
 
 
 ID = Spec("id", EPISODE, RAW, "int64")

@@ -17,7 +17,7 @@ from lance.fragment import FragmentMetadata
 from lance.schema import LanceSchema
 
 from rollstore.schema.errors import StorageError
-from rollstore.schema.field import CHECKSUM
+from rollstore.schema.field import CHECKSUM, closed_to_format_1
 from rollstore.schema.rates import facts_key
 from rollstore.schema.renames import RENAMES_KEY, is_dropped
 from rollstore.schema.values import to_json
@@ -66,7 +66,7 @@ def commit(database: Database, edit: dict[str, str], facts: Mapping[str, Any], t
     renames = rows.renames.plus(edit)
     fields = [renames.followed_field(field, len(rows.renames)) for field in rows.schema]
     metadata = {**(rows.schema.metadata or {}), RENAMES_KEY: json.dumps(renames.edits, ensure_ascii=False)}
-    schema = _numbered(rows, rows.schema.names, pa.schema(fields, metadata))
+    schema = _numbered(rows, rows.schema.names, closed_to_format_1(pa.schema(fields, metadata)))
     fragments = _with_totals(table, rows, *totals) if totals else None
     marker.require(database.folder, renames.format_version)
     # Lance cannot change the table's metadata together with its schema, so the facts wait under the key to come.

@@ -11,7 +11,18 @@ import numpy as np
 import pyarrow as pa
 
 from rollstore.schema.arrow import is_present, one_array
-from rollstore.schema.field import BUILTIN, CHECKSUM, EPISODE, ID, OBSERVATION, RAW, STEP, TRIM, Spec
+from rollstore.schema.field import (
+    BUILTIN,
+    CHECKSUM,
+    EPISODE,
+    ID,
+    OBSERVATION,
+    RAW,
+    STEP,
+    TRIM,
+    Spec,
+    closed_to_format_1,
+)
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.rows import Rows
 from rollstore.storage.table import Table
@@ -99,7 +110,7 @@ def put(table: Table, ids: np.ndarray, columns: Mapping[Spec, pa.Array]) -> None
     used = {ID: pa.array(ids), RECORDED: columns[RECORDED], **used}
     data = pa.table(list(used.values()), schema=pa.schema([spec.to_arrow() for spec in used]))
     data = with_checksums(data.filter(is_present(columns[RECORDED])).sort_by(ID.name).combine_chunks())
-    table.create(data.schema)
+    table.create(closed_to_format_1(data.schema))
     if new := [spec for spec in used if spec.name not in table.latest().specs]:
         table.add_columns(new)
     rows = table.latest()

@@ -96,6 +96,11 @@ def with_hidden(version: Version, index: Index, spec: Spec, rows: list[Any]) -> 
     if not len(cut):
         return rows
     index, extent, rows = index.take(cut), Extent(*(each[cut] for each in extent)), list(rows)
+    if (is_gone := extent.whole < 0).any():  # The old range would cut the new entries.
+        raise InputError(
+            f"a trim has cut the {spec.axis} axis of episode {index.ids[is_gone][0]}, which no longer has entries "
+            "on it; undo that trim and make it again"
+        )
     old, given = Entries.read(version.untrimmed(), index, spec), Entries.of(spec, [rows[at] for at in cut])
     # A final observation that was left out is a missing entry if hidden ones follow it.
     sizes = np.where(extent.is_end_cut, np.maximum(extent.counts, given.counts), given.counts)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rollstore.schema import names
-from rollstore.schema.clocks import check_one_each, may_be_clock
+from rollstore.schema.clocks import check_one_each, clocks_of, may_be_clock
 from rollstore.schema.documents import PICTURES
 from rollstore.schema.errors import InputError, StorageError, suggest
-from rollstore.schema.field import BUILTIN, CHECKSUM, DICTS, EPISODE, PRIVATE, is_interrupted
+from rollstore.schema.field import BUILTIN, CHECKSUM, DICTS, EPISODE, PRIVATE, STEP, is_interrupted
 from rollstore.schema.rates import is_automatic
 from rollstore.schema.renames import DROPPED, is_dropped, parted
 from rollstore.storage import annotations, renaming
@@ -131,12 +131,26 @@ def _apply(database: Database, version: Version, edit: dict[str, str]) -> list[s
     remarks += _lost_meanings(version, edit)
     rewards = next((old for old, new in edit.items() if new == REWARD), None)
     renaming.commit(database, edit, facts, prepare_totals(database, version, rewards) if rewards else None)
-    if rewards and (count := count_differing(annotations.latest(database))):
+    edited = annotations.latest(database)
+    if count := _count_misaligned(version, edited):
+        remarks.append(
+            f"the steps of {count:,} trimmed episodes now tell time in another way, and so no longer line up with "
+            "their other clocks; undo those trims and make them again"
+        )
+    if rewards and (count := count_differing(edited)):
         remarks.append(
             f"the total_reward of {count:,} of the episodes is not the sum of the new {REWARD!r}; to make it so, "
             "annotate total_reward with: select episode_id, sum(reward) from steps group by episode_id"
         )
     return remarks
+
+
+def _count_misaligned(before: Version, after: Version) -> int:
+    """A trim of the start moves the other clocks only if the steps have none, so they must not gain or lose one."""
+    has_other_clocks = any(spec.is_clock and not spec.is_timed for spec in after.specs.values())
+    if not has_other_clocks or bool(clocks_of(STEP, before.specs)) == bool(clocks_of(STEP, after.specs)):
+        return 0
+    return int((after.trimmed(after.episodes.index)[:, 0] > 0).sum())
 
 
 def _lost_meanings(version: Version, edit: dict[str, str]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """`rename` and `drop`: what they cover, and that everything which reads or writes afterwards agrees."""
 
 import datetime
+import json
 import os
 import shutil
 from pathlib import Path
@@ -515,3 +516,44 @@ def test_the_commands(full):
     assert "dropped imu2/" in cli("drop", full.path, "imu2", input="y\n").stdout
     assert "store's own" in cli("drop", full.path, "length", code=1).stderr
     assert "imu2/time" not in full.episode(0)
+
+
+@pytest.fixture
+def trimmed_imu(store):
+    with store.writer({name: FIELDS[name] for name in ("imu", "imu/time")}, facts={"fps": 10}) as writer:
+        writer.add({"t": np.arange(10) / 10, "imu": np.arange(20), "imu/time": np.arange(20) / 20})
+    store.trim({0: (4, 8)})
+    return store
+
+
+def test_a_trimmed_episode_whose_steps_gain_a_clock_is_told_of(trimmed_imu):
+    with pytest.warns(UserWarning, match="1 trimmed episodes .* no longer line up"):
+        trimmed_imu.rename("t", "timestamp")
+    trimmed_imu.trim({0: None})
+    trimmed_imu.trim({0: (4, 8)})
+    episode = trimmed_imu.episode(0)
+    assert episode["timestamp"][0] == episode["imu/time"][0] == 0.4
+
+
+def test_the_trim_of_a_dropped_axis_cuts_no_new_entries(trimmed_imu):
+    trimmed_imu.drop("imu")
+    with pytest.raises(rs.InputError, match="undo that trim"):
+        trimmed_imu.annotate("new", {0: list(range(12))}, axis="imu")
+    trimmed_imu.trim({0: None})
+    trimmed_imu.trim({0: (4, 8)})
+    trimmed_imu.annotate("new", {0: list(range(12))}, axis="imu")
+    assert trimmed_imu.episode(0)["new"].tolist() == list(range(12))
+
+
+@pytest.mark.parametrize("table", ["episodes", "annotation_-2ftrim"])
+def test_an_edit_stops_a_release_that_has_the_store_open(store, table):
+    """That release fails at a description with a key that it does not know."""
+    fill(store, [3, 3])
+    store.annotate("good", {0: True})
+    store.rename("good", "fine") if table == "episodes" else store.trim({0: (1, 2)})
+    with store.writer() as writer:
+        writer.add({"count": [1]})
+        writer.add({"count": [0.5]})
+    store.compact()
+    described = lance.dataset(f"{store.path}/{table}.lance").schema.field("id").metadata[b"rollstore"]
+    assert json.loads(described)["format"] == 2 and store.verify() == []
