@@ -219,8 +219,7 @@ def _copy_annotations(version: Version, index: Index, recorded: Selection, keys:
     ids = np.array([copies.get(key, -1) for key in keys], np.int64)
     steps = CopiedSteps(stored, ids, recorded.lengths, recorded.specs, partial(_value, recorded), version.has_trims)
     for name, rows in version.annotations.items():
-        theirs = annotations.stored(database_of(target), name)
-        wanted = (ids >= 0) & (rows.lookup(index.ids) >= 0) & (theirs.lookup(ids) < 0 if theirs else True)
+        wanted = (ids >= 0) & (rows.lookup(index.ids) >= 0) & ~annotations.is_annotated(stored, name, ids)
         wanted = steps.fitting(rows.specs[name], wanted, request.progress)
         selection = load(version, index.take(wanted), [name])
         if version.specs[name].ragged and wanted.any():  # Only a ragged field makes the annotation over it ragged.

@@ -15,15 +15,16 @@ from rollstore.storage import marker, trims, upkeep
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import Database
 from rollstore.storage.origin import Origin
-from rollstore.storage.rows import Rows
 from rollstore.storage.table import Table
 from rollstore.storage.version import Version
 
 
-def stored(database: Database, name: str) -> Rows | None:
-    """Its table, in which the column may have an earlier name."""
-    table = _table(database, name)
-    return table.latest() if table.exists() else None
+def is_annotated(version: Version, name: str, ids: np.ndarray) -> np.ndarray:
+    """Which of these episodes have an annotation that has this name, or had it before a rename."""
+    renames, found = version.episodes.renames, np.zeros(len(ids), bool)
+    for present in {renames.followed(name, since) for since in range(len(renames) + 1)} & version.annotations.keys():
+        found |= version.annotations[present].lookup(ids) >= 0
+    return found
 
 
 def _table(database: Database, name: str) -> Table:

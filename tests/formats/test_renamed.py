@@ -41,3 +41,19 @@ def test_the_unit_of_a_depth_goes_with_its_field_to_lerobot(store, tmp_path):
     features = json.loads((tmp_path / "out/meta/info.json").read_text())["features"]
     assert features["observation.images.range"]["info"] == {"is_depth_map": True, "depth_unit": "mm"}
     assert CAMERA not in features and CAMERA not in store.facts["lerobot"]["features"]
+
+
+@pytest.mark.parametrize("to", ["rollstore", "parquet"])
+def test_a_second_merge_lays_no_annotation_over_the_column_that_has_its_name_now(store, tmp_path, to):
+    with store.writer() as writer:
+        writer.add({"a": [1, 2], "b": [3, 4]})
+    store.annotate("a", {0: [5, 6]})
+    store.annotate("good", {0: True})
+    rs.export(store.select(), source := tmp_path / f"source.{to}", to=to)
+    rs.ingest(target := rs.open(tmp_path / "target", create=True), source)
+    for old, new in (("a", "c"), ("b", "a"), ("good", "fine")):
+        target.rename(old, new)
+    rs.ingest(target, source)
+    episode = target.episode(0)
+    assert (episode["a"].tolist(), episode["c"].tolist(), episode["fine"]) == ([3, 4], [5, 6], True)
+    assert "good" not in episode and len(target.select()) == 1

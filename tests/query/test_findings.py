@@ -2,7 +2,7 @@
 
 import json
 import shlex
-import time
+from time import sleep
 
 import numpy as np
 import pytest
@@ -211,7 +211,7 @@ def test_a_view_stops_examining_episodes_when_its_query_runs_out_of_time(store, 
     def outlast_the_limit(selection, positions=None):
         examined.extend(np.atleast_1d(positions))
         while not scans[0].is_stopped:
-            time.sleep(0.01)
+            sleep(0.01)
 
     monkeypatch.setattr(sql, "Scan", lambda *arguments: scans.append(make(*arguments)) or scans[0])
     monkeypatch.setattr(Selection, "check", outlast_the_limit)

@@ -265,9 +265,8 @@ def _annotate(file: _Exported, keys: dict[int, str], request: Request) -> None:
     ids[list(keys)] = [copies.get(key, -1) for key in keys.values()]
     steps = CopiedSteps(target, ids, np.array(file.lengths), file.specs, file.value, file.has_trims)
     for name in file.annotations:
-        theirs = annotations.stored(database, name)
         with reading(f"annotation {name!r}"):
-            wanted = (ids >= 0) & (theirs.lookup(ids) < 0 if theirs else True)
+            wanted = (ids >= 0) & ~annotations.is_annotated(target, name, ids)
             wanted = steps.fitting(file.specs[name], wanted, request.progress)
         fresh = [(at, int(ids[at])) for at in np.flatnonzero(wanted).tolist()]
         for span in spans(np.array([file.lengths[at] + 64 for at, _ in fresh], np.int64), 1 << 20):
