@@ -30,6 +30,7 @@ from rollstore.storage.database import Database
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
 from rollstore.store import Store, database_of, open
+from rollstore.write.annotations import annotate
 from rollstore.write.facts import DEFAULT_RATES
 from rollstore.write.sink import Sink
 
@@ -227,4 +228,4 @@ def _copy_annotations(version: Version, index: Index, recorded: Selection, keys:
         read = selection.value if isinstance(selection.column(name), SparseColumn) else partial(_value, selection)
         for span in spans(selection.lengths + 64, 1 << 20):
             values = {new: read(name, at) for at, new in enumerate(ids[wanted][span].tolist(), span.start)}
-            target.annotate(name, values, axis=rows.specs[name].axis)
+            annotate(database_of(target), name, values, rows.specs[name].axis, like=rows.specs[name])

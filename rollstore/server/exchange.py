@@ -21,7 +21,7 @@ from rollstore.formats.progress import Progress
 from rollstore.read import groups
 from rollstore.read.loading import load
 from rollstore.schema.errors import InputError
-from rollstore.schema.field import EPISODE, RAW, TEXT, Spec
+from rollstore.schema.field import EPISODE, RAW, TEXT, TRIM, Spec
 from rollstore.schema.layout import find
 from rollstore.server import plain, runs
 from rollstore.server.batching import Group, can_fill
@@ -261,7 +261,7 @@ class Exchange:
             self._log.flush()
 
     def _read(self, chosen: Sequence[Group]) -> list[dict[str, Any] | None]:
-        """What was posted, as annotations have changed it. None for a group of which an episode has been deleted."""
+        """What was posted, as annotations and trims have changed it. None for a group that has lost an episode."""
         ids = sorted(episode for group in chosen for episode in group.ids)
         kept = list(filter(None, map(self._queue.content, chosen)))
         if len(kept) == len(chosen) and self._are_as_posted(np.array(ids)):
@@ -278,7 +278,7 @@ class Exchange:
         if not len(committed):
             return True
         tables = set(database.tables())
-        overlays = (table for table in map(database.annotation, atropos.COLUMNS) if table in tables)
+        overlays = (table for table in map(database.annotation, (*atropos.COLUMNS, TRIM)) if table in tables)
         is_annotated = any((table.latest().lookup(committed) >= 0).any() for table in overlays)
         return not is_annotated and bool((database.episodes.latest().lookup(committed) >= 0).all())
 

@@ -10,7 +10,7 @@ from rollstore.codecs.pixels import has_pixels
 from rollstore.schema import names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP, TEXT, Field, Spec
-from rollstore.schema.sparse import Sparse, spans_of
+from rollstore.schema.sparse import Sparse, is_missing, spans_of
 from rollstore.schema.values import cast
 from rollstore.storage import annotations, widening
 from rollstore.storage.database import Database
@@ -43,10 +43,12 @@ def annotate(
     seen: Version | None = None,
     *,
     check: Callable[[], None] = lambda: None,
+    like: Spec | None = None,
 ) -> int:
     """seen: the version whose steps a SELECT has numbered.
 
     check: it runs under the commit lock, and raises if the store is no longer as the caller saw it.
+    like: the column that the values are copied from. It gives their type if all of their entries are missing.
     """
     name, axis, span = checked_name(name), Field(axis=axis).axis, None if steps is None else labels.checked_span(steps)
     if span and isinstance(values, pa.Table) and values.num_columns == 3:
@@ -54,7 +56,7 @@ def annotate(
     while True:
         with reported(f"annotate {database.folder.uri}"), database.folder.lock():
             check()
-            outcome = _put(database, name, values, axis, span, seen)
+            outcome = _put(database, name, values, axis, span, seen, like)
         if isinstance(outcome, int):
             annotations.tidy(database, name)
             return outcome
@@ -68,6 +70,7 @@ def _put(
     axis: str | None,
     span: Span | None,
     seen: Version | None,
+    like: Spec | None,
 ) -> int | tuple[Spec, Spec]:
     """Store the values and count them. If their column is too narrow, return it and the one that they need."""
     version, catalog = annotations.latest(database), Catalog(database)
@@ -81,6 +84,8 @@ def _put(
         raise InputError(f"expected a dict from episode id to value, or a SELECT, got {type(values).__name__}")
     index, rows, spec = checked_ids(list(values), version), list(values.values()), catalog.known.get(name)
     check_same_steps(seen, version, index)
+    if like and like.axis != EPISODE and not spec and all(is_missing(entry) for row in rows for entry in row):
+        catalog.expect(like)
     present = np.flatnonzero([value is not None for value in rows])
     try:
         sizes = None

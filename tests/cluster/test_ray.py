@@ -171,6 +171,17 @@ def test_ragged_and_missing_entries_are_merged_and_handed_to_ray(address, store,
                 assert_same(padded[mask], padded[:0] if entry is None else entry)
 
 
+def test_trimmed_episodes_are_merged_and_handed_to_ray(address, store, tmp_path):
+    with store.writer() as writer:
+        writer.add({"action": np.arange(5), "force": [1.0, None, 3.0, None, 5.0]})
+    store.annotate("phase", {0: "lift"}, steps=(3, 5))
+    store.trim({0: (2, 4)})
+    rs.ingest(tmp_path / "ray", store, ray=True)
+    (row,), (copy,) = store.select().to_ray().take_all(), rs.open(tmp_path / "ray").select()
+    assert (row["action"].tolist(), row["force_mask"].tolist(), row["phase"]) == ([2, 3], [True, False], [None, "lift"])
+    assert (copy["action"].tolist(), copy["force"].tolist(), copy["phase"]) == ([2, 3], [3, None], [None, "lift"])
+
+
 def test_episodes_keep_their_frame_rate(address, store, tmp_path):
     target = rs.open(tmp_path / "ray", create=True)
     for each, fps in ((store, 30), (target, 10)):

@@ -37,6 +37,16 @@ def test_it_comes_back_as_the_reference_does(store, tmp_path, to):
     assert_same(*found)
 
 
+@pytest.mark.parametrize("to", ["rollstore", "parquet"])
+def test_labels_that_are_all_trimmed_off(store, tmp_path, to):
+    fill(store, [4])
+    for name, value in {"phase": "idle", "still": True, "speed": 0.5, "note": {"by": "me"}}.items():
+        store.annotate(name, {0: value}, steps=(0, 1))
+    store.trim({0: (1, None)})
+    rs.export(store.select(), tmp_path / "out", to)
+    assert_same(episodes(ingested(tmp_path / "out", tmp_path / "back")), episodes(store))
+
+
 def test_minari_has_the_final_observation_and_the_truncation(store, tmp_path):
     fill(store, [5, 4], final=False, terminated=True)
     store.trim({0: (1, 3), 1: (2, None)})

@@ -53,6 +53,15 @@ def served(client):
     return batch and [group["tokens"][0][0] for group in batch]
 
 
+def test_a_waiting_rollout_is_served_as_it_was_trimmed(server, store):
+    start(server.client, 2)
+    for first in (7, 8):  # The first group makes the columns, and later ones are also kept in memory as posted.
+        assert server.client.post("/scored_data", json=scored(first)).status_code == 200
+        store.trim("select max(id), 0, 1 from episodes")
+        (group,) = server.client.get("/batch").json()["batch"]
+        assert (group["tokens"], group["masks"]) == ([[first, 1], [first]], [[-100, 1], [-100]])
+
+
 def test_upstreams_own_tests_pass(store, tmp_path):
     """They run from the installed wheel, with a plugin that redirects only the launch command and the port."""
     (tmp_path / "redirect.py").write_text(f"""

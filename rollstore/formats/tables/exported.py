@@ -31,6 +31,7 @@ from rollstore.schema.sparse import MISSING, Sparse, spans_of
 from rollstore.schema.values import cast
 from rollstore.storage import annotations
 from rollstore.store import database_of
+from rollstore.write.annotations import annotate
 from rollstore.write.facts import DEFAULT_RATES
 
 Take = Callable[[np.ndarray], pa.Array]
@@ -272,7 +273,7 @@ def _annotate(file: _Exported, keys: dict[int, str], request: Request) -> None:
         for span in spans(np.array([file.lengths[at] + 64 for at, _ in fresh], np.int64), 1 << 20):
             with reading(f"annotation {name!r}"):
                 values = {id: _listed(value) for at, id in fresh[span] if (value := file.value(name, at)) is not None}
-            request.target.annotate(name, values, axis=file.specs[name].axis)
+            annotate(database, name, values, file.specs[name].axis, like=file.specs[name])
 
 
 def _listed(values: Any) -> Any:
