@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import json
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from rollstore.read.loading import load
 from rollstore.schema.documents import MARK
 from rollstore.store import database_of
 from rollstore.train.joining import join_items
-from rollstore.viewer import attributes, reading, timeline
+from rollstore.viewer import attributes, curves, transcript
 from rollstore_cli.options import Format
 from rollstore_cli.output import print_arrow
 from rollstore_cli.show import show
@@ -310,9 +311,11 @@ def test_restarts_and_documents_are_shown(agent, tmp_path, capsys):
     agent.render(0, tmp_path / "sheet.png")
     assert Image.open(tmp_path / "sheet.png").width >= 48
     version = database_of(agent).version()
-    assert len(reading.rollouts(version, load(version))[0]["turns"]) == 4
+    blocks = transcript.transcript(load(version))
+    roles = [block.role or block.kind for block in blocks if block.role or block.kind == "restart"]
+    assert [role for role, _ in itertools.groupby(roles)] == ["user", "restart", "user", "assistant"]
     assert attributes.episode(version, version.find_one(0))["about"]["config"] == '{"tags":["a"]}'
-    assert json.loads(timeline.texts(load(version))["messages"][1]) == CHAT
+    assert json.loads(curves.exact(load(version).column("messages"), 1, slice(None), 2000)["text"]) == CHAT
 
 
 def test_formats_without_documents_get_json_with_data_urls(agent, tmp_path):
