@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollstore.read.clocks import period_of
 from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import existing
-from rollstore.schema.clocks import clocks_of, may_be_clock
+from rollstore.schema.clocks import clocks_of, may_be_clock, period_of
 from rollstore.schema.field import STEP
 
 _PERIODS, _JITTERS = 1.75, 3  # A gap in a steady clock is longer than this many periods, plus this many jitters.

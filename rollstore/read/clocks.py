@@ -12,13 +12,12 @@ from rollstore.read.episode_set import EpisodeSet
 from rollstore.read.matching import BY_RATE, ITEM, NO_CLOCK, PACE, PERIOD, SOURCE, START, UNSEEN
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
-from rollstore.schema.clocks import clocks_of
+from rollstore.schema.clocks import clocks_of, period_of
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import OBSERVATION, STEP, Spec
 from rollstore.schema.rates import unknown_rate
 
 _OTHERWISE = "record each step's time as 'timestamp'"
-_BURST = 20  # A gap this many times shorter than the long ones lies within a burst.
 _OTHER_UNIT = 100  # A clock this many times off the frame rate does not count seconds.
 _OTHER_ZERO = 3600  # seconds. Clocks further apart than this count from different zeros, whatever the tolerance.
 
@@ -164,14 +163,6 @@ class Clock:
 
     def is_missing(self, episode: int) -> bool:
         return bool(self._known[episode, SOURCE] == NO_CLOCK)
-
-
-def period_of(gaps: np.ndarray) -> float:
-    """The median gap, without those inside bursts. The few longest gaps may be pauses, so they set no scale."""
-    gaps.sort()
-    long = gaps[max(len(gaps) - 4 - len(gaps) // 50, 0)]
-    first = int(gaps.searchsorted(long / _BURST))
-    return float(gaps[(first + len(gaps) - 1) // 2])
 
 
 def _array(column: Column) -> ArrayColumn:

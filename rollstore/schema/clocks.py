@@ -1,9 +1,13 @@
-"""Which columns tell the time of an axis."""
+"""Which columns tell the time of an axis, and how often a clock ticks."""
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, OBSERVATION, RAW, STEP, Spec
+
+_BURST = 20  # A gap this many times shorter than the long ones lies within a burst.
 
 
 def holds_seconds(spec: Spec) -> bool:
@@ -34,3 +38,11 @@ def clocks_of(axis: str, specs: Mapping[str, Spec]) -> list[str]:
         usual = "timestamp" if "timestamp" in usable and usable["timestamp"].is_timed else None
         found += [declared.get(STEP), usual, declared.get(OBSERVATION)]
     return list(dict.fromkeys(filter(None, found)))
+
+
+def period_of(gaps: np.ndarray) -> float:
+    """The median gap, without those inside bursts. The few longest gaps may be pauses, so they set no scale."""
+    gaps.sort()
+    long = gaps[max(len(gaps) - 4 - len(gaps) // 50, 0)]
+    first = int(gaps.searchsorted(long / _BURST))
+    return float(gaps[(first + len(gaps) - 1) // 2])

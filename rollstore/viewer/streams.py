@@ -9,11 +9,10 @@ import numpy as np
 from rollstore.analysis.gaps import longest_wait
 from rollstore.codecs.pixels import has_pixels
 from rollstore.display import alignment
-from rollstore.read.clocks import period_of
 from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
-from rollstore.schema.clocks import clocks_of
+from rollstore.schema.clocks import clocks_of, period_of
 from rollstore.schema.field import EPISODE, OBSERVATION, STEP, TEXT, Spec, is_float
 from rollstore.viewer import curves, frames
 
