@@ -64,7 +64,8 @@ class View(pyarrow.dataset.Dataset):
 
     def _episode_keys(self, episodes: np.ndarray, names: list[str]) -> pa.Table | None:
         """A row for each episode, if a filter on `names` can pick episodes before their arrays are read."""
-        return pa.table({"episode_id": self._scan.ids[episodes]}) if names == ["episode_id"] else None
+        key = self._schema.names[0]  # Every view begins with the episode's id.
+        return pa.table({key: self._scan.ids[episodes]}) if names == [key] else None
 
     def _tables(self, episodes: np.ndarray, names: list[str]) -> Iterator[pa.Table]:
         """The rows of these episodes, a few MB at a time."""

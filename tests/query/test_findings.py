@@ -218,3 +218,12 @@ def test_a_view_stops_examining_episodes_when_its_query_runs_out_of_time(store, 
     with pytest.raises(rs.QueryError, match="was stopped"):
         sql.run_sql(database_of(store).version(), f"from {view}", None, seconds=0.5)
     assert len(examined) <= 1
+
+
+def test_a_condition_on_the_id_spares_the_other_episodes(store, monkeypatch):
+    with store.writer() as writer:
+        for _ in range(6):
+            writer.add({"action": np.zeros((30, 2))})
+    examined = []
+    monkeypatch.setattr(Selection, "check", lambda selection, position: examined.append(selection.ids[position]))
+    assert rows(store, "from idle_ends where id between 2 and 3") == [] and examined == [2, 3]
