@@ -28,7 +28,7 @@ def annotate(
         raise rs.InputError("give VALUE and --where (--where true for every episode), or else --sql")
     if (value or "").startswith("--"):
         raise rs.InputError(f"there is no option {value}; to store it as text, put it in JSON quotes")
-    span = None if steps is None else step_range(steps)
+    span = None if steps is None else step_range(steps, "select episode_id, step, true from steps where reward > 0")
     opened = rs.open(store)
     values: Any = sql
     if value is not None:

@@ -34,10 +34,13 @@ def chosen(store: "rs.Store", where: str) -> Any:
     return store.sql(f"select id, length from episodes where ({where}\n) order by id")
 
 
-def step_range(text: str) -> tuple[int | None, int | None]:
-    """`A:B`, in which either end may be left out."""
+def step_range(text: str, instead: str) -> tuple[int | None, int | None]:
+    """`A:B`, in which either end may be left out. instead: a SELECT that does what a range cannot."""
     if not (ends := re.fullmatch(r"\s*([0-9]{0,18})\s*:\s*([0-9]{0,18})\s*", text)):
-        raise rs.InputError(f"--steps takes a range such as 10:50, 10: or :50, got {text!r}")
+        raise rs.InputError(
+            f"--steps takes a range such as 10:50, 10: or :50, got {text!r}; to count from the end or go by a "
+            f"condition, give --sql alone, as in --sql '{instead}'"
+        )
     return int(ends[1]) if ends[1] else None, int(ends[2]) if ends[2] else None
 
 

@@ -22,12 +22,15 @@ def trim(
     """Keep only a range of each episode's steps. No data is removed, so a trim can be undone."""
     if (steps is not None) + (sql is not None) + undo != 1 or (sql is None) == (where is None):
         raise rs.InputError("give --where (--where true for every episode) with --steps or --undo, or else --sql")
-    kept = None if steps is None else step_range(steps)
+    kept = None if steps is None else step_range(steps, "select id, 0, length - 10 from episodes")
     opened = rs.open(store)
     before = _lengths(opened)
     if not opened.trim(sql if sql is not None else dict.fromkeys(chosen(opened, where or "")["id"].to_pylist(), kept)):
         raise rs.InputError("no episode matches")
     changes = [abs(before[id] - length) for id, length in _lengths(opened).items() if before.get(id, length) != length]
+    if not changes:
+        print("nothing changed, since " + ("none of those episodes is trimmed" if undo else "every step is kept"))
+        return
     episodes, moved = counted(len(changes), "episode"), counted(sum(changes), "step")
     print(f"brought back {moved} of {episodes}" if undo else f"trimmed {moved} off {episodes}; --undo brings them back")
 

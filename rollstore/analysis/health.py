@@ -8,7 +8,7 @@ from rollstore.analysis.stats import Stats, selected_values
 from rollstore.codecs.pixels import has_pixels
 from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
-from rollstore.read.sparse import existing
+from rollstore.read.sparse import SparseColumn, existing
 from rollstore.schema.errors import ranges
 from rollstore.schema.field import BUILTIN, EPISODE, TEXT, is_interrupted
 
@@ -36,10 +36,11 @@ def examine(selection: Selection) -> tuple[list[dict[str, Any]], list[str]]:
         for at, label in enumerate(labels):
             row = {key: values[at].item() for key, values in figures.items()}
             rows.append({"field": name, "dimension": label if spec.shape else ""} | row)
+        should_vary = not spec.is_scalar and not _is_partial_label(selection, name)
         signs = {
             "has NaN": figures["nan_count"] * (name != "priority") > 0,  # there it stands for "not seen yet"
             "has infinite values": np.isinf(figures["min"]) | np.isinf(figures["max"]),
-            "is constant": (figures["min"] == figures["max"]) & (not spec.is_scalar) & (np.ravel(found.count) > 1),
+            "is constant": (figures["min"] == figures["max"]) & should_vary & (np.ravel(found.count) > 1),
         }
         for sign, where in signs.items():
             dimensions = np.flatnonzero(where).tolist()
@@ -54,6 +55,13 @@ def examine(selection: Selection) -> tuple[list[dict[str, Any]], list[str]]:
                 episodes = ranges(selection.ids[frozen].tolist())
                 warnings.append(f"{name} is frozen for up to {runs.max()} frames in episodes {episodes}")
     return rows, warnings
+
+
+def _is_partial_label(selection: Selection, name: str) -> bool:
+    """A label that only some steps have tells them from the others even if it has one value."""
+    column = selection.column(name)
+    is_partial = isinstance(column, SparseColumn) or bool((column.counts < 0).any())
+    return name in selection.annotated and not column.spec.shape and is_partial
 
 
 def _freezes(selection: Selection, name: str) -> np.ndarray:

@@ -15,7 +15,7 @@ from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema.documents import with_pictures
 from rollstore.schema.errors import InputError, ranges
-from rollstore.schema.field import EPISODE, Spec
+from rollstore.schema.field import EPISODE, STEP, Spec
 from rollstore.schema.sparse import MISSING, SIZE
 from rollstore.store import Store
 
@@ -170,6 +170,15 @@ class Export:
             gapped = [at for at in gapped if MISSING in column.spans_between(at, 0, lengths[at])[:, SIZE]]
         episodes = f"episode{'s' * (len(gapped) > 1)} {ranges(self.selection.ids[gapped].tolist())}"
         return f"{column.spec.label} has missing entries in {episodes}" if gapped else None
+
+    def filling(self, name: str) -> str:
+        """How to complete a label that only some steps have. It is empty for any other field."""
+        spec = self.specs[name]
+        if name not in self.selection.annotated or spec.axis != STEP or spec.ragged:
+            return ""
+        quoted = '"' + name.replace('"', '""') + '"'
+        query = f"select episode_id, step, coalesce({quoted}, VALUE) from steps"
+        return f"give the other steps a VALUE, by annotating it with: {query}"
 
     def positions(self, order: Iterable[int] | None = None) -> Iterator[int]:
         """The episodes to write. Each is counted when the next is asked for."""

@@ -16,7 +16,7 @@ from rollstore.query.statements import parameter_names
 from rollstore.read.selection import Selection
 from rollstore.read.steps import StepRuns
 from rollstore.schema.errors import InputError, QueryError
-from rollstore.schema.field import STEP
+from rollstore.schema.field import EPISODE, STEP
 from rollstore.schema.layout import ramps
 from rollstore.storage.database import Database
 from rollstore.storage.version import Version
@@ -78,7 +78,7 @@ def _values(version: Version, selection: Selection, expression: str, is_per_step
 
 def shared_out(parameters: Any, where: str | None, steps: str) -> tuple[Any, Any]:
     """The parameters of each condition. Of a list, `where` takes the first, and of a dict each takes those it names."""
-    if not isinstance(steps, str) or re.match(r"\s*($|select\b)", steps, re.IGNORECASE):
+    if not isinstance(steps, str) or re.match(r"\s*($|select\b|-?\d*:-?\d*\s*$)", steps, re.IGNORECASE):
         raise QueryError(f"steps is an SQL condition on a step, such as 'reward > 0' or 'step >= 10', got {steps!r}")
     if parameters is None or isinstance(parameters, str) or not isinstance(parameters, Iterable):
         return parameters, parameters
@@ -97,9 +97,20 @@ def shared_out(parameters: Any, where: str | None, steps: str) -> tuple[Any, Any
 def with_steps(version: Version, selection: Selection, condition: str, parameters: Any) -> Selection:
     """The selection with only the steps at which a condition is true."""
     query = f"select episode_id, step, ({condition}\n) from {_steps_with_attributes(version)}"
-    found = run_sql(version, query, parameters, among=selection.ids, condense=partial(_runs, condition))
+    try:
+        found = run_sql(version, query, parameters, among=selection.ids, condense=partial(_runs, condition))
+    except QueryError as error:
+        raise QueryError(f"{error}{_other_axis(version, condition) if '[]' in str(error) else ''}") from None
     ids, starts, stops = (column.to_numpy() for column in found.columns)
     return replace(selection, steps=StepRuns.joined(selection.ids.searchsorted(ids), starts, stops))
+
+
+def _other_axis(version: Version, condition: str) -> str:
+    """Why a field that the condition names is a list, if that is for its axis."""
+    for name, spec in version.specs.items():
+        if not spec.is_timed and spec.axis != EPISODE and mentions(condition.lower(), name.lower().replace('"', '""')):
+            return f"\n{spec.label} lies on the {spec.axis} axis, so at every step it is the list of all its entries"
+    return ""
 
 
 def _runs(condition: str, rows: pa.RecordBatchReader) -> pa.Table:

@@ -142,6 +142,10 @@ def _explained(message: str, columns: list[str], has_entries: bool) -> str:
     unknown = re.match(r'Binder Error: Referenced column "(.+?)" (was )?not found', message)
     known = {*columns, "episode_id", "entry" if has_entries else "step"}
     advice = suggest(unknown[1], known - {unknown[1]}) if unknown else ""
+    if unknown and (nested := [name for name in columns if name.startswith(f"{unknown[1]}/")]):
+        # Without quotes, SQL reads the slash as a division.
+        meant = f"did you mean {nested[0]!r}? In SQL, a name with a slash needs double quotes"
+        return f"there is no column {unknown[1]!r}; {meant}"
     if unknown and unknown[1] not in columns and "did you mean" in advice:
         return f"there is no column {unknown[1]!r}{advice}"
     if listed := re.match(r"Binder Error: No function matches [^']*'(avg|sum)\(\w+\[\]\)'", message):

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from rollstore.codecs.pixels import has_pixels
 from rollstore.schema import names
-from rollstore.schema.errors import InputError
+from rollstore.schema.errors import InputError, suggest
 from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, STEP, TEXT, Field, Spec
 from rollstore.schema.sparse import Sparse, is_missing, spans_of
 from rollstore.schema.values import cast
@@ -90,7 +90,7 @@ def _put(
     try:
         sizes = None
         if span:
-            axis = _span_axis(name, spec, axis)
+            axis = _span_axis(name, spec, axis, {each.axis for each in version.specs.values()})
             sizes = labels.span_sizes(span, index.ids, labels.extent_of(version, index, axis).counts)
         if len(present):
             given, wanted = [rows[at] for at in present], None if sizes is None else sizes[present]
@@ -111,13 +111,15 @@ def _put(
     return len(rows)
 
 
-def _span_axis(name: str, spec: Spec | None, axis: str | None) -> str:
+def _span_axis(name: str, spec: Spec | None, axis: str | None, axes: set[str]) -> str:
     """A step's number means nothing on a named axis, so a span counts its entries only if the caller names it."""
     if spec and axis not in (None, spec.axis):
         raise InputError(f"it is stored as {spec.describe()}; its axis cannot change")
     found = spec.axis if spec else axis or default_axis(name)
     if found == EPISODE:
         raise InputError("it has one value an episode, so the label of a span of steps needs another name")
+    if not spec and found not in (STEP, OBSERVATION, *axes):
+        raise InputError(f"there is no axis {found!r}{suggest(found, (axes | {STEP}) - {EPISODE})}")
     if found not in (STEP, OBSERVATION, axis):
         raise InputError(f"it lies on the {found} axis; to label a span of that axis's entries, pass axis={found!r}")
     return found

@@ -17,7 +17,8 @@ def without_gaps(export: Export) -> Export:
             del columns[name]
             spec = column.spec
             can_hold = not spec.ragged and (spec.shape or not spec.is_image)
-            advice = f"; to keep it, export the others, by --where '{_whole(spec)}'" if can_hold else ""
+            remedy = export.filling(name) or f"export the others, by --where '{_whole(spec)}'"
+            advice = f"; to keep it, {remedy}" if can_hold else ""
             export.progress.note(f"field was left out of every episode, since {reason}{advice}")
         else:  # At most final observations are missing, and those are not written anyway.
             columns[name] = column.values

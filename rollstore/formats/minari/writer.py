@@ -89,7 +89,8 @@ def write(export: Export) -> None:
     h5py, selection, specs = require("h5py", "minari"), export.selection, export.specs
     identifier = dataset_id(export)
     if reason := export.unevenness("reward"):
-        raise InputError(f"{reason}, {_CANNOT}")
+        filling = export.filling("reward")
+        raise InputError(f"{reason}, which Minari cannot hold; {filling}" if filling else f"{reason}, {_CANNOT}")
     spaces = {root: _space(export, root) for root in ("observation", "action")}
     paths = {field: path for root, space in spaces.items() for field, path in _paths(root, f"{root}s", space).items()}
     for name in paths:
