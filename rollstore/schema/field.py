@@ -226,7 +226,7 @@ class Spec:
     def from_arrow(field: pa.Field) -> "Spec | None":
         """The spec of a column. One that another tool added is an attribute if it is a number or text."""
         if is_described(field):
-            described = dict(json.loads(field.metadata[_KEY]))
+            described = json.loads(field.metadata[_KEY])
             described.pop(_FORMAT, None)
             lists = {key: tuple(value) for key, value in described.items() if isinstance(value, list)}
             is_declared, before = _DECLARED_KEY in field.metadata, field.metadata.get(_WIDENED_KEY, b"").decode()
