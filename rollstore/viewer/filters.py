@@ -1,5 +1,6 @@
 """What is typed into the filter box: an SQL condition, words to search for, or an episode's id."""
 
+import difflib
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -15,6 +16,7 @@ from rollstore.schema.errors import InputError, QueryError, suggest
 from rollstore.storage.version import Version
 
 MARK, SQL_SECONDS = "good", 5
+_JOINERS = ("not", "and", "or")
 _QUOTED = re.compile(r'"(?:\\.|""|[^"])*"')
 _NAME = re.compile(r'"((?:""|[^"])+)"|(\w+)')
 _ONLY_IN_SQL = re.compile(r"[<>=(\[~]|::|\bis\s+(not\s+)?null\b|\bi?like\s+'|\bbetween\s+-?\d", re.IGNORECASE)
@@ -27,11 +29,11 @@ class Matches(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def matches(version: Version, typed: str, columns: Collection[str]) -> Matches:
-    """columns: those of `episodes`."""
+def matches(version: Version, typed: str, schema: pa.Schema) -> Matches:
+    """schema: that of `episodes`."""
     if not typed:
         return Matches(version.episodes.index.ids)
-    names = {name.lower() for name in columns}
+    names = {name.lower() for name in schema.names}
     # Until the first mark there is no such column, and every episode is unmarked.
     source = "episodes" if MARK in names else f"(select *, null::boolean as {MARK} from episodes) episodes"
     if number := re.fullmatch("#?([0-9]+)", typed):
@@ -45,10 +47,29 @@ def matches(version: Version, typed: str, columns: Collection[str]) -> Matches:
     try:
         ids = search.with_text(version, typed)
     except InputError as error:
-        advice = suggest(typed, columns)
+        advice = suggest(typed, schema.names)
         raise InputError(f"`{typed}` is no SQL condition, and {error}{advice * ('did you mean' in advice)}") from None
     words, phrases = search.words_and_phrases(typed)
-    return Matches(ids, (*phrases, *words.split()))
+    return Matches(ids, (*phrases, *words.split()), () if len(ids) else (_nothing_found(typed, schema),))
+
+
+def _nothing_found(typed: str, schema: pa.Schema) -> str:
+    """A misspelt column that is true or false looks like a word, so the condition that may be meant is offered."""
+    said = f"Searched the text for `{typed}`, and found nothing."
+    flags = [MARK, *(field.name for field in schema if field.type == pa.bool_())]
+    written = {name.lower(): name if name.isidentifier() else '"' + name.replace('"', '""') + '"' for name in flags}
+    meant = []
+    for word in typed.lower().split():
+        if word in _JOINERS:
+            meant.append(word)
+        elif close := difflib.get_close_matches(word.strip('"'), written, n=1, cutoff=0.75):
+            meant.append(written[close[0]])
+        else:
+            return said
+    condition = " ".join(meant)
+    shape = "".join(f"{word} " if word in _JOINERS else "x " for word in meant)
+    is_condition = re.fullmatch("(not )*x ((and|or) (not )*x )*", shape)
+    return f"{said} Did you mean the condition `{condition}`?" if is_condition else said
 
 
 def _after_column(typed: str, names: Collection[str]) -> str | None:

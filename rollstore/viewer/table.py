@@ -42,7 +42,7 @@ def page_of(
     scan = Scan(version)
     view = EpisodesView(scan)
     offered = list(dict.fromkeys([*_FIRST, *(field.name for field in view.schema if not field.type.num_fields)]))
-    found = filters.matches(version, where, view.schema.names)
+    found = filters.matches(version, where, view.schema)
     notes = [*found.notes, *(f"There is no column {name!r}." for name in {order, *(columns or ())} - {*offered})]
     order = order if order in offered and order in view.schema.names else "id"
 

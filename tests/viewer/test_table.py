@@ -202,3 +202,25 @@ def test_columns_are_chosen_in_a_menu_that_keeps_its_keys(store, viewer, page):
     page.reload()
     expect(page.locator("#rows th")).to_have_text(["id", "length", "good", "a, 5%"])
     expect_open(page, 0)
+
+
+def test_a_search_that_finds_nothing_says_so_and_offers_the_column(store, viewer, page):
+    add(store, [1], task="a haiku", success=True, info={"is_safe": True})
+    page.goto(viewer.url)
+    for typed, meant in {
+        "sucess": "success",
+        "not Sucess": "not success",
+        "sucess and terminatd": "success and terminated",
+        "info/is_safe": '"info/is_safe"',
+        "godo": "good",
+        "limerick": None,
+        "sucess story": None,
+    }.items():
+        enter(page, typed)
+        advice = f" Did you mean the condition `{meant}`?" if meant else ""
+        expect(page.locator("#explanation")).to_have_text(
+            f"Searched the text for `{typed}`, and found nothing.{advice}"
+        )
+    page.route("**/api/table?*", lambda _: None)  # A first search can take long.
+    enter(page, "haiku")
+    expect(page.locator("#explanation")).to_be_hidden()

@@ -39,7 +39,10 @@ export function mountFilter() {
     if (event.key === "Enter" && !event.isComposing) enter();
     if (event.key === "Escape") box.blur();
   };
-  state.watch(["where"], restore);
+  state.watch(["where"], () => {
+    restore();
+    $("#explanation").hidden = true; // It is about the last filter, and the answer to this one may take long.
+  });
   restore();
   bind("/", "filter", () => box.select());
 }
