@@ -14,6 +14,6 @@ def view(path: str | os.PathLike[str], *, host: str = "127.0.0.1", port: int = 8
     from rollstore.viewer import app
 
     store = open(path)
-    with listen(host, port, allows="read and mark episodes") as listener:
+    with listen(host, port, allows="read, mark, trim and label episodes") as listener:
         print(f"open {url_of(listener)} in a browser; Ctrl-C stops", flush=True)
         app.run(store, listener, host)

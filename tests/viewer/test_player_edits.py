@@ -1,3 +1,8 @@
+import json
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
 import numpy as np
 from playwright.sync_api import expect
 
@@ -80,3 +85,41 @@ def test_an_edit_is_refused_if_the_episode_has_changed_meanwhile(store, viewer, 
     ):
         reply = viewer.client.post(f"/api/{route}", params={"id": 0, "field": field, "exact": True}, json=body)
         assert message in reply.json()["error"]
+
+
+def test_a_double_click_edits_once(store, viewer, page):
+    record(store)
+    show(page, viewer)
+    sent = []
+    page.on("request", lambda request: "/api/trim" in request.url and sent.append(request.post_data_json["steps"]))
+    drag(page, lane(page, "range"), 0.25, 0.75)
+    page.get_by_text("Trim to these").dblclick()
+    page.get_by_text("Undo trim").dblclick()
+    expect(page.locator(".trimmed")).to_have_count(0)
+    assert sent == [[5, 15], None] and page.locator("#error").is_hidden()
+
+
+def test_a_page_on_another_port_can_neither_edit_nor_frame_the_viewer(store, viewer, browser, tmp_path):
+    record(store)
+    stamp = viewer.client.get("/api/episode?id=0").json()["stamp"]
+    post = """([url, body]) => Promise.allSettled(["text/plain", "", "application/json"].map((type) => {
+        const mode = type.endsWith("json") ? "cors" : "no-cors";
+        return fetch(url, { method: "POST", mode, body: new Blob([body], { type }) });
+    }))"""
+    edits = {
+        "trim": {"steps": [0, 2]},
+        "label": {"steps": [0, 2], "name": "phase", "kind": "text", "value": "x"},
+        "mark": {"id": 0, "good": True},
+    }
+    before = viewer.client.get("/api/version").json()
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as other:
+        threading.Thread(target=other.serve_forever, daemon=True).start()
+        (tmp_path / "index.html").write_text(f"<iframe src='{viewer.url}'></iframe>")
+        with browser.new_page() as page:
+            page.goto(f"http://127.0.0.1:{other.server_port}")
+            assert page.frame_locator("iframe").locator("#where").count() == 0
+            for route, body in edits.items():
+                page.evaluate(post, [f"{viewer.url}/api/{route}?id=0&stamp={stamp}", json.dumps(body)])
+        other.shutdown()
+    assert viewer.client.get("/api/version").json() == before
+    assert viewer.client.post("/api/trim", params={"id": 0, "stamp": stamp}, json=edits["trim"]).status_code == 200

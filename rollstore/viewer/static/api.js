@@ -5,6 +5,7 @@ import { $, element } from "./parts.js";
 export const NO_ANSWER = "The server does not answer. This page goes on when it is back.";
 const NOTICE_MILLISECONDS = 8000;
 let noticeTimer = null;
+let isRefusal = false;
 
 // With a body it is a POST. Parameters that are null are left out. A failure has the server's message and status.
 export async function ask(route, parameters = {}, body = null, signal = null) {
@@ -36,7 +37,19 @@ function show(box, message) {
 }
 
 // An error stays until it is dismissed, the user goes elsewhere or the server is back. An empty one clears it.
-export const report = (message) => show($("#error"), message);
+export function report(message) {
+  isRefusal = false;
+  show($("#error"), message);
+}
+
+// Why an edit was not made. The episode is often shown anew just then, and the user must still learn of it.
+export function refuse(message) {
+  report(message);
+  isRefusal = true;
+}
+
+// Clears what the parts of an episode may have reported.
+export const withdraw = () => isRefusal || report("");
 
 // A notice goes by itself.
 export function notice(message) {

@@ -1,6 +1,6 @@
 // What can be done with the chosen steps: trimming the episode to them, and labelling them.
 
-import { notice, report } from "./api.js";
+import { notice, refuse, report } from "./api.js";
 import { hasChanged } from "./feeds.js";
 import { counted, element } from "./parts.js";
 import * as state from "./state.js";
@@ -15,7 +15,7 @@ async function edit(player, route, body, done, moved = null) {
     await player.send(route, {}, body);
   } catch (error) {
     const refusal = `Nothing was done, because episode ${id} has changed meanwhile. Look at it and choose again.`;
-    return report(hasChanged(error) ? refusal : error.message);
+    return refuse(hasChanged(error) ? refusal : error.message);
   }
   if (moved !== null && player.isMain && state.get("episode") === String(id)) {
     state.set({ step: step + moved > 0 ? step + moved : null, time: null, zoom: null, loop: null });
@@ -23,6 +23,17 @@ async function edit(player, route, body, done, moved = null) {
   report("");
   notice(done);
   dispatchEvent(new Event("edited"));
+}
+
+// The second click of a double click would send the edit again, or hit the button that has come in its place.
+function withSingleClicks(bar) {
+  const ignore = (event) => {
+    if (event.detail < 2 || !event.target.matches("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  };
+  bar.addEventListener("click", ignore, { capture: true });
+  return bar;
 }
 
 export function trimNote(player) {
@@ -35,7 +46,7 @@ export function trimNote(player) {
     edit(player, "trim", { steps: null }, `Episode ${id} is whole again.`, before),
   );
   const text = `Trimmed: ${counted(before)} steps are hidden at the start, and ${counted(after)} at the end.`;
-  return [element("div", { className: "bar trimmed faint" }, text, undo)];
+  return [withSingleClicks(element("div", { className: "bar trimmed faint" }, text, undo))];
 }
 
 function labelForm(player, chosen) {
@@ -97,5 +108,5 @@ export function choiceBar(player) {
     if (String(typed()) !== String(player.choice)) [start.value, stop.value] = player.choice;
     count.textContent = `(${counted(player.choice[1] - player.choice[0])})`;
   });
-  return bar;
+  return withSingleClicks(bar);
 }

@@ -1,6 +1,6 @@
 // The frame around an open episode: its title, marks and attributes, and then its parts.
 
-import { ask, NO_ANSWER, report } from "./api.js";
+import { ask, NO_ANSWER, withdraw } from "./api.js";
 import { markButtons, showMark } from "./marks.js";
 import { counted, element, written } from "./parts.js";
 import * as player from "./player.js";
@@ -60,7 +60,7 @@ export function frame(key) {
   function showAbsence(id, error) {
     const wasShown = error.status === 404 && shown.named === id;
     unmount();
-    report(""); // The parts may have failed for the same reason.
+    withdraw(); // The parts may have failed for the same reason.
     shown = { named: wasShown ? id : null };
     title.textContent = `Episode ${id}`;
     length.textContent = "";
@@ -86,7 +86,7 @@ export function frame(key) {
 
   // The parts keep their height meanwhile, so that the page stays where it was scrolled to.
   async function mount(episode) {
-    if (shown.stamp) report(""); // The parts may have failed because the episode had changed.
+    if (shown.stamp) withdraw(); // The parts may have failed because the episode had changed.
     unmount();
     const mine = new AbortController();
     [mounted, shown.stamp] = [mine, episode.stamp];
