@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from rollstore.codecs import container
+from rollstore.codecs import container, pixels
 from rollstore.display import film
 from rollstore.read.columns import Column
 from rollstore.read.frames import FrameColumn
@@ -17,10 +17,19 @@ from rollstore.viewer.curves import places_of
 
 _DECODED_BYTES, _SAMPLES = 32 << 20, 8
 _SMALL_PIXELS = 100_000  # Up to here, PNG is fast enough for playing.
+_LEAST_SIDE = 48  # A smaller array that was not declared as an image is a table of numbers.
 # From near to far. No colour is close to black, which stands for a pixel without a reading.
 _COLOURS = np.array([[70, 60, 200], [30, 160, 250], [40, 225, 150], [220, 235, 50], [250, 140, 30], [200, 30, 20]])
 _SHADES = [np.interp(np.linspace(0, len(_COLOURS) - 1, 255), range(len(_COLOURS)), part) for part in _COLOURS.T]
 _PALETTE = bytes(3) + np.stack(_SHADES, 1).round().astype(np.uint8).tobytes()
+
+
+def is_camera(spec: Spec) -> bool:
+    """Depth is stored as a plain array unless it was declared, and is a picture all the same."""
+    if spec.is_image or spec.ragged or spec.names or not pixels.is_picture(spec.shape):
+        return pixels.has_pixels(spec)
+    shorter, longer = sorted(_flat_shape(spec)[:2])
+    return shorter >= _LEAST_SIDE and longer <= 4 * shorter
 
 
 def _flat_shape(spec: Spec) -> tuple[int, ...]:
@@ -62,12 +71,12 @@ def files(column: Column, entries: np.ndarray, depth: tuple[float, float] | None
     is_exact: whether no frame may lose anything on its way. Large ones are otherwise sent as JPEG.
     """
     values, places = existing(column), places_of(column, entries)
-    assert isinstance(values, FrameColumn)
     found, slots = [b""] * len(entries), np.flatnonzero(places >= 0)
-    most = max(_DECODED_BYTES // values.frame_bytes, 1)
+    frame_bytes = values.frame_bytes if isinstance(values, FrameColumn) else column.spec.itemsize
+    most = max(_DECODED_BYTES // frame_bytes, 1)
     for start in range(0, len(slots), most):
         some = slots[start : start + most]
-        if column.spec.codec == "jpeg":
+        if isinstance(values, FrameColumn) and column.spec.codec == "jpeg":
             made = _stored(values, places[some])
         else:
             decoded = values.at(np.zeros(len(some), np.int64), places[some])

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from rollstore.analysis.gaps import longest_wait
-from rollstore.codecs.pixels import has_pixels
 from rollstore.display import alignment
 from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
@@ -103,7 +102,7 @@ def describe(one: Selection) -> dict[str, Any]:
 
 
 def kind_of(spec: Spec) -> str:
-    return "camera" if has_pixels(spec) else TEXT if spec.codec == TEXT else "numbers"
+    return "camera" if frames.is_camera(spec) else TEXT if spec.codec == TEXT else "numbers"
 
 
 def _field(one: Selection, name: str) -> dict[str, Any]:

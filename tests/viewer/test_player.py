@@ -204,3 +204,26 @@ class TestBucket:
         page.keyboard.press(" ")
         expect_step(page, 29)
         assert levels(page) == greys(29)
+
+
+@pytest.mark.filterwarnings("ignore:field .* bytes an entry")
+def test_depth_that_was_never_declared_is_a_picture_too(store, viewer, page):
+    depth = np.full((3, 48, 64), 500, np.uint16)
+    depth[2] = 2500
+    with store.writer() as writer:
+        writer.add({"depth": depth, "cloud": np.ones((3, 1000, 3)), "chunk": np.ones((3, 50, 14))})
+    store.trim({0: (1, None)})
+    show(page, viewer, "step=1")
+    expect_step(page, 1)
+    expect(page.locator("figcaption")).to_have_text(["depth"])
+    assert pixels(page) == [[200, 30, 20, 255]]
+    assert sorted(page.locator(".plot h3").all_inner_texts()) == ["chunk", "cloud"]
+
+
+def test_the_timeline_stays_at_the_very_top_of_a_scrolled_episode(store, viewer, page):
+    with store.writer() as writer:
+        writer.add({f"joint{number}": np.arange(5) for number in range(12)})
+    show(page, viewer)
+    plot(page, "joint9").evaluate("(plot) => plot.scrollIntoView()")
+    timeline = page.get_by_role("region", name="timeline")
+    assert timeline.bounding_box()["y"] == pytest.approx(page.locator(".episode").first.bounding_box()["y"], abs=1)

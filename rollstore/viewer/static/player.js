@@ -84,15 +84,13 @@ export async function mount(root, episode, { signal, isMain }) {
   const whole = element("div", { className: seen.length ? "player" : "player blind" }, top, stage);
   root.append(whole);
 
-  // The timeline sticks under the episode's heading, and the cameras under the timeline.
-  const header = root.closest(".episode").querySelector("header");
+  // The timeline sticks to the top, and the cameras under it.
   const arrange = () => {
     whole.classList.toggle("wide", whole.clientWidth >= WIDE_PIXELS);
-    whole.style.setProperty("--header", `${header.offsetHeight}px`);
     whole.style.setProperty("--timeline", `${top.offsetHeight}px`);
   };
   const observer = new ResizeObserver(() => requestAnimationFrame(arrange));
-  for (const each of [header, top]) observer.observe(each);
+  observer.observe(top);
   signal.addEventListener("abort", () => observer.disconnect());
   arrange();
   player.start();
