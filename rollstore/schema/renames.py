@@ -69,6 +69,12 @@ class Renames:
             name = edit.get(name, name)
         return prefix + name
 
+    def successor(self, name: str) -> str | None:
+        """What the column that was last renamed from this name is called now, unless it has been dropped."""
+        numbers = [number for number, edit in enumerate(self.edits) if name in edit]
+        now = self.followed(name, numbers[-1]) if numbers else name
+        return None if now == name or is_dropped(now) else now
+
     def followed_spec(self, spec: Spec, since: int) -> Spec:
         """A step field that is renamed to an observation moves to that axis, where it may have a final entry too."""
         (prefix, name), axis = parted(spec.name), spec.axis

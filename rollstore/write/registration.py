@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Sequence
 
 from rollstore.schema import documents
@@ -97,6 +98,7 @@ def _store(catalog: Catalog, specs: dict[str, Spec]) -> bool:
     if new:
         catalog.database.register(new)
         _warn_of_hidden_dicts(catalog, new, catalog.recorded | specs)
+        _warn_of_old_names(catalog, new)
     for spec in (spec for spec in wider if spec.is_document):
         catalog.documents.warn_of_widening(known[spec.name])
     is_done = all(catalog.fitting.widen(known[spec.name], spec) for spec in wider)
@@ -109,3 +111,15 @@ def _warn_of_hidden_dicts(catalog: Catalog, new: list[Spec], specs: dict[str, Sp
         is_hiding = DICTS + spec.name in specs and not (spec.codec == TEXT and spec.is_scalar)
         if is_hiding and any(name.startswith(f"{spec.name}/") for name in specs):
             catalog.documents.only_leaves(spec.name, f"the name is also that of {spec.describe()}")
+
+
+def _warn_of_old_names(catalog: Catalog, new: list[Spec]) -> None:
+    """A script or a source that still has a name from before a rename would split the field in two."""
+    for spec in new:
+        now = catalog.renames.successor(spec.name)
+        if now in catalog.known:
+            warnings.warn(
+                f"{spec.name!r} was renamed to {now!r}, so these episodes begin a new column {spec.name!r}; "
+                f"if they mean the same, write or import it as {now!r}",
+                stacklevel=2,
+            )

@@ -557,3 +557,16 @@ def test_an_edit_stops_a_release_that_has_the_store_open(store, table):
     store.compact()
     described = lance.dataset(f"{store.path}/{table}.lance").schema.field("id").metadata[b"rollstore"]
     assert json.loads(described)["format"] == 2 and store.verify() == []
+
+
+def test_writing_a_name_from_before_a_rename_warns_once(store, recwarn):
+    with store.writer() as writer:
+        writer.add({"act": [1], "debug": [2]})
+    store.rename("act", "action")
+    store.drop("debug")
+    with store.writer() as writer:
+        writer.add({"act": [3], "debug": [4]})
+        writer.add({"act": [5], "debug": [6]})
+    [warning] = [str(each.message) for each in recwarn if "renamed" in str(each.message)]
+    assert warning.startswith("'act' was renamed to 'action'")
+    assert store.episode(1)["act"].tolist() == [3]
