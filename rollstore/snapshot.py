@@ -21,9 +21,14 @@ from rollstore.schema.field import EPISODE
 
 
 class Snapshot:
-    """Made by `Store.select`. Later writes, deletes and compactions do not change it.
+    """A fixed set of episodes, from `Store.select`. Later writes, deletes and compactions do not change it.
 
-    ids, lengths: int64 arrays, in id order. These, and the episodes that it hands out, are whole also with `steps=`.
+    `len`, indexing and iteration give its episodes in the order of their ids, each as `Store.episode` would. They are
+    whole also if steps were selected.
+
+    Attributes:
+        ids: The episodes' ids in ascending order, as an int64 array.
+        lengths: How many steps each has, as an int64 array.
     """
 
     def __init__(self, selection: Selection) -> None:
@@ -55,11 +60,15 @@ class Snapshot:
         return (self[index] for index in range(len(self)))
 
     def split(self, fraction: float, seed: int = 0, *, exact: bool = False) -> "tuple[Snapshot, Snapshot]":
-        """Two snapshots, the first with about `fraction` of the episodes.
+        """Divide the episodes at random into two snapshots. Those with the same `group_id` stay together.
 
         Each group, or episode without one, draws its own lot, so it stays on its side as the store grows.
-        exact: the first has `round(fraction * len(self))` episodes, or as near as whole groups allow, and neither is
-        empty if that can be helped. Episodes may then change sides as the store grows.
+
+        Args:
+            fraction: About this share of the episodes, from 0 to 1, goes to the first.
+            seed: The seed of the lots.
+            exact: Give the first `round(fraction * len(snapshot))` episodes, or as near as whole groups allow, and
+                leave neither empty if that can be helped. Episodes may then change sides as the store grows.
         """
         selection = self._selection
         lots = groups.lots(self.ids, selection.column("group_id"), whole_number("seed", seed, 0))
@@ -68,11 +77,14 @@ class Snapshot:
         return Snapshot(selection.take(np.flatnonzero(first))), Snapshot(selection.take(np.flatnonzero(~first)))
 
     def info(self, *, stats: bool = False) -> dict[str, Any]:
-        """`episodes`, `steps` and `fields` as in `Store.info`, for these episodes.
+        """Describe these episodes, with `episodes`, `steps`, `interrupted`, `trimmed` and `fields` as in `Store.info`.
 
-        stats: read everything, and add `stats` for each dimension and `warnings` about signs of bad data.
-        Idle ends, gaps in clocks and duplicates are also `findings`, each with the `command` that deals with it.
-        With `steps=`, `steps` counts the selected ones and `all_steps` all, and `fields` describe whole episodes.
+        If steps were selected, `steps` counts those, and `fields` still describe whole episodes.
+
+        Args:
+            stats: Read everything, and add `stats` for each dimension and `warnings` about signs of bad data. Idle
+                ends, gaps in clocks and duplicates are also `findings`, each with its `kind`, its `episodes`, its
+                `warning` and the `command` that deals with it.
         """
         described = describe(self._selection, stats)
         if stats:
@@ -85,9 +97,10 @@ class Snapshot:
         return described
 
     def stats(self, name: str) -> Stats:
-        """`.mean`, `.std`, `.min`, `.max` and `.quantile(q)` over every entry of a field or attribute.
+        """Work out the `Stats` of a field or attribute, over all its entries or those at the selected steps.
 
-        With `steps=`, a field's cover only the selected steps.
+        Args:
+            name: A field or attribute that holds numbers or frames.
         """
         return Stats(self._selection, name)
 
@@ -100,11 +113,17 @@ class Snapshot:
         ddof: int = 1,
         eps: float = 1e-8,
     ) -> dict[int, Any]:
-        """By episode id: the score less its group's mean and, with `scale`, over its group's deviation plus `eps`.
+        """Give each episode its score less its group's mean, as a dict by id that `Store.annotate` takes.
 
-        score, by: a name or an SQL expression. `by` may list several, and a group is then equal in all of them.
-        If one of them goes by steps, as `reward` and `step` do, each episode gets an array with a value for each step.
-        What has no score, or NaN, gets 0 and does not count in its group. So does a step that is not selected.
+        If `score` or `by` goes by steps, as `reward` and `step` do, each episode gets an array with a value for each
+        step. What has no score, or NaN, gets 0 and does not count in its group. So does a step that is not selected.
+
+        Args:
+            score: A name or an SQL expression.
+            by: The name or SQL expression that tells the groups, or a list of them. A group is equal in all.
+            scale: Also divide by the group's standard deviation plus `eps`.
+            ddof: The variance divides by the group's size less this: 1 for a sample's, and 0 for a population's.
+            eps: What is added to the deviation, so that a group of equal scores gets 0.
         """
         ddof, eps = whole_number("ddof", ddof, 0), number("eps", eps)
         found = advantages(self._selection, score, by, self._evaluate, scale, ddof, eps)
@@ -116,20 +135,26 @@ class Snapshot:
         return evaluate(self._selection, expression, prefers_steps)
 
     def to_datasets(self, fields: Iterable[str] | None = None) -> Any:
-        """A Hugging Face dataset with a row for each episode: its `id`, and the given fields and attributes, or all.
+        """Make a Hugging Face dataset with a row for each episode.
 
-        Conversations are as TRL's trainers take them, with their pictures in `images`. The name `messages` stands
-        for the whole conversation, however it was stored. An episode with restarts then has a row for each sequence.
+        Conversations are as TRL's trainers take them, with their pictures in `images`.
+
+        Args:
+            fields: The fields and attributes that a row has beside `id`. The default is all. The name `messages` stands
+                for the whole conversation, however it was stored. An episode with restarts then has a row for each
+                sequence.
         """
         self._selection.refuse_steps("to_datasets")
         return to_datasets(self._selection, fields)
 
     def to_ray(self, fields: Iterable[str] | None = None) -> Any:
-        """A Ray Data dataset with a row for each episode: its `id`, and the given fields and attributes, or all.
+        """Make a Ray Data dataset with a row for each episode. Unless `ray.init` was called, this starts Ray here.
 
-        `metadata` is JSON text, `created_at` is UTC without a zone, and bfloat16 becomes float32.
-        Ragged numbers are padded. They, and numbers with missing entries, come with `<field>_mask`, as in a batch.
-        Unless `ray.init` has been called, this starts Ray on this machine.
+        `metadata` is JSON text, `created_at` is UTC without a zone, and bfloat16 becomes float32. Ragged numbers are
+        padded. They, and numbers with missing entries, come with `<field>_mask`, as in a batch.
+
+        Args:
+            fields: The fields and attributes that a row has beside `id`. The default is all.
         """
         selection = selection_of(self)
         selection.refuse_steps("to_ray")

@@ -42,14 +42,16 @@ def open(
     storage_options: Mapping[str, Any] | None = None,
     check: bool = False,
 ) -> "Store":
-    """Open the store in a folder, or at `s3://bucket/prefix`.
+    """Open a store, and return it as a `Store`.
 
     With write permission, this first stores the episodes that writers had open when they died.
 
-    create: make it if the folder is missing or empty.
-    version: a tag. The store is then as it was when tagged, and read-only.
-    storage_options: for S3, as Lance takes them, in place of the AWS variables.
-    check: check an episode's checksum when it is first read, and raise `StorageError` if it fails.
+    Args:
+        path: The store's folder, or `s3://bucket/prefix`.
+        create: Make the store if the folder is missing or empty.
+        version: The name of a tag. The store is then as it was when tagged, and read-only.
+        storage_options: Settings for S3 as Lance takes them, in place of the AWS variables.
+        check: Check an episode's checksum when it is first read, and raise `StorageError` if it fails.
     """
     database = Database(backend_at(path, storage_options), create and version is None, bool(check))
     if version is not None:
@@ -61,7 +63,11 @@ def open(
 
 
 class Store:
-    """Made by `rollstore.open`. Every call sees what has been committed by then, by any process."""
+    """A store of episodes, from `open`. Every call sees what any process has committed by then. `len` counts episodes.
+
+    Attributes:
+        path: Its folder, or its address in a bucket.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -92,13 +98,22 @@ class Store:
         facts: Mapping[str, Any] | None = None,
         flush_seconds: float = FLUSH_SECONDS,
     ) -> Writer:
-        """A writer, to be closed or used in `with`. What it is given is safe from a kill in `flush_seconds`."""
+        """Make a `Writer`, to be closed or used in `with`.
+
+        Args:
+            fields: A `Field` by name, for the fields that are to be stored in a particular way.
+            facts: What holds for the whole store, such as `{"fps": 30}`.
+            flush_seconds: What the writer is given is safe from a kill within this many seconds.
+        """
         return Writer(Sink(self._database.writable(), fields, facts, flush_seconds, hints=True))
 
     def sql(self, query: str, parameters: Sequence[Any] | None = None) -> pa.Table:
-        """Run one SELECT over `episodes`, `steps`, `entries('axis')`, `messages` and `tool_calls`.
+        """Run SQL, and return the rows as an Arrow table.
 
-        Each `?` takes one of `parameters`.
+        Args:
+            query: One SELECT in DuckDB's dialect, over `episodes`, `steps`, `entries('axis')`, `messages` and
+                `tool_calls`.
+            parameters: A value for each `?` in the query.
         """
         from rollstore.query.sql import run_sql
 
@@ -107,10 +122,13 @@ class Store:
     def select(
         self, where: str | None = None, parameters: Sequence[Any] | None = None, *, steps: str | None = None
     ) -> Snapshot:
-        """The episodes for which an SQL condition holds, or all.
+        """Choose episodes, and return them as a `Snapshot`.
 
-        steps: a condition on a step. Only those at which it is true are items, though these still see their neighbours.
-        parameters: a value for each `?` of `where`, and then for each of `steps`.
+        Args:
+            where: An SQL condition on an episode, such as "total_reward > 0". The default is every episode.
+            parameters: A value for each `?` in `where`, and then for each in `steps`.
+            steps: An SQL condition on a step. Only the steps at which it is true are items of a dataset, though these
+                still see their neighbours.
         """
         version = self._settled().version()
         if steps is None:
@@ -121,18 +139,29 @@ class Store:
         return Snapshot(with_steps(version, load(version, _matching(version, where, of_where)), steps, of_steps))
 
     def episode(self, id: int, *, fields: Iterable[str] | None = None) -> dict[str, Any]:
-        """One episode: its fields as numpy arrays (text as lists), and its attributes.
+        """Read one episode, as a dict of its fields and attributes. Numbers come as numpy arrays, and text as lists.
 
-        fields: read only these, beside the attributes that every episode has.
+        Args:
+            id: The episode's id.
+            fields: Read only these, beside the attributes that every episode has.
         """
         return self._one(id, fields).episode(0)
 
     def transcript(self, id: int) -> list[tuple[str, str]]:
-        """The role and the text of each turn of an episode's messages, prompt and completion."""
+        """List the role and the text of each turn of an episode's messages, prompt and completion.
+
+        Args:
+            id: The episode's id.
+        """
         return conversation.transcript(self._one(id), 0)
 
     def render(self, id: int, out: str | os.PathLike[str]) -> None:
-        """Write an episode's frames, with all cameras side by side: as a contact sheet (.png), a .gif or an .mp4."""
+        """Write an episode's frames to a file, with all cameras side by side.
+
+        Args:
+            id: The episode's id.
+            out: The file's path. Its ending chooses a contact sheet (`.png`), a `.gif` or an `.mp4`.
+        """
         film.write(self._one(id), Path(out))
 
     def search(
@@ -146,12 +175,17 @@ class Store:
         parameters: Sequence[Any] | None = None,
         limit: int = 10,
     ) -> pa.Table:
-        """`id` and `score` of the best matches among the episodes for which `where` holds, best first.
+        """Find episodes by words or by an example. Returns an Arrow table of `id` and `score`, with the best first.
 
-        text: words and "quoted phrases" that must all occur in an episode's text. The result has an excerpt, `text`.
-        role: look only at the messages of this role.
-        like: an episode's id, to find the others whose embedding is nearest to its own.
-        embedding: the name of the attribute or annotation to compare, if there are several.
+        Args:
+            text: Words and "quoted phrases" that must all occur in an episode's text. The result then also has an
+                excerpt, `text`.
+            role: Look for the words only in the messages of this role, such as "assistant".
+            like: In place of words, an episode's id. It finds the others whose embedding is nearest to its own.
+            embedding: The attribute or annotation that `like` compares, if there are several.
+            where: An SQL condition that the episodes must meet.
+            parameters: A value for each `?` in `where`.
+            limit: The most episodes to return.
         """
         from rollstore.query import search
 
@@ -175,11 +209,15 @@ class Store:
     ) -> int:
         """Give episodes a value each, or one for each step, all or none. Returns how many episodes were named.
 
-        values: a dict by episode id, in which None removes a value; or a SELECT that returns id and value, or
-        episode_id, step and value. In a list, None is a missing entry.
-        axis: "episode" for one vector an episode, such as an embedding, or the name of another axis.
-        steps: `(start, stop)`, to label only that span of each episode, with one value or one for each of its steps.
-        The other steps stay as they are, or are missing. None clears the span.
+        An annotation reads like a recorded value, and the recording does not change.
+
+        Args:
+            name: The annotation's name. That of a recorded field or attribute covers its values.
+            values: A dict by episode id, in which None removes a value; or a SELECT that returns id and value, or
+                episode_id, step and value. In a list, None is a missing entry.
+            axis: "episode" for one vector an episode, such as an embedding, or the name of another axis.
+            steps: `(start, stop)`, to label only that span of each episode, with one value or one for each of its
+                steps. The other steps stay as they are, or are missing. A value of None clears the span.
         """
         database = self._settled().writable()
         if not isinstance(values, str):
@@ -192,9 +230,12 @@ class Store:
     def trim(self, ranges: Mapping[int, tuple[int | None, int | None] | None] | str) -> int:
         """Keep only a range of each episode's steps, all or none. Returns how many episodes were named.
 
-        ranges: a dict from episode id to `(start, stop)`, or a SELECT that returns id, start and stop. Steps are
-        numbered as they are now, `stop` is the first that goes, and None leaves an end as it is.
-        None in place of the pair undoes all of an episode's trims. No data is copied or removed.
+        No data is copied or removed, so a trim can be undone.
+
+        Args:
+            ranges: A dict from episode id to `(start, stop)`, or a SELECT that returns id, start and stop. Steps are
+                numbered as they are now, `stop` is the first that goes, and None leaves an end as it is. None in place
+                of the pair undoes all of an episode's trims.
         """
         database = self._settled().writable()
         if not isinstance(ranges, str):
@@ -205,18 +246,31 @@ class Store:
         return trim(database, run_sql(version, ranges), version)
 
     def info(self) -> dict[str, Any]:
-        """Counts and sizes, and each column's type."""
+        """Describe the store.
+
+        Returns:
+            A dict with its `format_version`, the number of `episodes` and `steps`, how many episodes are `interrupted`
+            or `trimmed`, its size in `bytes`, and `fields`. That has a dict for each field and attribute: its `name`,
+            `axis`, `dtype`, `shape`, `codec` and `names`; whether it is an `annotation`, `ragged`, a `clock` or
+            `shared`; how many `episodes` have it; its `entries`, and how many are `missing`; its `bytes` and their
+            `compression` ratio; and the `rate` of its axis, in entries a second.
+        """
         found = describe(load(self._settled().version()))
         fields = found.pop("fields")
         size, format_version = self._database.size(), format_of(self._database.folder)
         return {"format_version": format_version, **found, "bytes": size, "fields": fields}
 
     def table(self) -> Any:
-        """The `episodes` table, as LanceDB opens it. It has the recording, without annotations or trims."""
+        """Open the `episodes` table with LanceDB. It has the recording, without annotations or trims."""
         return self._settled().lancedb_table()
 
     def delete(self, where: str, parameters: Sequence[Any] | None = None) -> int:
-        """Delete the episodes for which an SQL condition holds, and count them. `compact` frees their space."""
+        """Delete episodes, and count them. Tags keep theirs, and `compact` frees the space.
+
+        Args:
+            where: An SQL condition on an episode. "true" deletes them all.
+            parameters: A value for each `?` in `where`.
+        """
         if where is None:
             raise InputError("delete needs a condition; 'true' deletes every episode")
         from rollstore.query.sql import check_truth
@@ -226,16 +280,23 @@ class Store:
         return database.delete(_matching(version, where, parameters).ids)
 
     def rename(self, old: str, new: str) -> list[str]:
-        """Rename a field, attribute or annotation, with all that is nested under it. Returns the new names.
+        """Rename a column without copying it, and return the new names.
 
-        Nothing is copied. It is refused while a writer, replay buffer or server has the store open.
+        It is refused while a writer, replay buffer or server has the store open.
+
+        Args:
+            old: A field, attribute or annotation. All that is nested under it is renamed too.
+            new: Its new name.
         """
         return renaming.rename(self._settled().writable(), old, new)
 
     def drop(self, name: str) -> list[str]:
-        """Remove a field, attribute or annotation, with all that is nested under it. Returns their names.
+        """Remove a column from every episode, and return the names that went. `compact` frees the space.
 
-        `compact` frees their space. It is refused while a writer, replay buffer or server has the store open.
+        It is refused while a writer, replay buffer or server has the store open.
+
+        Args:
+            name: A field, attribute or annotation. All that is nested under it goes too.
         """
         return renaming.drop(self._settled().writable(), name)
 
@@ -249,11 +310,12 @@ class Store:
         return before - self._database.size()
 
     def verify(self, *, repair: bool = False, undo: bool = False, accept: bool = False) -> list[Damage]:
-        """Read everything and list what is damaged.
+        """Read everything, and return a list with a `Damage` for each fault. Give at most one of the arguments.
 
-        repair: then restore what can be, set aside the rest of it, and keep all else.
-        undo: first put back what the last repair set aside.
-        accept: first take the edits that another Lance tool has made as right.
+        Args:
+            repair: Then restore what can be restored, and set aside the rest of what is damaged.
+            undo: First put back what the last repair set aside.
+            accept: First take the edits that another Lance tool has made as right.
         """
         if sum(map(bool, (repair, undo, accept))) > 1:
             raise InputError("give only one of repair, undo and accept")
@@ -263,15 +325,25 @@ class Store:
         return change(self._database.writable())
 
     def tag(self, name: str, *, exist_ok: bool = False) -> None:
-        """Keep the store as it is now, for `rollstore.open(path, version=name)`. A tag never moves."""
+        """Keep the store as it is now, for `rollstore.open(path, version=name)`. A tag never moves.
+
+        Args:
+            name: The tag's name.
+            exist_ok: If the tag exists, leave it as it is instead of raising an error.
+        """
         tags.add(self._settled().writable(), name, exist_ok)
 
     def untag(self, name: str) -> None:
+        """Remove a tag. `compact` then frees what only it has kept.
+
+        Args:
+            name: The tag's name.
+        """
         tags.remove(self._database.writable(), name)
 
     @property
     def tags(self) -> list[str]:
-        """Oldest first."""
+        """The names of the tags, oldest first."""
         return list(tags.read(self._database))
 
     def _settled(self) -> Database:

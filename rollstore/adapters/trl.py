@@ -49,10 +49,12 @@ _IN_PROMPT = ("prompt", "image", "images")
 
 
 def log_rollouts(trainer: Any, store: Store | str | os.PathLike[str], /, **attributes: Any) -> None:
-    """Store every rollout that a `GRPOTrainer` generates from now on. Call it on every rank.
+    """Store every rollout that TRL's trainer generates from now on. Call it on every rank.
 
-    store: a store, or the path of one, which is made if it is missing.
-    attributes: for every episode, such as the name of the experiment.
+    Args:
+        trainer: A `GRPOTrainer`.
+        store: A store, or the path of one, which is made if it is missing.
+        **attributes: Values for every episode, such as the name of the experiment.
     """
     if not isinstance(trainer, _trl.GRPOTrainer):
         raise InputError(f"trainer: expected TRL's GRPOTrainer, got {type(trainer).__name__}")

@@ -59,11 +59,18 @@ def selected_values(selection: Selection, name: str) -> Column:
 
 
 class Stats:
-    """Made by `Snapshot.stats`. Each figure is float64, in the shape of one entry; for frames, one a channel.
+    """The statistics of a field, from `Snapshot.stats`.
 
-    Missing entries do not count. The figures of a ragged field are over all of its rows, in the shape of one.
-    count: how many values each figure covers. nan_count: how many more were NaN.
-    `std` is that of the population.
+    Each figure has the shape of one entry, or for frames a value for each channel. Missing entries and NaN do not
+    count. The figures of a ragged field are over all of its rows, in the shape of one.
+
+    Attributes:
+        count: How many values each figure covers.
+        nan_count: How many more were NaN.
+        mean: The mean, in float64.
+        std: The standard deviation of the population.
+        min: The smallest value.
+        max: The largest value.
     """
 
     def __init__(self, selection: Selection, name: str) -> None:
@@ -111,7 +118,11 @@ class Stats:
         return count, rows - count, mean, np.sqrt(squares / count), low, high
 
     def quantile(self, q: float | Sequence[float]) -> Any:
-        """Exact, and interpolated as by `numpy.quantile`. Ask for several at once: each call reads the data."""
+        """Give exact quantiles, interpolated as by `numpy.quantile`.
+
+        Args:
+            q: A number from 0 to 1, or a list of them. Ask for several at once, since each call reads the data.
+        """
         levels = np.asarray(q)
         if levels.dtype.kind not in "iuf" or not levels.size or not ((levels >= 0) & (levels <= 1)).all():
             raise InputError(f"a quantile is a number from 0 to 1, got {q!r}")

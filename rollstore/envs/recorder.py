@@ -25,15 +25,19 @@ def record(
     global_state: Any = None,
     **attributes: Any,
 ) -> Any:
-    """Wrap a Gymnasium or PettingZoo environment so that its episodes are stored. `close()` keeps the unfinished ones.
+    """Wrap an environment so that its episodes are stored, and return the wrapper.
 
     The wrapper's `step` also takes the policy's values, as in `env.step(action, log_prob=log_prob)`.
 
-    infos: keep the info dicts too.
-    pixels: keep what `render()` returns, as `observation/pixels`.
-    global_state: keep what a PettingZoo environment's `state()` returns, beside each observation. For a Gymnasium
-    environment it is an attribute like any other.
-    attributes: given to every episode. The wrapper's dict `attributes` changes them for those that begin later.
+    Args:
+        env: A Gymnasium environment or vector environment, or a parallel or turn-based one of PettingZoo.
+        store: The store to add to, from `open`.
+        fields: A `Field` by name, for the fields that are to be stored in a particular way.
+        infos: Keep the info dicts too.
+        pixels: Keep what `render()` returns, as `observation/pixels`. It needs `render_mode="rgb_array"`.
+        global_state: If true, keep what a PettingZoo environment's `state()` returns, beside each observation. For a
+            Gymnasium environment it is an attribute like any other.
+        **attributes: Values for every episode, such as `policy_version`.
     """
     check_recordable(env, pixels)
     if global_state is not None and not is_game(env):

@@ -13,6 +13,12 @@ PIXELS = "observation/pixels"
 
 
 class Recording:
+    """The wrapper that `record` returns. It is used like its environment. Close it, or use it in `with`.
+
+    Attributes:
+        attributes: A dict of the episodes' attributes. A change counts for those that begin later.
+    """
+
     env: Any
     _recorded = frozenset({"observation", "action", "reward", "info"})  # the names that the wrapper fills itself
 
@@ -24,9 +30,12 @@ class Recording:
         sink.catalog.pictures.rendered = PIXELS if pixels else None
 
     def attach(self, /, **fields: Any) -> None:
-        """Copy values for the next step, such as `log_prob`, where wrappers in between pass on only the action.
+        """Copy the policy's values for the next step, where wrappers in between pass on only the action.
 
-        They are given as to `step`. A step that is given none has missing entries, and `reset` forgets them.
+        A step that is given none has missing entries, and `reset` forgets them.
+
+        Args:
+            **fields: Values such as `log_prob`, given as to `step`.
         """
         given = {key: self._flat_fields(values) for key, values in self._shared_out(fields).items()}
         self._attached = self._attached | {key: self._attached.get(key, {}) | flat for key, flat in given.items()}
@@ -60,6 +69,11 @@ class Recording:
         self._sink.flush()
 
     def close(self, **kwargs: Any) -> None:
+        """Store everything, the unfinished episodes too, and close the environment.
+
+        Args:
+            **kwargs: Passed on to the environment's `close`.
+        """
         try:
             self._sink.close()
         finally:

@@ -18,9 +18,15 @@ NOT_FOUND = "episode is listed but missing"
 
 @dataclass
 class Summary:
-    """episodes, steps: how many were written. notes: what else happened, and how often.
+    """What `ingest` or `export` has done.
 
-    A dry run also gives `layouts`, which it has recognised, and `fields`: a dict for each that it would store.
+    Attributes:
+        episodes: How many episodes were written. For PettingZoo, each agent's counts.
+        steps: How many steps they have.
+        notes: What else happened, as a `Counter` of sentences.
+        layouts: After a dry run, the names of the layouts that it recognised.
+        fields: After a dry run, a dict for each field that it would store. It has `name`, `axis`, `dtype`, `shape`,
+            `codec`, `ragged` and `clock` as in `Store.info`, and the source's `columns` that it is made of.
     """
 
     episodes: int = 0

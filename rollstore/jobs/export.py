@@ -24,10 +24,14 @@ def export(
     fps: float | None = None,
     progress: ProgressCallback | None = None,
 ) -> Summary:
-    """Write a new file or folder, whole or not at all. The summary's notes list what the format cannot hold.
+    """Write episodes in another format, whole or not at all. The summary's notes list what the format cannot hold.
 
-    to: "lerobot", "minari", "atropos", "chat", "pairs", "parquet" or "rollstore". Only "parquet" takes `steps=`.
-    fps: for "lerobot", in place of the episodes' frame rate.
+    Args:
+        snapshot: The episodes to write. Only "parquet" takes one that was selected with `steps`.
+        out: The local path of a new file or folder.
+        to: The format: "lerobot", "minari", "atropos", "chat", "pairs", "parquet" or "rollstore".
+        fps: For "lerobot", a frame rate in place of the episodes' own.
+        progress: A function that is called now and then with the summary so far, and the fraction done or None.
     """
     writers = {each.name: each.write for each in FORMATS if each.write}
     one_of("to", to, tuple(writers))

@@ -55,24 +55,36 @@ def ingest(
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Iterable[str | Callable[[Any], Any]] | None = None,
 ) -> Summary:
-    """Play an environment, or import a path or `hf://datasets/OWNER/NAME` into a store, made if it is missing.
+    """Play an environment or import a dataset into a store, and return a summary. An import never doubles an episode.
 
-    For environments: `episodes`, `steps`, `seed`, `policy`, `pixels`, `infos`, `env_kwargs`, `wrappers`.
-    source: an environment is a Gymnasium id, `module:Env-v0`, `pettingzoo:classic/rps-v2` or `module:callable`.
-    episodes, steps: for PettingZoo, games and their steps. The summary counts what is stored for the agents.
-    policy: from observation (and agent, for PettingZoo) to action, or to `(action, {"log_prob": ...})`.
-        Its `reset()`, if it has one, is called as each episode begins.
-    env_kwargs: for `gymnasium.make`.
-    wrappers: innermost first. Each is a callable, or text such as "FrameStackObservation(4)" or "module:callable".
-    For imports: `only` (the source's episode numbers) and `skip_bad`. Running one again doubles nothing.
-    map: for each field, a pattern of the source's columns, such as {"observation": "obs_*"}.
-    without: the fields to leave out.
-    attributes: for every episode.
-    dry_run: store nothing, and say in the summary what would be stored. An environment is played for a few steps.
-    rewards: for logs of language models, the columns that add up to `total_reward`, or a dict of their weights.
-    codec: "lossless", "jpeg" or "video", for every new field of frames. Imports otherwise keep them as they come.
-    workers: how many processes play; by default one, or with `ray` one for each of the cluster's CPUs.
-    ray: a Ray cluster's address, or True for the one that is connected, else `RAY_ADDRESS`, else a new local one.
+    Args:
+        store: A store, or the path of one, which is made if it is missing.
+        source: An environment: a Gymnasium id, `module:Env-v0`, `pettingzoo:classic/rps-v2` or `module:callable`. Or
+            what to import: a file, a folder, `hf://datasets/OWNER/NAME` or another store.
+        episodes: How many episodes to play, or games for PettingZoo. Without it and `steps`, 10.
+        steps: Stop playing after this many steps in all.
+        seed: Episode i is played from this seed plus i. The default is random.
+        policy: A function, or "module:callable", from an observation (and the agent, for PettingZoo) to an action or to
+            `(action, {"log_prob": ...})`. Its `reset()`, if it has one, is called as each episode begins. The default
+            plays at random.
+        pixels: Keep the environment's rendered frames, as `observation/pixels`.
+        infos: Keep the environment's info dicts.
+        workers: How many processes work. The default is one, or with `ray` one for each of the cluster's CPUs. An
+            import takes several only with `ray`.
+        ray: A Ray cluster's address. True means the one that is connected, else `RAY_ADDRESS`, else a new local one.
+        only: Import only the episodes that have these numbers in the source.
+        skip_bad: Count an import's bad records in the notes and go on, instead of raising an error.
+        codec: "lossless", "jpeg" or "video", for every new field of frames. Imports otherwise keep them as they come.
+        fields: A `Field` by name, for the fields that are to be stored in a particular way.
+        progress: A function that is called now and then with the summary so far, and the fraction done or None.
+        rewards: For logs of language models: the columns that add up to `total_reward`, or a dict of their weights.
+        map: For each field of an import, a pattern of the source's columns, such as `{"observation": "obs_*"}`.
+        without: The fields that an import leaves out.
+        attributes: Values for every episode, by name.
+        dry_run: Store nothing, and say in the summary what would be stored. An environment is played for a few steps.
+        env_kwargs: The keyword arguments that the environment is made with.
+        wrappers: What to wrap the environment in, innermost first. Each is a callable, or text such as
+            "FrameStackObservation(4)" or "module:callable".
     """
     fields = declarations(fields)
     if codec is not None:

@@ -85,7 +85,7 @@ def _open_in(latest: Latest) -> list[LiveEpisode]:
 
 
 class Actor(Generic[_Arguments]):
-    """One environment's, or one vector environment's, way into a replay buffer. Any thread may use it."""
+    """One environment's or vector environment's way into a replay buffer, from `ReplayBuffer.actor`."""
 
     def __init__(self, actors: Actors, add: Callable[_Arguments, None]) -> None:
         self._actors, self._add = actors, add
@@ -93,7 +93,12 @@ class Actor(Generic[_Arguments]):
         actors.enrol(self, self._latest)
 
     def add(self, *step: _Arguments.args, **fields: _Arguments.kwargs) -> None:
-        """As `ReplayBuffer.add`, but the steps make this actor's episodes, and not the thread's."""
+        """Copy a step into this actor's episodes, whichever thread calls it.
+
+        Args:
+            *step: The positional arguments of `ReplayBuffer.add`.
+            **fields: Its keyword arguments.
+        """
         local = self._actors.local
         own, local.latest = local.latest, self._latest
         try:

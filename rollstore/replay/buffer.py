@@ -41,21 +41,45 @@ REFRESH_SECONDS = 5.0
 
 
 class ReplayBuffer:
-    """Draws from the store's newest `capacity` steps, its own unfinished episodes included. Threads may share it.
+    """A replay buffer whose steps are kept in a store. It also draws from its own unfinished episodes.
 
-    Batches are those of `Transitions`, or with `offsets` those of `Windows`, as are `unit`, `match` and `tolerance`.
-    pad: if false, only the windows that fit in their episode are drawn.
-    across_episodes: a window runs on into its environment's next episode, and each of its places is a transition.
-    goals: how to give transitions goals in hindsight, as for `Transitions`.
-    alpha: above 0, draws are prioritised as by `PrioritizedSampler`. `beta` is an attribute; set it to anneal.
-    max_length: an episode is cut, as truncated, after this many steps. Until it ends it is drawn from memory.
-    autoreset_mode: that of a vector environment. "NextStep" leaves out the steps that only reset.
-    detect_resets: an observation that is not the last next observation begins a new episode. With False it is passed
-    over, and the next observation stands for both, as suits observations that are normalised anew before each `add`.
-    samples_per_insert: how many items to draw for each step that is added. The actors' `add` or the learners' `sample`
-    waits while that side is over `slack` steps ahead, unless the other has done nothing for `timeout` seconds.
-    fields: what to read, as for a dataset; or a dict of `Field`s for how to store new fields, as for a writer.
-    A dict with both reads just its keys.
+    Batches are those of `Transitions`, or with `offsets` those of `Windows`. Threads may share it. Close it, or use it
+    in `with`. `len` counts the steps that it holds.
+
+    Args:
+        store: The store that it adds to and draws from. It begins with the steps that are already there.
+        capacity: How many of the store's newest steps it draws from. Older ones stay stored until `evict`.
+        n_step: How many steps a transition covers. `reward` is their discounted sum.
+        gamma: The discount for one step.
+        frame_stack: Above 1, observations are `[B, frame_stack, ...]`, oldest first.
+        offsets: Draw windows instead of transitions. One list for all fields, or a dict with a list for each.
+        pad: If false, only the windows that fit in their episode are drawn.
+        across_episodes: A window runs on into its environment's next episode, and each of its places is a transition.
+        unit: What the offsets count: "steps" or "seconds".
+        match: Which entry stands for a time: the "nearest", or the latest at or "before" it.
+        tolerance: An entry that is more seconds off than this is masked, as in `Windows`.
+        goals: A `Goals`, to give transitions goals in hindsight.
+        alpha: Above 0, steps are drawn in proportion to `(abs(priority) + eps) ** alpha`, and batches gain `weight`.
+        beta: How far `weight` undoes the priorities, as in `PrioritizedSampler`.
+        eps: What is added to each priority, so that a step with 0 is still drawn.
+        max_length: An episode is cut, as truncated, after this many steps. Until it ends it is drawn from memory.
+        autoreset_mode: That of a vector environment: "NextStep", "SameStep" or "Disabled", or Gymnasium's enum.
+            "NextStep" leaves out the steps that only reset.
+        detect_resets: If true, an observation that is not the last next observation begins a new episode. If false, the
+            next observation stands for both, as suits observations that are normalised anew before each `add`.
+        samples_per_insert: How many items to draw for each step that is added. The actors' `add` or the learners'
+            `sample` waits while that side is ahead. By default nobody waits.
+        slack: How many steps a side may be ahead under `samples_per_insert`.
+        timeout: A call stops waiting, with a warning, once the other side has done nothing for this many seconds.
+        seed: The seed of the draws.
+        fields: What to read, as for a dataset; or a dict of `Field`s that say how to store new fields, as for a writer.
+            A dict with both reads just its keys.
+        resize: `(height, width)` for all frames, or a dict with a size for each camera.
+        channels_first: Give frames as `[..., channels, height, width]`.
+        transform: A function that gets each whole batch, and returns what is handed out in its place.
+
+    Attributes:
+        beta: Set it to anneal. It counts from the next draw.
     """
 
     def __init__(
@@ -133,14 +157,20 @@ class ReplayBuffer:
         info: Mapping[str, Any] | None = None,
         **fields: Any,
     ) -> None:
-        """Copy one step, or one of each environment if `terminated` is an array.
+        """Copy one step, or one of each environment if `terminated` is an array. Each thread makes its own episodes.
 
-        Each thread's steps make their own episodes.
-        info: a vector environment's, of which only `final_obs` is used.
-        fields: more values of this step, such as `log_prob`. One that is declared on an axis of its own takes any
-        number of entries. `policy_version`, `group_id`, `source`, `metadata` and the names that are on the episode
-        axis are attributes of the episode. A dict under one of those four is fields of the step, unless
-        it is `metadata` and that is declared on the episode axis.
+        Args:
+            observation: What the action was chosen from.
+            action: The action that was taken.
+            reward: The reward that followed.
+            next_observation: What the environment showed next.
+            terminated: Whether the step ended the episode, so that nothing is to be bootstrapped.
+            truncated: Whether the episode was cut off after the step, as by a time limit.
+            info: A vector environment's info, of which only `final_obs` is used. "SameStep" needs it.
+            **fields: More values of this step, such as `log_prob`. One that is declared on an axis of its own takes any
+                number of entries. `policy_version`, `group_id`, `source`, `metadata` and the names that are on the
+                episode axis are attributes of the episode. A dict under one of those four is fields of the step, unless
+                it is `metadata` and that is declared on the episode axis.
         """
         with self._lock.held:
             if limiter := self._limiter:
@@ -168,7 +198,7 @@ class ReplayBuffer:
                 limiter.count(ACTOR, collector.steps - before)
 
     def actor(self) -> Actor[...]:
-        """Its `add` makes episodes of its own, whichever thread calls it. For environments that share threads."""
+        """Make an actor, whose `add` makes episodes of its own. It is for environments that share threads."""
         with self._lock.held:
             self._check_open()
             if self._collector:
@@ -220,9 +250,13 @@ class ReplayBuffer:
                 raise InputError(f"no dtype holds both the stored and the new values of {min(misfits.values())!r}")
 
     def sample(self, batch_size: int, *, demos: Snapshot | None = None, demo_ratio: float = 0.5) -> Any:
-        """A batch, drawn with replacement.
+        """Draw a batch, with replacement.
 
-        demos: a snapshot from which `demo_ratio` of the batch is drawn, uniformly. The batch gains `is_demo`.
+        Args:
+            batch_size: How many items it has.
+            demos: A snapshot of demonstrations, from which a part of the batch is drawn uniformly. The batch gains
+                `is_demo`.
+            demo_ratio: The share of the batch that comes from `demos`, from 0 to 1.
         """
         with self._lock.held:
             own = count = whole_number("batch_size", batch_size, 1)
@@ -242,7 +276,12 @@ class ReplayBuffer:
         return self._transform(batch) if self._transform else batch
 
     def update(self, keys: Any, priorities: Any) -> None:
-        """Give the steps of `batch["key"]` new priorities, all or none. Steps that have left are passed over."""
+        """Give steps new priorities, all or none. The buffer needs an `alpha` above 0.
+
+        Args:
+            keys: `[B, 2]`, as in `batch["key"]`. Demonstrations, and steps that have left, are passed over.
+            priorities: A number for each key, such as its TD error.
+        """
         with self._lock.held:
             if not self._contents.priorities:
                 raise InputError("this buffer draws uniformly; for priorities make it with alpha above 0")
@@ -250,11 +289,14 @@ class ReplayBuffer:
             self._saver.save_if_due()
 
     def write(self, keys: Any, values: Mapping[str, Any], *, mask: Any = None) -> None:
-        """Give fields new values at the steps of `batch["key"]`, all or none. Steps that have left are passed over.
+        """Give fields new values at some steps, all or none, such as recurrent states.
 
-        values: by field, `[B, ...]` with one for each key, or `[B, T, ...]` for the keys' whole windows.
-        mask: `[B]` or `[B, T]`, false where nothing is to be written.
         They count from the next draw, and are saved as annotations when priorities are.
+
+        Args:
+            keys: `[B, 2]`, as in `batch["key"]`. Demonstrations, and steps that have left, are passed over.
+            values: A dict by field: `[B, ...]` with a value for each key, or `[B, T, ...]` for the keys' windows.
+            mask: `[B]` or `[B, T]`, false where nothing is to be written.
         """
         with self._lock.held:
             self._check_open()

@@ -11,7 +11,7 @@ from typing import Any
 
 
 class RollstoreError(Exception):
-    """The base class. The message names the cause and the place."""
+    """The base class of every error that rollstore raises on purpose. The message names the cause and the place."""
 
 
 class InputError(RollstoreError, ValueError):

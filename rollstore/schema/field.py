@@ -49,15 +49,17 @@ def is_storable(dtype: np.dtype) -> bool:
 class Field:
     """How to store a field. Whatever is left out follows from its name and its values.
 
-    axis: "step", "observation", "episode" (one value an episode) or a name of your own.
-    codec: "lossless", "jpeg", "video" or "encoded" for images; "raw" keeps uint8 grids as plain arrays.
-        "lossless" takes any dtype, so it also suits depth, masks and point clouds.
-    dtype: the stored dtype, for good. Values that it cannot hold are refused, and only Python floats are rounded.
-    quality: 1 to 100, for "jpeg" and "video".
-    names: a name for each dimension of a vector.
-    ragged: the first dimension of an entry varies, as that of a point cloud does.
-    clock: the field is the time of its axis, in seconds that never decrease.
-    shared: equal values are stored once, as a prompt is for all of its rollouts.
+    Args:
+        axis: What it has an entry for: each "step", each "observation", or the whole "episode". Any other name is an
+            axis of its own, with any number of entries.
+        codec: "lossless", "jpeg", "video" or "encoded" for images, or "raw" to keep uint8 grids as plain arrays.
+            "lossless" takes any dtype, so it also suits depth, masks and point clouds.
+        dtype: The stored dtype, for good. Values that it cannot hold are refused, and only Python floats are rounded.
+        quality: From 1 to 100, for "jpeg" and "video".
+        names: A name for each dimension of a vector.
+        ragged: The first dimension of an entry varies, as that of a point cloud does.
+        clock: The field is the time of its axis, in seconds that never decrease.
+        shared: Equal values are stored once, as a prompt is for all of its rollouts.
     """
 
     axis: str | None = None

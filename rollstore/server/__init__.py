@@ -7,9 +7,14 @@ from rollstore.schema.errors import require
 
 
 def serve(path: str | os.PathLike[str], *, host: str = "127.0.0.1", port: int = 8000) -> None:
-    """Serve the Atropos API from a store, which is made if it is missing, until interrupted.
+    """Be the rollout server of Atropos environments and trainers, until interrupted.
 
     It logs to the logger `rollstore.serve`.
+
+    Args:
+        path: The store that keeps the rollouts. It is made if it is missing.
+        host: The address to listen on. Whoever can reach it can read and add rollouts.
+        port: The port to listen on. 0 picks a free one.
     """
     with listen(host, port, allows="read and add rollouts") as listener:
         for module in ("fastapi", "isal", "msgspec", "uvicorn"):

@@ -22,7 +22,12 @@ from rollstore.storage.version import EPISODES, MEDIA, REFERRED, SHARED, Version
 
 @dataclass(frozen=True)
 class Damage:
-    """episodes: the ids that it concerns. problem: what is wrong, and in which file."""
+    """One fault that `Store.verify` has found.
+
+    Attributes:
+        episodes: The ids that it concerns, if any.
+        problem: What is wrong, and in which file.
+    """
 
     episodes: list[int]
     problem: str

@@ -64,10 +64,26 @@ class _SharedStart:
 
 
 class ClipStream(torch.utils.data.IterableDataset):
-    """An item is `clip_size` steps, `stride` apart, from a random place in a random episode.
+    """An endless `IterableDataset` of clips, each from a random place in a random episode.
 
-    only_last: take each episode's last clip. In a snapshot with `steps=`, clips begin only at those steps.
-    Ranks and workers draw from episodes of their own where there are enough, and from streams of their own always.
+    Ranks and workers draw from episodes of their own where there are enough, and always with random numbers of their
+    own.
+
+    Args:
+        snapshot: The episodes to read. If it was selected with `steps`, clips begin only at those steps.
+        clip_size: How many steps a clip has. Episodes that are too short for one are passed over.
+        stride: How far apart a clip's steps lie. 1 takes consecutive ones.
+        only_last: Always take the last clip of the episode that is drawn.
+        seed: The seed for drawing episodes and places.
+        rank: This process's number in a distributed job. By default that of `torch.distributed`, or 0.
+        world_size: How many processes the job has. By default that of `torch.distributed`, or 1.
+        fields: What to read: a list of names, or `{name in the batch: stored name}`, which also renames.
+        resize: `(height, width)` for all frames, or a dict with a size for each camera.
+        channels_first: Give frames as `[..., channels, height, width]`.
+        transform: A function that gets each whole batch, and returns what is handed out in its place.
+
+    Attributes:
+        snapshot: The snapshot that it reads.
     """
 
     def __init__(
@@ -115,7 +131,11 @@ class ClipStream(torch.utils.data.IterableDataset):
             self._last_shared = start
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose another stream. Without it, every pass gives the same clips."""
+        """Choose another stream of clips. Without this, every pass gives the same ones.
+
+        Args:
+            epoch: The stream's number, from 0.
+        """
         check_sharded_once(self._world)  # Accelerate's dispatcher calls this, and then reads rank 0's stream alone.
         epoch = whole_number("epoch", epoch, 0)
         check_state_is_kept(self._loaded, epoch)
@@ -156,10 +176,14 @@ class ClipStream(torch.utils.data.IterableDataset):
                 yield LazyItem(self._windows, reader.joining, index)
 
     def state_dict(self, consumed: int | None = None, batch_size: int | None = None) -> dict[str, Any]:
-        """Where to go on, in a loader with the same `batch_size` and `num_workers`.
+        """Say where to go on, in a loader with the same `batch_size` and `num_workers`.
 
-        consumed: how many batches of `batch_size` the training loop has taken in the current pass. Give both
-        whenever the loader has workers, since the stream then runs in them. A `StatefulDataLoader` asks each worker.
+        Give both arguments whenever the loader has workers, since the stream then runs in them. A `StatefulDataLoader`
+        asks each worker itself.
+
+        Args:
+            consumed: How many batches the training loop has taken in the current pass.
+            batch_size: The loader's batch size.
         """
         if (consumed is None) != (batch_size is None):
             raise InputError("a stream does not know its loader: give both consumed and batch_size")
@@ -181,7 +205,11 @@ class ClipStream(torch.utils.data.IterableDataset):
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """With another `world_size`, the epoch goes on with new random clips."""
+        """Have the next pass go on from a saved place. With another `world_size`, it goes on with new random clips.
+
+        Args:
+            state: What `state_dict` returned, for the same episodes and the same kind of clip.
+        """
         world = saved_world_size(state)
         check_state(state, self.snapshot.fingerprint, self._settings | {"world_size": world})
         seed, epoch, clips, size = state["seed"], state["epoch"], state["clips"], state["batch_size"]

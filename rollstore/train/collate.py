@@ -126,7 +126,13 @@ class LazyBatch(Sequence[Any]):
 
 
 def collate(items: Sequence[Any]) -> Any:
-    """Items of rollstore's datasets as one batch, padded and masked as their dataset says."""
+    """Join items of rollstore's datasets into one batch, padded and masked as their dataset says.
+
+    A plain `DataLoader` does this by itself. It is for code that asks for a collate function.
+
+    Args:
+        items: One or more items, as a `DataLoader` or `data[index]` gives them.
+    """
     if type(items) is LazyBatch and all(each.is_unread for each in items.handed_out.values()):
         return items.dataset.batch(items.indices)
     if not len(items):

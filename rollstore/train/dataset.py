@@ -46,7 +46,11 @@ class Batched(torch.utils.data.Dataset):
         raise NotImplementedError
 
     def batch(self, indices: Indices) -> Any:
-        """The items at `indices`, as a dict of tensors with the batch first."""
+        """Read some items as one batch: a dict of tensors, with the batch first.
+
+        Args:
+            indices: The items' numbers, as a list, an array or a tensor, or a draw of a sampler.
+        """
         if type(indices) is not Draw or not indices.is_as_drawn:
             return self._read(_as_indices(indices), weights_of(indices))
         token = current_place.set(indices.place)
@@ -59,7 +63,11 @@ class Batched(torch.utils.data.Dataset):
             current_place.reset(token)
 
     def at(self, keys: Any) -> Any:
-        """The batch with these `[B, 2]` keys: each an episode's id and a step, as in `batch["key"]`."""
+        """Read the batch that has the given keys.
+
+        Args:
+            keys: `[B, 2]`, each an episode's id and a step, as in `batch["key"]`.
+        """
         if not len(keys := as_keys(keys)):
             raise InputError("expected one or more keys, got none")
         if ((indices := self._find(keys)) < 0).any():

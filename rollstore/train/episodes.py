@@ -26,11 +26,20 @@ _UNASKED = ("id", "source", "created_at", "source_key", "metadata")
 
 
 class Episodes(Dataset):
-    """An item is an episode. A field is `[B, longest, ...]`, with a bool `<field>_mask`.
+    """A dataset whose item is a whole episode. A field is `[B, longest, ...]`, with a bool `<field>_mask`.
 
-    pad: a `Pad` or a number for each field, or one `Pad` for all. The default is 0, on the right; or on the left
-    where another field on the same axis is padded there.
-    packed: concatenate the episodes instead, and add `cu_seqlens` and `position_ids`.
+    Args:
+        snapshot: The episodes to read, from `Store.select` without `steps`.
+        pad: A dict with a `Pad` or a number for each field, or one `Pad` for all. The default is 0 on the right, or on
+            the left where another field of the same axis is padded there.
+        packed: Concatenate the episodes instead of padding them, and add `cu_seqlens` and `position_ids`.
+        fields: What to read: a list of names, or `{name in the batch: stored name}`, which also renames.
+        resize: `(height, width)` for all frames, or a dict with a size for each camera.
+        channels_first: Give frames as `[..., channels, height, width]`.
+        transform: A function that gets each whole batch, and returns what is handed out in its place.
+
+    Attributes:
+        snapshot: The snapshot that it reads.
     """
 
     def __init__(

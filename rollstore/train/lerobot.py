@@ -12,12 +12,17 @@ from rollstore.train.padding import joining_of, masks_of, tasks_of
 
 
 def to_lerobot(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """A `transform=`: dotted names, images as floats in 0..1 with channels first, and `<key>_is_pad` for padding masks.
+    """Give a batch LeRobot's names and forms. Use it as a dataset's `transform`.
 
-    An image is a uint8 tensor with three or more dimensions after the batch. Grey frames need `channels_first=True`.
+    Names get dots, images become floats from 0 to 1 with channels first, and padding masks become `<key>_is_pad`. A
+    missing entry counts as padding, and so do the rows that a ragged one is padded with. `task` is that of each item's
+    own step. An entry whose new name is taken keeps its old one.
+
+    An image is a uint8 tensor with three or more dimensions after the batch, so grey frames need `channels_first=True`.
     Other frames, such as depth, become float32 in their own units, with channels first.
-    A missing entry counts as padding, and so do the rows that a ragged one is padded with.
-    `task` is that of each item's own step. An entry whose new name is taken keeps its old one.
+
+    Args:
+        batch: A batch as its dataset made it.
     """
     owners = {mask: name for name, mask in masks_of(batch).items()}
     joining, converted = joining_of(batch), dict[str, Any]()

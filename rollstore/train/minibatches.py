@@ -12,10 +12,15 @@ from rollstore.train.trimming import trimmed
 
 
 class MiniBatchIterator:
-    """Yields, for each batch of `loader`, a list of up to `num_mb` minibatches of up to `mb_size` rows.
+    """Cuts each batch of a loader into a list of consecutive minibatches, for gradient accumulation.
 
-    They are consecutive, and in the batch's own type. A batch with more rows than that is an error.
-    trim: cut each padded minibatch to its own width.
+    Minibatches have the batch's own type. A packed batch is cut between its episodes.
+
+    Args:
+        loader: Any iterable of batches.
+        mb_size: The most rows in a minibatch.
+        num_mb: The most minibatches from one batch. A batch of more than `mb_size * num_mb` rows is an error.
+        trim: Cut each padded minibatch to its own width.
     """
 
     def __init__(self, loader: Iterable[Any], mb_size: int, num_mb: int, *, trim: bool = False) -> None:

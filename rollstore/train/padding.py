@@ -20,7 +20,12 @@ BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 @dataclass(frozen=True)
 class Pad:
-    """What to pad a field with, and on which side."""
+    """How `Episodes` pads a field.
+
+    Args:
+        value: The number to pad with.
+        side: "right" pads after the data, and "left" before it.
+    """
 
     value: float = 0
     side: str = "right"

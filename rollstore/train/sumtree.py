@@ -85,7 +85,14 @@ class Tree:
 
 
 class SumTree:
-    """`capacity` values that start at 0, and their running sums. Every call takes arrays."""
+    """Values and their running sums, for drawing in proportion to them. `tree[indices]` reads values.
+
+    Args:
+        capacity: How many values it holds. They start at 0.
+
+    Attributes:
+        total: The sum of all values.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._tree = Tree(np.zeros(whole_number("capacity", capacity, 1)))
@@ -101,12 +108,21 @@ class SumTree:
         return self._tree.nodes[: len(self)][indices].copy()
 
     def grow(self, capacity: int) -> None:
-        """Make room for more values, which start at 0."""
+        """Make room for more values, which start at 0.
+
+        Args:
+            capacity: How many values it holds from now on, at least as many as before.
+        """
         more = whole_number("capacity", capacity, len(self)) - len(self)
         self._tree = Tree(np.pad(self[:], (0, more)))
 
     def update(self, indices: Any, values: Any) -> None:
-        """Set values, all or none. Of a repeated index, the last counts."""
+        """Set values, all or none.
+
+        Args:
+            indices: An array of places. Of a repeated one, the last counts.
+            values: A finite number of at least 0 for each.
+        """
         indices, values = as_numbers("indices", indices, np.int64), as_numbers("values", values, np.float64)
         if indices.ndim != 1 or indices.shape != values.shape:
             raise InputError(f"expected one value for each index, got shapes {indices.shape} and {values.shape}")
@@ -115,9 +131,12 @@ class SumTree:
         self._tree.update(indices, values)
 
     def find(self, masses: Any) -> np.ndarray:
-        """For each mass from 0 to `total`, the index at which the running sum passes it. Never one that holds 0.
+        """For each mass, find the index at which the running sum passes it. That is never one that holds 0.
 
         `tree.find(rng.random(256) * tree.total)` draws in proportion to the values.
+
+        Args:
+            masses: An array of numbers from 0 to `total`.
         """
         masses = as_numbers("masses", masses, np.float64)
         if not self.total:

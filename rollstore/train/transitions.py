@@ -200,11 +200,27 @@ def _has_reward(names: Iterable[str]) -> bool:
 
 
 class Transitions(Dataset):
-    """An item is a step and what followed it.
+    """A dataset whose item is a step and what followed it.
 
-    `reward` is the discounted sum over k <= `n_step` steps, `next_observation` lies k steps on, and `discount` is
-    gamma ** k, or 0 where `terminated`. With `frame_stack`, observations are `[B, frame_stack, ...]`, oldest first.
-    goals: how to give items goals in hindsight, which are drawn anew for every batch. seed: of those draws.
+    A batch has the step's fields, `next_observation`, `terminated`, `discount` and `key`. `discount` is `gamma ** k`
+    for an item that covers k steps, or 0 if it terminated.
+
+    Args:
+        snapshot: The episodes to read, from `Store.select`.
+        n_step: How many steps an item covers, or fewer at an episode's end. `reward` is their discounted sum, and
+            `next_observation` follows the last of them.
+        gamma: The discount for one step.
+        frame_stack: Above 1, observations are `[B, frame_stack, ...]`, oldest first. An episode's first one is repeated
+            to fill a stack.
+        goals: A `Goals`, to give items goals in hindsight. They are drawn anew for every batch.
+        seed: The seed for drawing goals.
+        fields: What to read: a list of names, or `{name in the batch: stored name}`, which also renames.
+        resize: `(height, width)` for all frames, or a dict with a size for each camera.
+        channels_first: Give frames as `[..., channels, height, width]`.
+        transform: A function that gets each whole batch, and returns what is handed out in its place.
+
+    Attributes:
+        snapshot: The snapshot that it reads.
     """
 
     def __init__(

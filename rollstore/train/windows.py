@@ -169,13 +169,25 @@ def _in_steps(offsets: np.ndarray, rate: float, leeway: float, hint: str) -> np.
 
 
 class Windows(Dataset):
-    """An item is a step, and each field at its offsets from there: `[B, len(offsets), ...]`.
+    """A dataset whose item is a step, with each field at some offsets from it: `[B, len(offsets), ...]`.
 
-    offsets: a list for every field, or a dict of lists, which reads only the fields it names and those in `fields`.
-    pad: clamp and mask what lies outside the episode; if false, keep only the windows that fit.
-    unit: "steps" or "seconds". Seconds, and fields on another axis, go by clocks.
-    match: which entry stands for a time: the "nearest", or the latest at or "before" it.
-    tolerance: an entry that is more seconds off is masked. By default about half a period, or a whole for "before".
+    Args:
+        snapshot: The episodes to read, from `Store.select`.
+        offsets: One list for all fields, or a dict with a list for each. Negative offsets lie in the past. A dict reads
+            only the fields that it or `fields` names.
+        pad: If true, places outside the episode repeat its first or last entry, and are false in `<field>_mask`. If
+            false, only the steps whose window fits are items.
+        unit: What the offsets count: "steps" or "seconds". Seconds, and fields on another axis, go by clocks.
+        match: Which entry stands for a time: the "nearest", or the latest at or "before" it.
+        tolerance: An entry that is more seconds off than this is masked. The default is about half a period of its
+            axis, or a whole one for "before".
+        fields: What to read: a list of names, or `{name in the batch: stored name}`, which also renames.
+        resize: `(height, width)` for all frames, or a dict with a size for each camera.
+        channels_first: Give frames as `[..., channels, height, width]`.
+        transform: A function that gets each whole batch, and returns what is handed out in its place.
+
+    Attributes:
+        snapshot: The snapshot that it reads.
     """
 
     def __init__(

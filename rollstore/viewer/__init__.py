@@ -8,7 +8,13 @@ from rollstore.store import open
 
 
 def view(path: str | os.PathLike[str], *, host: str = "127.0.0.1", port: int = 8080) -> None:
-    """Serve the viewer of a store until interrupted, and print its address."""
+    """Serve the viewer's web page until interrupted, and print its address.
+
+    Args:
+        path: The store's folder, or `s3://bucket/prefix`.
+        host: The address to listen on. Whoever can reach it can read and mark episodes.
+        port: The port to listen on. 0 picks a free one.
+    """
     for module in ("fastapi", "uvicorn"):
         require(module, "view")
     from rollstore.viewer import app

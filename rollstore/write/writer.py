@@ -11,17 +11,23 @@ from rollstore.write.sink import Sink
 
 
 class Writer:
-    """Made by `Store.writer`. Threads may share one. A call that raises has changed nothing.
+    """Adds episodes to a store. It is made by `Store.writer`. Close it, or use it in `with`.
 
-    Keyword arguments are attributes: `terminated`, `truncated`, `total_reward`, `group_id`, `policy_version`,
-    `source`, `source_key`, `created_at`, `metadata`, or any name of your own.
+    Threads may share one. A call that raises has changed nothing.
     """
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
 
     def add(self, fields: Mapping[str, Any], /, **attributes: Any) -> int:
-        """Add an episode and return its id. If its `source_key` is already stored, return that episode's id."""
+        """Add a whole episode, and return its id. If its `source_key` is already stored, return that episode's id.
+
+        Args:
+            fields: An array or a list for each field, with an entry for each step. Observations may have one more, the
+                final one. Nested dicts give names such as `observation/state`.
+            **attributes: Values of the whole episode: `terminated`, `truncated`, `total_reward`, `group_id`,
+                `policy_version`, `source`, `source_key`, `created_at`, `metadata`, or any name of your own.
+        """
         self._sink.check()
         episode = EpisodeBuilder(self._sink)
         episode.set(fields, attributes)
@@ -30,7 +36,11 @@ class Writer:
         return self._sink.submit([episode])[0]
 
     def begin(self, /, **attributes: Any) -> "OpenEpisode":
-        """Begin an episode. Any number can be open at once."""
+        """Begin an episode that is given a step at a time. Any number can be open at once.
+
+        Args:
+            **attributes: Values of the whole episode, as for `add`.
+        """
         self._sink.check()
         episode = EpisodeBuilder(self._sink)
         episode.set({}, attributes)
@@ -54,16 +64,21 @@ class Writer:
 
 
 class OpenEpisode:
-    """Made by `Writer.begin`."""
+    """An episode that is being written. It is made by `Writer.begin`.
+
+    Attributes:
+        id: The id that it will have in the store.
+    """
 
     def __init__(self, sink: Sink, episode: EpisodeBuilder) -> None:
         self.id = episode.id = sink.next_id()
         self._sink, self._episode = sink, episode
 
     def step(self, fields: Mapping[str, Any]) -> None:
-        """Copy one step: the observation that the action was chosen from, the action, the reward that followed.
+        """Copy one step: the observation that the action was chosen from, the action, and the reward that followed.
 
-        None is a missing entry.
+        Args:
+            fields: The step's value of each field. None is a missing entry.
         """
         self._check()
         values = self._episode.flat(fields)
@@ -72,9 +87,10 @@ class OpenEpisode:
         self._episode.step(values)
 
     def extend(self, fields: Mapping[str, Any]) -> None:
-        """Copy any number of entries of fields that have an axis of their own: as many of each field on that axis.
+        """Copy entries of fields that have an axis of their own. Other threads may call this while one takes the steps.
 
-        Other threads may call this while one takes the steps.
+        Args:
+            fields: Any number of entries for each field, but equally many for all fields of one axis.
         """
         self._check()
         self._episode.extend(names.flatten(fields))
@@ -82,7 +98,10 @@ class OpenEpisode:
     def end(self, final_observation: Any = None, **attributes: Any) -> int:
         """Finish the episode and return its id, or that of the stored episode that has its `source_key`.
 
-        If fields with other names lie on the observation axis, `final_observation` is a dict of them all by name.
+        Args:
+            final_observation: What followed the last action. If fields with other names than `observation` lie on the
+                observation axis, it is a dict of them all by name.
+            **attributes: More values of the whole episode, such as `terminated`.
         """
         self._check()
         return self._episode.end(final_observation, **attributes)

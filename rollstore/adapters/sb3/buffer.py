@@ -25,12 +25,22 @@ _latest: dict[tuple[int, threading.Thread, str], "ReplayBuffer"] = {}
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
-    """For `replay_buffer_class=`. The arguments from `handle_timeout_termination` on go in `replay_buffer_kwargs`.
+    """A `replay_buffer_class` for Stable-Baselines3's DQN, SAC and TD3, which keeps their steps in a store.
 
-    store: its path. It is made if need be, and opened only when a step is added, drawn or counted.
-    n_steps, gamma: n-step returns, as those of `NStepReplayBuffer`.
-    frame_stack: how many frames the environment stacks in its pictures. Each is then stored once.
-    optimize_memory_usage: changes nothing, since an observation is always stored once.
+    The model gives the arguments up to `optimize_memory_usage`. The others go in `replay_buffer_kwargs`.
+
+    Args:
+        buffer_size: How many of the store's newest steps it draws from, over all environments.
+        observation_space: The observation space of one environment.
+        action_space: The action space of one environment.
+        device: The PyTorch device that batches are put on.
+        n_envs: How many environments each `add` has a step of.
+        optimize_memory_usage: Changes nothing, since an observation is always stored once.
+        handle_timeout_termination: If false, an episode that times out is stored as terminated as well as truncated.
+        store: The store's path. It is made if need be, and opened only when a step is added, drawn or counted.
+        n_steps: How many steps a return covers, as in `NStepReplayBuffer`.
+        gamma: The discount of those returns. Stable-Baselines3 does not pass on the model's own.
+        frame_stack: How many frames the environment stacks in its pictures. Each is then stored once.
     """
 
     def __init__(

@@ -13,16 +13,21 @@ INFO = "info"  # the name under which the fields of an environment's infos are n
 
 @dataclass(frozen=True)
 class Goals:
-    """With probability `future`, an item's goal is what its episode achieved later. With `random`, what any did.
+    """How `Transitions` or a `ReplayBuffer` gives items goals in hindsight.
 
-    achieved: the observation field that says what has been reached, or the name under which several are nested.
-    desired: the field that a new goal replaces. Without it the goal is `batch["goal"]`, and one that is neither
-        future nor random is the item's own observation.
-    reward: called as a goal environment's `compute_reward(achieved, goal, info)`, with a row for each step.
-        Without it, rewards stay as they were recorded.
-    discount: a goal k steps ahead is drawn in proportion to `discount ** k`. Without it, all later ones are alike.
-    terminated: called like `reward`. It says which steps end the episode under the new goal. Without it, episodes
-        end where they did.
+    `batch["goal_offset"]` is the number of steps to a future goal, -1 for a random one, and 0 for one that stayed.
+
+    Args:
+        achieved: The observation field that says what has been reached, or the name under which several are nested.
+        desired: The field that a new goal replaces. Without it the goal is `batch["goal"]`, and one that is neither
+            future nor random is the item's own observation.
+        reward: A function that gives the rewards under the new goal. It is called as a goal environment's
+            `compute_reward(achieved, goal, info)`, with a row for each step. Without it, rewards stay as recorded.
+        future: The probability that an item's goal is what its episode achieved later.
+        random: The probability that it is what any episode achieved. It and `future` add up to 1 at most.
+        discount: A future goal k steps ahead is drawn in proportion to `discount ** k`. Without it, all are alike.
+        terminated: A function like `reward`, which says which steps end the episode under the new goal. Without it,
+            episodes end where they did.
     """
 
     achieved: str

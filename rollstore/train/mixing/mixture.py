@@ -22,10 +22,18 @@ class Inside(NamedTuple):
 
 
 class Mixture(Batched):
-    """Datasets of one kind as one, just long enough to hold every item with each dataset's share as `weights` says.
+    """Several datasets as one. What one of them lacks, or has less of, is padded and masked.
 
-    Without weights, each is in it once. `batch["dataset"]` is the number of an item's dataset, and the id in its key
-    is that number times 10 ** 12, plus its episode's id. What a dataset lacks, or has less of, is padded and masked.
+    `batch["dataset"]` is the number of an item's dataset. The id in its key is that number times `10 ** 12`, plus its
+    episode's id.
+
+    Args:
+        datasets: Datasets of one kind, from any stores.
+        weights: Each dataset's share of the items, in any scale. The mixture is just long enough to hold every item,
+            and repeats the datasets that are too short for their share. Without weights, each item is in it once.
+
+    Attributes:
+        datasets: The datasets, in the order of their numbers.
     """
 
     def __init__(self, datasets: Iterable[Dataset], weights: Iterable[float] | None = None) -> None:

@@ -30,11 +30,22 @@ _LEAST_MEMORY = 1024  # A smaller number was surely meant in another unit.
 
 
 class EpisodeAwareSampler(Sampler):
-    """episodes: the ids to draw from, or all.
-    drop_n_first_frames, drop_n_last_frames: steps of each episode at which no item is drawn.
-    last: "keep" a short last batch, "drop" it, or "wrap": fill it from the start.
-    by: an attribute, such as "group_id", whose groups stay whole. Batches then hold at most `batch_size` items.
-    memory: shuffle within about this many bytes, and read ahead. It is for data beyond memory, or in a bucket.
+    """A batch sampler that draws each item once an epoch.
+
+    Args:
+        data: The dataset or mixture to draw from.
+        batch_size: How many items a batch has, on each rank.
+        episodes: The ids of the episodes to draw from. The default is all.
+        drop_n_first_frames: How many steps at the start of each episode give no item.
+        drop_n_last_frames: How many steps at the end of each episode give no item.
+        shuffle: Draw in a new random order each epoch, instead of the dataset's own.
+        last: What to do with a short last batch: "keep" it, "drop" it, or "wrap" round to fill it from the start.
+        by: An attribute, such as "group_id", whose groups stay whole. Batches then hold at most `batch_size` items.
+        memory: Shuffle within about this many bytes, and read ahead. It is for data beyond memory or in a bucket, and
+            changes the order.
+        seed: The seed of the shuffle. Give all ranks the same.
+        rank: This process's number in a distributed job. By default that of `torch.distributed`, or 0.
+        world_size: How many processes the job has. By default that of `torch.distributed`, or 1.
     """
 
     def __init__(

@@ -25,12 +25,27 @@ _DRAWS_KEPT = 256  # more than any loader draws ahead
 
 
 class PrioritizedSampler(Sampler):
-    """Draws with replacement, in proportion to `(abs(priority) + eps) ** alpha`. Batches gain `weight`.
+    """A batch sampler that draws with replacement, in proportion to `(abs(priority) + eps) ** alpha`.
 
-    It starts from the snapshot's annotation `name`. Items without a value there start at the largest, or at 1.
-    In a mixture, priorities count within each dataset, which keeps its share of the draws.
-    beta: an attribute; set it to anneal.
-    num_samples_per_epoch: over all ranks. The default is the number of items.
+    Batches gain `weight`, for importance sampling. In a mixture, priorities count within each dataset, which keeps its
+    share of the draws.
+
+    Args:
+        data: The dataset or mixture to draw from.
+        batch_size: How many items a batch has, on each rank.
+        alpha: How much priorities count. 0 draws uniformly, and 1 in proportion to them.
+        beta: How far `weight` undoes the priorities. It is `(N * P) ** -beta` over the batch's largest, for an item of
+            probability P among N.
+        eps: What is added to each priority, so that an item with 0 is still drawn.
+        name: The annotation that priorities start from and are saved as. Items without a value there start at the
+            largest, or at 1.
+        num_samples_per_epoch: How many items an epoch draws, over all ranks. The default is the dataset's length.
+        seed: The seed of the draws.
+        rank: This process's number in a distributed job. By default that of `torch.distributed`, or 0.
+        world_size: How many processes the job has. By default that of `torch.distributed`, or 1.
+
+    Attributes:
+        beta: Set it to anneal. It counts from the next draw.
     """
 
     def __init__(
@@ -122,7 +137,12 @@ class PrioritizedSampler(Sampler):
             yield draw
 
     def update(self, keys: Any, priorities: Any) -> None:
-        """Give the items of `batch["key"]` new priorities, all or none. Keys of other episodes are passed over."""
+        """Give items new priorities, all or none. They count from the next draw.
+
+        Args:
+            keys: `[B, 2]`, as in `batch["key"]`. Keys of episodes that the dataset lacks are passed over.
+            priorities: A number for each key, such as its TD error.
+        """
         keys, values = as_update(keys, priorities)
         if self._is_mixture:
             slots = find_in_parts(self._cores, keys, self._priorities.starts.tolist())
@@ -146,7 +166,12 @@ class PrioritizedSampler(Sampler):
             part.unsaved[slots] = False
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
-        """As for any sampler, with this rank's priorities as tensors."""
+        """Say where to go on, as a dict to save with a checkpoint. It has this rank's priorities as tensors.
+
+        Args:
+            consumed: How many batches the training loop has taken in the current pass. Give it whenever the loader has
+                workers, since they draw ahead of the loop.
+        """
         state = super().state_dict(consumed)
         pending = self._position - state["position"]
         ahead = list(self._recent)[len(self._recent) - pending :] if pending <= len(self._recent) else []
@@ -163,6 +188,11 @@ class PrioritizedSampler(Sampler):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take a state's priorities and `beta`, and make the next pass the rest of its epoch.
+
+        Args:
+            state: What `state_dict` returned, for the same episodes and settings.
+        """
         super().load_state_dict(state)
         latest = state.get("latest", state)
         self.beta, priorities = latest["beta"], self._priorities

@@ -131,7 +131,11 @@ class Sampler(torch.utils.data.Sampler):
         return plan.share(self._rank, self._world, start)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the next pass. Without it, each pass is the epoch after the last."""
+        """Choose the order of the next pass. Without this, each pass is the epoch after the last.
+
+        Args:
+            epoch: The epoch's number, from 0.
+        """
         epoch = whole_number("epoch", epoch, 0)
         check_state_is_kept(self._loaded, epoch)
         if not is_accelerate_starting_a_pass():
@@ -164,9 +168,11 @@ class Sampler(torch.utils.data.Sampler):
         self._is_drawing = False
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
-        """Where to go on. consumed: how many batches the training loop has taken in the current pass.
+        """Say where to go on, as a dict to save with a checkpoint.
 
-        Give it whenever the loader has workers, since they draw ahead of the loop. A `StatefulDataLoader` sees to that.
+        Args:
+            consumed: How many batches the training loop has taken in the current pass. Give it whenever the loader has
+                workers, since they draw ahead of the loop. A `StatefulDataLoader` sees to that itself.
         """
         drawn = self._position - self._start
         if consumed is None and self._sent and self._is_drawing and not self._is_tracked and self._position < len(self):
@@ -183,7 +189,11 @@ class Sampler(torch.utils.data.Sampler):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass is the rest of the saved epoch, also with another `world_size`."""
+        """Make the next pass the rest of the saved epoch, also with another `world_size`.
+
+        Args:
+            state: What any rank's `state_dict` returned, for the same episodes and settings.
+        """
         world = saved_world_size(state)
         settings = self._settings | {"world_size": world}
         check_state(state, fingerprint_of(self._data), settings, isinstance(self._data, Mixture))

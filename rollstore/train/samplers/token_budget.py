@@ -19,12 +19,19 @@ ByAxis = dict[str, np.ndarray]
 
 
 class TokenBudgetSampler(Sampler):
-    """Each episode, or each sequence of `Tokens`, once an epoch, in batches whose order is shuffled.
+    """A batch sampler that puts items of similar length together. Each comes once an epoch, in shuffled batches.
 
-    max_tokens: counts padding too, unless the dataset is packed. In `Episodes`, tokens are the steps, and the entries
-    of every other axis on which it reads plain integers, such as a prompt's. Ragged integers make each entry of
-    their axis count as many tokens as the batch's longest has.
-    by: an attribute, such as "group_id", whose groups stay whole.
+    In `Episodes`, tokens are the steps, and the entries of every other axis on which it reads plain integers, such as a
+    prompt's. Ragged integers make each entry of their axis count as many tokens as the batch's longest has.
+
+    Args:
+        data: `Episodes`, `Tokens`, or a mixture of either.
+        max_tokens: The most tokens in a batch. Padding counts too, unless the dataset is packed. An item or a group
+            that has more is an error.
+        by: An attribute, such as "group_id", whose groups stay whole.
+        seed: The seed of the shuffle. Give all ranks the same.
+        rank: This process's number in a distributed job. By default that of `torch.distributed`, or 0.
+        world_size: How many processes the job has. By default that of `torch.distributed`, or 1.
     """
 
     def __init__(

@@ -13,17 +13,29 @@ from rollstore.train.tokens.reader import TokenReader
 
 
 class Tokens(Dataset):
-    """An item is a sequence: the fields `ids` joined, turn by turn if they are ragged. `model(**batch)` takes a batch.
+    """A dataset whose item is a sequence of tokens. A causal model of transformers takes a batch as `model(**batch)`.
 
-    packed: `[1, T]` with `cu_seq_lens_q` and the like, in place of `[B, T]` with `attention_mask`. Call the model with
-    `use_cache=False`, or the sequences attend to each other.
-    multiple: T is padded up to a multiple of it.
-    loss: the fields of ids that get labels, or a mask, or both. By default `loss_mask` where stored, or the last field.
-    In a snapshot with `steps=`, only the selected steps get labels, and a sequence without any is no item.
-    history: "whole" if a turn's first field is its entire context, and "added" if it is only what is new. The default
-    is "added", with an error where a turn evidently repeats its context.
-    image_id: the token that stands for a part of a picture, from which mRoPE's positions follow.
-    fields: what else to read. A number comes for each token, whether it is stored by token, by turn or by rollout.
+    Args:
+        snapshot: The episodes to read. If it was selected with `steps`, only those steps get labels, and a sequence
+            without any is no item.
+        ids: The field of token ids, or several to join in this order. Ragged ones are joined turn by turn.
+        packed: Give `[1, T]` with `cu_seq_lens_q` and the like, in place of `[B, T]` with `attention_mask`. Call the
+            model with `use_cache=False`, or the sequences attend to each other.
+        pad_id: The token that fills the padding of `input_ids`.
+        multiple: T is padded up to a multiple of this.
+        loss: The fields of ids that get labels, or a mask, or both. The default is a stored `loss_mask`, or else stored
+            `labels` with -100 in them, or else the last field of `ids`.
+        history: "whole" if a turn's first field is its entire context, and "added" if it is only what is new. The
+            default is "added", with an error where a turn evidently repeats its context.
+        image_id: The token that stands for a part of a picture, from which mRoPE's positions follow.
+        fields: What else to read, as a list or as `{name in the batch: stored name}`. A number comes for each token,
+            whether it is stored by token, by turn or by rollout.
+        resize: `(height, width)` for all frames, or a dict with a size for each camera.
+        channels_first: Give frames as `[..., channels, height, width]`.
+        transform: A function that gets each whole batch, and returns what is handed out in its place.
+
+    Attributes:
+        snapshot: The snapshot that it reads.
     """
 
     def __init__(
