@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import numpy as np
 from fastapi import APIRouter, Body, Query, Response
 
-from rollstore.schema.errors import StorageError
+from rollstore.schema.errors import InputError, StorageError
 from rollstore.store import Store, database_of
 from rollstore.viewer import attributes
 from rollstore.viewer.filters import MARK
@@ -61,7 +61,12 @@ def routes(store: Store) -> APIRouter:
     ) -> Response:
         """identity: that of the store which the page shows, since another at its path has the same ids."""
         try:
-            return json_reply(Store(database_of(store).bound(identity)).annotate(MARK, {id: good}))
+            database = database_of(store).bound(identity)
+            if (spec := database.version().specs.get(MARK)) and not spec.is_scalar:
+                raise InputError(
+                    f"Episode {id} was not marked, since that would replace its steps' values of {MARK!r}."
+                )
+            return json_reply(Store(database).annotate(MARK, {id: good}))
         except StorageError as error:
             why = "The store is read-only, so episode" if _REFUSED.search(str(error)) else "Episode"
             raise StorageError(f"{why} {id} was not marked: {error}") from None

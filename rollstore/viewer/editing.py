@@ -11,6 +11,7 @@ from rollstore.schema.errors import InputError
 from rollstore.storage.annotations import latest
 from rollstore.storage.database import Database
 from rollstore.store import Store, database_of
+from rollstore.viewer.filters import MARK
 from rollstore.viewer.opened import changed, stamp_of
 from rollstore.viewer.replies import json_reply
 from rollstore.write import annotations, trims
@@ -51,6 +52,8 @@ def routes(store: Store) -> APIRouter:
         kind: Annotated[Literal["text", "number", "nothing"], Body()],
         value: Annotated[str, Body()] = "",
     ) -> Response:
+        if name == MARK and kind != "nothing":
+            raise InputError(f"{MARK!r} holds the marks of whole episodes, so a label of steps needs another name")
         given = None if kind == "nothing" else _number(value) if kind == "number" else value
         database = database_of(store).writable()
         check = partial(_check, database, id, stamp)

@@ -123,3 +123,15 @@ def test_a_page_on_another_port_can_neither_edit_nor_frame_the_viewer(store, vie
         other.shutdown()
     assert viewer.client.get("/api/version").json() == before
     assert viewer.client.post("/api/trim", params={"id": 0, "stamp": stamp}, json=edits["trim"]).status_code == 200
+
+
+def test_marks_and_labels_of_steps_never_share_their_name(store, viewer, page):
+    record(store)
+    show(page, viewer)
+    label(page, (0.1, 0.5), "good", "true")
+    expect(page.locator("#error")).to_contain_text("a label of steps needs another name")
+    assert "good" not in store.episode(0)
+    store.annotate("good", {0: np.arange(20) < 5})
+    page.get_by_role("button", name="Bad").click()
+    expect(page.locator("#error")).to_contain_text("Episode 0 was not marked")
+    assert store.episode(0)["good"].sum() == 5
