@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := -m pip install --quiet
 CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
 
-.PHONY: demo test lint tools soak bench lerobot-check install-check lowest-check
+.PHONY: demo test lint tools soak bench lerobot-check install-check lowest-check newest-check
 
 demo: .venv/.demo
 	rm -rf runs/demo
@@ -42,7 +42,10 @@ install-check: .venv/.test
 	$(BIN)/python -m tests.install
 
 lowest-check: .venv/.test
-	$(BIN)/python -m tests.install lowest
+	$(BIN)/python -m tests.install --lowest
+
+newest-check: .venv/.test .tools/python313/.ready
+	$(BIN)/python -m tests.install --python "$(CURDIR)/.tools/python313/bin/python"
 
 .venv/.demo: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -56,6 +59,10 @@ lowest-check: .venv/.test
 
 .venv/.bench: .venv/.test
 	$(BIN)/python $(PIP) --constraint constraints.txt --group bench
+	touch $@
+
+.tools/python313/.ready:
+	$(CONDA) "$(CURDIR)/$(@D)" python=3.13
 	touch $@
 
 .tools/seaweedfs/.ready:

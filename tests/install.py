@@ -1,8 +1,9 @@
 """Install rollstore as users do, outside the checkout and without extras, and try it: python -m tests.install
 
-With `lowest`, run the tests against the lowest versions that pyproject.toml allows.
+With --lowest, run the tests against the lowest versions that pyproject.toml allows.
 """
 
+import argparse
 import os
 import re
 import subprocess
@@ -41,8 +42,8 @@ def run(*command, cwd=ROOT, code=0):
     return result.stdout + result.stderr
 
 
-def installed(home, *arguments):
-    run(sys.executable, "-m", "venv", home / "venv")
+def installed(home, python, *arguments):
+    run(python, "-m", "venv", home / "venv")
     run(home / "venv/bin/python", "-m", "pip", "install", "--quiet", *arguments)
     return home / "venv/bin"
 
@@ -65,9 +66,9 @@ def use_read_only(home, programs):
             run("unshare", "-rm", "sh", "-ec", mounts, "sh", programs / "python", "-c", code, cwd=home)
 
 
-def check_wheel(home):
+def check_wheel(home, python):
     run(sys.executable, "-m", "build", "--outdir", home)
-    programs = installed(home, *CONSTRAINED, *home.glob("*.whl"))
+    programs = installed(home, python, *CONSTRAINED, *home.glob("*.whl"))
     use(home, programs)
     assert {"index.html", "py.typed"} <= {path.name for path in home.glob("venv/lib/*/*/rollstore/**/*")}
     for extra, command in NEEDS.items():
@@ -79,16 +80,16 @@ def check_wheel(home):
         use_read_only(home, programs)
 
 
-def check_git(home):
+def check_git(home, python):
     """From a repository with the files as they are now, committed or not."""
     git = ("git", "--git-dir", home / "repository/.git", "--work-tree", ROOT)
     run("git", "init", home / "repository")
     run(*git, "add", "--all")
     run(*git, "-c", "user.name=check", "-c", "user.email=check@localhost", "commit", "--no-gpg-sign", "-m", "Check")
-    use(home, installed(home, *CONSTRAINED, f"git+{(home / 'repository').as_uri()}"))
+    use(home, installed(home, python, *CONSTRAINED, f"git+{(home / 'repository').as_uri()}"))
 
 
-def check_lowest(home):
+def check_lowest(home, python):
     """Without the tests that need a peer or a browser, since those ask for newer versions themselves."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     ranges = [
@@ -98,13 +99,17 @@ def check_lowest(home):
     lowest = sorted({re.sub(r">=([\d.]+).*", r"==\1", each) for each in ranges})
     print(*lowest)
     tools = ("httpx", "hypothesis", "jax", "minari", "pygame-ce", "pytest", "pytest-xdist", "transformers<5")
-    programs = installed(home, *lowest, *tools, ROOT)
+    programs = installed(home, python, *lowest, *tools, ROOT)
     left_out = (f"--ignore=tests/{name}" for name in ("server", "viewer", "project/test_docs.py"))
     print(run(programs / "pytest", "-q", "-n", 2, "--tb=short", *left_out).splitlines()[-1])
 
 
 if __name__ == "__main__":
-    for check in [check_lowest] if sys.argv[1:] == ["lowest"] else [check_wheel, check_git]:
+    parser = argparse.ArgumentParser(prog="python -m tests.install")
+    parser.add_argument("--python", default=sys.executable, help="the interpreter to install for")
+    parser.add_argument("--lowest", action="store_true")
+    arguments = parser.parse_args()
+    for check in [check_lowest] if arguments.lowest else [check_wheel, check_git]:
         with tempfile.TemporaryDirectory() as folder:
-            check(Path(folder))
+            check(Path(folder), arguments.python)
         print(f"{check.__name__}: passed", flush=True)
