@@ -236,6 +236,18 @@ def tiny_language_model(folder):
     return folder
 
 
+def distilgpt2():
+    """The folder of a real pretrained model. Another process downloads it, since this one is offline."""
+    name, files = "distilbert/distilgpt2", ["*.json", "model.safetensors"]
+    code = f"import huggingface_hub as hub; print(hub.snapshot_download({name!r}, allow_patterns={files}))"
+    online = os.environ | {"HF_HUB_OFFLINE": "0"}
+    done = subprocess.run([sys.executable, "-c", code], env=online, capture_output=True, text=True, timeout=600)
+    if done.returncode:
+        assert not os.environ.get("CI"), done.stderr
+        pytest.skip(f"{name} could not be downloaded")
+    return done.stdout.splitlines()[-1]
+
+
 def sample(name):
     """Public data that is kept beside the checkout."""
     path = ROOT.parent / "shared/data" / name

@@ -1,12 +1,14 @@
 """The README and docs/: their `python`, `sh` and `sql` blocks run, in order, in an empty folder.
 
 A `console` block installs something or never ends, so its commands are only checked to exist.
+A tutorial must also print its `text` blocks, and its model must learn.
 """
 
 import json
 import os
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -15,7 +17,7 @@ import typer
 
 from rollstore_cli.ingest import with_ray_address
 from rollstore_cli.main import app
-from tests.support import ROOT, run_script
+from tests.support import ROOT, distilgpt2, run_script, sample
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RUNNERS = {
@@ -32,6 +34,40 @@ ROWS = {
     ]
 }
 
+# The local copies of the files that a page's `console` block downloads.
+DOWNLOADS = {
+    "tutorial-robots.md": {"pusht.zarr": "public/zarr-pusht/pusht_keypoint_x356_y356.zarr"},
+    "tutorial-language.md": {"wordle.jsonl": "public/verifiers-wordle/results.jsonl"},
+}
+
+
+def figures(label, printed):
+    return [float(each) for each in re.findall(rf"^{label}: ([\d.]+)", printed, re.M)]
+
+
+def balances_the_pole(printed):
+    random, learnt = figures("(?:random|learnt)", printed)
+    assert random < 25 and learnt > 100
+
+
+def predicts_unseen_demonstrations(printed):
+    before, after = figures(r"held-out error \w+", printed)
+    assert 60 < before < 70 and after < 46
+
+
+def makes_a_move_in_an_unseen_game(printed):
+    before, after = figures(r"held-out loss \w+", printed)
+    assert before > 4 and after < 1.5
+    first, last = re.findall("reply: '(.*)'", printed)
+    assert "guess" not in first and re.fullmatch(r"<guess>\[\w+\]</guess><\|endoftext\|>", last)
+
+
+TUTORIALS = {
+    "tutorial-games.md": balances_the_pole,
+    "tutorial-robots.md": predicts_unseen_demonstrations,
+    "tutorial-language.md": makes_a_move_in_an_unseen_game,
+}
+
 
 def blocks(page, *kinds):
     found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
@@ -43,11 +79,21 @@ def blocks(page, *kinds):
 def test_the_code_runs(page, tmp_path, monkeypatch, request):
     if "s3://rollouts" in page.read_text():
         request.getfixturevalue("s3")
+    for name, source in DOWNLOADS.get(page.name, {}).items():
+        (shutil.copytree if sample(source).is_dir() else shutil.copy)(sample(source), tmp_path / name)
+    if 'from_pretrained("distilbert/distilgpt2")' in page.read_text():
+        distilgpt2()
+    # On a busy machine, PyTorch's threads would spin while they wait for each other.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
     (tmp_path / "page.py").write_text("\n".join(RUNNERS[kind].format(code) for kind, code in blocks(page, *RUNNERS)))
     printed = run_script("page.py", cwd=tmp_path).stdout
     assert [sorted(json.loads(rows)) for rows in re.findall("^rows: (.*)", printed, re.M)] == ROWS.get(page.name, [])
+    if page.name.startswith("tutorial-"):
+        for _, shown in blocks(page, "text"):
+            assert shown in printed
+        TUTORIALS[page.name](printed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,9 +1,6 @@
 """Real models give a rollout in a batch of `Tokens` the log-probabilities that they give it alone."""
 
 import copy
-import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,10 +8,10 @@ import torch
 import transformers
 
 import rollstore as rs
+from tests.support import distilgpt2
 
 IDS = ["prompt_ids", "completion_ids"]
 IMAGE, START, END = 29, 30, 31
-MODEL = "distilbert/distilgpt2"
 
 
 @pytest.fixture(autouse=True)
@@ -23,24 +20,12 @@ def no_gradients():
         yield
 
 
-def downloaded():
-    """In a process of its own, since this one is offline."""
-    files = ["*.json", "model.safetensors"]
-    code = f"import huggingface_hub as hub; print(hub.snapshot_download({MODEL!r}, allow_patterns={files}))"
-    environment = os.environ | {"HF_HUB_OFFLINE": "0"}
-    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=600)
-    if done.returncode:
-        assert not os.environ.get("CI"), done.stderr
-        pytest.skip(f"{MODEL} could not be downloaded")
-    return done.stdout.splitlines()[-1]
-
-
 def logprobs(logits, labels):
     return -torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:], reduction="none")[labels[:, 1:] >= 0]
 
 
 def test_a_language_model(store):
-    folder = downloaded()
+    folder = distilgpt2()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer, alone = transformers.AutoTokenizer.from_pretrained(folder), []
     with store.writer({"prompt_ids": rs.Field(axis="prompt")}) as writer:
