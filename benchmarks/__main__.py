@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.harness import TOOLS, verdict
 
-OTHERS = ("growth", "upkeep", "serving", "bucket", "commits", "check", "clocks", "demonstration")
+OTHERS = ("growth", "startup", "upkeep", "serving", "bucket", "commits", "check", "clocks", "demonstration")
 OTHERS += ("collators", "beyond", "scattered", "video", "pusht", "shuffle", "imports", "sharing", "hindsight")
 OTHERS += ("sequences",)
 OTHERS += ("viewer_table",)

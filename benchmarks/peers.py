@@ -25,6 +25,7 @@ _UNIFORM, _PRIORITISED, _ADD = (
     "add 100 steps, one by one",
 )
 _TOKENS, _CAMERAS = "64 token rollouts, padded", "16 x (2 cameras x 2 frames + 16 actions)"
+_SKEWED, _STACKS = "the same, with skewed lengths", "the same, in stacks of 4 at 84x84"
 RACES: dict[str, tuple[Callable[[Path], None], list[Row]]] = {
     "uniform": (
         prepare.arrays,
@@ -57,7 +58,12 @@ RACES: dict[str, tuple[Callable[[Path], None], list[Row]]] = {
             Row(_TOKENS, "ours.rollouts", "HF datasets, arrow format", "others.datasets:arrow"),
         ],
     ),
-    "atari": (prepare.atari, [Row("32 MsPacman transitions", "ours.atari", "Minari's file", "others.minari_file", 15)]),
+    "skewed": (
+        prepare.skewed,
+        [Row(_SKEWED, "ours.skewed_rollouts", "`pad_sequence` in RAM", "others.pad_sequence:skewed", 4)],
+    ),
+    "atari": (prepare.atari, [Row("32 MsPacman transitions", "ours.atari", "Minari's file", "others.minari_file", 25)]),
+    "stacks": (prepare.stacks, [Row(_STACKS, "ours.stacks", "Stable-Baselines3 in RAM", "others.sb3_stacks")]),
     "recording": (
         prepare.atari,
         [
@@ -70,6 +76,13 @@ RACES: dict[str, tuple[Callable[[Path], None], list[Row]]] = {
         [
             Row(_CAMERAS, "ours.robot:video", "LeRobot", "lerobot.robot:video", 1.5),
             Row("the same, as `jpeg`", "ours.robot:jpeg", "LeRobot", "lerobot.robot:video", 4),
+        ],
+    ),
+    "g1": (
+        prepare.g1,
+        [
+            Row("the same, on the G1 recording", "ours.robot:video", "LeRobot", "lerobot.robot:video", 1.5),
+            Row("the same, on the G1 recording as `jpeg`", "ours.robot:jpeg", "LeRobot", "lerobot.robot:video", 4),
         ],
     ),
     "robot": (

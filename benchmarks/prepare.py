@@ -1,5 +1,6 @@
 """Writing the data once, for rollstore and for the peers that read files."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 import rollstore as rs
 from benchmarks import harness, sources
@@ -34,6 +36,12 @@ def arrays(folder: Path) -> None:
             writer.add(rollout)
 
 
+def skewed(folder: Path) -> None:
+    with rs.open(folder / "rollouts", create=True).writer() as writer:
+        for rollout in sources.rollouts(is_skewed=True):
+            writer.add(rollout)
+
+
 def atari(folder: Path) -> None:
     import minari
 
@@ -44,8 +52,47 @@ def atari(folder: Path) -> None:
         collector.create_dataset("atari-v0")
 
 
+def stacks(folder: Path) -> None:
+    """The episodes of `atari`, in grey and at 84x84."""
+
+    def shrunk(frame: np.ndarray) -> Image.Image:
+        return Image.fromarray(frame).convert("L").resize((84, 84), Image.Resampling.BOX)
+
+    with np.load(once(folder.parent, atari) / "atari.npz") as played:
+        episodes = {name: np.stack([shrunk(frame) for frame in frames]) for name, frames in played.items()}
+    np.savez(folder / "frames.npz", **episodes)
+    with rs.open(folder / "stacks", create=True).writer({"observation": rs.Field(codec="lossless")}) as writer:
+        done = 0
+        for frames in episodes.values():
+            steps = done + np.arange(len(frames) - 1)
+            writer.add({"observation": frames, "action": steps % 9, "reward": np.float32(steps)}, terminated=True)
+            done += len(steps)
+
+
+def g1_with(cameras: tuple[str, ...], source: Path) -> Path:
+    """A copy of the G1 recording, whose one camera is there under each of these names."""
+    shutil.copytree(harness.PUBLIC / "lerobot-g1-v2.1", source, copy_function=shutil.copyfile)
+    videos, info = source / "videos/chunk-000", json.loads((source / "meta/info.json").read_text())
+    videos.chmod(0o755)
+    own = "observation.images.cam_high"
+    info["features"] |= dict.fromkeys(cameras, info["features"].pop(own))
+    for camera in set(cameras) - {own}:
+        shutil.copytree(videos / own, videos / camera)
+    (source / "meta/info.json").write_text(json.dumps(info))
+    return source
+
+
+def g1(folder: Path) -> None:
+    """LeRobot no longer reads the recording's layout, so it gets an export, which has the same packets."""
+    source = g1_with(sources.CAMERAS, folder / "source")
+    rs.ingest(folder / "robot-video", source)
+    rs.ingest(folder / "robot-jpeg", source, codec="jpeg")
+    rs.export(rs.open(folder / "robot-video").select(), folder / "lerobot-video", "lerobot")
+    harness.script("lerobot", "note", folder)
+
+
 def robot(folder: Path) -> None:
-    harness.script("lerobot", folder)
+    harness.script("lerobot", "write", folder)
     python, variables = harness.environment("lerobot")
     convert = [Path(python).with_name("lerobot-lance-convert"), "--root", folder / "lerobot-plain"]
     convert += ["--out", folder / "lerobot-lance"]

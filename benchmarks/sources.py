@@ -9,6 +9,7 @@ import numpy as np
 EPISODES, LENGTH = 1000, 1000
 BATCH, WINDOWS, WINDOW = 256, 64, 32
 ROLLOUTS, ROLLOUT_BATCH = 4096, 64
+ATARI_BATCH, STACK = 32, 4
 TOKEN_FIELDS = ("tokens", "masks", "logprobs", "advantages")
 CAMERAS = ("observation.images.top", "observation.images.wrist")
 ROBOT_BATCH, ROBOT_EPISODES, ROBOT_LENGTH, FPS = 16, 6, 200, 30
@@ -86,22 +87,41 @@ def stream() -> list[tuple]:
 
 
 @cache
-def rollouts() -> list[dict[str, np.ndarray]]:
-    """Of 128 to 1,024 tokens. A rollout's first token is its number."""
+def rollouts(is_skewed: bool = False) -> list[dict[str, np.ndarray]]:
+    """Of 128 to 1,024 tokens, or log-normal with a median of 545 and at most 4,096. The first token is its number."""
     rng, made = np.random.default_rng(0), []
-    for number, length in enumerate(rng.integers(128, 1025, ROLLOUTS)):
+    if is_skewed:
+        lengths = rng.lognormal(np.log(545), 1, ROLLOUTS).clip(1, 4096).astype(int)
+    else:
+        lengths = rng.integers(128, 1025, ROLLOUTS)
+    for number, length in enumerate(lengths):
         integers, floats = rng.integers(1, 50_000, (2, length)), rng.random((2, length), np.float32)
         integers[0, 0] = number
         made.append(dict(zip(TOKEN_FIELDS, (*integers, *floats), strict=True)))
     return made
 
 
-def check_rollouts(batch: Any) -> None:
-    chosen = [rollouts()[number] for number in batch["tokens"][:, 0].tolist()]
+def check_rollouts(batch: Any, is_skewed: bool = False) -> None:
+    chosen = [rollouts(is_skewed)[number] for number in batch["tokens"][:, 0].tolist()]
     width = max(len(each["tokens"]) for each in chosen)
     assert len(chosen) == ROLLOUT_BATCH
     for name in TOKEN_FIELDS:
         assert np.array_equal(batch[name], [np.pad(each[name], (0, width - len(each[name]))) for each in chosen])
+
+
+def stacks(folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Grey frames of 84x84, and for each step the numbers of its 4 frames and of the next. Its reward is its number."""
+    with np.load(folder / "frames.npz") as played:
+        episodes = list(played.values())
+    starts = np.cumsum([0, *map(len, episodes)])
+    seen = [np.maximum(np.arange(len(frames) - 1)[:, None] + np.arange(1 - STACK, 2), 0) for frames in episodes]
+    return np.concatenate(episodes), np.concatenate([start + each for start, each in zip(starts, seen, strict=False)])
+
+
+def check_stacks(folder: Path, observation: Any, reward: Any, following: Any) -> None:
+    frames, seen = stacks(folder)
+    expected = frames[seen[np.asarray(reward).reshape(ATARI_BATCH).astype(int)]]
+    assert np.array_equal(observation, expected[:, :-1]) and np.array_equal(following, expected[:, 1:])
 
 
 def robot_offsets(cameras: bool) -> dict[str, list[float]]:

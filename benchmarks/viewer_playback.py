@@ -1,7 +1,5 @@
 """Two cameras of 640x480 playing in the viewer, in Chromium, with the server on the same machine."""
 
-import json
-import shutil
 import statistics
 import subprocess
 import sys
@@ -13,7 +11,7 @@ from typing import Any
 
 import rollstore as rs
 from benchmarks import prepare
-from benchmarks.harness import PUBLIC, duration, header, row, verdict
+from benchmarks.harness import duration, header, row, verdict
 
 FPS, SECONDS, TURNS = 30, 12, 3
 STORES = {"av1": "`video`, AV1 as LeRobot wrote it", "video": "`video`", "jpeg": "`jpeg`", "lossless": "`lossless`"}
@@ -44,13 +42,7 @@ _COUNT = """(seconds) => new Promise((done) => {
 
 def two_cameras(folder: Path) -> None:
     """An episode of the G1 recording, with its 26 joints. It has one camera, which is therefore taken twice."""
-    source = shutil.copytree(PUBLIC / "lerobot-g1-v2.1", folder / "source", copy_function=shutil.copyfile)
-    videos, info = source / "videos/chunk-000", json.loads((source / "meta/info.json").read_text())
-    videos.chmod(0o755)
-    shutil.copytree(videos / _CAMERAS[0], videos / _CAMERAS[1])
-    info["features"][_CAMERAS[1]] = info["features"][_CAMERAS[0]]
-    (source / "meta/info.json").write_text(json.dumps(info))
-    rs.ingest(folder / "av1", source, only=[1])
+    rs.ingest(folder / "av1", prepare.g1_with(_CAMERAS, folder / "source"), only=[1])
     episode, names = rs.open(folder / "av1").episode(0), [name.replace(".", "/") for name in _CAMERAS]
     for codec in list(STORES)[1:]:
         fields = dict.fromkeys(names, rs.Field(codec=codec))

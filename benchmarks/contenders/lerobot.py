@@ -59,10 +59,15 @@ def write(folder: Path) -> None:
                 data.add_frame({key: values.random(14, np.float32) for key in vectors} | frames | {"task": "look"})
             data.save_episode()
         data.finalize()
+    note(folder)
+
+
+def note(folder: Path) -> None:
+    """Keep some items as LeRobot reads them, for the checks."""
     options = {"delta_timestamps": sources.robot_offsets(True), "return_uint8": True}
     known = _known(LeRobotDataset("local/robot", root=folder / "lerobot-video", **options))
     np.savez(folder / "robot.npz", **{name: known[name] for name in sources.robot_offsets(True)})
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+    {"write": write, "note": note}[sys.argv[1]](Path(sys.argv[2]))

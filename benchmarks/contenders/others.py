@@ -93,7 +93,24 @@ def sb3(folder: Path) -> Contender:
     return lambda: buffer.sample(sources.BATCH), check
 
 
-def _padding(read: Callable[[list[int]], dict[str, list]]) -> Contender:
+def sb3_stacks(folder: Path) -> Contender:
+    from gymnasium.spaces import Box, Discrete
+    from stable_baselines3.common.buffers import ReplayBuffer
+
+    frames, seen = sources.stacks(folder)
+    space = Box(0, 255, (sources.STACK, 84, 84), np.uint8)
+    buffer = ReplayBuffer(len(seen), space, Discrete(9), "cpu", handle_timeout_termination=False)
+    buffer.observations[:, 0], buffer.next_observations[:, 0] = frames[seen[:, :-1]], frames[seen[:, 1:]]
+    buffer.rewards[:, 0], buffer.full = np.arange(len(seen)), True
+
+    def check() -> None:
+        batch = buffer.sample(sources.ATARI_BATCH)
+        sources.check_stacks(folder, batch.observations, batch.rewards, batch.next_observations)
+
+    return lambda: buffer.sample(sources.ATARI_BATCH), check
+
+
+def _padding(read: Callable[[list[int]], dict[str, list]], is_skewed: bool = False) -> Contender:
     from torch.nn.utils.rnn import pad_sequence
 
     rng = np.random.default_rng(0)
@@ -102,14 +119,15 @@ def _padding(read: Callable[[list[int]], dict[str, list]]) -> Contender:
         rows = read(rng.integers(sources.ROLLOUTS, size=sources.ROLLOUT_BATCH).tolist())
         return {name: pad_sequence(rows[name], batch_first=True) for name in sources.TOKEN_FIELDS}
 
-    return step, lambda: sources.check_rollouts(step())
+    return step, lambda: sources.check_rollouts(step(), is_skewed)
 
 
-def pad_sequence(folder: Path) -> Contender:
+def pad_sequence(folder: Path, lengths: str = "even") -> Contender:
     import torch
 
-    held = {name: [torch.tensor(each[name]) for each in sources.rollouts()] for name in sources.TOKEN_FIELDS}
-    return _padding(lambda chosen: {name: [rows[at] for at in chosen] for name, rows in held.items()})
+    is_skewed = lengths == "skewed"
+    held = {name: [torch.tensor(each[name]) for each in sources.rollouts(is_skewed)] for name in sources.TOKEN_FIELDS}
+    return _padding(lambda chosen: {name: [rows[at] for at in chosen] for name, rows in held.items()}, is_skewed)
 
 
 def datasets(folder: Path, format: str) -> Contender:
@@ -178,8 +196,8 @@ def minari_file(folder: Path) -> Contender:
     keys = [(at, step) for at, episode in enumerate(episodes) for step in range(len(episode[1]))]
 
     def step() -> Any:
-        chosen, rest = [keys[at] for at in rng.integers(len(keys), size=32)], []
-        frames = np.empty((32, 2, 210, 160, 3), np.uint8)
+        chosen, rest = [keys[at] for at in rng.integers(len(keys), size=sources.ATARI_BATCH)], []
+        frames = np.empty((len(chosen), 2, 210, 160, 3), np.uint8)
         for row, (episode, at) in enumerate(chosen):
             observations, actions, rewards = episodes[episode]
             for column, content in enumerate(observations[at : at + 2]):

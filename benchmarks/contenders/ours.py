@@ -116,8 +116,18 @@ def rollouts(folder: Path, memory: str = "") -> Contender:
     return step, lambda: sources.check_rollouts(step())
 
 
+def skewed_rollouts(folder: Path) -> Contender:
+    step, _ = rollouts(folder)
+    return step, lambda: sources.check_rollouts(step(), is_skewed=True)
+
+
+def stacks(folder: Path) -> Contender:
+    step = _drawing(rs.Transitions(rs.open(folder / "stacks").select(), frame_stack=sources.STACK), sources.ATARI_BATCH)
+    return step, lambda: sources.check_stacks(folder, *map(step().get, ("observation", "reward", "next_observation")))
+
+
 def atari(folder: Path) -> Contender:
-    step = _drawing(rs.Transitions(rs.open(folder / "atari").select(), fields=_TRANSITION[:3]), 32)
+    step = _drawing(rs.Transitions(rs.open(folder / "atari").select(), fields=_TRANSITION[:3]), sources.ATARI_BATCH)
 
     def check() -> None:
         batch, played = step(), np.load(folder / "atari.npz")
