@@ -13,7 +13,11 @@ def fastest(plain: Callable[..., Any], size: int) -> Callable[..., Any]:
     """The loop that is to decode `size` more bytes: `plain`, or the kernel of its name in `changes`."""
     global _decoded
     _decoded += size
-    return _compiled(plain.__name__) if _decoded > WORTH_BYTES or "numba" in sys.modules else plain
+    return _compiled(plain.__name__) if are_compiled() else plain
+
+
+def are_compiled() -> bool:
+    return _decoded > WORTH_BYTES or "numba" in sys.modules
 
 
 @cache

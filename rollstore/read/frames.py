@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rollstore import codecs
-from rollstore.codecs import container, encoded, pixels, planes
+from rollstore.codecs import container, encoded, loops, pixels, planes
 from rollstore.read import decoded, faults, keeping, memory, threads
 from rollstore.read.announcing import announce_frames
 from rollstore.read.columns import Column, ImageOptions
@@ -77,9 +77,13 @@ class FrameColumn(Column):
         shape = _decoded_shape(self.spec, self.images)
         return math.prod(shape) * self.spec.numpy.itemsize if shape else VARYING_BYTES
 
+    @cached_property
+    def _is_exact_picture(self) -> bool:
+        return self.spec.codec == "lossless" and self.spec.format_version == 1
+
     def is_worth_keeping(self, reuse: int) -> bool:
         """Whether to keep decoded frames, if each is read by this many items."""
-        is_chained = self.spec.codec == "video" or (self.spec.codec == "lossless" and self.spec.format_version == 1)
+        is_chained = self.spec.codec == "video" or self._is_exact_picture
         return bool(_decoded_shape(self.spec, self.images)) and (reuse > 1 or is_chained)
 
     def is_heavy(self, frames: int, tasks: int) -> bool:
@@ -155,20 +159,36 @@ class FrameColumn(Column):
             slots = keeping.fill(window, self, self.bases[episodes[slots]] + entries[slots], slots, out)
             if not len(slots):
                 return _arranged(self.spec, out, images)
+        episodes, entries = episodes[slots], entries[slots]
+        is_bulk = self._is_exact_picture and not images.size and len(slots) and loops.are_compiled()
+        if not (is_bulk and self._decode_in_bulk(episodes, entries, slots, out)):
+            self._decode_by_chunk(episodes, entries, slots, out)
+        return _arranged(self.spec, out, images)
+
+    def _decode_in_bulk(self, episodes: np.ndarray, entries: np.ndarray, slots: np.ndarray, out: np.ndarray) -> bool:
+        from rollstore.read import pictures  # numba takes a second to load
+
+        order = np.argsort(self.bases[episodes] + entries)
+        pages, offsets, frames = self.locate(episodes[order], entries[order]).T
+        is_new = np.ones(len(order), bool)
+        is_new[1:] = (pages[1:] != pages[:-1]) | (offsets[1:] != offsets[:-1])
+        extents = self._extents(list(zip(pages[is_new].tolist(), offsets[is_new].tolist(), strict=True)))
+        wanted = np.column_stack([is_new.cumsum() - 1, frames, slots[order]])
+        return self.pages.lend(extents, lambda chunks: pictures.decode(chunks, wanted, out))
+
+    def _decode_by_chunk(self, episodes: np.ndarray, entries: np.ndarray, slots: np.ndarray, out: np.ndarray) -> None:
         # chunk -> frame -> the slots that want it
         wanted: dict[tuple[int, int], dict[int, list[int]]] = {}
-        places = self.locate(episodes[slots], entries[slots]).tolist()
-        for slot, (page, offset, frame) in zip(slots.tolist(), places, strict=True):
+        for slot, (page, offset, frame) in zip(slots.tolist(), self.locate(episodes, entries).tolist(), strict=True):
             wanted.setdefault((page, offset), {}).setdefault(frame, []).append(slot)
 
         def decode(chunks: list[np.ndarray]) -> None:
             pairs = zip(chunks, wanted.values(), strict=True)
-            tasks = [partial(_decode, self.spec, chunk.data, frames, out, images) for chunk, frames in pairs]
+            tasks = [partial(_decode, self.spec, chunk.data, frames, out, self.images) for chunk, frames in pairs]
             with _decoding(self.spec):
                 threads.run_all(tasks, self.is_heavy(len(slots), len(tasks)))
 
         self.pages.lend(self._extents(wanted), decode)
-        return _arranged(self.spec, out, images)
 
     def stretches(self, numbers: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> dict[int, keeping.Stretch]:
         """What to decode along with these frames, each within its bounds, by the first of them that it holds."""

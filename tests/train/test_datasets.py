@@ -4,7 +4,8 @@ import torch
 from PIL import Image
 
 import rollstore as rs
-from rollstore.codecs import lossless
+from rollstore.codecs import loops, lossless
+from rollstore.read import pictures
 from tests.support import add_variant_as_released, fill, picture
 
 
@@ -53,11 +54,20 @@ def test_a_reward_beyond_the_return_cannot_spoil_it(store):
     assert everything(rs.Transitions(store.select(), n_step=3, gamma=1))["reward"].tolist() == [2, 1]
 
 
-def test_only_the_frames_asked_for_are_decoded_and_each_once(store, monkeypatch):
+@pytest.mark.parametrize("is_bulk", [False, True])
+def test_only_the_frames_asked_for_are_decoded_and_each_once(store, monkeypatch, is_bulk):
     frames = np.random.default_rng(0).integers(255, size=(101, 8, 8, 3), dtype=np.uint8)
     with store.writer() as writer:
         writer.add({"observation": {"left": frames, "right": frames[::-1], "top": frames}, "action": np.zeros(100)})
-    decoded, decode = [], lossless.decode
+    decoded, decode, put_together = [], lossless.decode, pictures._put_together
+
+    def note(expanded, places, wanted, words):
+        decoded.extend(dict(zip(places[:, 1], wanted[:, 1], strict=True)).values())
+        assert len(expanded) == len(set(places[:, 1])) * frames[0].nbytes
+        return put_together(expanded, places, wanted, words)
+
+    monkeypatch.setattr(loops, "are_compiled", lambda: is_bulk)
+    monkeypatch.setattr(pictures, "_put_together", note)
     monkeypatch.setattr(lossless, "decode", lambda chunk, at, *rest: (decoded.extend(at), decode(chunk, at, *rest)))
     rs.Windows(store.select(), {"action": range(100), "observation/left": [0], "observation/right": [0]}).batch([7])
     assert decoded == [7, 7]
