@@ -1,5 +1,6 @@
 """Arguments and options that several commands take."""
 
+import gc
 import json
 import re
 from enum import StrEnum
@@ -25,6 +26,20 @@ Where = Annotated[str | None, typer.Option(metavar="SQL", help="A condition on e
 Steps = Annotated[str | None, typer.Option(metavar="SQL", help="A condition on steps, such as 'idle is not true'.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
+
+
+def open_quickly(path: str) -> "rs.Store":
+    """For commands whose time is mostly that of loading libraries.
+
+    The garbage collector would go through all that they define again and again, also at exit, and find nothing.
+    """
+    gc.disable()
+    try:
+        open_store = rs.open  # The first use of the name loads them.
+    finally:
+        gc.freeze()
+        gc.enable()
+    return open_store(path)
 
 
 def chosen(store: "rs.Store", where: str) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import rollstore as rs
-from rollstore_cli.options import Format, FormatOption, StorePath, Where
+from rollstore_cli.options import Format, FormatOption, StorePath, Where, open_quickly
 from rollstore_cli.output import print_arrow
 
 _ALWAYS = ("id", "length", "total_reward", "terminated", "truncated", "start", "stop")
@@ -25,7 +25,7 @@ def query(
     format: FormatOption = Format.table,
 ) -> None:
     """Run SQL, or list episodes with their attributes."""
-    opened = rs.open(store)
+    opened = open_quickly(store)
     if sql is not None:
         if (where, order_by, limit) != (None, None, None):
             raise rs.InputError("give either SQL or --where, --order-by and --limit, not both")

@@ -3,7 +3,6 @@
 import logging
 import os
 from types import ModuleType
-from unittest import mock
 
 from rollstore.schema.errors import RollstoreError, require
 
@@ -43,6 +42,8 @@ def start_local(ray: ModuleType) -> None:
     done already. And it starts the dashboard's process, which does the asking, even with the dashboard and the
     usage statistics turned off.
     """
+    from unittest import mock  # It loads asyncio, which every other program is spared.
+
     from ray._private import node, ray_constants
 
     os.environ.update(LOCAL_VARIABLES)  # for good, since Ray Data looks at them whenever it runs
