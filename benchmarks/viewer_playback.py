@@ -1,5 +1,6 @@
 """Two cameras of 640x480 playing in the viewer, in Chromium, with the server on the same machine."""
 
+import shutil
 import statistics
 import subprocess
 import sys

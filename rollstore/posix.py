@@ -123,6 +123,12 @@ def returning_memory() -> Iterator[None]:
             _libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
+def trim_heap() -> None:
+    """Give the memory that has been freed back to the system, where the C library can."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
 def use_huge_pages(mapped: np.ndarray, is_wanted: bool) -> None:
     """They speed up random reads of a map, but each is read from disk whole."""
     if sys.platform == "linux":

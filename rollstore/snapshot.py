@@ -32,7 +32,12 @@ class Snapshot:
     """
 
     def __init__(self, selection: Selection) -> None:
-        self._selection, self.ids, self.lengths = selection, selection.ids, selection.lengths
+        self._selection, self.ids = selection, selection.ids
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """int64: each episode's number of steps."""
+        return self._selection.lengths
 
     @property
     def fingerprint(self) -> str:

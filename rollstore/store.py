@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from rollstore.analysis.info import describe
-from rollstore.display import conversation, film
+from rollstore.display import conversation
+from rollstore.read import memory
 from rollstore.read.loading import load
 from rollstore.read.selection import Selection
 from rollstore.schema import names
@@ -132,11 +133,17 @@ class Store:
         """
         version = self._settled().version()
         if steps is None:
-            return Snapshot(load(version, _matching(version, where, parameters)))
-        from rollstore.query.expressions import shared_out, with_steps
+            selection = load(version, _matching(version, where, parameters))
+        else:
+            from rollstore.query.expressions import shared_out, with_steps
 
-        of_where, of_steps = shared_out(parameters, where, steps)
-        return Snapshot(with_steps(version, load(version, _matching(version, where, of_where)), steps, of_steps))
+            of_where, of_steps = shared_out(parameters, where, steps)
+            selection = with_steps(version, load(version, _matching(version, where, of_where)), steps, of_steps)
+        if len(selection) >= memory.MANY_EPISODES:
+            selection = selection.packed()
+            version.episodes.forget_index()
+        memory.give_back(len(selection))
+        return Snapshot(selection)
 
     def episode(self, id: int, *, fields: Iterable[str] | None = None) -> dict[str, Any]:
         """Read one episode, as a dict of its fields and attributes. Numbers come as numpy arrays, and text as lists.
@@ -162,6 +169,8 @@ class Store:
             id: The episode's id.
             out: The file's path. Its ending chooses a contact sheet (`.png`), a `.gif` or an `.mp4`.
         """
+        from rollstore.display import film
+
         film.write(self._one(id), Path(out))
 
     def search(

@@ -97,11 +97,16 @@ def laid_out(episodes: np.ndarray, counts: np.ndarray, places: np.ndarray, total
     return owners, entries
 
 
+def compact_mask(mask: np.ndarray) -> np.ndarray:
+    """The same mask, which takes no memory if it is true throughout."""
+    return np.broadcast_to(True, mask.shape) if mask.all() else mask
+
+
 class ScalarColumn(Column):
     """A numeric attribute, held in memory."""
 
     def __init__(self, spec: Spec, values: np.ndarray, present: np.ndarray) -> None:
-        self.spec, self.values, self.present = spec, values, present
+        self.spec, self.values, self.present = spec, values, compact_mask(present)
         values.flags.writeable = False  # users are handed the ids and the lengths
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -109,7 +114,13 @@ class ScalarColumn(Column):
 
     @cached_property
     def counts(self) -> np.ndarray:
+        if self.present.all():
+            return np.broadcast_to(np.int8(1), self.present.shape)
         return self.present.astype(np.int8) * 2 - 1
+
+    def peek(self) -> np.ndarray:
+        """`values`, for whoever needs them only once."""
+        return self.values
 
     def take(self, episodes: np.ndarray) -> "ScalarColumn":
         return ScalarColumn(self.spec, self.values[episodes], self.present[episodes])

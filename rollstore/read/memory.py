@@ -7,9 +7,11 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from rollstore import posix
 
+MANY_EPISODES = 1 << 16  # From here on, tables with a row for each are worth some time to shrink.
 _REUSED_BYTES = range(1 << 20, 256 << 20)
 
 
@@ -25,6 +27,13 @@ def allowed() -> int:
                 with suppress(OSError, ValueError):
                     limits.append(int(Path(f"/sys/fs/cgroup/{kinds}{folder}/{name}").read_text()))
     return min(limits)
+
+
+def give_back(episodes: int) -> None:
+    """Call after working on tables of this many episodes. Allocators would keep as much again as the result takes."""
+    if episodes >= MANY_EPISODES:
+        pa.default_memory_pool().release_unused()
+        posix.trim_heap()
 
 
 class Buffers:

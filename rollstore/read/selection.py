@@ -16,6 +16,7 @@ from rollstore.read.documents import Decoder
 from rollstore.read.fetching import mapped_column
 from rollstore.read.frames import FrameColumn
 from rollstore.read.maps import Pages
+from rollstore.read.packed import packed
 from rollstore.read.sparse import SparseColumn
 from rollstore.read.steps import StepRuns
 from rollstore.schema import documents, names
@@ -79,6 +80,10 @@ class Selection:
         column = self.columns.get(name)
         return column.values if isinstance(column, ScalarColumn) else np.zeros(len(self), self.specs[name].numpy)
 
+    def _peek(self, name: str) -> np.ndarray:
+        column = self.columns.get(name)
+        return column.peek() if isinstance(column, ScalarColumn) else self.scalars(name)
+
     def check(self, positions: int | np.ndarray | None = None) -> None:
         """Call before reading these episodes, or all."""
         faults.rearm()
@@ -111,8 +116,9 @@ class Selection:
         for column in self.columns.values():
             if column.spec.axis == OBSERVATION:
                 observations = np.maximum(observations, column.counts)
-        is_open_ended = (observations == self.lengths) & ~self.terminated
-        return np.maximum(self.lengths - is_open_ended, 0).astype(np.int32)
+        lengths = self._peek("length").astype(np.int32)
+        is_open_ended = (observations == lengths) & ~self.terminated
+        return np.maximum(lengths - is_open_ended, 0)
 
     def lacks_final(self, name: str) -> bool:
         """Whether some episode's last transition has no next value of an observation."""
@@ -141,6 +147,10 @@ class Selection:
         """The same episodes, whose documents come without their pictures being read."""
         return replace(self, columns={name: column for name, column in self.columns.items() if name != PICTURES.name})
 
+    def packed(self) -> "Selection":
+        """The same episodes in less memory."""
+        return replace(self, columns={name: packed(column) for name, column in self.columns.items()})
+
     def episode(self, position: int) -> dict[str, Any]:
         present = [name for name, column in self.columns.items() if column.counts[position] >= 0]
         if any(documents.may_hold(self.specs[name]) for name in present):  # They have their pictures in them.
@@ -158,7 +168,7 @@ class Selection:
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for name in ("id", "length", "created_at"):
-            digest.update(np.ascontiguousarray(self.scalars(name)).view(np.uint8).data)
+            digest.update(np.ascontiguousarray(self._peek(name)).view(np.uint8).data)
         if self.trimmed is not None and self.trimmed.any():  # Two ranges of one length are different steps.
             digest.update(self.trimmed.tobytes())
         if steps := self.steps:

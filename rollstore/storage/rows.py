@@ -195,6 +195,11 @@ class Rows:
     def index(self) -> Index:
         return self.index_of(self.fragments)
 
+    def forget_index(self) -> None:
+        """It takes 32 bytes a row, and is read again when it is next needed."""
+        vars(self).pop("index", None)
+        self._indexes.clear()
+
     def last_id(self) -> int:
         """The highest id, or -1."""
         return max((int(part.ids[-1]) for part in self._fragment_indexes(self.fragments) if len(part.ids)), default=-1)

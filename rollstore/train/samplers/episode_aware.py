@@ -9,10 +9,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from rollstore.read.demand import fits
+from rollstore.read.memory import give_back
 from rollstore.schema.errors import InputError, number, one_of, whole_number
 from rollstore.schema.layout import cut_at, ramps, starts_of
 from rollstore.train.collate import Draw
-from rollstore.train.dataset import Batched, DatasetCore
+from rollstore.train.dataset import Batched, Dataset, DatasetCore
 from rollstore.train.episodes import EpisodeReader
 from rollstore.train.items import Items
 from rollstore.train.rng import key_of, permute
@@ -70,12 +71,18 @@ class EpisodeAwareSampler(Sampler):
         head = whole_number("drop_n_first_frames", drop_n_first_frames, 0)
         tail = whole_number("drop_n_last_frames", drop_n_last_frames, 0)
         self._memory = None if memory is None else _checked_memory(memory)
-        if not len(data):
-            return
-        cores, runs = self._cores, runs_of(data)
+        if len(data):
+            self._choose_items(episodes, head, tail, by)
+            give_back(len(self._firsts))
+
+    def _choose_items(self, episodes: Iterable[int] | None, head: int, tail: int, by: str | None) -> None:
+        data, cores, runs = self._data, self._cores, runs_of(self._data)
         self._firsts, counts = _eligible(cores, runs, episodes, head, tail)
-        self._items = Items(counts)
-        self._is_all = self._items.total == len(data)
+        self._is_all = int(counts.sum()) == len(data)
+        if self._is_all and isinstance(data, Dataset):  # Its own numbering serves.
+            self._items, self._firsts = cores[0].items, cores[0].items.starts[:-1]
+        else:
+            self._items = Items(counts)
         self._settings["selection"] = hashlib.sha256(np.stack([self._firsts, counts]).data).hexdigest()[:16]
         if not self._items.total:
             raise InputError("no item is left to draw: no episode was chosen, or all of their steps are dropped")

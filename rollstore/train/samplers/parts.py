@@ -68,7 +68,7 @@ def check_shares(data: Batched, runs: Runs, counts: np.ndarray) -> None:
             f"after episodes= and dropped frames, the datasets' shares are {got}, where the mixture has {wanted}. "
             "An id in episodes= is the dataset's number times 10**12, plus the id in its store. "
             "To keep the shares, select episodes before mixing, or adjust the weights",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
