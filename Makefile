@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := -m pip install --quiet
 CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
 
-.PHONY: demo test lint tools soak bench lerobot-check install-check lowest-check newest-check
+.PHONY: docs demo test lint tools soak bench lerobot-check install-check lowest-check newest-check
 
 demo: .venv/.demo
 	rm -rf runs/demo
@@ -22,6 +22,9 @@ lint: .venv/.test .tools/biome/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	.tools/biome/bin/biome ci --error-on-warnings
+
+docs: .venv/.test
+	$(BIN)/python -m docs.api_page
 
 tools: .tools/seaweedfs/.ready
 

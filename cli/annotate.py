@@ -11,13 +11,14 @@ from rollstore_cli.output import counted, printable
 
 def annotate(
     store: StorePath,
-    name: Annotated[str, typer.Argument(metavar="NAME")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The annotation's name.")],
     value: Annotated[
         str | None, typer.Argument(metavar="[VALUE]", help="true, false, a number or text. null removes the value.")
     ] = None,
     where: Where = None,
     sql: Annotated[
-        str | None, typer.Option(metavar="SELECT", help="Returns id and value, or episode_id, step and value.")
+        str | None,
+        typer.Option(metavar="SELECT", help="A query that returns id and value, or episode_id, step and value."),
     ] = None,
     steps: Annotated[
         str | None, typer.Option(metavar="A:B", help="Label only steps A to B - 1. Either end may be left out.")

@@ -13,11 +13,12 @@ def export(
     store: StorePath,
     out: Annotated[str, typer.Argument(metavar="OUT", help="A new file or folder.")],
     to: Annotated[
-        str, typer.Option(metavar="FORMAT", help="lerobot, minari, atropos, chat, pairs, parquet or rollstore.")
+        str,
+        typer.Option(metavar="FORMAT", help="The format: lerobot, minari, atropos, chat, pairs, parquet or rollstore."),
     ],
     where: Where = None,
     steps: Steps = None,
-    fps: Annotated[float | None, typer.Option(help="For lerobot, in place of the episodes' frame rate.")] = None,
+    fps: Annotated[float | None, typer.Option(help="For lerobot, a frame rate in place of the episodes' own.")] = None,
 ) -> None:
     """Write episodes in another format. What that cannot hold is listed. Only parquet takes --steps."""
     with progress_bar("nothing was written") as progress:

@@ -22,8 +22,9 @@ def info(
     found = opened.info()
     examined = opened.select(steps=steps).info(stats=stats) if stats or steps is not None else {}
     figures, warnings, findings = (examined.get(key, []) for key in ("stats", "warnings", "findings"))
+    total = found["steps"]
     if steps is not None:
-        found |= {key: examined[key] for key in ("steps", "all_steps")}
+        found["steps"] = examined["steps"]
     if format == Format.csv:
         if steps is not None and not stats:
             raise rs.InputError("as CSV, info lists the fields, which --steps does not change; add --stats")
@@ -32,7 +33,7 @@ def info(
         more = {"stats": figures, "warnings": warnings, "findings": findings} if stats else {}
         _print_dicts([found | {"facts": opened.facts} | more], format)
     else:
-        total, selected = found.get("all_steps", found["steps"]), "" if steps is None else f"{found['steps']:,} of "
+        selected = "" if steps is None else f"{found['steps']:,} of "
         counts = f"{counted(found['episodes'], 'episode')}, {selected}{counted(total, 'step')}"
         interrupted = f", {found['interrupted']:,} interrupted" if found["interrupted"] else ""
         trimmed = f", {found['trimmed']:,} trimmed" if found["trimmed"] else ""

@@ -22,25 +22,31 @@ def ingest(
             help="An environment such as ALE/Pong-v5 or module:Env-v0, or a dataset, a log or a store to import.",
         ),
     ],
-    episodes: Annotated[int | None, typer.Option(help="How many to play. Without it and --steps: 10.")] = None,
+    episodes: Annotated[int | None, typer.Option(help="How many episodes to play. Without it and --steps: 10.")] = None,
     steps: Annotated[int | None, typer.Option(help="Stop after this many steps in all.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Episode i is played from this plus i. Default: random.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="Episode i is played from this seed plus i. Default: random.")
+    ] = None,
     policy: Annotated[
-        str | None, typer.Option(metavar="MODULE:CALLABLE", help="From observation to action. Default: random.")
+        str | None,
+        typer.Option(metavar="MODULE:CALLABLE", help="A function from observation to action. Default: random."),
     ] = None,
     env_kwarg: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Make the environment with this. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="A keyword argument to make the environment with. Repeatable."),
     ] = None,
     wrapper: Annotated[
         list[str] | None,
         typer.Option(
             metavar="NAME[(ARGUMENTS)]",
-            help="One of Gymnasium's, as in 'FrameStackObservation(4)', or module:callable. Repeatable.",
+            help="A wrapper of Gymnasium's, as in 'FrameStackObservation(4)', or module:callable. Repeatable.",
         ),
     ] = None,
     pixels: Annotated[bool, typer.Option("--pixels", help="Keep rendered frames, as observation/pixels.")] = False,
     infos: Annotated[bool, typer.Option("--infos", help="Keep the environment's info dicts.")] = False,
-    workers: Annotated[int | None, typer.Option(help="Processes. Default: 1, or with --ray every CPU.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="How many processes work. Default: 1, or with --ray every CPU.")
+    ] = None,
     ray: Annotated[
         str | None,
         typer.Option(
@@ -61,9 +67,11 @@ def ingest(
         list[str] | None,
         typer.Option(metavar="NAME=PATTERN", help="Make a field of these columns, as in action=act_*. Repeatable."),
     ] = None,
-    without: Annotated[list[str] | None, typer.Option(metavar="FIELD", help="Leave this out. Repeatable.")] = None,
+    without: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD", help="Leave this field out of an import. Repeatable.")
+    ] = None,
     attribute: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Label every episode. Repeatable.")
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Give every episode this attribute. Repeatable.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be stored, and store nothing.")] = False,
 ) -> None:

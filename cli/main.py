@@ -74,6 +74,7 @@ def _warn(message: Any, *_: Any, **__: Any) -> None:
 
 def main() -> None:
     os.environ.setdefault("LANCE_LOG", "error")  # its warnings are about details that users cannot act on
+    os.environ["_ROLLSTORE_IS_COMMAND"] = "1"  # Messages then name flags, and not Python's arguments.
     warnings.showwarning = _warn
     try:
         app(ingest.with_ray_address(sys.argv[1:]), prog_name="rollstore")

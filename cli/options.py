@@ -25,7 +25,7 @@ FormatOption = Annotated[Format, typer.Option("--format", help="How to print row
 Where = Annotated[str | None, typer.Option(metavar="SQL", help="A condition on episodes, such as 'total_reward > 0'.")]
 Steps = Annotated[str | None, typer.Option(metavar="SQL", help="A condition on steps, such as 'idle is not true'.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")]
 
 
 def open_quickly(path: str) -> "rs.Store":

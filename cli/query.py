@@ -19,7 +19,8 @@ def query(
     ] = None,
     where: Where = None,
     order_by: Annotated[
-        str | None, typer.Option(metavar="SQL", help="Such as 'total_reward desc'. Default: id.")
+        str | None,
+        typer.Option(metavar="SQL", help="How to sort the episodes, such as 'total_reward desc'. Default: id."),
     ] = None,
     limit: Annotated[int | None, typer.Option(min=0, help="Print at most this many episodes.")] = None,
     format: FormatOption = Format.table,

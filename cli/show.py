@@ -18,7 +18,7 @@ _TEXTS = ("messages", "prompt", "input", "step_messages", "completion", "output"
 
 def show(
     store: StorePath,
-    id: Annotated[int, typer.Argument(metavar="ID")],
+    id: Annotated[int, typer.Argument(metavar="ID", help="The episode's id.")],
     out: Annotated[
         Path | None, typer.Option(help="Write its frames: a contact sheet (.png), a .gif or an .mp4.")
     ] = None,

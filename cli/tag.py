@@ -11,7 +11,9 @@ from rollstore_cli.output import counted, print_rows, printable
 
 def tag(
     store: StorePath,
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Without it, tags are listed.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="The tag's name. Without it, tags are listed.")
+    ] = None,
     delete: Annotated[bool, typer.Option("--delete", help="Remove the tag.")] = False,
     format: FormatOption = Format.table,
 ) -> None:

@@ -16,7 +16,7 @@ def trim(
         str | None,
         typer.Option(metavar="A:B", help="Keep the steps from A up to B, which goes. Either can be left out."),
     ] = None,
-    sql: Annotated[str | None, typer.Option(metavar="SELECT", help="Returns id, start and stop.")] = None,
+    sql: Annotated[str | None, typer.Option(metavar="SELECT", help="A query that returns id, start and stop.")] = None,
     undo: Annotated[bool, typer.Option("--undo", help="Bring back every recorded step.")] = False,
 ) -> None:
     """Keep only a range of each episode's steps. No data is removed, so a trim can be undone."""

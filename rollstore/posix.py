@@ -86,9 +86,13 @@ def after_fork(reset: Callable[[], object]) -> None:
     os.register_at_fork(after_in_child=reset)
 
 
+def around_fork(before: Callable[[], object], in_parent: Callable[[], object], in_child: Callable[[], object]) -> None:
+    os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
+
+
 def hold_while_forking(lock: threading.Lock) -> None:
     """A fork then waits for the thread that has the lock, and so copies none of its work half done."""
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    around_fork(lock.acquire, lock.release, lock.release)
 
 
 def block_interrupts(blocked: bool) -> None:

@@ -44,12 +44,6 @@ class Snapshot:
         """Equal for snapshots of the same episodes and steps, wherever the store lies and however it was compacted."""
         return self._selection.fingerprint
 
-    @property
-    def steps(self) -> np.ndarray | None:
-        """int64 `[n, 3]`: the runs of steps that `steps=` selected, each an id, a start and a stop. Else None."""
-        runs = self._selection.steps
-        return None if runs is None else np.stack([self.ids[runs.episodes], runs.starts, runs.stops], 1)
-
     def __len__(self) -> int:
         return len(self._selection)
 

@@ -17,6 +17,7 @@ from rollstore.schema import names
 from rollstore.schema.documents import with_pictures
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import BUILTIN, Field
+from rollstore.schema.spelling import argument
 from rollstore.snapshot import Snapshot
 from rollstore.storage import repair as repairing
 from rollstore.storage import tags, upkeep
@@ -199,7 +200,7 @@ class Store:
         from rollstore.query import search
 
         if (text is None) == (like is None) or (embedding is not None and like is None):
-            raise InputError("give either words to search for, or --like with an episode's id")
+            raise InputError(f"give either words to search for, or {argument('like')} with an episode's id")
         if role is not None and (like is not None or not isinstance(role, str)):
             raise InputError(f"role is a name such as 'assistant', and goes with words to search for; got {role!r}")
         version, limit = self._settled().version(), whole_number("limit", limit, 1)
@@ -327,7 +328,7 @@ class Store:
             accept: First take the edits that another Lance tool has made as right.
         """
         if sum(map(bool, (repair, undo, accept))) > 1:
-            raise InputError("give only one of repair, undo and accept")
+            raise InputError(f"give only one of {argument('repair')}, {argument('undo')} and {argument('accept')}")
         if not (repair or undo or accept):
             return verify(self._settled())
         change = repairing.repair if repair else repairing.undo if undo else repairing.accept

@@ -140,6 +140,7 @@ def read(store, acknowledge, name):
 
 
 def work(job, path, log, name, state):
+    warnings.filterwarnings("ignore", "Lance is not fork-safe")  # The fork server has only imported it.
     """state: whether it has acknowledged anything, and whether it is storing a dead recorder's episode just now."""
     warnings.simplefilter("error", UserWarning)
     warnings.filterwarnings("ignore", ".*a process holds the store's lock")

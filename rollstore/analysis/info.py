@@ -25,7 +25,7 @@ def describe(selection: Selection, stats: bool = False) -> dict[str, Any]:
     fields = [_field(selection, name, rates) for name in selection.specs if name not in (*BUILTIN, *own)]
     found = {"episodes": len(selection), "steps": int(selection.lengths.sum()), "fields": fields}
     if selection.steps:
-        found |= {"steps": selection.steps.total, "all_steps": found["steps"]}
+        found["steps"] = selection.steps.total
     found["interrupted"] = sum(int(selection.scalars(name).sum()) for name in own)
     found["trimmed"] = 0 if selection.trimmed is None else int(selection.trimmed.any(1).sum())
     if stats:

@@ -13,6 +13,7 @@ from rollstore.display import alignment
 from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError, require
+from rollstore.schema.spelling import argument
 from rollstore.storage.failures import reported
 
 SHEET_FRAMES, GIF_FRAMES, GIF_HEIGHT = 24, 500, 240
@@ -83,7 +84,7 @@ def write(episode: Selection, out: Path) -> None:
     """episode: a snapshot of one."""
     kind = out.suffix.lower()
     if kind not in (".png", ".gif", ".mp4"):
-        raise InputError(f"--out takes a name that ends in .png, .gif or .mp4, got {out.name!r}")
+        raise InputError(f"{argument('out')} takes a name that ends in .png, .gif or .mp4, got {out.name!r}")
     cameras = _cameras(episode)
     if not cameras:
         raise InputError(f"episode {episode.ids[0]} has no images")

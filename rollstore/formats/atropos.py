@@ -23,6 +23,7 @@ from rollstore.read import groups
 from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import STEP
+from rollstore.schema.spelling import selecting
 from rollstore.schema.values import to_json
 
 PER_TOKEN = {
@@ -183,7 +184,7 @@ def write(export: Export) -> None:
     if len(lacking):
         raise InputError(f"an Atropos rollout needs the field 'tokens', which episode {lacking[0]} lacks")
     if reason := next(filter(None, map(export.unevenness, COLUMNS)), None):
-        raise InputError(f"{reason}, which Atropos cannot hold; choose other episodes with --where")
+        raise InputError(f"{reason}, which Atropos cannot hold; choose other episodes with {selecting()}")
     export.leave_out([*COLUMNS, "group_id", "env_id"])
     labels = groups.labels(selection.column("group_id")) if "group_id" in export.specs else np.arange(len(selection))
     order = np.argsort(labels, kind="stable")

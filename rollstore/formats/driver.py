@@ -19,6 +19,7 @@ from rollstore.formats.rows import Rows
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, TEXT, Field, Spec
 from rollstore.schema.sparse import Sparse
+from rollstore.schema.spelling import argument
 from rollstore.store import database_of
 from rollstore.write import clocks
 from rollstore.write.builder import EpisodeBuilder
@@ -82,7 +83,8 @@ def _add_record(sink: Sink, record: Record, request: Request, add: Adder) -> Non
         raise InputError(f"{record.place}: {error}") from None
     except InputError as error:
         if not request.skip_bad:
-            raise InputError(f"{record.place}: {error} (--skip-bad goes on without such records)") from None
+            advice = f"{argument('skip_bad', True)} goes on without such records"
+            raise InputError(f"{record.place}: {error} ({advice})") from None
         progress.note(BAD_RECORD)
         if progress.notes[BAD_RECORD] <= _WARNINGS:
             warnings.warn(f"skipped {record.place}: {error}", stacklevel=3)

@@ -21,6 +21,7 @@ from rollstore.formats.interface import Candidate, Episode, Record, Records, Req
 from rollstore.formats.rewards import Scores, Total, Weights, given_total, inferred_total
 from rollstore.formats.tables.file import column_names
 from rollstore.schema.errors import InputError, suggest
+from rollstore.schema.spelling import argument
 
 _RENAMED = {"step": "trainer_step", "reward": "dump_reward"}  # In a store, both names belong to steps.
 
@@ -39,7 +40,7 @@ def read_verl(path: Path, request: Request) -> Source:
                     row[name] = kind(number)
         for name in request.rewards or ():
             if name not in row:
-                raise InputError(f"--reward: there is no field {name!r}{suggest(name, row)}")
+                raise InputError(f"{argument('rewards')} is wrong: there is no field {name!r}{suggest(name, row)}")
         return _episode(path, row, ("input", "output"), total, f"verl:{key}")
 
     return Source(jsonl.records(path, request, convert))
@@ -85,7 +86,10 @@ def _trl_total(path: Path, file: pq.ParquetFile, weights: Weights | None) -> Tot
     ]
     for name in weights or ():
         if name not in numeric:
-            raise InputError(f"--reward: {path} has no column of numbers {name!r}; it has {', '.join(numeric):.200}")
+            raise InputError(
+                f"{argument('rewards')} is wrong: {path} has no column of numbers {name!r}; "
+                f"it has {', '.join(numeric):.200}"
+            )
     table = file.read(numeric)
     columns = {name: table[name].cast(pa.float64(), safe=False).to_numpy() for name in numeric}
     batches = file.iter_batches(256, columns=[name for name in ("step", "prompt") if name in kinds])

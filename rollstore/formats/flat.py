@@ -11,6 +11,7 @@ from rollstore.formats.mapping import FieldMap, matching
 from rollstore.formats.rollout import ENDS, NEXT, Rollout, to_episode, usual_names
 from rollstore.formats.rows import BLOCK_BYTES, Rows
 from rollstore.schema.errors import InputError
+from rollstore.schema.spelling import argument
 
 _AHEAD_BYTES = 1 << 20
 _LISTED = 30
@@ -97,14 +98,16 @@ class Flat:
     def _lasts(self) -> Iterator[np.ndarray]:
         if pattern := self._field_map.role("episode"):
             if not (found := matching(pattern, self._columns)):
-                raise InputError(f"--map episode={pattern} finds nothing (the source has {_listed(self._columns)})")
+                asked = argument("map", {"episode": pattern})
+                raise InputError(f"{asked} finds nothing (the source has {_listed(self._columns)})")
             yield from (_breaks(self._columns[column], self._columns[column]) for column in found)
             return
         flags = {name: flagged(self._columns[self._roles[name][0]]) for name in ENDS if name in self._roles}
         yield from flags.values()
         if "truncated" in flags:
             return
-        advice = "--map truncated=NAME or --map episode=NAME tells where episodes end"
+        ways = (argument("map", {role: "NAME"}) for role in ("truncated", "episode"))
+        advice = f"{' or '.join(ways)} tells where episodes end"
         unmapped = {name: [column] for column, name in usual_names(self._columns).items()}
         if pairs := list(self._observed_twice(self._roles)) or list(self._observed_twice(unmapped)):
             breaks = np.concatenate([_breaks(*pair) for pair in pairs])
@@ -161,5 +164,6 @@ def unrecognised(columns: Collection[str]) -> str:
     """The message for a file in which no actions are found."""
     return (
         f"its layout is not known: it has {_listed(columns)}. If its arrays have an entry for each step, name them "
-        "with --map action=NAME, --map observation=NAME, and --map terminated=NAME or --map episode=NAME"
+        f"with {argument('map', dict.fromkeys(('action', 'observation', 'terminated'), 'NAME'))}. "
+        "In place of 'terminated', 'episode' can name an array that tells the episodes apart"
     )

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from rollstore.formats.files import in_order
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, suggest
+from rollstore.schema.spelling import argument
 
 ROLES = ("episode", "step")  # These name no field: they tell a reader how to cut its source.
 _LISTED = 30
@@ -53,12 +54,12 @@ class FieldMap:
         for name, pattern in self._rules.items():
             found = {} if name in ROLES else _found(pattern, usual)
             if not found and name not in ROLES and not self._is_checked:
-                raise _unknown(f"--map {name}={pattern}", pattern, usual)
+                raise _unknown(argument("map", {name: pattern}), pattern, usual)
             for column, rest in found.items():
                 chosen.setdefault(name + rest, []).append(column)
         for pattern in () if self._is_checked else self._without:
             if "*" not in pattern and not matching(pattern, [*usual, *usual.values(), *chosen, *unread]):
-                raise _unknown(f"--without {pattern}", pattern, usual)
+                raise _unknown(argument("without", pattern), pattern, usual)
         chosen |= _next_observations(chosen, usual)
         self._is_checked, taken = True, {column for columns in chosen.values() for column in columns}
         for column, name in usual.items():

@@ -41,7 +41,7 @@ class Preview:
         """described: the scratch store's fields, as `info` gives them."""
         kept = (each for each in described if each["episodes"] and each["name"] != "source_key")
         return [
-            {key: each[key] for key in ("name", "axis", "dtype", "shape", "codec", "ragged", "clock")}
+            {key: each[key] for key in ("name", "axis", "dtype", "shape", "codec", "ragged")}
             | {"columns": self._origins.get(each["name"], [each["name"]] * (each["axis"] != EPISODE))}
             for each in kept
         ]

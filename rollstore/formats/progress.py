@@ -26,7 +26,7 @@ class Summary:
         notes: What else happened, as a `Counter` of sentences.
         layouts: After a dry run, the names of the layouts that it recognised.
         fields: After a dry run, a dict for each field that it would store. It has `name`, `axis`, `dtype`, `shape`,
-            `codec`, `ragged` and `clock` as in `Store.info`, and the source's `columns` that it is made of.
+            `codec` and `ragged` as in `Store.info`, and the source's `columns` that it is made of.
     """
 
     episodes: int = 0

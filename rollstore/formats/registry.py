@@ -25,6 +25,7 @@ from rollstore.formats.tables import exported
 from rollstore.formats.tables import reader as tables
 from rollstore.formats.zarr import reader as zarr_reader
 from rollstore.schema.errors import InputError
+from rollstore.schema.spelling import argument
 from rollstore.storage.database import MARKER
 from rollstore.store import Store
 
@@ -49,7 +50,6 @@ FORMATS = (
     Format("rollstore", write=store.write),  # It is read as a `Store`, since it need not be a local path.
 )
 SUFFIXES = tuple(dict.fromkeys(suffix for each in FORMATS for suffix in each.suffixes))
-_NO_REWARDS = "--reward picks columns of TRL's and verl's logs, and of chat and agent logs; this source is none of them"
 
 
 def readers_for(
@@ -58,7 +58,8 @@ def readers_for(
     """One reader, or one for each file of a folder."""
     if isinstance(source, Store):
         if needs_rewards or field_map:
-            raise InputError(_NO_REWARDS if needs_rewards else "a store is merged whole, without --map or --without")
+            whole = f"a store is merged whole, so it takes neither {argument('map')} nor {argument('without')}"
+            raise InputError(_no_rewards() if needs_rewards else whole)
         return [partial(_named, "rollstore", partial(store.read, source))]
     known = [*plugins.installed(), *FORMATS]
     found = _format_of(source, known)
@@ -70,19 +71,23 @@ def readers_for(
         except InputError as error:
             unknown[path] = error
     if unknown and not (skip_bad and formats):
-        raise InputError(f"{next(iter(unknown.values()))}{' (--skip-bad goes on without such files)' * bool(formats)}")
+        advice = f" ({argument('skip_bad', True)} goes on without such files)" if formats else ""
+        raise InputError(f"{next(iter(unknown.values()))}{advice}")
     readers: list[Reader] = []
     for path, found in formats.items():
         if not found or not found.read:
             raise InputError(f"{path} is in no format that can be imported")
         if needs_rewards and not found.has_reward_columns:
-            raise InputError(_NO_REWARDS)
+            raise InputError(_no_rewards())
         if needs_numbers and not found.is_numbered:
-            raise InputError(f"--only picks episodes by their numbers, and this {found.name} source has none")
+            raise InputError(
+                f"{argument('only')} picks episodes by their numbers, and this {found.name} source has none"
+            )
         if needs_numbers and len(formats) > 1:
-            raise InputError(f"--only picks episodes of one file, and {source} has {len(formats)}")
+            raise InputError(f"{argument('only')} picks episodes of one file, and {source} has {len(formats)}")
         for role in (role for role in ROLES if field_map.role(role) and role not in found.roles):
-            raise InputError(f"--map {role}= does not apply to {path}: a {found.name} source has its own {role}s")
+            asked = argument("map", {role: field_map.role(role)})
+            raise InputError(f"{asked} does not apply to {path}: a {found.name} source has its own {role}s")
         readers.append(partial(_named, found.name, partial(found.read, path), file="" if path == source else path.name))
     return readers + [partial(_bad, path, error) for path, error in unknown.items()]
 
@@ -125,3 +130,8 @@ def _files(folder: Path) -> list[Path]:
     found = taken
     filled = in_order(path for path in found if path.stat().st_size or len(found) == 1)
     return sorted(filled, key=lambda path: path.suffix.lower() == ".parquet")
+
+
+def _no_rewards() -> str:
+    logs = "TRL's and verl's logs, and of chat and agent logs"
+    return f"{argument('rewards')} picks columns of {logs}; this source is none of them"

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollstore.schema.errors import InputError, number
+from rollstore.schema.spelling import either
 
 Weights = dict[str, float]
 _ROUNDING = 2e-3  # how far an advantage may be off, as a share of its group's largest
 _MAX_SUBSETS = 300  # of one size
-_ADVICE = "--reward NAME=WEIGHT chooses the columns"
 
 
 class Total(NamedTuple):
@@ -130,22 +130,22 @@ def inferred_total(scores: Scores) -> Total:
     """The plainest sum that `advantage` bears out, or none."""
     names = list(scores.columns)
     if not names:
-        return Total({}, f", since the log has no column of floats; {_ADVICE}")
+        return Total({}, f", since the log has no column of floats; {_advice()}")
     everything = dict.fromkeys(names, 1.0)
     usual = [{"reward": 1.0}, everything] if "reward" in names else [everything]
     if not np.isfinite(scores.advantages).any():
-        return Total(usual[0], f", with no advantage to check it against; {_ADVICE}")
+        return Total(usual[0], f", with no advantage to check it against; {_advice()}")
     for grouped in scores.regrouped():
         if weights := next(filter(grouped.explains, usual), None):
             return Total(weights)
         if weights := _largest_subset(grouped):
             others = ", ".join(name for name in names if name not in weights)
-            return Total(weights, f", since advantage does not follow {others}; {_ADVICE}")
+            return Total(weights, f", since advantage does not follow {others}; {_advice()}")
         if weights := grouped.fitted():
-            return Total(weights, f", fitted to advantage, which does not tell their scale; {_ADVICE}")
+            return Total(weights, f", fitted to advantage, which does not tell their scale; {_advice()}")
     if weights := next(filter(scores.ranks_alike, usual), None):
-        return Total(weights, f", which ranks as advantage does but is not in proportion to it; {_ADVICE}")
-    return Total({}, f", since advantage bears out no single sum of {', '.join(names)}; {_ADVICE}")
+        return Total(weights, f", which ranks as advantage does but is not in proportion to it; {_advice()}")
+    return Total({}, f", since advantage bears out no single sum of {', '.join(names)}; {_advice()}")
 
 
 def _largest_subset(scores: Scores) -> Weights | None:
@@ -156,3 +156,7 @@ def _largest_subset(scores: Scores) -> Weights | None:
             if found := list(filter(scores.explains, subsets)):
                 return found[0] if len(found) == 1 else None
     return None
+
+
+def _advice() -> str:
+    return either("rewards={NAME: WEIGHT}", "--reward NAME=WEIGHT") + " chooses the columns"

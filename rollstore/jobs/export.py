@@ -10,6 +10,7 @@ from rollstore.formats.registry import FORMATS
 from rollstore.jobs.scratch import scratch_folder
 from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError, one_of
+from rollstore.schema.spelling import argument, either
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.storage.backends.bucket import is_url
 from rollstore.storage.database import Database
@@ -24,7 +25,9 @@ def export(
     fps: float | None = None,
     progress: ProgressCallback | None = None,
 ) -> Summary:
-    """Write episodes in another format, whole or not at all. The summary's notes list what the format cannot hold.
+    """Write episodes in another format, whole or not at all.
+
+    The notes of the `Summary` that it returns list what the format cannot hold.
 
     Args:
         snapshot: The episodes to write. Only "parquet" takes one that was selected with `steps`.
@@ -36,13 +39,12 @@ def export(
     writers = {each.name: each.write for each in FORMATS if each.write}
     one_of("to", to, tuple(writers))
     if is_url(out):
-        raise InputError(
-            "an export goes to a local path; `rollstore ingest s3://bucket/prefix STORE` copies a store up"
-        )
+        copying = either("ingest('s3://bucket/prefix', store)", "`rollstore ingest s3://bucket/prefix STORE`")
+        raise InputError(f"an export goes to a local path; {copying} copies a store up")
     target = Path(out).expanduser().absolute()
     selection = selection_of(snapshot)
     if fps is not None and to != "lerobot":
-        raise InputError("--fps is for --to lerobot")
+        raise InputError(f"{argument('fps')} is for {argument('to', 'lerobot')}")
     if to != "parquet":
         selection.refuse_steps(f"the format {to!r}", "select without it, or export rows of steps to 'parquet'")
     elif selection.steps:

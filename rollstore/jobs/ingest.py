@@ -22,6 +22,7 @@ from rollstore.jobs.workers import check_portable
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, one_of, require, whole_number
 from rollstore.schema.field import Field
+from rollstore.schema.spelling import argument
 from rollstore.storage.backends.bucket import is_url
 from rollstore.storage.database import MARKER
 from rollstore.store import Store, open
@@ -55,14 +56,16 @@ def ingest(
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Iterable[str | Callable[[Any], Any]] | None = None,
 ) -> Summary:
-    """Play an environment or import a dataset into a store, and return a summary. An import never doubles an episode.
+    """Play an environment or import a dataset into a store, and return a `Summary`.
+
+    Running an import again doubles nothing.
 
     Args:
         store: A store, or the path of one, which is made if it is missing.
         source: An environment: a Gymnasium id, `module:Env-v0`, `pettingzoo:classic/rps-v2` or `module:callable`. Or
             what to import: a file, a folder, `hf://datasets/OWNER/NAME` or another store.
         episodes: How many episodes to play, or games for PettingZoo. Without it and `steps`, 10.
-        steps: Stop playing after this many steps in all.
+        steps: Stop playing after this many steps in all. For PettingZoo they are the games' steps.
         seed: Episode i is played from this seed plus i. The default is random.
         policy: A function, or "module:callable", from an observation (and the agent, for PettingZoo) to an action or to
             `(action, {"log_prob": ...})`. Its `reset()`, if it has one, is called as each episode begins. The default
@@ -94,15 +97,18 @@ def ingest(
     workers = None if workers is None else whole_number("workers", workers, 1)
     job: EnvRunner | Import
     if (found := _stored(source)) is None:
-        importing = {"only": only, "skip_bad": skip_bad, "reward": rewards, "map": map, "without": without}
+        importing = {"only": only, "skip_bad": skip_bad, "rewards": rewards, "map": map, "without": without}
         _refuse(importing, "imports, and this is no path")
         options |= {"codec": codec, "fields": fields, "attributes": _checked(attributes, _PLAYED)}
         job = EnvRunner.checked(EnvMaker.checked(str(source), env_kwargs, wrappers), **options)
         if workers not in (None, 1) and not ray:
             check_portable(job)
     else:
-        _refuse(options | {"env_kwarg": env_kwargs, "wrapper": wrappers}, "environments; an import takes --only")
-        _refuse({"workers": workers not in (None, 1) and not ray}, "environments, and for imports with --ray")
+        playing = options | {"env_kwargs": env_kwargs, "wrappers": wrappers}
+        _refuse(playing, f"environments; an import takes {argument('only')}")
+        _refuse(
+            {"workers": workers not in (None, 1) and not ray}, f"environments, and for imports with {argument('ray')}"
+        )
         if isinstance(only, str) or not isinstance(only, Iterable | None):
             raise InputError(f"only takes a list of episode numbers, got {only!r}")
         numbers = None if only is None else {whole_number("only", number, 0) for number in only}
@@ -185,4 +191,4 @@ def _stored(source: Store | str | os.PathLike[str]) -> Path | Store | hub.HubSou
 def _refuse(options: Mapping[str, Any], purpose: str) -> None:
     for name, value in options.items():
         if value is not None and value is not False:
-            raise InputError(f"--{name.replace('_', '-')} is for {purpose}")
+            raise InputError(f"{argument(name)} is for {purpose}")

@@ -21,6 +21,7 @@ from rollstore.formats.interface import Shard
 from rollstore.formats.progress import Progress, Summary
 from rollstore.jobs.tasks import Block, Budget, Import, SharedBudget, collect
 from rollstore.jobs.workers import LocalWorkers, RayWorkers, Workers
+from rollstore.schema import spelling
 from rollstore.schema.errors import RollstoreError, StorageError
 from rollstore.storage.appender import Appender, Staged, Stager
 from rollstore.store import Store, database_of
@@ -60,8 +61,11 @@ def _commit_share(store: Store, job: EnvRunner | Import, task: _Task, should_sto
     return _nothing_staged(None)
 
 
-def _stage(store: Store, job: EnvRunner | Import, folder: str, task: _Task, should_stop: Callable[[], bool]) -> _Result:
+def _stage(
+    store: Store, job: EnvRunner | Import, folder: str, is_command: bool, task: _Task, should_stop: Callable[[], bool]
+) -> _Result:
     """A task on Ray. folder: the scheduler's working folder, from which a policy or an environment may come."""
+    spelling.follow(is_command)
     if folder not in sys.path:
         sys.path.append(folder)
     began, progress = time.monotonic(), Progress()
@@ -90,7 +94,7 @@ def ingest_on_workers(
     with ExitStack() as stack:
         if ray:
             appender = stack.enter_context(closing(Appender(database, for_others=True)))
-            workers = RayWorkers(partial(_stage, store, job, os.getcwd()), count, ray)
+            workers = RayWorkers(partial(_stage, store, job, os.getcwd(), spelling.is_command()), count, ray)
         else:
             appender, workers = None, LocalWorkers(partial(_commit_share, store, job), count or 1)
         with closing(workers), progress.stopped_by_signals():

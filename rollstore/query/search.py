@@ -19,6 +19,7 @@ from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError, suggest
 from rollstore.schema.field import BUILTIN, EPISODE, RAW, TEXT, is_float
 from rollstore.schema.layout import find
+from rollstore.schema.spelling import argument
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
 
@@ -145,7 +146,7 @@ def by_example(version: Version, among: Index, episode: Index, name: str | None,
     vectors = [spec.name for spec in attributes if len(spec.shape) == 1 and is_float(spec.numpy)]
     name = name or ("embedding" if "embedding" in vectors else vectors[0] if len(vectors) == 1 else None)
     if name is None or name not in vectors:
-        choose = f"choose one of {', '.join(vectors)} with --embedding"
+        choose = f"choose one of {', '.join(vectors)} with {argument('embedding')}"
         have = choose if vectors else "store.annotate(..., axis='episode') adds one"
         raise InputError(f"finding similar episodes needs an embedding, one float vector an episode: {have}")
     vector = load(version, episode, [name]).value(name, 0)

@@ -19,6 +19,7 @@ from rollstore.schema import names
 from rollstore.schema.clocks import check_one_each
 from rollstore.schema.errors import InputError, StorageError
 from rollstore.schema.field import BUILTIN, CHECKSUM, DICTS, EPISODE, ID, SPANS, Spec
+from rollstore.schema.spelling import either
 from rollstore.storage import copies, journals, leases, marker
 from rollstore.storage.backends.base import HOME, Backend, Lease
 from rollstore.storage.failures import reported
@@ -112,7 +113,8 @@ class Database:
         if not allowed and self.episodes.exists():
             raise StorageError(f"{folder.path(MARKER)} is missing; opening with create=True writes it again")
         if not allowed:
-            raise StorageError(f"there is no store at {folder.uri}; `rollstore ingest` or create=True makes one")
+            maker = either("create=True", "`rollstore ingest`")
+            raise StorageError(f"there is no store at {folder.uri}; {maker} makes one")
         folder.prepare()
         with folder.lock():
             if existing := folder.read(MARKER):

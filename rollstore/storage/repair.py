@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from rollstore.schema.errors import InputError, StorageError, ranges
 from rollstore.schema.field import CHECKSUM
+from rollstore.schema.spelling import either
 from rollstore.storage import aside, structure, upkeep
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import Database
@@ -22,7 +23,6 @@ from rollstore.storage.verify import Damage, Findings, RowCheck, intact_in_file,
 from rollstore.storage.version import ANNOTATION, EPISODES, MEDIA, REFERRED
 from rollstore.storage.widening import in_types
 
-_ACCEPT = "To take the table as it is: `rollstore verify --accept`, or verify(accept=True)"
 _ROWS_AT_ONCE = 256
 
 
@@ -33,7 +33,7 @@ def repair(database: Database) -> list[Damage]:
         if replaced := [table.home for table in database.tables() if structure.is_replaced(table)]:
             raise StorageError(
                 f"nothing was repaired, since another tool has written {replaced[0]} anew, or it was copied at another "
-                f"time than the rest. {_ACCEPT}"
+                f"time than the rest. {_how_to_accept()}"
             )
         if damage := [Damage([], problem) for problem in structure.problems(database)]:
             with folder.lock():
@@ -53,12 +53,12 @@ def _refuse_edits(check: RowCheck) -> None:
     episodes, dropped = check.found[EPISODES], sorted(name for found in check.found.values() for name in found.dropped)
     if dropped:
         raise StorageError(
-            f"nothing was removed: another tool has dropped or renamed the column {dropped[0]!r}. {_ACCEPT}"
+            f"nothing was removed: another tool has dropped or renamed the column {dropped[0]!r}. {_how_to_accept()}"
         )
     if 1 < len(episodes.failing) == episodes.rows.dataset.count_rows() and not episodes.unmapped:
         raise StorageError(
             "nothing was removed: every episode fails its checksum. If no other tool has edited the table, that is "
-            f"damage, and only a backup mends it. {_ACCEPT}"
+            f"damage, and only a backup mends it. {_how_to_accept()}"
         )
 
 
@@ -217,3 +217,7 @@ def _edited(rows: Rows, failing: Index) -> Index:
 
 def _resealed(rows: pa.Table) -> pa.Table:
     return with_checksums(rows.drop_columns(CHECKSUM.name)).select(rows.column_names)
+
+
+def _how_to_accept() -> str:
+    return "To take the table as it is: " + either("verify(accept=True)", "`rollstore verify --accept`")

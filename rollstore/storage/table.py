@@ -16,7 +16,7 @@ from lance.fragment import FragmentMetadata, write_fragments
 
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
-from rollstore.storage import copies
+from rollstore.storage import copies, forks
 from rollstore.storage.backends.base import HOME, Backend, Entry
 from rollstore.storage.failures import is_damage, reported
 from rollstore.storage.rows import Known, Rows, by_fragment, files_of
@@ -25,6 +25,8 @@ from rollstore.storage.rows import Known, Rows, by_fragment, files_of
 FILE_FORMAT = "2.0"
 _CLEAN_EVERY = 256
 _NO_ROWS = np.zeros(0, np.int64)
+
+forks.defer_warning()
 
 
 def version_of(manifest: str) -> int | None:

@@ -21,6 +21,11 @@ class MiniBatchIterator:
         mb_size: The most rows in a minibatch.
         num_mb: The most minibatches from one batch. A batch of more than `mb_size * num_mb` rows is an error.
         trim: Cut each padded minibatch to its own width.
+
+    Attributes:
+        loader: The loader that it was given.
+        mb_size: The most rows in a minibatch.
+        num_mb: The most minibatches from one batch.
     """
 
     def __init__(self, loader: Iterable[Any], mb_size: int, num_mb: int, *, trim: bool = False) -> None:

@@ -32,7 +32,7 @@ class Clock:
     times: np.ndarray | None = None
 
     def described(self) -> dict[str, Any]:
-        """An entry that is older than `longest` lies before a gap, as `info --stats` finds them, or is the last."""
+        """An entry that is older than `longest` lies before a gap, as `info(stats=True)` finds them, or is the last."""
         intervals = np.array([1 / (self.rate or 1)]) if self.times is None else np.diff(self.times)
         period = period_of(intervals[intervals > 0]) if intervals.any() else _LONE_PERIOD
         longest = longest_wait(intervals)

@@ -210,3 +210,9 @@ def test_the_relabelling_example(address, store):
 def test_without_an_address_a_local_cluster_starts(store):
     assert "added 3 episodes" in cli("ingest", "--ray", store.path, "CartPole-v1", "--episodes", 3).stdout
     assert store.select().ids.tolist() == [0, 1, 2]
+
+
+def test_a_workers_notes_name_flags_only_for_a_command(address, store, tmp_path):
+    np.savez(path := tmp_path / "steps.npz", observations=np.zeros((3, 2)), actions=np.zeros(3))
+    assert "--map episode=NAME" in cli("ingest", tmp_path / "other", path, "--ray", address).stdout
+    assert "map={'episode': 'NAME'}" in " ".join(rs.ingest(store, path, ray=address).notes)

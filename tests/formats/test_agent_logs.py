@@ -161,7 +161,7 @@ def test_a_folder_of_trajectories_has_each_once(store, tmp_path):
 
 def test_a_store_of_single_prompts_says_how_to_take_an_agents_tokens(store, tmp_path):
     rs.ingest(store, save(tmp_path / "a.jsonl", [{"messages": [say("user", "a")], "prompt_ids": [1]}]))
-    with pytest.raises(rs.InputError, match="--map turn_prompt_ids=prompt_ids"):
+    with pytest.raises(rs.InputError, match=r"map={'turn_prompt_ids': 'prompt_ids'}"):
         rs.ingest(store, save(tmp_path / "b.jsonl", [NEMO]))
     rs.ingest(store, tmp_path / "b.jsonl", map={"turn_prompt_ids": "prompt_ids"})
     assert listed(episodes(store)[1]["turn_prompt_ids"]) == [[1, 2], [4], [1, 2, 4, 7]]

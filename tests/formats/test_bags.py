@@ -327,7 +327,7 @@ def test_damage_is_named(store, tmp_path):
         path.write_bytes(content)
         with pytest.raises(rs.InputError, match=f"a.mcap.*{cause}"):
             rs.ingest(store, path)
-    with pytest.raises(rs.InputError, match=r"message 0 of /a.*too short; --without /a"):
+    with pytest.raises(rs.InputError, match=r"message 0 of /a.*too short; without='/a'"):
         rs.ingest(store, mcap(path, {"/a": ("a/msg/B", "ros2msg", b"string[] x", "cdr", [b"\0\1\0\0MARK"])}))
     assert not len(store.select())
 

@@ -32,7 +32,7 @@ def origins(summary):
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 def test_lerobot_imports_without_videos_that_are_not_there(store, tmp_path, version, options):
     shutil.rmtree((root := dataset(tmp_path / "source", [4, 5], version)) / "videos")
-    with pytest.raises(rs.InputError, match=f"--without {CAMERA} takes all"):
+    with pytest.raises(rs.InputError, match=rf"without=\['{CAMERA}'\] takes all"):
         rs.ingest(store, root)
     assert rs.ingest(store, root, **options).steps == 9 and timed(store).keys() == {"action", "reward"}
     assert rs.ingest(store, root, **options).episodes == 0

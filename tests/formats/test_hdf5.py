@@ -64,7 +64,7 @@ def test_the_soccer_sample(store):
 
 def test_the_lift_sample(store):
     path = sample("public/hdf5-robosuite-lift/demo.hdf5")
-    assert "--map observation=states" in str(rs.ingest(store, path, dry_run=True).notes)
+    assert "map={'observation': 'states'}" in str(rs.ingest(store, path, dry_run=True).notes)
     assert rs.ingest(store, path, map={"observation": "states"}).layouts == ["robosuite (HDF5)"]
     (episode,) = store.select()
     assert (episode["length"], round(episode["action"].sum(), 3), episode["total_reward"]) == (412, -291.354, None)
@@ -139,7 +139,7 @@ def test_flat_arrays_are_read_once_and_in_blocks(store, tmp_path, monkeypatch):
 def test_an_unknown_layout_lists_its_keys_and_imports_with_a_map(store, tmp_path):
     path = save(tmp_path / "a.h5", {"torque": np.arange(4), "angle": np.arange(4), "over": [0, 1, 0, 1]})
     with pytest.raises(
-        rs.InputError, match=r"a\.h5: its layout is not known: it has angle, over, torque.*--map action="
+        rs.InputError, match=r"a\.h5: its layout is not known: it has angle, over, torque.*map={'action': "
     ):
         rs.ingest(store, path)
     with pytest.raises(rs.InputError, match="angle tells where episodes end, so it needs one flag a step"):
@@ -156,7 +156,7 @@ def test_robomimic(store, tmp_path):
     attributes = {"data": {"env_args": json.dumps({"env_name": "Lift", "env_kwargs": {"control_freq": 20}})}}
     attributes["data/demo_2"] = {"num_samples": 3, "model_file": "<mujoco/>", "ep_meta": '{"lang": "lift it"}'}
     summary = rs.ingest(store, path := save(tmp_path / "lift.hdf5", arrays, attributes))
-    assert summary.layouts == ["robomimic (HDF5)"] and "--map truncated=dones" in str(summary.notes)
+    assert summary.layouts == ["robomimic (HDF5)"] and "map={'truncated': 'dones'}" in str(summary.notes)
     assert ends(store) == [(4, True, False), (3, False, False), (2, True, False)]
     assert [(each["episode_index"], each["split"], each["mask/half"], each.get("task")) for each in store.select()] == [
         (1, "train", True, None),

@@ -120,7 +120,7 @@ def test_rows_are_found_in_another_file_and_among_orphans(store, tmp_path):
 @pytest.mark.parametrize(
     ("harm", "message"),
     [
-        (lambda path: path.unlink(), r"partial download: .* 1 of 3 episodes \(1\), .*--only 0,2 takes the rest"),
+        (lambda path: path.unlink(), r"partial download: .* 1 of 3 episodes \(1\), .*only=\[0, 2\] takes the rest"),
         (lambda path: path.write_bytes(b""), "episode 1: field 'observation.images.cam': .*1.mp4: it is not a whole"),
         (lambda path: write_video(path, 4), "episode 1: .* needs frames 0 to 4 .* has 4 frames"),
         (lambda path: (path.unlink(), path.symlink_to(__file__)), "leads outside"),
@@ -179,7 +179,7 @@ def test_a_recording_is_exported_without_loss_of_pixels(store, tmp_path):
     frames = np.random.default_rng(0).integers(256, size=(4, 16, 16, 3), dtype=np.uint8)
     with store.writer() as writer:
         writer.add({"observation": frames, "action": [1, 2, 3], "note": [*"abc"]}, truncated=True)
-    with pytest.raises(rs.InputError, match="--fps"):
+    with pytest.raises(rs.InputError, match="fps="):
         rs.export(store.select(), tmp_path / "out", "lerobot")
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
     assert "final observation" in str(rs.export(store.select(), tmp_path / "out", "lerobot", fps=10).notes)

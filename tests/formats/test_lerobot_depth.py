@@ -108,7 +108,7 @@ def test_what_lerobot_cannot_hold_is_named_and_never_filled_in(store, tmp_path):
     assert set(notes) == {
         "field was left out of every episode, since field 'points' is ragged",
         "field was left out of every episode, since field 'wrist' has missing entries in episode 0; to keep it, export "
-        """the others, by --where 'list_count([clip.chunk for clip in "wrist"]) = len("wrist")'""",
+        """the others, by store.select('list_count([clip.chunk for clip in "wrist"]) = len("wrist")')""",
         "episode has 'imu', which this format cannot hold",
         "depth 'observation/depth' is uint16, so its depth_unit was set to 'mm', as LeRobot would",
     }
@@ -127,7 +127,7 @@ def test_the_note_on_dropped_frames_says_how_to_export_the_rest(store, tmp_path)
     assert len(notes) == 2
     for note in notes:
         assert "has missing entries in episodes 1-2;" in note
-        assert store.select(where := note.split("--where ")[1].strip("'")).ids.tolist() == [0, 3]
+        assert store.select(where := note.split("store.select('")[1].removesuffix("')")).ids.tolist() == [0, 3]
     assert not rs.export(store.select(where), tmp_path / "rest", "lerobot").notes
 
 

@@ -48,7 +48,7 @@ def test_it_gives_the_episodes_of_the_dataset_that_it_was_made_of(store, tmp_pat
 
 def test_it_imports_without_its_table_of_videos(store, tmp_path):
     shutil.rmtree((root := as_lance(dataset(tmp_path / "source", [4, 5]))) / "videos.lance")
-    with pytest.raises(rs.InputError, match=f"such as videos.lance; .*--without {CAMERA}"):
+    with pytest.raises(rs.InputError, match=rf"such as videos.lance; .*without=\['{CAMERA}"):
         rs.ingest(store, root)
     assert rs.ingest(store, root, without=CAMERA).steps == 9
 

@@ -93,8 +93,8 @@ def test_map_renames_and_gathers_and_without_leaves_out(source, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"map": {"reward": "rewrds"}}, "--map reward=rewrds finds nothing.*did you mean 'rewards'"),
-        ({"without": ["pixels"]}, "--without pixels finds nothing.*the source has"),
+        ({"map": {"reward": "rewrds"}}, "map={'reward': 'rewrds'} finds nothing.*did you mean 'rewards'"),
+        ({"without": ["pixels"]}, "without='pixels' finds nothing.*the source has"),
         ({"map": {"episode": "take"}}, "has its own episodes"),
         ({"map": {"length": "obs"}}, "reserved"),
         ({"map": ["obs"]}, "takes a dict"),

@@ -67,7 +67,7 @@ def test_d4rls_keys_and_other_names(store, tmp_path):
     assert listed(store, "observation") == [[0, 1, 2, 3], [3, 4, 5, 6, 7]]
     assert (listed(store, "terminated"), listed(store, "truncated")) == ([True, False], [False, True])
     path = saved(tmp_path / "b.npz", x=ROWS, u=ROWS, run=ROWS // 3)
-    with pytest.raises(rs.InputError, match=r"b.npz.*it has x, u, run.*--map action="):
+    with pytest.raises(rs.InputError, match=r"b.npz.*it has x, u, run.*map={'action': "):
         rs.ingest(store, path)
     assert rs.ingest(store, path, map={"observation": "x", "action": "u", "episode": "run"}).episodes == 3
 
@@ -142,7 +142,7 @@ def test_a_header_that_claims_too_much(store, tmp_path):
 
 def test_imitation_gives_no_advice_that_was_taken(store, tmp_path):
     np.savez(path := tmp_path / "a.npz", obs=np.zeros(4), acts=[0, 1], indices=[1], terminal=[True, True])
-    assert "--map truncated=terminal" in str(rs.ingest(store, path, dry_run=True).notes)
+    assert "map={'truncated': 'terminal'}" in " ".join(rs.ingest(store, path, dry_run=True).notes)
     assert not rs.ingest(store, path, map={"truncated": "terminal"}).notes
 
 

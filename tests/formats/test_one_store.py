@@ -71,7 +71,7 @@ def test_skip_bad_goes_on_without_a_folders_unknown_file(store, tmp_path):
     with pytest.raises(rs.InputError, match=r"a\.jsonl holds no"):
         rs.ingest(store, tmp_path / "logs", skip_bad=True)
     save(tmp_path / "logs/b.jsonl", [RECORD])
-    with pytest.raises(rs.InputError, match="--skip-bad goes on without such files"):
+    with pytest.raises(rs.InputError, match="skip_bad=True goes on without such files"):
         rs.ingest(store, tmp_path / "logs")
     with pytest.warns(UserWarning, match=r"skipped .*a\.jsonl"):
         summary = rs.ingest(store, tmp_path / "logs", skip_bad=True)

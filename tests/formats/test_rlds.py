@@ -79,7 +79,7 @@ def test_the_map_decides_what_is_void_and_what_is_the_task(store, tmp_path):
     assert store.episode(0)["action"].tolist() == [[0] * 3, [1] * 3, [2] * 3]
     expected = {"task": "a", "step_task": ["a", "a", "b"], "last_step/task": "c", "last_step/joints": 3}
     assert_holds(store.episode(0), expected | {"source/discount": None})
-    with pytest.raises(rs.InputError, match="--without jionts finds nothing; did you mean 'joints'"):
+    with pytest.raises(rs.InputError, match="without='jionts' finds nothing; did you mean 'joints'"):
         rs.ingest(store, folder, without="jionts")
 
 
@@ -158,7 +158,7 @@ def test_workers_together_take_everything(store, folder):
 
 def test_a_missing_shard(store, folder):
     (folder / "toy-train.tfrecord-00000-of-00002").unlink()
-    with pytest.raises(rs.InputError, match=r"lacks 1 of 3 shards, such as toy-train.*--skip-bad .* episodes 2-3"):
+    with pytest.raises(rs.InputError, match=r"lacks 1 of 3 shards, such as toy-train.*skip_bad=True .* episodes 2-3"):
         rs.ingest(store, folder)
     assert rs.ingest(store, folder, only=[3]).episodes == 1
     assert (summary := rs.ingest(store, folder, skip_bad=True)).episodes == 1 and summary.notes[FILES_MISSING] == 2

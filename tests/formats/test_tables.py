@@ -86,13 +86,13 @@ def test_a_table_is_the_same_however_it_is_saved(store, tmp_path, text, name):
         (",4,", ',"4,000",', "may mark decimals or thousands"),
         ("7,1,", "Total,1,", "column 'episode' seems to hold numbers.*'Total'"),
         ("7,1,", ",1,", "'episode' is empty in row 5"),
-        ("7,1,", "7,0,", "'step' does not rise.*--map episode="),
+        ("7,1,", "7,0,", "'step' does not rise.*map={'episode': "),
         ("4.5", "", "episode 7: .*column 'obs_0' is empty at step 1"),
         ("2,False,hard", "2", "Line: 6.*as many cells"),
         (HEADER, "1,2,3,4,5,6,7,8", "must be a header"),
         (HEADER, f"My run\n{HEADER}", "Line: 2.*no title above its header"),
         ("obs_1", "obs_0", "two columns 'obs_0'"),
-        (HEADER, "a,b,c,d,e,f,g,h", "not a TRL dump.*its columns are a, b.*--map episode="),
+        (HEADER, "a,b,c,d,e,f,g,h", "not a TRL dump.*its columns are a, b.*map={'episode': "),
     ],
 )
 def test_what_cannot_be_read_is_named(store, tmp_path, old, new, message):

@@ -147,7 +147,7 @@ def test_nothing_is_unpickled(store, tmp_path):
         (root / f"data/{name}/0.0").write_bytes(pickle.dumps(ACTIONS[:5]))
     describe(root / "data/state", compressor={"id": "pickle"})
     describe(root / "data/info", dtype="|O", compressor=None, filters=[{"id": "pickle"}])
-    with pytest.raises(rs.InputError, match=r"encoded by pickle.*--without state"):
+    with pytest.raises(rs.InputError, match=r"encoded by pickle.*without='state'"):
         rs.ingest(store, root)
     assert "'data/info' holds Python objects" in "".join(rs.ingest(store, root, without="state").notes)
     assert np.array_equal(joined(store, "action"), ACTIONS)

@@ -75,7 +75,7 @@ def test_several_frame_rates_are_not_exported_as_one(store, tmp_path):
     for fps in (10, 30):
         with store.writer(facts={"fps": fps}) as writer:
             writer.add({"action": [1.0]})
-    with pytest.raises(rs.InputError, match=r"several: \[10, 30\].*--fps"):
+    with pytest.raises(rs.InputError, match=r"several: \[10, 30\].*fps="):
         rs.export(store.select(), tmp_path / "out", "lerobot")
 
 

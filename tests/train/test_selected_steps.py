@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import rollstore as rs
 from rollstore.query import sql
+from rollstore.snapshot import selection_of
 from rollstore.train.reader import Reader
 from tests import reference
 from tests.reference import without_full_masks
@@ -19,6 +20,12 @@ from tests.train.test_tokens import IDS, PROMPT, agents
 
 TIMED = ["observation/state", "observation/camera", "action", "reward", "extra", "note"]
 THIRDS = "step % 3 != 1 and id != 2"
+
+
+def runs_of(snapshot):
+    """The selected steps, as an id, a start and a stop for each run."""
+    found = selection_of(snapshot, may_be_empty=True).steps
+    return np.stack([snapshot.ids[found.episodes], found.starts, found.stops], 1).tolist()
 
 
 def label(store, episodes, seed):
@@ -55,8 +62,8 @@ def test_datasets_and_statistics_equal_the_reference(store, read_path, seed, mon
     kept = {key for key in label(store, episodes, seed) if key[0] % 5 != 1}
     snapshot = read_path(store).select("id % 5 != 1", steps="keep")
     episodes = [episode for episode in episodes if episode["id"] % 5 != 1]
-    assert [(id, step) for id, start, stop in snapshot.steps.tolist() for step in range(start, stop)] == sorted(kept)
-    assert len(snapshot.steps) == sum((id, step - 1) not in kept for id, step in kept)
+    assert [(id, step) for id, start, stop in runs_of(snapshot) for step in range(start, stop)] == sorted(kept)
+    assert len(runs_of(snapshot)) == sum((id, step - 1) not in kept for id, step in kept)
     offsets = {"action": [-2, 0, 1], "observation/camera": [0, 2], "note": [-1]}
     for data, items in [
         (rs.Transitions(snapshot, 3, 0.5, 2, fields=TIMED), reference.transitions(episodes, TIMED, 3, 0.5, 2)),
@@ -87,7 +94,7 @@ def test_statistics_of_ragged_and_missing_entries(store):
     with pytest.raises(rs.InputError, match="lies on the scan axis"):
         snapshot.stats("scan")
     described = snapshot.info(stats=True)
-    assert (described["steps"], described["all_steps"]) == (len(kept), snapshot.lengths.sum())
+    assert described["steps"] == len(kept)
     assert any(warning.startswith("scan was not examined") for warning in described["warnings"])
     assert [row["mean"] for row in described["stats"] if row["field"] == "reward"] == [snapshot.stats("reward").mean]
 
@@ -111,9 +118,9 @@ def test_conditions_and_their_parameters(store):
     fill(store, [4, 6], task="why?")
 
     def runs(*arguments, steps):
-        return store.select(*arguments, steps=steps).steps.tolist()
+        return runs_of(store.select(*arguments, steps=steps))
 
-    assert store.select().steps is None
+    assert selection_of(store.select()).steps is None
     assert runs(steps="step >= length - 2 and task = 'why?'") == [[0, 2, 4], [1, 4, 6]]
     assert runs("task = 'why?' and id = ? -- ?", [1, 11, 13], steps="action between ? and ?") == [[1, 1, 4]]
     assert runs(None, [np.int64(5)], steps="step = ?") == [[1, 5, 6]]
@@ -269,8 +276,8 @@ def test_only_selected_tokens_get_labels(store):
 def test_a_split_keeps_the_steps_and_advantages_count_only_them(store, thirds):
     snapshot, _ = thirds
     sides = snapshot.split(0.5, exact=True)
-    assert sorted(np.concatenate([side.steps for side in sides]).tolist()) == snapshot.steps.tolist()
-    assert all(set(side.steps[:, 0]) <= set(side.ids) for side in sides)
+    assert sorted(run for side in sides for run in runs_of(side)) == runs_of(snapshot)
+    assert all({id for id, _, _ in runs_of(side)} <= set(side.ids) for side in sides)
     found = store.select("id = 0", steps="step in (0, 2)").advantages("action", scale=False)
     assert found[0].tolist() == [-1, 0, 1, 0, 0, 0, 0, 0, 0]
 

@@ -19,6 +19,7 @@ from rollstore.schema import names
 from rollstore.schema.errors import InputError, suggest
 from rollstore.schema.field import BUILTIN, RAW, STEP, Spec
 from rollstore.schema.sparse import MISSING, Sparse, spans_of
+from rollstore.schema.spelling import argument
 from rollstore.write.catalog import default_axis
 
 _BY_STEP = ("observation", "action", "reward")
@@ -30,7 +31,7 @@ _PLAIN = Spec("", "")
 
 
 class Leaf(NamedTuple):
-    """is_data: as against what a message says about itself, which `--map` passes over."""
+    """is_data: as against what a message says about itself, which `map` passes over."""
 
     topic: Topic
     column: Column
@@ -102,7 +103,9 @@ def _leader(topics: Topics, asked: str | None, stored: Mapping[str, Spec]) -> tu
         if chosen := [topic for topic in found if _tidy(topic.name) == _tidy(asked)]:
             return chosen[0], "as asked"
         # Another bag of the folder may have the topic, so this one alone is bad.
-        raise InputError(f"--map step={asked} finds no topic with messages{suggest(asked, topics.read)}")
+        raise InputError(
+            f"{argument('map', {'step': asked})} finds no topic with messages{suggest(asked, topics.read)}"
+        )
     if cameras := [topic for topic in found if topic.has_pictures]:
         return min(cameras, key=lambda topic: DEPTH in topic.columns), "the first camera"
     for topic in found:  # Of two topics at one rate, each would be the busiest in some bags.
@@ -123,7 +126,9 @@ def _leaves(topics: Topics, leader: Topic) -> dict[str, Leaf]:
             name = f"{root if topic is leader else prefix(topic.name)}/{own}"
             found[f"{topic.name}/{own}"] = Leaf(topic, column, name, is_data)
     if len({leaf.name for leaf in found.values()}) < sum(len(topic.columns) for topic in topics.read.values()):
-        raise InputError("two of its topics' leaves would get the same name; leave one topic out with --without")
+        raise InputError(
+            f"two of its topics' leaves would get the same name; leave one topic out with {argument('without')}"
+        )
     return found
 
 
@@ -194,7 +199,7 @@ def _add_times(episode: Episode, topic: Topic, is_leader: bool, zero: int, field
         found[f"{root}/log_time"] = np.array(topic.log_times, np.int64)[topic.order]
     for name, values in found.items():
         if name in episode.fields:
-            raise RequestError(f"{name!r} holds the times of {topic.name}, so --map cannot use that name")
+            raise RequestError(f"{name!r} holds the times of {topic.name}, so {argument('map')} cannot use that name")
         episode.fields[name], episode.axes[name], episode.origins[name] = values, axis, [topic.name]
     if not is_leader:
         episode.specs.append(Spec(clock, axis, RAW, "float64", is_clock=True))

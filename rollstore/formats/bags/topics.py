@@ -15,6 +15,7 @@ from rollstore.formats.bags.containers import Channel, Message
 from rollstore.formats.bags.ros import Undecodable
 from rollstore.formats.files import reading
 from rollstore.schema.errors import InputError
+from rollstore.schema.spelling import argument
 from rollstore.storage.failures import reported
 
 MAX_LEAVES = 1000
@@ -110,7 +111,8 @@ class Topics:
                 try:
                     self.read[name].add(message, decode)
                 except (InputError, struct.error) as error:
-                    raise InputError(f"message {number} of {name}: {error}; --without {name} leaves it out") from None
+                    advice = f"{argument('without', name)} leaves it out"
+                    raise InputError(f"message {number} of {name}: {error}; {advice}") from None
         for topic in self.read.values():
             for column in topic.columns.values():
                 column.end(len(topic))

@@ -1,4 +1,4 @@
-"""`--to pairs`: each group's best and worst rollout, as the JSONL that TRL's `DPOTrainer` takes."""
+"""The format "pairs": each group's best and worst rollout, as the JSONL that TRL's `DPOTrainer` takes."""
 
 import gzip
 from typing import Any, NamedTuple

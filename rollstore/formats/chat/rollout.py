@@ -17,6 +17,7 @@ from rollstore.schema.errors import InputError, suggest
 from rollstore.schema.field import EPISODE, RAW, STEP, TEXT, Spec
 from rollstore.schema.messages import RESTART, ROLES, STEP_MESSAGES
 from rollstore.schema.sparse import Sparse
+from rollstore.schema.spelling import argument
 
 REWARDS = ("reward", "score", "total_reward")
 SHARED = ("prompt", "tools", "prompt_ids")
@@ -43,7 +44,9 @@ class Logged(Episode):
         if total:
             values = {name: each for name, each in row.items() if not isinstance(each, dict)} | _parts(row)
             if unknown := [name for name in total.weights if name not in values]:
-                raise InputError(f"--reward: there is no field {unknown[0]!r}{suggest(unknown[0], values)}")
+                raise InputError(
+                    f"{argument('rewards')} is wrong: there is no field {unknown[0]!r}{suggest(unknown[0], values)}"
+                )
             key, value = None, total.of(values)
             self.notes.append(total.note)
         elif key is None:
@@ -104,7 +107,8 @@ class Logged(Episode):
             if name in known and not known[name].ragged:
                 raise InputError(
                     f"it has a list of {name!r} for each turn, and the store's field of that name is not ragged; "
-                    f"import it into another store, or give it another name with --map turn_{name}={name}"
+                    f"import it into another store, or give it another name with "
+                    + argument("map", {f"turn_{name}": name})
                 )
             # Only now is the name final, since the user's map may have changed it.
             self.specs.append(Spec(name, self.axes.get(name, STEP), RAW, value.values.dtype.name, ragged=True))

@@ -16,6 +16,7 @@ from rollstore.formats.mapping import FieldMap
 from rollstore.formats.rollout import Rollout, to_episode, usual_name
 from rollstore.formats.rows import Rows
 from rollstore.schema.errors import InputError
+from rollstore.schema.spelling import argument
 
 _PICTURES = (b"\xff\xd8\xff", b"\x89PNG")
 _SMALLEST_PICTURE = 64  # bytes
@@ -76,7 +77,7 @@ def _values(array: Node) -> Any:
         return array.whole()
     if rows.dtype.kind not in "biuf":
         raise InputError(
-            f"{array.place} holds neither numbers of one shape, text nor pictures; --without leaves it out"
+            f"{array.place} holds neither numbers of one shape, text nor pictures; {argument('without')} leaves it out"
         )
     return rows
 
@@ -109,7 +110,7 @@ def rollout_of(group: Node, number: int, source: str, field_map: FieldMap) -> Ro
 
 
 def finished(rollout: Rollout, field_map: FieldMap) -> Episode:
-    """`--without` also applies to the extras."""
+    """`without` also applies to the extras."""
     unwanted = [name for name in rollout.extras if field_map.leaves_out(name)]
     rollout.extras = {name: value for name, value in rollout.extras.items() if name not in unwanted}
     rollout.unread = [*rollout.unread, *unwanted]

@@ -12,6 +12,7 @@ from rollstore.formats.hdf5.groups import Layout, left_out, numbered_records
 from rollstore.formats.interface import Records, Request, Source
 from rollstore.formats.rollout import usual_name
 from rollstore.schema.errors import InputError
+from rollstore.schema.spelling import argument
 
 SUFFIXES = aloha.SUFFIXES
 
@@ -36,7 +37,8 @@ def read(path: Path, request: Request) -> Source:
         with blaming(path):
             layout = _with_episodes(path, root, request) if root else aloha.read_folder(path, request)
             if layout and request.field_map.role("episode"):
-                raise InputError(f"--map episode= does not apply: a {layout.name} source has its own episodes")
+                asked = argument("map", {"episode": request.field_map.role("episode")})
+                raise InputError(f"{asked} does not apply: a {layout.name} source has its own episodes")
             if layout is None:
                 assert root
                 layout = d4rl.read(path, root, request)

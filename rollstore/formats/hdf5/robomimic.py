@@ -9,13 +9,11 @@ from rollstore.formats.interface import Request
 from rollstore.formats.rollout import Rollout, count_of
 from rollstore.schema.errors import InputError
 from rollstore.schema.rates import is_rate
+from rollstore.schema.spelling import argument
 
 _SPLITS = ("train", "valid", "test")
 _INITIAL = "initial_state"
-_DONES = (
-    "source's last 'dones' is taken for a termination, though it may only mark where a demonstration stops; "
-    "--map truncated=dones says so"
-)
+_DONES = "source's last 'dones' is taken for a termination, though it may only mark where a demonstration stops"
 
 
 def recognise(path: Path, root: Node, request: Request) -> Layout | None:
@@ -39,10 +37,11 @@ def recognise(path: Path, root: Node, request: Request) -> Layout | None:
         rollout.axes = {column: _INITIAL for column in columns if column.startswith(f"{_INITIAL}/")}
         is_observed = any(column.partition("/")[0] == "obs" for column in columns)
         if "states" in columns and not is_observed and not request.field_map:
-            rollout.notes.append("episode has no observations; --map observation=states takes the simulator's states")
+            remedy = argument("map", {"observation": "states"})
+            rollout.notes.append(f"episode has no observations; {remedy} takes the simulator's states")
         if "dones" in columns and not has_dones and not request.field_map and request.is_mine(0):
             has_dones = True
-            request.progress.note(_DONES)
+            request.progress.note(f"{_DONES}; {argument('map', {'truncated': 'dones'})} says so")
 
     notes = left_out(root, ["data", "mask"]) + left_out(data, list(keys.values()))
     if (name := _writer(described)) == "LIBERO":

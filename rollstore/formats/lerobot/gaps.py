@@ -5,6 +5,7 @@ from dataclasses import replace
 from rollstore.formats.interface import Export
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema.field import Spec
+from rollstore.schema.spelling import selecting
 
 
 def without_gaps(export: Export) -> Export:
@@ -17,7 +18,7 @@ def without_gaps(export: Export) -> Export:
             del columns[name]
             spec = column.spec
             can_hold = not spec.ragged and (spec.shape or not spec.is_image)
-            remedy = export.filling(name) or f"export the others, by --where '{_whole(spec)}'"
+            remedy = export.filling(name) or f"export the others, by {selecting(_whole(spec))}"
             advice = f"; to keep it, {remedy}" if can_hold else ""
             export.progress.note(f"field was left out of every episode, since {reason}{advice}")
         else:  # At most final observations are missing, and those are not written anyway.

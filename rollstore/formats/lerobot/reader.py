@@ -24,6 +24,7 @@ from rollstore.formats.recognition import POINTER_ADVICE, is_pointer
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, ranges
 from rollstore.schema.field import BUILTIN
+from rollstore.schema.spelling import argument, either
 
 _COUNTERS = ("episode_index", "frame_index", "index", "task_index")
 _ATTRIBUTES = ("task", "success", "terminated", "truncated", "episode_index", "source")
@@ -63,10 +64,10 @@ def _records(meta: Metadata, request: Request) -> Records:
     pointers = [path for path in missing.values() if is_pointer(path)]
     if missing and not request.skip_bad:
         rest = [episode for episode in chosen if episode not in missing]
-        advice = f"--only {ranges(rest, None).replace(' ', '')} takes the rest" if rest else "none is whole"
+        advice = f"{_only(rest)} takes the rest" if rest else "none is whole"
         if not any(meta.missing_file(episode, ()) for episode in missing):
             lacking = [camera for camera in cameras if any(meta.missing_file(each, [camera]) for each in missing)]
-            advice += f", and --without {','.join(lacking)} takes all without those videos"
+            advice += f", and {argument('without', lacking)} takes all without those videos"
         if pointers:
             advice += f". {pointers[0].relative_to(root)} is a Git LFS pointer; {POINTER_ADVICE}"
         raise InputError(
@@ -228,3 +229,10 @@ def _episode(meta: Metadata, videos: Videos, episode: int, unwanted: Collection[
     return [
         Episode(fields, attributes, extras, candidates, dimension_names=labels, notes=notes, source_names=source_names)
     ]
+
+
+def _only(episodes: list[int]) -> str:
+    """The argument that imports just these, ready to be pasted."""
+    runs = ranges(episodes, None)
+    listed = re.sub(r"(\d+)-(\d+)", lambda run: f"*range({run[1]}, {int(run[2]) + 1})", runs)
+    return either(f"only=[{listed}]", f"--only {runs.replace(' ', '')}")

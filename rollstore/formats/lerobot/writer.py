@@ -22,6 +22,7 @@ from rollstore.schema.errors import InputError, number
 from rollstore.schema.field import TEXT, Spec
 from rollstore.schema.names import lerobot_name
 from rollstore.schema.rates import is_automatic
+from rollstore.schema.spelling import argument
 from rollstore.schema.values import widened
 
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
@@ -75,7 +76,7 @@ def _place(prefix: str, file: int) -> dict[str, int]:
 def write(export: Export) -> None:
     export = without_gaps(export)
     selection = export.selection
-    fps = selection.frame_rate("give it with --fps") if export.fps is None else export.fps
+    fps = selection.frame_rate(f"give it with {argument('fps')}") if export.fps is None else export.fps
     fps = int(fps) if number("fps", fps, 1e-3).is_integer() else fps
     if (empty := selection.ids[selection.lengths == 0]).size:
         raise InputError(f"episode {empty[0]} has no steps, which a LeRobot episode needs")

@@ -22,6 +22,7 @@ from rollstore.schema import names
 from rollstore.schema.arrow import one_array
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import OBSERVATION, STEP
+from rollstore.schema.spelling import argument
 from rollstore.schema.values import to_json
 
 ROOTS = {"observations": "observation", "actions": "action", "rewards": "reward", "infos": "info"}
@@ -74,7 +75,9 @@ def read(path: Path, request: Request) -> Source:
             total = described.get("total_episodes")
             missing = max(total - len(numbers), 0) if isinstance(total, int) else 0
             if missing and request.only is None and not request.skip_bad:
-                raise InputError(f"{folder} has {len(numbers)} of its {total} episodes; --skip-bad takes those")
+                raise InputError(
+                    f"{folder} has {len(numbers)} of its {total} episodes; {argument('skip_bad', True)} takes those"
+                )
             chosen = request.chosen(numbers, folder)
             request.progress.note(NOT_FOUND, request.is_mine(0) and missing)
             for done, number in enumerate(chosen, 1):

@@ -13,10 +13,10 @@ from rollstore.read.columns import Column
 from rollstore.schema.errors import InputError, require
 from rollstore.schema.field import TEXT, Spec, is_float
 from rollstore.schema.names import clean
+from rollstore.schema.spelling import argument, selecting
 from rollstore.schema.values import widened
 
 _OWN = ("id", "length", "terminated", "truncated", "total_reward", "created_at", "source_key")
-_CANNOT = "which Minari cannot hold; choose other episodes with --where, or use --to parquet"
 
 
 def _space(export: Export, root: str) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def _space(export: Export, root: str) -> dict[str, Any]:
         raise InputError(f"a Minari dataset needs the field {root!r}, which no selected episode has")
     reason = export.unevenness(next(iter(specs)))
     if not (specs := {name: spec for name, spec in specs.items() if not export.unevenness(name)}):
-        raise InputError(f"{reason}, {_CANNOT}")
+        raise _cannot_hold(reason)
     facts = export.selection.facts
     if (space := facts.get(f"{root}_space")) and not any(f"{root}_space" in each for each in facts.get("variants", ())):
         leaves = leaf_spaces(root, space).items()
@@ -90,12 +90,14 @@ def write(export: Export) -> None:
     identifier = dataset_id(export)
     if reason := export.unevenness("reward"):
         filling = export.filling("reward")
-        raise InputError(f"{reason}, which Minari cannot hold; {filling}" if filling else f"{reason}, {_CANNOT}")
+        raise _cannot_hold(reason, filling)
     spaces = {root: _space(export, root) for root in ("observation", "action")}
     paths = {field: path for root, space in spaces.items() for field, path in _paths(root, f"{root}s", space).items()}
     for name in paths:
         if (lacking := selection.ids[selection.columns[name].counts < 0]).size:
-            raise InputError(f"episode {lacking[0]} lacks the field {name!r}; choose those that have it with --where")
+            raise InputError(
+                f"episode {lacking[0]} lacks the field {name!r}; choose those that have it with {selecting()}"
+            )
     lacks_final = selection.columns[next(iter(paths))].counts == selection.lengths
     export.progress.note("episode has no final observation, so it has as many observations as steps", lacks_final.sum())
     rewarded = selection.columns["reward"].counts >= 0 if "reward" in specs else np.zeros(len(selection), bool)
@@ -179,3 +181,8 @@ def _write_field(group: Any, path: str, column: Column, position: int, count: in
     else:
         group.create_dataset(path, data=widened(column.run(position, 0, count)))
     column.check()
+
+
+def _cannot_hold(reason: str | None, advice: str = "") -> InputError:
+    advice = advice or f"choose other episodes with {selecting()}, or use {argument('to', 'parquet')}"
+    return InputError(f"{reason}, which Minari cannot hold; {advice}")

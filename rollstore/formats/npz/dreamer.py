@@ -22,6 +22,7 @@ from rollstore.formats.npz.members import Npz
 from rollstore.formats.rollout import Rollout, observed_names, to_episode
 from rollstore.formats.rows import Rows
 from rollstore.schema.errors import InputError
+from rollstore.schema.spelling import argument
 
 CHUNK = re.compile(r"\d{8}T\d{6}\w*-(?P<uuid>\w+)-(?P<successor>\w+)-(?P<length>\d+)\.npz")
 _FLAGS = ("is_first", "is_last", "is_terminal")
@@ -61,7 +62,8 @@ def to_rollout(arrays: Mapping[str, Rows], label: str | int, field_map: FieldMap
             rows = (as_numbers(rows) if rows.shape == (1,) else rows).part(1, count)
         rollout.columns[column] = rows
     if "action" not in {name.partition("/")[0] for name in (*names.values(), *planned.values())}:
-        raise InputError(f"it has no action among {', '.join(columns)}; name it with --map action=NAME")
+        remedy = argument("map", {"action": "NAME"})
+        raise InputError(f"it has no action among {', '.join(columns)}; name it with {remedy}")
     is_over, is_terminated = bool(last.get("is_last", first_action)), bool(last.get("is_terminal"))
     rollout.attributes = {"terminated": is_terminated, "truncated": is_over and not is_terminated}
     if not is_over and not is_terminated:

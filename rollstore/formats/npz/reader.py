@@ -17,6 +17,7 @@ from rollstore.formats.npz.members import Npz
 from rollstore.formats.rollout import ENDS, NEXT, Rollout, to_episode, usual_name, usual_names
 from rollstore.formats.rows import Rows
 from rollstore.schema.errors import InputError
+from rollstore.schema.spelling import argument
 
 _FACT_BYTES = 1 << 16
 _PLAIN, _DREAMER = "a file for each episode", "Dreamer or ExORL, a file for each episode"
@@ -123,7 +124,8 @@ def _imitation(arrays: dict[str, Rows], field_map: FieldMap) -> _Cut:
         columns["terminal"] = (np.arange(start, stop) == stop - 1) & (number in ends)
         return Rollout("imitation", number, columns)
 
-    note = "source's 'terminal' is also set at a time limit; if that ended them, use --map truncated=terminal"
+    remedy = argument("map", {"truncated": "terminal"})
+    note = f"source's 'terminal' is also set at a time limit; if that ended them, use {remedy}"
     others = {name: rows for name, rows in arrays.items() if len(rows) != steps}
     is_told = any(map(field_map.role, ENDS)) or field_map.leaves_out("terminal", "terminated")
     return _Cut("imitation", count, rollout, [note] * bool(ends and not is_told), others)
@@ -166,7 +168,8 @@ def _ogbench(arrays: dict[str, Rows]) -> _Cut:
 
     note = (
         "source has no rewards, so it is taken for OGBench's: 'terminals' marks a truncated episode's final "
-        "observation, whose void action is left out; with --map terminated=terminals that row is a step"
+        f"observation, whose void action is left out; with {argument('map', {'terminated': 'terminals'})} "
+        "that row is a step"
     )
     others = {name: rows for name, rows in arrays.items() if len(rows) != count}
     return _Cut("OGBench", len(edges) - 1, rollout, [note], others)
@@ -199,5 +202,6 @@ def _one_episode(file: Npz, arrays: dict[str, Rows], path: Path, field_map: Fiel
     for column in roles.get("reward", ())[:1]:
         if column in arrays and arrays[column].shape == (1,):
             columns[column] = as_numbers(arrays[column])
-    note = "file has no flags, so it is taken for one episode; --map episode=NAME tells where episodes end"
+    remedy = argument("map", {"episode": "NAME"})
+    note = f"file has no flags, so it is taken for one episode; {remedy} tells where episodes end"
     return _Cut(_PLAIN, 1, lambda _: Rollout("npz", label, columns, {}, attributes, extras), [note] * (not flags))

@@ -15,6 +15,7 @@ from rollstore.formats.rlds import tfrecord
 from rollstore.formats.rlds.features import read_features
 from rollstore.formats.rlds.steps import STEPS, Layout
 from rollstore.schema.errors import InputError, ranges, require
+from rollstore.schema.spelling import argument
 
 FEATURES, INFO = "features.json", "dataset_info.json"
 MAX_EPISODES = 50_000_000
@@ -114,7 +115,7 @@ def _present(folder: Path, shards: list[_Shard], request: Request) -> list[_Shar
         first = min(missing).file
         cause = f", a Git LFS pointer; {POINTER_ADVICE}" if (folder / first).is_file() else ""
         rest = ranges([number for shard in present for number in shard.episodes], 3)
-        advice = f"; --skip-bad takes the others, with episodes {rest}" if present else ""
+        advice = f"; {argument('skip_bad', True)} takes the others, with episodes {rest}" if present else ""
         raise InputError(f"{folder} lacks {len(missing):,} of {len(shards):,} shards, such as {first}{cause}{advice}")
     if request.is_mine(0):
         request.progress.note("shard is missing", len(missing))

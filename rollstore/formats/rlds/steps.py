@@ -19,6 +19,7 @@ from rollstore.schema import field, names
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import OBSERVATION, STEP, Spec
 from rollstore.schema.sparse import FIRST, Sparse
+from rollstore.schema.spelling import argument
 from rollstore.schema.values import to_json
 
 STEPS, LAST_STEP = "steps/", "last_step/"
@@ -117,7 +118,7 @@ class Layout:
         rewards = (LAST_STEP + each for each, name in self._targets.items() if name.partition("/")[0] == "reward")
         return [
             f"episode has a reward in its last step, which RLDS calls void, so it is only the attribute {name!r} "
-            "(--without is_last keeps that step as a step)"
+            f"({argument('without', 'is_last')} keeps that step as a step)"
             for name in rewards
             if np.any(attributes.get(name))
         ]

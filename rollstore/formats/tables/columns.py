@@ -14,6 +14,7 @@ from rollstore.formats.rollout import ENDS, NEXT, usual_name
 from rollstore.formats.tables.file import is_number
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import Spec
+from rollstore.schema.spelling import argument
 
 _EPISODES = [
     f"{noun}{suffix}"
@@ -66,7 +67,7 @@ def plan_of(types: Mapping[str, pa.DataType], field_map: FieldMap, notes: list[s
         raise InputError(
             "it is not a TRL dump (prompt, completion), and no column tells an episode, an observation, an action or "
             f"a reward: its columns are {', '.join(types):.300}. If it has a row for each step, name them, as by "
-            f"--map episode=run --map observation=x,y --map action=u; {IMPORTABLE}"
+            f"{argument('map', {'episode': 'run', 'observation': 'x,y', 'action': 'u'})}; {IMPORTABLE}"
         )
     return Plan(episode, step, fields, usual)
 
@@ -93,7 +94,9 @@ def aligned(fields: Mapping[str, list[str]], stored: Mapping[str, Spec], notes: 
 def _role(role: str, usual: list[str], columns: Collection[str], field_map: FieldMap) -> list[str]:
     if pattern := field_map.role(role):
         if not (found := matching(pattern, columns)):
-            raise InputError(f"--map {role}={pattern} finds nothing (the table has {', '.join(columns):.300})")
+            raise InputError(
+                f"{argument('map', {role: pattern})} finds nothing (the table has {', '.join(columns):.300})"
+            )
         return list(found)
     taken = {column for pattern in field_map.patterns for column in matching(pattern, columns)}
     return [column for name in usual for column in columns if spelt(column) == name and column not in taken][:1]

@@ -12,8 +12,7 @@ from rollstore.formats.tables.file import TableFile, is_number
 from rollstore.schema.arrow import is_present
 from rollstore.schema.errors import InputError
 from rollstore.schema.layout import starts_of
-
-_ADVICE = "name the columns that tell an episode, as by --map episode=env,episode, or the step's, by --map step="
+from rollstore.schema.spelling import argument
 
 
 class Episodes(NamedTuple):
@@ -50,7 +49,9 @@ def find_episodes(table: TableFile, plan: Plan, notes: list[str]) -> Episodes:
         if len(wrong := np.flatnonzero(is_inner & (np.diff(steps[rows]) <= 0))):
             one, other = rows[wrong[0] : wrong[0] + 2] + 1
             raise InputError(
-                f"rows {one} and {other} of its data are in one episode, but {plan.step[0]!r} does not rise; {_ADVICE}"
+                f"rows {one} and {other} of its data are in one episode, but {plan.step[0]!r} does not rise; "
+                f"name the columns that tell an episode, as by {argument('map', {'episode': 'env,episode'})}, "
+                f"or the step's, by {argument('map', {'step': 'NAME'})}"
             )
         notes.append(f"table's steps are in the order of {', '.join(map(repr, plan.step))}")
         counts_steps = _check_steps(table, plan.step, rows, starts, is_inner, notes)

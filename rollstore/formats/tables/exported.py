@@ -28,6 +28,7 @@ from rollstore.schema.field import BUILTIN, EPISODE, OBSERVATION, RAW, STEP, TEX
 from rollstore.schema.layout import spans
 from rollstore.schema.rates import is_automatic
 from rollstore.schema.sparse import MISSING, Sparse, spans_of
+from rollstore.schema.spelling import argument
 from rollstore.schema.values import cast
 from rollstore.storage import annotations
 from rollstore.store import database_of
@@ -44,7 +45,10 @@ def detect(path: Path) -> bool:
 
 def read(path: Path, request: Request) -> Source:
     if request.field_map.patterns:
-        raise InputError(f"{path} is an export, whose fields keep their names, so it takes --without but not --map")
+        raise InputError(
+            f"{path} is an export, whose fields keep their names, "
+            f"so it takes {argument('without')} but not {argument('map')}"
+        )
     table = TableFile(path)
     with blaming(path), reading("the export"):
         file = _Exported(table)

@@ -26,6 +26,7 @@ from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, OBSERVATION, RAW, STEP, Spec
 from rollstore.schema.layout import spans
 from rollstore.schema.sparse import MISSING, Sparse, spans_of
+from rollstore.schema.spelling import argument
 from rollstore.store import database_of
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
@@ -171,7 +172,10 @@ class _Steps:
         rollout = Rollout("table", number, columns, same, attributes, {}, axes, labels, notes)
         episode = to_episode(rollout, FieldMap())
         if all(episode.attributes.get(name) for name in ENDS):
-            notes.append("episode is both terminated and truncated; if its done flag means any end, --without drops it")
+            notes.append(
+                "episode is both terminated and truncated; "
+                f"if its done flag means any end, {argument('without')} drops it"
+            )
         # The key must not depend on what the user has mapped or left out. Labels are part of the content, and the
         # number of a labelled episode changes when the table grows.
         episode.attributes["source_key"] = f"table:{digest(*_content(cells))}:{'' if self._labels else number}"
@@ -230,7 +234,7 @@ def _entries(cells: pa.Array) -> Any:
     if is_bytes(cells.type):
         return from_files(cells.to_pylist())
     if pa.types.is_decimal(cells.type):
-        raise InputError(f"{cells.type} has no exact form in a store; cast it to a float, or use --without")
+        raise InputError(f"{cells.type} has no exact form in a store; cast it to a float, or use {argument('without')}")
     inner = cells
     while is_list(inner.type):
         if (inner := inner.flatten()).null_count:

@@ -22,6 +22,7 @@ from rollstore.formats.tables.columns import episode_columns
 from rollstore.formats.tables.file import TableFile, is_number, leaf_of
 from rollstore.query.csv import read_cells
 from rollstore.schema.errors import InputError
+from rollstore.schema.spelling import argument
 from rollstore.storage.failures import reported
 
 # These find cells that are meant as values, though no kind reads them, so that they do not pass for text.
@@ -161,7 +162,7 @@ class _Column:
             raise InputError(
                 f"column {self.name!r} seems to hold numbers, flags or lists, but {place}. Write them plainly and in "
                 "one way, without units or thousands separators, and leave a missing one empty; or leave the column "
-                "out with --without. A column that is really text can come in a Parquet file"
+                f"out with {argument('without')}. A column that is really text can come in a Parquet file"
             )
         if self.doubtful and not self.has_decimals:
             mark = _MARKS[self.kind]

@@ -19,6 +19,7 @@ from rollstore.formats.zarr.cameras import Cameras
 from rollstore.formats.zarr.tree import ROOTS, Tree
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import RAW, Spec
+from rollstore.schema.spelling import argument
 
 EPISODE_ENDS = "meta/episode_ends"
 _FACT_VALUES = 1000
@@ -84,7 +85,7 @@ class _Buffer:
         count = array.shape[0] if array.shape else 0
         if problem := array.obstacle or (count < steps and f"has {count:,} rows, and the episodes have {steps:,}"):
             if is_wanted:
-                raise InputError(f"{array.name!r} {problem}; --without {name} leaves it out")
+                raise InputError(f"{array.name!r} {problem}; {argument('without', name)} leaves it out")
             return None
         rows = array.rows()
         self._arrays[name] = array, rows
