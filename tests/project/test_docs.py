@@ -52,7 +52,7 @@ def balances_the_pole(printed):
 
 def predicts_unseen_demonstrations(printed):
     before, after = figures(r"held-out error \w+", printed)
-    assert 60 < before < 70 and after < 46
+    assert 60 < before < 70 and after < 43  # Without the pictures it comes to 45.
 
 
 def makes_a_move_in_an_unseen_game(printed):
