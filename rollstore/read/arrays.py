@@ -80,7 +80,7 @@ class ArrayColumn(MappedColumn):
 
     def spread(self, episodes: np.ndarray, places: np.ndarray, total: int, fill: Any = 0) -> np.ndarray:
         spec = self.spec
-        out = np.empty(total * spec.itemsize, np.uint8)
+        out = memory.empty_bytes(total * spec.itemsize)
         if not _kernels().gather_rows(self.rows, self.table, episodes, places, _entry(spec, fill), out):
             raise self.damaged()
         return np.ndarray((total, *spec.shape), spec.numpy, out)
@@ -88,9 +88,7 @@ class ArrayColumn(MappedColumn):
     def runs(self, episodes: np.ndarray, firsts: np.ndarray, counts: np.ndarray, width: int, fill: Any) -> np.ndarray:
         """`[N, width, ...]`: `counts` consecutive entries of each episode from `firsts` on, and then `fill`."""
         spec = self.spec
-        size = len(episodes) * width * spec.itemsize
-        unit = 1 << max(size.bit_length() - 4, 0)  # Batches differ in width, and only equal sizes are reused.
-        out = memory.empty_bytes(-(-size // unit) * unit)[:size]
+        out = memory.empty_bytes(len(episodes) * width * spec.itemsize)
         if not _kernels().gather_runs(self.rows, self.table, episodes, firsts, counts, width, _entry(spec, fill), out):
             raise self.damaged()
         return np.ndarray((len(episodes), width, *spec.shape), spec.numpy, out)

@@ -46,14 +46,15 @@ class Buffers:
         if size not in _REUSED_BYTES:
             return np.empty(size, np.uint8)
         room = self._take(size)
-        lent = np.frombuffer(room.data, np.uint8)  # Every view and tensor of it keeps this array alive.
+        lent = np.frombuffer(room.data, np.uint8, size)  # Every view and tensor of it keeps this array alive.
         weakref.finalize(lent, self._spare.append, room).atexit = False
         return lent
 
     def _take(self, size: int) -> np.ndarray:
+        """Padded batches differ in width, so a larger buffer will do."""
         with suppress(IndexError):  # Another thread took the last one.
             for _ in range(len(self._spare)):
-                if len(room := self._spare.pop()) == size:
+                if size <= len(room := self._spare.pop()) < 2 * size:
                     return room
                 self._spare.appendleft(room)
         return np.empty(size, np.uint8)
@@ -62,4 +63,4 @@ class Buffers:
         self._spare.clear()
 
 
-empty_bytes = Buffers(4).empty_bytes  # for batches
+empty_bytes = Buffers(8).empty_bytes  # for batches
