@@ -172,9 +172,9 @@ class FrameColumn(Column):
         pages, offsets, frames = self.locate(episodes[order], entries[order]).T
         is_new = np.ones(len(order), bool)
         is_new[1:] = (pages[1:] != pages[:-1]) | (offsets[1:] != offsets[:-1])
-        extents = self._extents(list(zip(pages[is_new].tolist(), offsets[is_new].tolist(), strict=True)))
         wanted = np.column_stack([is_new.cumsum() - 1, frames, slots[order]])
-        return self.pages.lend(extents, lambda chunks: pictures.decode(chunks, wanted, out))
+        decode = partial(pictures.decode, wanted=wanted, out=out)
+        return pages.min() >= 0 and self.pages.lend_blobs(pages[is_new], offsets[is_new], decode)
 
     def _decode_by_chunk(self, episodes: np.ndarray, entries: np.ndarray, slots: np.ndarray, out: np.ndarray) -> None:
         # chunk -> frame -> the slots that want it

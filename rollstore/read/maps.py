@@ -90,6 +90,23 @@ class Pages:
         """What `use` makes of the slices, which are never copied. It must not keep them, and may be called again."""
         return use(self.slices(pieces))
 
+    def lend_blobs(self, pages: np.ndarray, offsets: np.ndarray, use: Callable[[np.ndarray], Result]) -> Result:
+        """As `lend`, for chunks. `use` gets int64 `[n, 2]`: the address and size of each, which may be 0 for damage."""
+        from rollstore.read.blobs import ADDRESS, find_blobs  # numba takes a second to load
+
+        table, extents = self._blob_table, np.empty((len(pages), 2), np.int64)
+        for number in set(pages[table[pages, ADDRESS] == 0].tolist()):
+            page = self.pages[number]
+            content, ends = self.slices([(page, page.position, page.size), (page, page.ends, 8 * page.entries)])
+            table[number] = content.ctypes.data, page.size, ends.ctypes.data, page.entries, page.modulus
+        find_blobs(table, pages, offsets, extents)
+        return use(extents)
+
+    @cached_property
+    def _blob_table(self) -> np.ndarray:
+        """A page's row is filled in on first use, so that a lost file stops only those who need it."""
+        return np.zeros((len(self.pages), 5), np.int64)
+
     @cached_property
     def buffers(self) -> list[np.ndarray]:
         """Each page's bytes, and none for a remote one of which nothing has been fetched."""

@@ -5,7 +5,6 @@ them all, and a kernel puts the pictures together. None of these holds the GIL, 
 """
 
 import math
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -20,12 +19,12 @@ _TASK_BYTES = 1 << 20  # of pictures, so that what is expanded is still in the p
 _ZSTD = pa.Codec("zstd")  # Unlike zstandard's, it expands several frames in one call, into one buffer.
 
 
-def decode(chunks: Sequence[np.ndarray], wanted: np.ndarray, out: np.ndarray) -> bool:
+def decode(extents: np.ndarray, wanted: np.ndarray, out: np.ndarray) -> bool:
     """False if something is damaged. The plain way can then tell what.
 
+    extents: int64 `[chunks, 2]`: the address and the size of each.
     wanted: int64 `[n, 3]`: a chunk's number, a frame of it, and the picture's slot in `out`. It is quickest in order.
     """
-    extents = np.array([(chunk.ctypes.data, len(chunk)) for chunk in chunks], np.int64)
     size = out[0].nbytes
     words, step = out.reshape(len(out), size).view(f"u{math.gcd(size, 8)}"), max(_TASK_BYTES // size, 2)
     tasks = [partial(_decode, extents, wanted[at : at + step], words) for at in range(0, len(wanted), step)]

@@ -132,6 +132,10 @@ class RemotePages(Pages):
         self.note_miss(size)
         return result
 
+    def lend_blobs(self, pages: np.ndarray, offsets: np.ndarray, use: Callable[[np.ndarray], Result]) -> Result:
+        pieces = self.extents(zip(pages.tolist(), offsets.tolist(), strict=True))
+        return self.lend(pieces, lambda blobs: use(np.array([(each.ctypes.data, len(each)) for each in blobs])))
+
     def slices(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
         """They are copies, since the cache can take back what is mapped."""
         return self.lend(pieces, lambda views: [each.copy() for each in views])

@@ -31,6 +31,7 @@ def run_all(tasks: Sequence[Callable[[], object]], is_heavy: bool) -> None:
     try:
         _work(shared)
     finally:
+        futures = [future for future in futures if not future.cancel()]  # On a busy machine some have not begun.
         wait(futures)  # Tasks write to bare addresses, so none may outlast the call, even if another has failed.
     for future in futures:
         future.result()

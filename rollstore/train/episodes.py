@@ -3,9 +3,12 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from rollstore.read import threads
+from rollstore.read.arrays import ArrayColumn
 from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
@@ -23,6 +26,7 @@ from rollstore.train.padding import Pad, packing_keys
 from rollstore.train.reader import Reader
 
 _UNASKED = ("id", "source", "created_at", "source_key", "metadata")
+_THREAD_BYTES = 3 << 20  # A smaller batch is filled before another thread is of use.
 
 
 class Episodes(Dataset):
@@ -79,6 +83,7 @@ class EpisodeReader(Reader):
         for field in sequences:
             self._lengths[field.axis] = np.maximum(self._lengths.get(field.axis, 0), field.column.counts)
         self._leaders = {field.name: self._first_alike(field) for field in sequences}
+        self._are_mapped = all(isinstance(each.column, ArrayColumn) and not each.column.is_remote for each in sequences)
         self._has_gaps = {each.name for each in sequences if (each.column.counts < self._lengths[each.axis]).any()}
         masked = {field.name for field in self.fields if field.masked} | self._has_gaps
         masks = {
@@ -109,21 +114,31 @@ class EpisodeReader(Reader):
     def gather(self, episodes: np.ndarray, steps: np.ndarray) -> Gathered:
         out: Gathered = {}
         lengths = {axis: counts[episodes] for axis, counts in self._lengths.items()}
-        placed: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        padded = {} if self.packed else self._padded(episodes, lengths)
         for field in self.fields:
             if field.axis == EPISODE:
                 field.gather_one(out, episodes, steps)
             elif self.packed:
                 self._gather_packed(out, field, episodes, lengths[field.axis])
-            elif (leader := self._leaders[field.name]) in placed:
-                places, mask = placed[leader]
-                self._gather_padded(out, field, episodes, places, mask.copy())
             else:
-                side = self._pads[field.name].side
-                placed[leader] = _placement(field.column.counts[episodes], lengths[field.axis], side)
-                self._gather_padded(out, field, episodes, *placed[leader])
+                out[field.name], out[field.mask] = padded[field.name], padded[field.mask]
         for axis, (cut, positions) in self._packing_keys.items():
             out[cut], out[positions] = starts_of(lengths[axis]).astype(np.int32), ramps(lengths[axis])
+        return out
+
+    def _padded(self, episodes: np.ndarray, lengths: dict[str, np.ndarray]) -> Gathered:
+        """One core cannot fill memory as fast as two, so the fields of a large batch are shared among threads."""
+        out: Gathered = {}
+        placed: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        tasks, size = [], 0
+        for field in self.sequences:
+            if (leader := self._leaders[field.name]) not in placed:
+                side = self._pads[field.name].side
+                placed[leader] = _placement(field.column.counts[episodes], lengths[field.axis], side)
+            places, mask = placed[leader]
+            tasks.append(partial(self._gather_padded, out, field, episodes, places, mask))
+            size += mask.size * field.column.spec.itemsize if self._are_mapped else 0
+        threads.run_all(tasks, size >= _THREAD_BYTES)
         return out
 
     def _gather_packed(self, out: Gathered, field: BatchField, episodes: np.ndarray, lengths: np.ndarray) -> None:
@@ -145,7 +160,10 @@ class EpisodeReader(Reader):
                 out[name][row] = values[real].tolist()
         else:
             out[name] = flat.reshape(batch, width, *flat.shape[1:])
-        out[field.mask] = mask if exists is None else exists.reshape(batch, width)
+        if exists is not None:
+            out[field.mask] = exists.reshape(batch, width)
+        else:
+            out[field.mask] = mask if self._leaders[name] == name else mask.copy()
 
     def _spread(
         self, field: BatchField, episodes: np.ndarray, places: np.ndarray, total: int

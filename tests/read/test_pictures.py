@@ -4,8 +4,14 @@ import numpy as np
 import pytest
 import zstandard
 
-from rollstore.codecs import container, lossless
+import rollstore as rs
+from rollstore.codecs import container, loops, lossless
 from rollstore.read import pictures
+from tests.support import assert_same
+
+
+def extents(*chunks):
+    return np.array([(chunk.ctypes.data, len(chunk)) for chunk in chunks])
 
 
 def drifting(rng, count, shape):
@@ -27,7 +33,7 @@ def test_any_frames_in_any_order_go_to_their_slots(shape, monkeypatch):
         if turn % 2:
             wanted = wanted[np.lexsort(wanted.T[::-1])]
         out = np.zeros((count + 1, *shape), np.uint8)
-        assert pictures.decode(chunks, wanted, out)
+        assert pictures.decode(extents(*chunks), wanted, out)
         assert np.array_equal(out[wanted[:, 2]], [frames[chunk][frame] for chunk, frame, _ in wanted])
         assert not out[-1].any()
 
@@ -40,7 +46,7 @@ def test_of_a_damaged_chunk_it_reads_only_what_the_plain_way_reads():
         if turn % 10:
             chunk[rng.integers(len(chunk))] = rng.integers(256)
         out, expected = np.zeros((3, 8, 12), np.uint8), np.zeros((3, 8, 12), np.uint8)
-        outcomes.add(is_read := pictures.decode([chunk], np.array([[0, frame, 1]]), out))
+        outcomes.add(is_read := pictures.decode(extents(chunk), np.array([[0, frame, 1]]), out))
         assert not out[::2].any()
         if is_read:
             lossless.decode(chunk.data, [frame], expected[1:2])
@@ -56,4 +62,21 @@ def test_the_size_in_a_header_is_the_one_that_zstd_reads(size):
 
 def test_a_chunk_cannot_expand_beyond_its_frame():
     chunk = np.frombuffer(container.pack([zstandard.compress(bytes(1 << 20))]), np.uint8)
-    assert not pictures.decode([chunk], np.zeros((1, 3), np.int64), np.empty((1, 8, 8), np.uint8))
+    assert not pictures.decode(extents(chunk), np.zeros((1, 3), np.int64), np.empty((1, 8, 8), np.uint8))
+
+
+@pytest.mark.parametrize("options", [{}, {"frame_stack": 4, "n_step": 3}, {"channels_first": True}])
+def test_a_dataset_gives_the_same_either_way(store, monkeypatch, options):
+    rng = np.random.default_rng(0)
+    with store.writer() as writer:
+        for length in (1, 40, 600, 7):
+            writer.add({"observation": drifting(rng, length + 1, (30, 28, 3)), "reward": np.ones(length)})
+            writer.flush()
+    store.trim({2: (45, 570)})
+    data = rs.Transitions(store.select(), **options)
+    chosen = [rng.integers(len(data), size=size) for size in (1, 5, 300)]
+    with monkeypatch.context() as patch:
+        patch.delattr(lossless, "decode")
+        batches = [data.batch(each) for each in chosen]
+    monkeypatch.setattr(loops, "are_compiled", lambda: False)
+    assert_same(batches, [data.batch(each) for each in chosen])
