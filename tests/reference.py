@@ -229,3 +229,21 @@ def mixed(parts, numbers, indices):
                 values[at, *place], mask[at, *place[:rank]] = row[name][place], own[place[: own.ndim]]
         found[name], found[f"{name}_mask"] = values, mask
     return found
+
+
+def shuffled(key, total, place):
+    """What a sampler's shuffle of range(total) holds at a place: a Feistel network over SplitMix64."""
+
+    def bits(position):
+        value = (key + (position + 1) * 0x9E3779B97F4A7C15) % 2**64
+        value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        value = (value ^ value >> 27) * 0x94D049BB133111EB % 2**64
+        return value ^ value >> 31
+
+    side = next(2**half for half in range(3, 32) if 4**half >= total)
+    while True:
+        left, right = divmod(place, side)
+        for turn in range(6):
+            left, right = right, left ^ bits(right * 8 + turn) % side
+        if (place := left * side + right) < total:
+            return place

@@ -1,4 +1,4 @@
-"""Single instructions on raw addresses, for `kernels` and `matching`, which check the bounds.
+"""Single instructions on raw addresses, for kernels, which check the bounds.
 
 numba's cache notices a change only in a kernel's own file. So no logic belongs here, and after a change the cached
 kernels in `__pycache__` must be deleted.
@@ -21,15 +21,22 @@ def memcpy(_: Any, target: Any, source: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), generate
 
 
-@intrinsic
-def prefetch(_: Any, address: Any) -> Any:
-    def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
-        word = ir.IntType(32)
-        signature = ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], _BYTES), word(0), word(3), word(1)])
+def _prefetcher(locality: int) -> Any:
+    @intrinsic
+    def prefetch(_: Any, address: Any) -> Any:
+        def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
+            word = ir.IntType(32)
+            signature = ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word])
+            function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+            builder.call(function, [builder.inttoptr(args[0], _BYTES), word(0), word(locality), word(1)])
 
-    return types.void(types.int64), generate
+        return types.void(types.int64), generate
+
+    return prefetch
+
+
+# The second-level cache can wait for several times as many lines at once as the first, and holds a whole batch.
+prefetch, prefetch_to_l2 = _prefetcher(3), _prefetcher(2)
 
 
 @intrinsic

@@ -1,5 +1,6 @@
 """Array columns, and gathering windows of several in one kernel call, so that their cache misses overlap."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, lru_cache
 from types import ModuleType
@@ -12,11 +13,10 @@ from rollstore.read.columns import HERE, MappedColumn
 from rollstore.read.maps import Piece, Result
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import Spec
-from rollstore.schema.layout import OFFSET, PAGE, runs_in_pages, spans
+from rollstore.schema.layout import OFFSET, PAGE, runs_in_pages
 from rollstore.storage.blocks import BLOCK
 
 _BOOL, _BYTE, _ADDRESS = np.dtype(np.bool_), np.dtype(np.uint8), np.dtype(np.int64)
-_UNUSED = np.empty(0, np.uint8)
 
 
 @cache
@@ -145,28 +145,20 @@ class Window(NamedTuple):
 
 class _Output(NamedTuple):
     name: str
-    size: int  # bytes an item
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # of an item
     dtype: np.dtype
 
 
-class _Call(NamedTuple):
-    jobs: np.ndarray
-    outputs: list[_Output]
-    windows: Sequence[Window]
-
-
-def _call(windows: Sequence[Window]) -> _Call:
+def _jobs(windows: Sequence[Window]) -> tuple[np.ndarray, list[_Output]]:
     jobs, outputs = [], list[_Output]()
     for name, column, offsets, mask, is_later, is_flat in windows:
-        spec, width = column.spec, len(offsets)
+        spec, time = column.spec, () if is_flat else (len(offsets),)
+        output = _Output(name, time + spec.shape, spec.numpy)
+        assert math.prod(output.shape) * output.dtype.itemsize == len(offsets) * spec.itemsize  # The kernel trusts it.
         places = len(outputs), len(outputs) + 1 if mask else -1
         jobs.append(_kernels().window_job(column.rows, column.table, spec.itemsize, offsets, is_later, *places))
-        time = () if is_flat else (width,)
-        outputs.append(_Output(name, width * spec.itemsize, time + spec.shape, spec.numpy))
-        if mask:
-            outputs.append(_Output(mask, width, time, _BOOL))
-    return _Call(np.array(jobs, np.int64), outputs, windows)
+        outputs += [output, _Output(mask, time, _BOOL)] if mask else [output]
+    return np.array(jobs, np.int64), outputs
 
 
 def _clusters(window: Window) -> list[tuple[int, int]]:
@@ -180,8 +172,7 @@ def _clusters(window: Window) -> list[tuple[int, int]]:
 class WindowGather:
     def __init__(self, windows: Sequence[Window]) -> None:
         self._windows = windows
-        self._calls: list[_Call] = []
-        # The arrays whose addresses the calls hold. A replay buffer replaces its columns' now and then.
+        # The arrays whose addresses the jobs hold. A replay buffer replaces its columns' now and then.
         self._held: list[tuple[ArrayColumn, Any, Any]] = [(each.column, None, None) for each in windows]
         self._remote = next((each.column for each in windows if each.column.is_remote), None)
         self._extremes: list[tuple[ArrayColumn, bool, int, int]] = []
@@ -195,9 +186,7 @@ class WindowGather:
         return WindowGather, (self._windows,)
 
     def _plan(self) -> None:
-        outputs = np.array([2 if each.mask else 1 for each in self._windows])
-        most = _kernels().OUTPUTS - (outputs.max() - 1)  # a span may run over by all but one of its last outputs
-        self._calls = [_call(self._windows[span]) for span in spans(outputs, most)]
+        self._jobs, self._outputs = _jobs(self._windows)
         self._held = [(each.column, each.column.rows, each.column.table) for each in self._windows]
 
     def _over(self, columns: list[ArrayColumn]) -> "WindowGather":
@@ -209,6 +198,8 @@ class WindowGather:
         return gather
 
     def gather(self, out: dict[str, np.ndarray], episodes: np.ndarray, steps: np.ndarray, later: np.ndarray) -> None:
+        if not self._windows:
+            return None
         if self._remote:
             reaches = [
                 Reach(column, episodes, (around := later if is_later else steps), around, before, after)
@@ -219,13 +210,11 @@ class WindowGather:
             if column.rows is not rows or column.table is not table:
                 self._plan()
                 break
-        batch, kernels = len(episodes), _kernels()
-        for jobs, outputs, windows in self._calls:
-            flats = [_UNUSED] * kernels.OUTPUTS
-            for at, (name, size, shape, dtype) in enumerate(outputs):
-                flats[at] = flat = np.empty(batch * size, _BYTE)
-                out[name] = np.ndarray((batch, *shape), dtype, flat)
-            sources = np.empty(len(jobs) * batch, _ADDRESS)
-            failed = kernels.gather_windows(jobs, episodes, steps, later, tuple(flats), sources)
-            if failed >= 0:
-                raise windows[failed].column.damaged()
+        batch, arrays = len(episodes), []
+        for name, shape, dtype in self._outputs:
+            out[name] = array = np.empty((batch, *shape), dtype)
+            arrays.append(array)
+        outs = np.fromiter(map(id, arrays), _ADDRESS, len(arrays))
+        sources = np.empty((len(self._windows), batch), _ADDRESS)
+        if (failed := _kernels().gather_windows(self._jobs, episodes, steps, later, outs, sources)) >= 0:
+            raise self._windows[failed].column.damaged()

@@ -5,14 +5,15 @@ against the size of the output, so a damaged row table gives an error and never 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from rollstore.read.addresses import int32_at, int64_at, memcpy, memset, prefetch
-from rollstore.schema.compiled import kernel
+from rollstore.read.addresses import int32_at, int64_at, memcpy, memset, prefetch, prefetch_to_l2
+from rollstore.schema.compiled import inlined, kernel
 
 _AHEAD = 12  # items whose memory is on its way while one is copied
+_HEAD = 256  # the bytes of each window that are asked for before any is copied
+_OBJECT_HEADER = object.__basicsize__  # the bytes that every Python object begins with
 
 
 def page_table(buffers: Sequence[np.ndarray], itemsize: int) -> np.ndarray:
@@ -20,16 +21,17 @@ def page_table(buffers: Sequence[np.ndarray], itemsize: int) -> np.ndarray:
     return np.array([(buffer.ctypes.data, buffer.nbytes // itemsize) for buffer in buffers], np.int64).reshape(-1, 2)
 
 
-@kernel
+@inlined
 def _copy(target: int, source: int, size: int) -> None:
-    """A copy of a constant size is an instruction, and any other a call. So a small one is overlapping parts."""
-    if size > 256:
+    """A copy of a constant size is an instruction, and any other a call. So a small one is two overlapping parts."""
+    if size > 128:
         memcpy(target, source, size)
+    elif size >= 64:
+        memcpy(target, source, 64)
+        memcpy(target + size - 64, source + size - 64, 64)
     elif size >= 32:
         memcpy(target, source, 32)
-        while size > 32:
-            memcpy(target + size - 32, source + size - 32, 32)
-            size -= 32
+        memcpy(target + size - 32, source + size - 32, 32)
     elif size >= 16:
         memcpy(target, source, 16)
         memcpy(target + size - 16, source + size - 16, 16)
@@ -69,7 +71,6 @@ def _copy_run(pages: int, page_count: int, page: int, offset: int, count: int, i
 
 
 ROWS, ROW_COUNT, PAGES, PAGE_COUNT, ITEMSIZE, OFFSETS, WIDTH, IS_RUN, IS_LATER, OUT, MASK = range(11)
-OUTPUTS = 8  # arrays that one call fills; always as many, so that the kernel is compiled once
 
 
 def window_job(
@@ -78,54 +79,50 @@ def window_job(
     """A row of `jobs` for `gather_windows`. The caller keeps the arrays alive, unchanged in size, while it is used."""
     for array, dtype, tail in ((rows, np.int32, (3,)), (pages, np.int64, (2,)), (offsets, np.int64, ())):
         assert array.dtype == dtype and array.shape[1:] == tail and array.flags.c_contiguous
-    assert len(offsets) and 0 <= out < OUTPUTS and -1 <= mask < OUTPUTS
+    assert len(offsets)
     places = [rows.ctypes.data, len(rows), pages.ctypes.data, len(pages), itemsize, offsets.ctypes.data, len(offsets)]
     return [*places, bool((np.diff(offsets) == 1).all()), later, out, mask]
 
 
+@inlined
+def _data_of(array: int) -> int:
+    """Where the values of the array with this `id` lie. It is `PyArray_DATA`, which is part of numpy's ABI."""
+    return int64_at(array + _OBJECT_HEADER)
+
+
 @kernel
 def gather_windows(
-    jobs: np.ndarray, episodes: np.ndarray, steps: np.ndarray, later: np.ndarray, outs: Any, sources: np.ndarray
+    jobs: np.ndarray, episodes: np.ndarray, steps: np.ndarray, later: np.ndarray, outs: np.ndarray, sources: np.ndarray
 ) -> int:
     """For each job, out[i, j] = entry steps[i] + offsets[j] of episodes[i], clamped to it; zero if it has none.
 
     A job that IS_LATER takes `later` for `steps`. Its mask is true where nothing was clamped.
-    outs: flat uint8 arrays. sources: room for an address for each job and item. Returns a job that failed, or -1.
+    outs: the `id` of each output, which the caller has made to fit its job. So one compiled kernel serves any number
+    of arrays, of any dtype and shape. sources: room for `[jobs, items]` addresses. Returns a job that failed, or -1.
     """
     batch = len(episodes)
-    if len(steps) != batch or len(later) != batch or len(sources) != len(jobs) * batch:
+    if len(steps) != batch or len(later) != batch or sources.shape != (len(jobs), batch):
         return 0
     # The reads are scattered and each misses the cache. Asking for all of them first lets the misses overlap.
     for job in range(len(jobs)):
-        size, mask = jobs[job, ITEMSIZE] * jobs[job, WIDTH], jobs[job, MASK]
-        if len(outs[jobs[job, OUT]]) != batch * size or (mask >= 0 and len(outs[mask]) != batch * jobs[job, WIDTH]):
-            return job
         for i in range(batch):
             if not 0 <= episodes[i] < jobs[job, ROW_COUNT]:
                 return job
             prefetch(jobs[job, ROWS] + 12 * episodes[i])
     for job in range(len(jobs)):
-        _find_runs(jobs[job], episodes, later if jobs[job, IS_LATER] else steps, sources[job * batch :])
+        _find_runs(jobs[job], episodes, later if jobs[job, IS_LATER] else steps, sources[job])
     for job in range(len(jobs)):
         at, width = later if jobs[job, IS_LATER] else steps, jobs[job, WIDTH]
-        size, target = jobs[job, ITEMSIZE] * width, np.int64(outs[jobs[job, OUT]].ctypes.data)
-        mask = np.int64(outs[jobs[job, MASK]].ctypes.data) if jobs[job, MASK] >= 0 else 0
+        size, target = jobs[job, ITEMSIZE] * width, _data_of(outs[jobs[job, OUT]])
+        mask = _data_of(outs[jobs[job, MASK]]) if jobs[job, MASK] >= 0 else 0
         if mask:
             memset(mask, 1, batch * width)
-        i = 0
-        while i < batch:
-            source, count = sources[job * batch + i], 1
-            while source and i + count < batch and sources[job * batch + i + count] == source + count * size:
-                count += 1  # Consecutive steps are one copy.
-            coming = sources[job * batch + min(i + 2, batch - 1)]
-            if size > 512 and coming:  # the rest of a long window, shortly before its turn
-                for line in range(coming + 512, coming + min(size, 4096), 64):
-                    prefetch(line)
-            if source:
-                _copy(target + i * size, source, count * size)
-            elif not _copy_clamped(jobs[job], episodes[i], at[i], target + i * size, mask + i * width if mask else 0):
+        if _copy_runs(target, sources[job], size):
+            continue
+        for i in range(batch):
+            own_mask = mask + i * width if mask else 0
+            if not sources[job, i] and not _copy_clamped(jobs[job], episodes[i], at[i], target + i * size, own_mask):
                 return job
-            i += count
     return -1
 
 
@@ -133,20 +130,39 @@ def gather_windows(
 def _find_runs(job: np.ndarray, episodes: np.ndarray, steps: np.ndarray, sources: np.ndarray) -> None:
     """The address of each window that is one run of bytes in one page, and 0 for the others."""
     rows, pages, page_count, itemsize, width = job[ROWS], job[PAGES], job[PAGE_COUNT], job[ITEMSIZE], job[WIDTH]
-    shift, is_run, ahead = int64_at(job[OFFSETS]), job[IS_RUN], min(itemsize * width, 512) - 1
-    source = 0
+    shift, is_run, head = int64_at(job[OFFSETS]), job[IS_RUN], min(itemsize * width, _HEAD)
     for i in range(len(episodes)):
-        following = source + itemsize * width
         row, first, source = rows + 12 * episodes[i], steps[i] + shift, 0
         page, offset = int32_at(row), int32_at(row + 4)
         fits = is_run and first >= 0 and first + width <= int32_at(row + 8) and 0 <= page < page_count
         if fits and 0 <= offset <= int64_at(pages + 16 * page + 8) - first - width:
             source = int64_at(pages + 16 * page) + (offset + first) * itemsize
-            if source != following:  # The processor follows a run by itself.
-                prefetch(source + ahead)
-                for line in range(source, source + ahead, 64):
-                    prefetch(line)
+            _ask_for(source, head)
         sources[i] = source
+
+
+@inlined
+def _ask_for(source: int, size: int) -> None:
+    prefetch_to_l2(source)
+    prefetch_to_l2(source + size - 1)
+    if size > 65:  # It may touch more than two cache lines.
+        for line in range(64, size - 1, 64):
+            prefetch_to_l2(source + line)
+
+
+@kernel
+def _copy_runs(target: int, sources: np.ndarray, size: int) -> bool:
+    """Copy `size` bytes from each address but 0, end to end. Returns whether that was all of them."""
+    is_all = True
+    for i in range(len(sources)):
+        if size > _HEAD and i + 2 < len(sources) and sources[i + 2]:  # the rest of a long run, shortly before its turn
+            for line in range(_HEAD, min(size, 4096), 64):
+                prefetch(sources[i + 2] + line)
+        if sources[i]:
+            _copy(target + i * size, sources[i], size)
+        else:
+            is_all = False
+    return is_all
 
 
 @kernel

@@ -48,3 +48,8 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     with suppress(RuntimeError, OSError):  # Neither the installation nor the user's cache folder can be written.
         compiled._cache = _OptionalCache(function)  # noqa: SLF001
     return compiled
+
+
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A part of a kernel's inner loop, where a call would cost more than the work. It is cached with its callers."""
+    return numba.njit(**_OPTIONS, forceinline=True)(function)

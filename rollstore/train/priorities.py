@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.read.addresses import prefetch_to_l2
 from rollstore.read.columns import HERE, Column
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number
 from rollstore.schema.field import RAW
 from rollstore.schema.layout import starts_of
 from rollstore.train.items import as_keys
+from rollstore.train.reader import from_tensor
 from rollstore.train.rng import fill_uniform, key_of
 from rollstore.train.sumtree import LARGEST, Tree, as_numbers, descend, set_leaves
 
@@ -36,6 +38,8 @@ def _record(
 ) -> float:
     """Returns the largest magnitude, or -1 minus the place of a value that is refused, with nothing changed."""
     for i in range(len(slots)):
+        prefetch_to_l2(np.int64(raw.ctypes.data) + 8 * slots[i])  # They arrive while the powers are taken.
+        prefetch_to_l2(np.int64(unsaved.ctypes.data) + slots[i])
         out[i] = (abs(values[i]) + eps) ** alpha
         if not (abs(values[i]) < np.inf and out[i] <= LARGEST):
             return -1.0 - i
@@ -48,7 +52,7 @@ def _record(
 
 
 def as_update(keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:
-    keys, values = as_keys(keys), as_numbers("priorities", priorities, np.float64)
+    keys, values = as_keys(from_tensor(keys)), as_numbers("priorities", from_tensor(priorities), np.float64)
     if values.size != len(keys) or len(values) != len(keys):
         raise InputError(f"expected one priority for each of {len(keys)} keys, got shape {values.shape}")
     return keys, values.reshape(-1)

@@ -39,22 +39,25 @@ def fill_by_item(key: int, batch: int, ids: np.ndarray, steps: np.ndarray, out: 
 
 
 @kernel
+def _feistel(key: int, half: int, values: np.ndarray) -> None:
+    """A permutation of the numbers with `2 * half` bits. It goes a turn at a time, so that it runs on vectors."""
+    mask = (1 << half) - 1
+    for turn in range(6):
+        for i in range(len(values)):
+            left, right = values[i] >> half, values[i] & mask
+            values[i] = right << half | left ^ (np.int64(_bits(key, right * 8 + turn)) & mask)
+
+
 def permute(key: int, total: int, places: np.ndarray) -> None:
     """Replace each of `places` with what a shuffle of range(total) holds there, without storing the shuffle.
 
     A Feistel network permutes the next power of 4, and is applied again to whatever lands beyond `total`.
     """
-    half = 3
-    while 1 << (2 * half) < total:
-        half += 1
-    mask = (1 << half) - 1
-    for i in range(len(places)):
-        value = places[i]
-        while True:
-            left, right = value >> half, value & mask
-            for turn in range(6):
-                left, right = right, left ^ (np.int64(_bits(key, right * 8 + turn)) & mask)
-            value = left << half | right
-            if value < total:
-                break
-        places[i] = value
+    half = max((int(total - 1).bit_length() + 1) // 2, 3)
+    _feistel(key, half, places)
+    beyond = (places >= total).nonzero()[0]
+    while len(beyond):
+        again = places[beyond]
+        _feistel(key, half, again)
+        places[beyond] = again
+        beyond = beyond[again >= total]

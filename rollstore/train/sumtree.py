@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.read.addresses import prefetch_to_l2
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.layout import starts_of
@@ -38,6 +39,7 @@ def descend(nodes: np.ndarray, levels: np.ndarray, masses: np.ndarray, found: np
     for i in range(len(found)):
         found[i] = 0
     for level in range(len(levels) - 2, -1, -1):
+        below = np.int64(nodes.ctypes.data) + 8 * levels[max(level - 1, 0)]
         for i in range(len(found)):
             at = np.uint64(levels[level] + found[i] * FAN)
             mass, running, before, chosen = masses[i], 0.0, 0.0, 0
@@ -51,6 +53,8 @@ def descend(nodes: np.ndarray, levels: np.ndarray, masses: np.ndarray, found: np
                 before = -np.inf
             masses[i] = mass - before
             found[i] = found[i] * FAN + chosen
+            if level:  # Its children arrive while the rest of the batch takes this level.
+                prefetch_to_l2(below + 8 * FAN * found[i])
 
 
 def as_numbers(name: str, given: Any, dtype: type) -> np.ndarray:

@@ -8,6 +8,8 @@ from numba.core.caching import IndexDataCacheFile
 
 import rollstore as rs
 from rollstore.schema.compiled import kernel
+from rollstore.train.rng import permute
+from tests import reference
 from tests.support import assert_ramp, fill, ramp_frames, run_python
 
 
@@ -89,3 +91,25 @@ def test_a_kernel_never_gets_the_code_of_another_signature(tmp_path, monkeypatch
         assert kernel(doubled)(1.25) == 2.5
     assert kernel(doubled)(1.25) == 2.5
     assert (whole := kernel(doubled))(2) == 4 and bool(whole.stats.cache_hits) == (damage == "torn data")
+
+
+@pytest.mark.parametrize("total", [1, 2, 63, 64, 65, 256, 257, 10**6, 4**20, 4**20 + 1])
+def test_a_shuffle_is_that_of_the_reference(total):
+    rng = np.random.default_rng(total)
+    key, places = int(rng.integers(2**63)), rng.integers(total, size=101)
+    expected = [reference.shuffled(key, total, place) for place in places.tolist()]
+    permute(key, total, places)
+    assert places.tolist() == expected
+
+
+def test_one_gather_copies_windows_of_every_size(store):
+    rng, sizes = np.random.default_rng(0), [1, 3, 4, 7, 8, 15, 16, 31, 32, 63, 64, 65, 127, 128, 129, 257, 5000]
+    fields = {f"of_{size}": rng.integers(256, size=(9, size), dtype=np.uint8) for size in sizes}
+    with store.writer() as writer:
+        writer.add(fields)
+    for offsets in [0], [-1, 0, 1], [2, 0]:
+        steps = rng.integers(9, size=20)
+        batch, wanted = rs.Windows(store.select(), offsets).batch(steps), steps[:, None] + offsets
+        for name, values in fields.items():
+            assert np.array_equal(batch[name], values[wanted.clip(0, 8)])
+            assert np.array_equal(batch[f"{name}_mask"], wanted == wanted.clip(0, 8))

@@ -155,8 +155,9 @@ class EpisodeAwareSampler(Sampler):
         return full, full * stride + starts_of(each + (np.arange(batches) < more))
 
     def _at(self, key: int, done: int, places: np.ndarray) -> np.ndarray:
-        """The items at these places of the epoch's order after `done`. What is left of it goes round."""
-        places = done + places % (self._items.total - done)
+        """The items at these ascending places of the epoch's order after `done`. What is left of it goes round."""
+        left = self._items.total - done
+        places = done + (places if places[-1] < left else places % left)
         if self._shuffle:
             permute(key, self._items.total, places)
         return self._indices_of(places)

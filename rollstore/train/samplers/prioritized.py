@@ -80,7 +80,7 @@ class PrioritizedSampler(Sampler):
         for core, part in zip(self._cores, self._priorities.parts, strict=True):
             part.admit(np.arange(core.items.total), self._stored(core))
         self._defaults = [part.default for part in self._priorities.parts]
-        self._recent: deque[Draw] = deque(maxlen=_DRAWS_KEPT)
+        self._recent: deque[tuple[np.ndarray, np.ndarray | None]] = deque(maxlen=_DRAWS_KEPT)  # items and weights
         # Batches that workers had drawn when the loaded state was saved, by epoch and number.
         self._ahead: dict[tuple[int, int], Draw] = {}
 
@@ -130,7 +130,7 @@ class PrioritizedSampler(Sampler):
             first = batch * self._size
             count = min(self._size, samples - first)
             draw = ahead.get((self._epoch, batch)) or Draw(*self._priorities.draw(key, first, count, self._beta))
-            self._recent.append(draw)
+            self._recent.append((draw.array, draw.weights))
             if self._is_tracked:
                 draws[batch] = torch.tensor(draw.array), torch.tensor(draw.weights)
                 draws.pop(batch - _DRAWS_KEPT, None)
@@ -184,7 +184,7 @@ class PrioritizedSampler(Sampler):
             "priorities": as_tensor(self._priorities.raw),
             "unsaved": as_tensor(self._priorities.unsaved),
             **({"latest": self._latest} if is_live else {}),
-            "ahead": [(torch.tensor(draw.array), torch.tensor(draw.weights)) for draw in ahead],
+            "ahead": [(torch.tensor(items), torch.tensor(weights)) for items, weights in ahead],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
