@@ -26,6 +26,7 @@ _UNIFORM, _PRIORITISED, _ADD = (
 )
 _TOKENS, _CAMERAS = "64 token rollouts, padded", "16 x (2 cameras x 2 frames + 16 actions)"
 _SKEWED, _STACKS = "the same, with skewed lengths", "the same, in stacks of 4 at 84x84"
+_LOADER, _WORKERS = "the same, through a `DataLoader`", "the same, through 2 workers"
 RACES: dict[str, tuple[Callable[[Path], None], list[Row]]] = {
     "uniform": (
         prepare.arrays,
@@ -33,15 +34,23 @@ RACES: dict[str, tuple[Callable[[Path], None], list[Row]]] = {
             Row(_UNIFORM, "ours.uniform", "cpprb", "others.cpprb", 1.3),
             Row(_UNIFORM, "ours.uniform", "TorchRL memmap", "torchrl.uniform", 3),
             Row(_UNIFORM, "ours.uniform", "Stable-Baselines3", "others.sb3"),
-            Row(_UNIFORM, "ours.uniform", "bare numpy", "others.numpy", 1 / 2.5),
+            Row(_UNIFORM, "ours.uniform", "bare numpy", "others.numpy", 1 / 1.2),
             Row("the same, from `ReplayBuffer`", "ours.uniform_replay", "cpprb", "others.cpprb"),
-            Row("the same, through a `DataLoader`", "ours.uniform_loader", "cpprb", "others.cpprb"),
+            Row(_LOADER, "ours.uniform_loader", "cpprb", "others.cpprb", 2),
+            Row(_LOADER, "ours.uniform_loader", "bare numpy", "others.numpy", 1 / 1.5),
+        ],
+    ),
+    "workers": (
+        prepare.arrays,
+        [
+            Row(_WORKERS, "ours.uniform_workers", "`TensorDataset`", "others.tensors:items", 2),
+            Row(_WORKERS, "ours.uniform_workers", "`TensorDataset`, a batch at a time", "others.tensors:batches", 2),
         ],
     ),
     "prioritised": (
         prepare.arrays,
         [
-            Row(_PRIORITISED, "ours.prioritised", "cpprb", "others.cpprb_prioritised", 2.5),
+            Row(_PRIORITISED, "ours.prioritised", "cpprb", "others.cpprb_prioritised", 5),
             Row(_PRIORITISED, "ours.prioritised", "TorchRL", "torchrl.prioritised"),
         ],
     ),
@@ -49,7 +58,7 @@ RACES: dict[str, tuple[Callable[[Path], None], list[Row]]] = {
         prepare.arrays,
         [Row(_ADD, "ours.add", "cpprb", "others.cpprb_add", 1), Row(_ADD, "ours.add", "TorchRL", "torchrl.add")],
     ),
-    "windows": (prepare.arrays, [Row("64 windows of 32 steps", "ours.windows", "TorchRL", "torchrl.windows", 10)]),
+    "windows": (prepare.arrays, [Row("64 windows of 32 steps", "ours.windows", "TorchRL", "torchrl.windows", 20)]),
     "tokens": (
         prepare.arrays,
         [

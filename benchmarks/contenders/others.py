@@ -32,6 +32,22 @@ def numpy(folder: Path) -> Contender:
     return _checking(step)
 
 
+def tensors(folder: Path, reads: str) -> Contender:
+    """Tensors in RAM, through 2 workers. reads: "items", as a plain dataset does, or "batches", by one index each."""
+    import torch
+    from torch.utils.data import DataLoader, TensorDataset
+
+    data = TensorDataset(*map(torch.tensor, sources.transitions().values()))
+    rng, workers = np.random.default_rng(0), {"num_workers": 2, "persistent_workers": True}
+    draws = (rng.integers(len(data), size=sources.BATCH) for _ in itertools.count())
+    if reads == "items":
+        loader = DataLoader(data, batch_sampler=map(np.ndarray.tolist, draws), **workers)
+    else:
+        loader = DataLoader(data, sampler=draws, batch_size=None, **workers)
+    step = iter(loader).__next__
+    return step, lambda: sources.check_steps(sources.BATCH, *step())
+
+
 def cpprb(folder: Path) -> Contender:
     from cpprb import ReplayBuffer
 

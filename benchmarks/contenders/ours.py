@@ -59,6 +59,10 @@ def uniform_loader(folder: Path) -> Contender:
     return _checking(_endless(torch.utils.data.DataLoader(data, batch_sampler=sampler)).__next__)
 
 
+def uniform_workers(folder: Path) -> Contender:
+    return _checking(_drawing(rs.Transitions(rs.open(folder / "steps").select()), sources.BATCH, workers="2"))
+
+
 def _prioritising(folder: Path) -> Callable[[], Any]:
     data = rs.Transitions(rs.open(folder / "steps").select())
     sampler = rs.PrioritizedSampler(data, sources.BATCH, num_samples_per_epoch=sources.BATCH * 4000)

@@ -5,15 +5,17 @@ function, which therefore passes them all to `collate`, and that reads them as o
 item gets the real thing, and the batch is then put together from the items as they are.
 """
 
+import copy
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from rollstore.read.decoded import FrameWindow
 from rollstore.schema.errors import InputError
+from rollstore.train.crossing import send_small_tensors_by_value
 from rollstore.train.joining import first_item, join_items
 from rollstore.train.padding import Item, Joining
 from rollstore.train.rng import Place
@@ -92,6 +94,10 @@ class LazyItem(MutableMapping[str, Any]):
     def __len__(self) -> int:
         return len(self.item)
 
+    def __copy__(self) -> Any:
+        """PyTorch copies an item, and then puts pinned tensors into the copy."""
+        return copy.copy(self.item)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _same, (self.item,)
 
@@ -133,6 +139,8 @@ def collate(items: Sequence[Any]) -> Any:
     Args:
         items: One or more items, as a `DataLoader` or `data[index]` gives them.
     """
+    if get_worker_info():
+        send_small_tensors_by_value()
     if type(items) is LazyBatch and all(each.is_unread for each in items.handed_out.values()):
         return items.dataset.batch(items.indices)
     if not len(items):
