@@ -92,8 +92,10 @@ class Items:
 
     def find(self, ids: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """The item of each key, and -1 where its episode is not among `ids`."""
-        items = np.full(len(keys), -1, np.int64)
-        if len(ids) and (at := _find(keys, ids, self.starts, self.first, items)) >= 0:
+        if not len(ids):
+            return np.full(len(keys), -1, np.int64)
+        items = np.empty(len(keys), np.int64)
+        if (at := _find(keys, ids, self.starts, self.first, items)) >= 0:
             raise InputError(f"the dataset has no item at step {keys[at, 1]} of episode {keys[at, 0]}")
         return items
 
