@@ -85,8 +85,8 @@ def g1_with(cameras: tuple[str, ...], source: Path) -> Path:
 def g1(folder: Path) -> None:
     """LeRobot no longer reads the recording's layout, so it gets an export, which has the same packets."""
     source = g1_with(sources.CAMERAS, folder / "source")
-    rs.ingest(folder / "robot-video", source)
-    rs.ingest(folder / "robot-jpeg", source, codec="jpeg")
+    rs.ingest(folder / "robot-video", source, only=[1, 29])
+    rs.ingest(folder / "robot-jpeg", source, only=[1, 29], codec="jpeg")
     rs.export(rs.open(folder / "robot-video").select(), folder / "lerobot-video", "lerobot")
     harness.script("lerobot", "note", folder)
 

@@ -133,17 +133,11 @@ class Store:
                 still see their neighbours.
         """
         version = self._settled().version()
-        if steps is None:
-            selection = load(version, _matching(version, where, parameters))
-        else:
-            from rollstore.query.expressions import shared_out, with_steps
-
-            of_where, of_steps = shared_out(parameters, where, steps)
-            selection = with_steps(version, load(version, _matching(version, where, of_where)), steps, of_steps)
-        if len(selection) >= memory.MANY_EPISODES:
-            selection = selection.packed()
-            version.episodes.forget_index()
-        memory.give_back(len(selection))
+        with memory.giving_back(sum(each.physical_rows for each in version.episodes.fragments.values())):
+            selection = _selected(version, where, parameters, steps)
+            if len(selection) >= memory.MANY_EPISODES:
+                selection = selection.packed()
+                version.episodes.forget_index()
         return Snapshot(selection)
 
     def episode(self, id: int, *, fields: Iterable[str] | None = None) -> dict[str, Any]:
@@ -374,6 +368,15 @@ def database_of(store: Store) -> Database:
     if not isinstance(store, Store):
         raise InputError(f"expected a store, as from rollstore.open(), got {type(store).__name__}")
     return store._settled()  # noqa: SLF001
+
+
+def _selected(version: Version, where: str | None, parameters: Sequence[Any] | None, steps: str | None) -> Selection:
+    if steps is None:
+        return load(version, _matching(version, where, parameters))
+    from rollstore.query.expressions import shared_out, with_steps
+
+    of_where, of_steps = shared_out(parameters, where, steps)
+    return with_steps(version, load(version, _matching(version, where, of_where)), steps, of_steps)
 
 
 def _matching(version: Version, where: str | None, parameters: Sequence[Any] | None) -> Index:

@@ -2,7 +2,8 @@
 
 import weakref
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -29,11 +30,16 @@ def allowed() -> int:
     return min(limits)
 
 
-def give_back(episodes: int) -> None:
-    """Call after working on tables of this many episodes. Allocators would keep as much again as the result takes."""
-    if episodes >= MANY_EPISODES:
-        pa.default_memory_pool().release_unused()
-        posix.trim_heap()
+@contextmanager
+def giving_back(episodes: int) -> Iterator[None]:
+    """For work on tables of this many episodes, of which allocators would keep as much again as the result takes."""
+    if episodes < MANY_EPISODES:
+        yield
+        return
+    with posix.returning_memory():
+        yield
+    pa.default_memory_pool().release_unused()
+    posix.trim_heap()
 
 
 class Buffers:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from rollstore.read.demand import fits
-from rollstore.read.memory import give_back
+from rollstore.read.memory import giving_back
 from rollstore.schema.errors import InputError, number, one_of, whole_number
 from rollstore.schema.layout import cut_at, ramps, starts_of
 from rollstore.train.collate import Draw
@@ -72,8 +72,8 @@ class EpisodeAwareSampler(Sampler):
         tail = whole_number("drop_n_last_frames", drop_n_last_frames, 0)
         self._memory = None if memory is None else _checked_memory(memory)
         if len(data):
-            self._choose_items(episodes, head, tail, by)
-            give_back(len(self._firsts))
+            with giving_back(sum(len(core.selection) for core in self._cores)):
+                self._choose_items(episodes, head, tail, by)
 
     def _choose_items(self, episodes: Iterable[int] | None, head: int, tail: int, by: str | None) -> None:
         data, cores, runs = self._data, self._cores, runs_of(self._data)
