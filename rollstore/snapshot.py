@@ -28,7 +28,6 @@ class Snapshot:
 
     Attributes:
         ids: The episodes' ids in ascending order, as an int64 array.
-        lengths: How many steps each has, as an int64 array.
     """
 
     def __init__(self, selection: Selection) -> None:
@@ -36,7 +35,7 @@ class Snapshot:
 
     @property
     def lengths(self) -> np.ndarray:
-        """int64: each episode's number of steps."""
+        """How many steps each episode has, as an int64 array."""
         return self._selection.lengths
 
     @property
