@@ -1,4 +1,5 @@
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -29,10 +30,16 @@ def moving(count):
 def test_any_frame_of_an_excerpt_equals_decoding_the_file_from_its_start(monkeypatch, encoder, options):
     monkeypatch.setattr(video, "CHUNK_BYTES", 6000)
     file, rng = io.BytesIO(), np.random.default_rng(0)
-    with av.open(file, "w", format="mp4") as target:
-        stream = target.add_stream(encoder, 30, options, width=96, height=64)
-        for frame in [*(av.VideoFrame.from_ndarray(each) for each in moving(60)), None]:
-            target.mux(stream.encode(frame))
+
+    def encode():
+        with av.open(file, "w", format="mp4") as target:
+            stream = target.add_stream(encoder, 30, options, width=96, height=64)
+            for frame in [*(av.VideoFrame.from_ndarray(each) for each in moving(60)), None]:
+                target.mux(stream.encode(frame))
+
+    # As root, SVT-AV1 gives the calling thread real-time priority for good, which would starve the other tests.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(encode).result()
     file.seek(0)
     with av.open(file) as source:
         expected = np.stack([frame.to_ndarray(format="rgb24") for frame in source.decode(video=0)])

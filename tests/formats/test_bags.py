@@ -174,7 +174,7 @@ def test_mapped_fields_lie_on_the_steps(store, tmp_path, monkeypatch):
 
 def test_steps_follow_the_busiest_topic_without_a_camera(store, tmp_path):
     path = write(tmp_path / "a", robot())
-    with pytest.raises(rs.InputError, match=r"step=/joint finds no topic.*'/joints'"):
+    with pytest.raises(rs.InputError, match=r"map={'step': '/joint'} finds no topic.*'/joints'"):
         rs.ingest(store, path, map={"step": "/joint"})
     assert rs.ingest(store, path, without="/cam").steps == 8
     assert store.episode(0)["observation/joints/position"].shape == (8, 2)
