@@ -99,6 +99,13 @@ class Scan:
         pages = self.version.untrimmed().layout(self.index(episodes), spec.name).pages
         return 8 + sum(page.size for page in pages) // max(sum(page.entries for page in pages), 1)
 
+    def _attribute_bytes(self, spec: Spec) -> int:
+        """A guess, but no more than a whole row takes on average, if the values lie in the rows."""
+        if spec.is_shared or spec.name in self.annotations:
+            return _ATTRIBUTE_BYTES
+        rows = self.version.episodes
+        return min(_ATTRIBUTE_BYTES, sum(map(rows.size, rows.fragments)) // max(len(self.ids), 1) or _ATTRIBUTE_BYTES)
+
     def sizes(self, episodes: np.ndarray, names: list[str]) -> np.ndarray:
         """About how many bytes these columns take in each episode. A trimmed one is read whole, and then cut."""
         sizes = np.full(len(episodes), 64)
@@ -106,7 +113,7 @@ class Scan:
             if spec.is_timed and not spec.has_rows:
                 sizes += self._recorded_lengths[episodes] * self.value_bytes(episodes, spec)
             elif spec.axis == EPISODE or spec.is_image:
-                sizes += _PICTURES * _PICTURE_BYTES if spec.name in self.as_files else _ATTRIBUTE_BYTES
+                sizes += _PICTURES * _PICTURE_BYTES if spec.name in self.as_files else self._attribute_bytes(spec)
             else:
                 counts = self.version.untrimmed().layout(self.index(episodes), spec.name).rows[:, COUNT]
                 sizes += np.maximum(counts, 0).astype(np.int64) * self.value_bytes(episodes, spec)
