@@ -140,9 +140,9 @@ def read(store, acknowledge, name):
 
 
 def work(job, path, log, name, state):
-    warnings.filterwarnings("ignore", "Lance is not fork-safe")  # The fork server has only imported it.
     """state: whether it has acknowledged anything, and whether it is storing a dead recorder's episode just now."""
     warnings.simplefilter("error", UserWarning)
+    warnings.filterwarnings("ignore", "Lance is not fork-safe")  # The fork server has only imported it.
     warnings.filterwarnings("ignore", ".*a process holds the store's lock")
     random.seed(name)
     recover, file = recovery._recover, os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)

@@ -51,7 +51,7 @@ def _warning(method: Any) -> Any:
             _has_warned = True
             warnings.warn(
                 "Lance is not fork-safe, and this forked process is using it, so it may hang. To open, query or write "
-                "a store in a child process, start that with spawn or forkserver",
+                "a store in a child process, start that with spawn",
                 stacklevel=2,
             )
         return method(*arguments, **keywords)

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import rollstore as rs
 from rollstore import posix
 from rollstore.read import demand, frames, kernels, threads
+from rollstore.read import pictures as bulk
 from rollstore.read.remote_pages import Copies
 from rollstore.snapshot import selection_of
 from rollstore.storage import cache as caching
@@ -156,20 +157,23 @@ def test_an_eviction_in_the_middle_of_a_read_gives_no_zeros(snapshot, data, fetc
         assert (read() == 3001).all() and fetched() and not armed
 
 
-@pytest.mark.parametrize("codec", ["lossless", "jpeg", "video"])
+@pytest.mark.parametrize("codec", ["lossless", "lossless in bulk", "jpeg", "video"])
 def test_nor_does_it_spoil_frames(s3, store, codec, monkeypatch):
-    def decoding(*arguments):
+    def decoding(*arguments, **keywords):
         if armed:
             armed.clear()
             evict_all()
-        decode(*arguments)
+        return decode(*arguments, **keywords)
 
+    codec, is_bulk = codec.split()[0], "bulk" in codec
+    decoder = (bulk, "decode") if is_bulk else (frames, "_decode")
+    monkeypatch.setattr(frames.FrameColumn, "_is_exact_picture", property(lambda _: is_bulk))
     pictures = np.random.default_rng(0).integers(256, size=(8, 64, 64, 3), dtype=np.uint8)
     with store.writer(fields={"camera": rs.Field(codec=codec)}) as writer:
         writer.add({"camera": pictures, "reward": np.zeros(8)})
     here, there = (rs.Windows(each.select(), [0], fields=["camera"]) for each in (store, upload(s3, store)))
-    expected, decode, armed = here.batch([1, 5]), frames._decode, []
-    monkeypatch.setattr(frames, "_decode", decoding)
+    expected, decode, armed = here.batch([1, 5]), getattr(*decoder), []
+    monkeypatch.setattr(*decoder, decoding)
     there.batch([1, 5])
     armed.append(True)
     assert_same(there.batch([1, 5]), expected)
