@@ -3,8 +3,19 @@ PYTHON312 ?= python3.12
 BIN := .venv/bin
 PIP := -m pip install --quiet
 CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
+PYTEST := $(BIN)/pytest -q -n 2 -rs
 
-.PHONY: docs demo test lint tools soak bench lerobot-check install-check lowest-check newest-check
+# The slower tests. Each group has a target, such as test-viewer, and `make test` runs all that is in no group.
+GROUPS := bucket commands docs formats stress viewer
+TESTS_bucket := $(wildcard tests/storage/test_bucket_*.py) tests/storage/test_stalls.py
+TESTS_commands := tests/cli tests/cluster tests/server
+TESTS_docs := tests/project/test_docs.py tests/examples
+TESTS_formats := tests/formats tests/adapters
+TESTS_stress := tests/model tests/replay/test_buffer.py tests/storage/test_durability.py tests/storage/test_sweep.py
+TESTS_viewer := tests/viewer
+
+.PHONY: test test-all $(GROUPS:%=test-%)
+.PHONY: docs demo lint tools soak bench lerobot-check install-check lowest-check newest-check
 
 demo: .venv/.demo
 	rm -rf runs/demo
@@ -14,7 +25,12 @@ demo: .venv/.demo
 	$(BIN)/python examples/stream.py runs/demo
 
 test: .venv/.test
-	$(BIN)/pytest -q -n 2 -rs
+	$(PYTEST) $(addprefix --ignore=,$(foreach group,$(GROUPS),$(TESTS_$(group))))
+
+$(GROUPS:%=test-%): test-%: .venv/.test
+	$(PYTEST) $(TESTS_$*)
+
+test-all: test $(GROUPS:%=test-%)
 
 lint: .venv/.test .tools/biome/.ready
 	$(BIN)/ruff check .
