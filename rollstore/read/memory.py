@@ -13,7 +13,7 @@ import pyarrow as pa
 from rollstore import posix
 
 MANY_EPISODES = 1 << 16  # From here on, tables with a row for each are worth some time to shrink.
-_REUSED_BYTES = range(1 << 20, 256 << 20)
+_LEAST_REUSED, _MOST_REUSED = 1 << 20, 256 << 20  # bytes
 
 
 @cache
@@ -49,7 +49,7 @@ class Buffers:
         self._spare: deque[np.ndarray] = deque(maxlen=kept)
 
     def empty_bytes(self, size: int) -> np.ndarray:
-        if size not in _REUSED_BYTES:
+        if not _LEAST_REUSED <= size < _MOST_REUSED:
             return np.empty(size, np.uint8)
         room = self._take(size)
         lent = np.frombuffer(room.data, np.uint8, size)  # Every view and tensor of it keeps this array alive.
