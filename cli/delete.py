@@ -5,14 +5,14 @@ from typing import Annotated
 import typer
 
 import rollstore as rs
-from rollstore_cli.options import StorePath, chosen
+from rollstore_cli.options import StorePath, Yes, chosen
 from rollstore_cli.output import counted, ranges, say
 
 
 def delete(
     store: StorePath,
     where: Annotated[str, typer.Option(metavar="SQL", help="Which episodes, such as 'length < 10'.")],
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
 ) -> None:
     """Delete episodes. Tags keep theirs, and `compact` frees the space."""
     opened = rs.open(store)

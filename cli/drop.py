@@ -6,14 +6,14 @@ from typing import Annotated, Any
 import typer
 
 import rollstore as rs
-from rollstore_cli.options import StorePath
+from rollstore_cli.options import StorePath, Yes
 from rollstore_cli.output import counted, say, size
 
 
 def drop(
     store: StorePath,
     name: Annotated[str, typer.Argument(metavar="NAME", help="A field, attribute or annotation, or a parent of some.")],
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
 ) -> None:
     """Remove a column from every episode. Tags keep it, and `compact` frees the space."""
     opened = rs.open(store)

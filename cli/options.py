@@ -22,6 +22,7 @@ StorePath = Annotated[
     str, typer.Argument(metavar="STORE", help="The store's folder, or s3://bucket/prefix.", show_default=False)
 ]
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print rows.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 Where = Annotated[str | None, typer.Option(metavar="SQL", help="A condition on episodes, such as 'total_reward > 0'.")]
 Steps = Annotated[str | None, typer.Option(metavar="SQL", help="A condition on steps, such as 'idle is not true'.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]

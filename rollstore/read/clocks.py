@@ -12,14 +12,13 @@ from rollstore.read.episode_set import EpisodeSet
 from rollstore.read.matching import BY_RATE, ITEM, NO_CLOCK, PACE, PERIOD, SOURCE, START, UNSEEN
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
-from rollstore.schema.clocks import clocks_of, period_of
+from rollstore.schema.clocks import OTHER_ZERO, clocks_of, period_of
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import OBSERVATION, STEP, Spec
 from rollstore.schema.rates import unknown_rate
 
 _OTHERWISE = "record each step's time as 'timestamp'"
 _OTHER_UNIT = 100  # A clock this many times off the frame rate does not count seconds.
-_OTHER_ZERO = 3600  # seconds. Clocks further apart than this count from different zeros, whatever the tolerance.
 
 
 class Rule(NamedTuple):
@@ -125,7 +124,7 @@ class Clock:
         if (clock := self.source(episode)) is None or steps.is_missing(episode):
             return
         (first, last, period), (start, stop, step) = self.extent(episode), steps.extent(episode)
-        if max(first - stop, start - last) > max(1, period, step, min(tolerance, _OTHER_ZERO)):
+        if max(first - stop, start - last) > max(1, period, step, min(tolerance, OTHER_ZERO)):
             steps.warn_once(
                 "zero",
                 f"in episode {self._episodes.ids[episode]}, {clock.spec.label} runs from {first:.3f} to {last:.3f} and "

@@ -7,6 +7,7 @@ import numpy as np
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, OBSERVATION, RAW, STEP, Spec
 
+OTHER_ZERO = 3600  # seconds. Clocks further apart than this count from different zeros, whatever the tolerance.
 _BURST = 20  # A gap this many times shorter than the long ones lies within a burst.
 
 

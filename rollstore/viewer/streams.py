@@ -11,12 +11,11 @@ from rollstore.display import alignment
 from rollstore.read.columns import Column
 from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
-from rollstore.schema.clocks import clocks_of, period_of
+from rollstore.schema.clocks import OTHER_ZERO, clocks_of, period_of
 from rollstore.schema.field import EPISODE, OBSERVATION, STEP, TEXT, Spec, is_float
 from rollstore.viewer import curves, frames
 
 MOST_LINES = 64  # A wider field is plotted a part at a time.
-_OTHER_ZERO = 3600  # seconds. A clock that stays further from the steps counts from another zero.
 _LONE_PERIOD = 0.1  # seconds, for a clock that never moves
 _NOT_SHOWN = ("tokens", "masks", "input_ids")
 _FIRST = ("action", "reward", "priority")
@@ -65,7 +64,7 @@ def clocks(one: Selection) -> tuple[dict[str, Clock], bool]:
     own = [axis for axis in axes if _clock_name(one, axis) not in (None, name)]
     others = {axis: times for axis in own if (times := _ordered_times(one, axis)) is not None}
     if steps is not None:
-        others = {axis: times for axis, times in others.items() if _apart(times, steps) < _OTHER_ZERO}
+        others = {axis: times for axis, times in others.items() if _apart(times, steps) < OTHER_ZERO}
     origin = min((times[0] for times in others.values()), default=0) if steps is None else steps[0]
     found = {STEP: Clock(count, rate if count else 1)}
     if name and steps is not None:

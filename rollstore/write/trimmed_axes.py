@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from rollstore.read.loading import load
 from rollstore.schema.arrow import is_present, list_counts, list_values
-from rollstore.schema.clocks import clocks_of
+from rollstore.schema.clocks import OTHER_ZERO, clocks_of
 from rollstore.schema.field import STEP, Spec
 from rollstore.schema.layout import COUNT, ramps, spans, starts_of
 from rollstore.schema.rates import FPS, unknown_rate
@@ -17,7 +17,6 @@ from rollstore.storage.version import Version
 
 _AT_ONCE = 1 << 21  # times
 _LEAST_SLACK = 1e-10  # seconds, as in matching
-_OTHER_ZERO = 3600  # seconds. Clocks further apart than this count from different zeros.
 
 
 class _Span(NamedTuple):
@@ -81,7 +80,7 @@ def _entries(whole: Version, index: Index, spec: Spec, span: _Span) -> np.ndarra
     first, last = span.times.T
     slack[:, 0] = np.minimum(slack[:, 0], _gaps(times, counts) / 4)  # As in matching, it never reaches a later entry.
     kept = np.stack([np.maximum(up_to(first + slack[:, 0]) - 1, 0), up_to(last + slack[:, 1])], 1)
-    is_near = (up_to(last + _OTHER_ZERO) > 0) & (up_to(first - _OTHER_ZERO) < counts)
+    is_near = (up_to(last + OTHER_ZERO) > 0) & (up_to(first - OTHER_ZERO) < counts)
     return np.where((is_near & ~has_gaps & _are_sound(times, counts))[:, None], kept, -1)
 
 
