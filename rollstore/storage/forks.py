@@ -1,11 +1,12 @@
 """Lance's warning about forks, put off until a forked process uses Lance.
 
 Lance warns before every fork, and LanceDB in every child, whatever the child goes on to do. Most are a DataLoader's
-workers, which only read maps. So both warnings are held back, and the child watches the classes through which tables
-are opened and read. That also catches a program's own use of Lance.
+workers, which only read maps. So both warnings are held back, and the child watches the classes and functions through
+which tables and files are read and written. That also catches a program's own use of Lance.
 """
 
 import functools
+import inspect
 import re
 import sys
 import warnings
@@ -15,7 +16,14 @@ from typing import Any
 from rollstore import posix
 
 _THEIRS = ("ignore", re.compile("lance is not fork-safe|lancedb fork support is experimental"), Warning, None, 0)
-_WATCHED = (("lance", "LanceDataset"), ("lancedb.db", "LanceDBConnection"), ("lancedb.table", "LanceTable"))
+# The private functions are those that the public ones call, which a program may have imported by name already.
+_WATCHED = {
+    "lance.dataset": ("LanceDataset", "LanceScanner", "_write_dataset"),
+    "lance.file": ("LanceFileReader", "LanceFileSession", "LanceFileWriter"),
+    "lance.fragment": ("LanceFragment", "_write_fragments", "_write_fragments_transaction"),
+    "lancedb.db": ("LanceDBConnection", "AsyncConnection"),
+    "lancedb.table": ("LanceTable", "AsyncTable"),
+}
 _has_warned = False
 
 
@@ -38,9 +46,17 @@ def _watch() -> None:
     """The child keeps the filter, since LanceDB's hook may run after this one."""
     global _has_warned
     _has_warned = False
-    for module, name in _WATCHED:
-        if kind := getattr(sys.modules.get(module), name, None):
-            kind.__init__, kind.__getattribute__ = _warning(kind.__init__), _warning(kind.__getattribute__)
+    forking = sys._getframe().f_back  # noqa: SLF001
+    if forking and forking.f_globals.get("__name__") == "multiprocessing.forkserver":
+        return  # A fork server has only imported modules, and Lance itself recommends one.
+    for module, names in _WATCHED.items():
+        for name in names:
+            found: Any = getattr(sys.modules.get(module), name, None)
+            if inspect.isclass(found):
+                for method in ("__init__", "__getattribute__"):
+                    setattr(found, method, _warning(getattr(found, method)))
+            elif found:
+                setattr(sys.modules[module], name, _warning(found))
 
 
 def _warning(method: Any) -> Any:
@@ -51,7 +67,7 @@ def _warning(method: Any) -> Any:
             _has_warned = True
             warnings.warn(
                 "Lance is not fork-safe, and this forked process is using it, so it may hang. To open, query or write "
-                "a store in a child process, start that with spawn",
+                "a store in a child process, start that with spawn or forkserver",
                 stacklevel=2,
             )
         return method(*arguments, **keywords)

@@ -23,14 +23,18 @@ def send_small_tensors_by_value() -> None:
 
 
 def _reduce(tensor: torch.Tensor) -> tuple[Any, ...]:
+    is_plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.requires_grad
+    if not is_plain or tensor.nbytes > _SMALL or not tensor.is_contiguous() or tensor.is_shared():
+        return reduce_tensor(tensor)
+    # A tensor that shares memory with numpy can never be resized again, so one that can be is copied at both ends.
+    is_resizable = tensor.untyped_storage().resizable()
     try:
-        array = tensor.numpy()
-    except (TypeError, RuntimeError):  # It is sparse, on a GPU, in need of gradients, or of a dtype that numpy lacks.
+        array = (tensor.clone() if is_resizable else tensor).numpy()
+    except (TypeError, RuntimeError):  # It is nested, or of a dtype that numpy lacks.
         return reduce_tensor(tensor)
-    if array.nbytes > _SMALL or not array.flags.c_contiguous or tensor.is_shared():
-        return reduce_tensor(tensor)
-    return _rebuild, (array.shape, array.dtype.str, array.tobytes())
+    return _rebuild, (array.shape, array.dtype.str, array.tobytes(), is_resizable)
 
 
-def _rebuild(shape: tuple[int, ...], dtype: str, content: bytes) -> torch.Tensor:
-    return torch.from_numpy(np.frombuffer(content, dtype).reshape(shape).copy())
+def _rebuild(shape: tuple[int, ...], dtype: str, content: bytes, is_resizable: bool) -> torch.Tensor:
+    tensor = torch.from_numpy(np.frombuffer(content, dtype).reshape(shape).copy())
+    return tensor.clone() if is_resizable else tensor

@@ -2,10 +2,13 @@
 
 import copy
 import itertools
+import multiprocessing
+import warnings
 
 import numpy as np
 import pytest
 import torch
+from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -114,7 +117,8 @@ def test_a_batch_that_is_held_never_changes(datasets, workers):
 def odd_tensors():
     square = torch.arange(6.0).reshape(2, 3)
     small = {"scalar": torch.tensor(3), "empty": torch.zeros(0, 2), "flags": square > 2, "row": square[1]}
-    others = {"large": torch.arange(100_000), "turned": square.T, "half": square.bfloat16()}
+    small |= {"conjugate": (square * 1j).conj(), "from numpy": torch.from_numpy(np.arange(3))}
+    others = {"large": torch.arange(100_000), "turned": square.clone().T, "half": square.bfloat16()}
     return small, others | {"shared": torch.ones(2).share_memory_(), "learnt": torch.ones(2, requires_grad=True)}
 
 
@@ -131,3 +135,42 @@ def test_only_small_plain_tensors_leave_a_worker_without_shared_memory(store):
             assert (each.is_shared(), each.requires_grad) == (is_shared, name == "learnt"), name
     batch["action"] += 1
     assert np.array_equal(batch["action"], [1, 2, 3, 4])
+
+
+def test_a_workers_own_tensors_behave_as_they_do_without_rollstore(store):
+    def through_a_pipe(items):
+        default_collate(items)
+        sender, receiver = multiprocessing.Pipe()
+        kept, shared, square = torch.ones(2), torch.zeros(2).share_memory_(), torch.eye(2)
+        with torch.no_grad():
+            sender.send([kept, shared, torch.ones(2, requires_grad=True), torch.nn.Parameter(kept), square.to_sparse()])
+        copied, same, learnt, parameter, sparse = receiver.recv()
+        same += 1
+        sender.send(resized := torch.ones(2))
+        return {
+            "equal": torch.equal(copied, kept) and torch.equal(sparse.to_dense(), square),
+            "shared": shared.tolist() == [1, 1],
+            "learnt": learnt.requires_grad and type(parameter) is torch.nn.Parameter,
+            "resized": len(resized.resize_(100)) == len(receiver.recv().resize_(100)),
+        }
+
+    (found,) = first(rs.Transitions(fill(store, [4])), num_workers=1, collate_fn=through_a_pipe)
+    assert found == dict.fromkeys(found, True)
+
+
+def test_no_kind_of_batch_makes_a_forked_worker_use_lance(datasets):
+    def forbid(_):
+        warnings.filterwarnings("error", "Lance is not fork-safe")
+
+    for data in datasets.values():
+        assert first(data, num_workers=1, multiprocessing_context="fork", worker_init_fn=forbid)
+
+
+def test_accelerate_moves_every_kind_of_batch(datasets):
+    for name, data in datasets.items():
+        (batch,) = first(data, 1)
+        moved = send_to_device(batch, "meta")
+        assert list(moved) == list(batch), name
+        assert [(each.is_meta, each.shape) for each in tensors_in(moved)] == [
+            (True, each.shape) for each in tensors_in(batch)
+        ]
