@@ -1,6 +1,5 @@
 """`rollstore drop`"""
 
-from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
@@ -17,26 +16,13 @@ def drop(
 ) -> None:
     """Remove a column from every episode. Tags keep it, and `compact` frees the space."""
     opened = rs.open(store)
-    going = _described(opened, name.replace(".", "/"))
-    for line in going:
-        say(line)
-    if going and not yes:  # If the name covers nothing, `drop` says why.
+    going = opened.drop(name, dry_run=True)
+    fields = {field["name"]: field for field in opened.info()["fields"]}
+    for each in going:  # `info` leaves out hidden dicts, and lists that another tool has added.
+        say(_line(fields[each]) if each in fields else f"column {each}")
+    if not yes:
         typer.confirm("Drop it?" if len(going) == 1 else "Drop them?", abort=True, err=True)
     print(f"dropped {', '.join(opened.drop(name))}; `rollstore compact` frees the space")
-
-
-def _described(store: "rs.Store", name: str) -> list[str]:
-    """A line for each column that a name covers."""
-
-    def covered(names: Iterable[str]) -> list[str]:
-        return [each for each in names if each == name or each.startswith(f"{name}/")]
-
-    fields = {field["name"]: field for field in store.info()["fields"]}
-    lines = [_line(fields[each]) for each in covered(fields)]
-    # `info` leaves out the store's own columns, which end with `stop`, and lists that another tool has added.
-    columns = store.sql("select * from episodes limit 0").column_names
-    others = [each for each in covered(columns[columns.index("stop") + 1 :]) if each not in fields]
-    return lines + [f"column {each}" for each in others if each in store.table().schema.names]
 
 
 def _line(field: dict[str, Any]) -> str:

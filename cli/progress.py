@@ -20,7 +20,9 @@ class Summary(Protocol):
 
 
 def totals(summary: Summary) -> str:
-    return f"{counted(summary.episodes, 'episode')}, {counted(summary.steps, 'step')}"
+    """Episodes of text alone have no steps, and "0 steps" would read like a failure."""
+    episodes = counted(summary.episodes, "episode")
+    return episodes if summary.episodes and not summary.steps else f"{episodes}, {counted(summary.steps, 'step')}"
 
 
 def print_summary(headline: str, summary: Summary) -> None:

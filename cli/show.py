@@ -14,6 +14,7 @@ from rollstore_cli.output import axis_of, cell, print_rows, printable, shape_of,
 _ENDS = 8  # steps shown at each end
 _LARGEST = 16 << 20  # bytes of a field that is read
 _TEXTS = ("messages", "prompt", "input", "step_messages", "completion", "output")  # those that make a transcript
+_LAYOUTS = ("_atropos", "_chat")  # what imports keep in `metadata` for exports
 
 
 def show(
@@ -35,7 +36,9 @@ def show(
     values = opened.episode(id, fields=[name for name, field in fields.items() if _is_read(field)])
     timed = [name for name in fields if name in values and fields[name]["axis"] in ("step", "observation")]
     hidden = [*timed, "source_key", *(_TEXTS if turns else ())]
-    about = {name: _short(value) for name, value in values.items() if name not in hidden and value is not None}
+    if isinstance(metadata := values.get("metadata"), dict):
+        values["metadata"] = {key: part for key, part in metadata.items() if key not in _LAYOUTS} or None
+    about = {name: cell(_entry(value)) for name, value in values.items() if name not in hidden and value is not None}
     about |= {"interrupted": "true"} if described["interrupted"] else {}
     about |= {name: _summary(field) for name, field in fields.items() if name not in values}
     for name, text in about.items():
@@ -89,9 +92,3 @@ def _entry(value: Any) -> Any:
     if isinstance(value, list) or getattr(value, "shape", None):
         return [_entry(part) for part in value[:21]]
     return value.tolist() if hasattr(value, "tolist") else _named_pictures(value)
-
-
-def _short(value: Any) -> str:
-    if isinstance(value, dict):
-        value = {key: part for key, part in value.items() if key != "_atropos"}
-    return cell(_entry(value))

@@ -1,6 +1,6 @@
 """`rollstore trim`"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -24,16 +24,20 @@ def trim(
         raise rs.InputError("give --where (--where true for every episode) with --steps or --undo, or else --sql")
     kept = None if steps is None else step_range(steps, "select id, 0, length - 10 from episodes")
     opened = rs.open(store)
-    before = _lengths(opened)
-    if not opened.trim(sql if sql is not None else dict.fromkeys(chosen(opened, where or "")["id"].to_pylist(), kept)):
+    before = chosen(opened, "true" if where is None else where)
+    if not opened.trim(sql if sql is not None else dict.fromkeys(before["id"].to_pylist(), kept)):
         raise rs.InputError("no episode matches")
-    changes = [abs(before[id] - length) for id, length in _lengths(opened).items() if before.get(id, length) != length]
-    if not changes:
+    if not len(changes := _changes(opened, before)):
         print("nothing changed, since " + ("none of those episodes is trimmed" if undo else "every step is kept"))
         return
-    episodes, moved = counted(len(changes), "episode"), counted(sum(changes), "step")
+    episodes, moved = counted(len(changes), "episode"), counted(int(changes.sum()), "step")
     print(f"brought back {moved} of {episodes}" if undo else f"trimmed {moved} off {episodes}; --undo brings them back")
 
 
-def _lengths(store: "rs.Store") -> dict[int, int]:
-    return dict(zip(*store.sql("select id, length from episodes").to_pydict().values(), strict=True))
+def _changes(store: "rs.Store", before: Any) -> Any:
+    """How many steps each episode has lost or gained, for those that have. before: their lengths, in order of id."""
+    ends = [before["id"][at].as_py() for at in (0, -1)]
+    after = store.sql("select id, length as now from episodes where id between ? and ?", ends)
+    both = before.join(after, "id", join_type="inner")
+    changes = abs(both["length"].to_numpy() - both["now"].to_numpy())
+    return changes[changes > 0]

@@ -294,15 +294,16 @@ class Store:
         """
         return renaming.rename(self._settled().writable(), old, new)
 
-    def drop(self, name: str) -> list[str]:
+    def drop(self, name: str, *, dry_run: bool = False) -> list[str]:
         """Remove a column from every episode, and return the names that went. `compact` frees the space.
 
         It is refused while a writer, replay buffer or server has the store open.
 
         Args:
             name: A field, attribute or annotation. All that is nested under it goes too.
+            dry_run: Only return the names that would go.
         """
-        return renaming.drop(self._settled().writable(), name)
+        return renaming.drop(self._settled().writable(), name, dry_run)
 
     def compact(self) -> int:
         """Merge small files, and free the space that no episode, tag, open snapshot or running writer needs.

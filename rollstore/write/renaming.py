@@ -33,9 +33,11 @@ def rename(database: Database, old: str, new: str) -> list[str]:
     return list(edit.values())
 
 
-def drop(database: Database, name: str) -> list[str]:
-    """Returns the names that are gone."""
+def drop(database: Database, name: str, dry_run: bool = False) -> list[str]:
+    """Returns the names that are gone, or would go."""
     name = names.clean(name)
+    if dry_run:
+        return _covered(database.version(), name, "dropped")
     with _editing(database, f"drop {name!r}") as version:
         hidden = f"{DROPPED}{len(version.episodes.renames) + 1}/"
         edit = {each: hidden + each for each in _covered(version, name, "dropped")}

@@ -45,6 +45,15 @@ def test_show_prints_steps_or_turns_and_no_control_codes(store):
     assert "no episode 9" in cli("show", store.path, 9, code=1).stderr
 
 
+def test_a_log_of_text_is_told_of_without_steps_or_bookkeeping(store, tmp_path):
+    record = {"prompt": "Two and two?", "completion": "Four", "reward": 1}
+    (log := tmp_path / "log.jsonl").write_text(json.dumps(record))
+    assert cli("ingest", store.path, log).stdout.startswith(f"added 1 episode to {store.path}\n")
+    assert "_chat" in store.episode(0)["metadata"]
+    shown = cli("show", store.path, 0).stdout
+    assert "Four" in shown and "metadata" not in shown
+
+
 def test_show_writes_a_sheet_a_gif_and_a_film(store, tmp_path):
     with store.writer() as writer:
         writer.add({"observation": {"top": ramp_frames(30, (97, 51, 3)), "stack": ramp_frames(30, (4, 97, 20))}})

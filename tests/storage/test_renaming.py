@@ -3,6 +3,7 @@
 import datetime
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -512,6 +513,7 @@ def test_the_commands(full):
     assert "imu2/time" in cli("rename", full.path, "imu", "imu2").stdout
     asked = cli("drop", full.path, "imu2", input="n\n", code=1).stderr
     assert "field imu2/accel: 168 B in 3 episodes" in asked and "imu2/time" in asked
+    assert sorted(full.drop("imu2", dry_run=True)) == sorted(re.findall(r"field (\S+):", asked))
     assert "imu2/time" in full.episode(0)
     assert "dropped imu2/" in cli("drop", full.path, "imu2", input="y\n").stdout
     assert "store's own" in cli("drop", full.path, "length", code=1).stderr
