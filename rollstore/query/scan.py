@@ -101,10 +101,13 @@ class Scan:
 
     def _attribute_bytes(self, spec: Spec) -> int:
         """A guess, but no more than a whole row takes on average, if the values lie in the rows."""
-        if spec.is_shared or spec.name in self.annotations:
-            return _ATTRIBUTE_BYTES
+        is_apart = spec.is_shared or spec.name in self.annotations
+        return _ATTRIBUTE_BYTES if is_apart else min(_ATTRIBUTE_BYTES, self._row_bytes or _ATTRIBUTE_BYTES)
+
+    @cached_property
+    def _row_bytes(self) -> int:
         rows = self.version.episodes
-        return min(_ATTRIBUTE_BYTES, sum(map(rows.size, rows.fragments)) // max(len(self.ids), 1) or _ATTRIBUTE_BYTES)
+        return sum(map(rows.size, rows.fragments)) // max(len(self.ids), 1)
 
     def sizes(self, episodes: np.ndarray, names: list[str]) -> np.ndarray:
         """About how many bytes these columns take in each episode. A trimmed one is read whole, and then cut."""

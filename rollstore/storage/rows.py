@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -30,6 +31,7 @@ from rollstore.storage.pages import entry_bytes, map_column
 BATCH_BYTES = 4 << 20  # With larger ones, the allocator keeps hundreds of MB after a few merges.
 LARGE_ROW_BYTES = 32 << 20  # Such a row is checked in pieces, since Lance reads it only whole.
 _SCANNED_ROW_BYTES = 1 << 20
+_LONG_RUN = 1000  # rows, which take longer to sort than a run takes in Python
 Groups = dict[int, np.ndarray | slice]
 FragmentKey = tuple[int | str, ...]
 _warned: set[tuple[str, str]] = set()
@@ -67,7 +69,12 @@ def by_fragment(addresses: np.ndarray) -> Groups:
     changes = np.flatnonzero(numbers[1:] != numbers[:-1]) + 1
     edges = [0, *changes.tolist(), len(numbers)] if len(numbers) else [0]
     runs: Groups = dict(zip(numbers[edges[:-1]].tolist(), map(slice, edges, edges[1:]), strict=True))
-    if len(runs) < len(edges) - 1:  # Some fragment has more than one run.
+    if len(runs) < len(edges) - 1 < len(numbers) // _LONG_RUN:  # Some fragment has several runs, and they are long.
+        parts = defaultdict(list)
+        for number, run in zip(numbers[edges[:-1]].tolist(), map(slice, edges, edges[1:]), strict=True):
+            parts[number].append(run)
+        runs |= {number: np.r_[*each] for number, each in parts.items() if len(each) > 1}
+    elif len(runs) < len(edges) - 1:
         order = np.argsort(numbers, kind="stable")
         runs = {number: order[run] for number, run in by_fragment(addresses[order]).items()}
     return {number: runs[number] for number in sorted(runs) if number >= 0}
@@ -231,7 +238,7 @@ class Rows:
 
     def read_index(self, fragments: Collection[int]) -> Index:
         with self._reading(fragments):
-            table = self._scan(fragments, ["id"])
+            table = self._scan(fragments, ["id"], with_addresses=True)
         return _sorted(Index(table["id"].to_numpy(), table["_rowaddr"].to_numpy().view(np.int64)))
 
     @contextmanager
@@ -267,9 +274,14 @@ class Rows:
         # A scan also reads the rows that are not wanted, of which one may be a long episode.
         are_small = len(addresses) >= total or sum(map(self.size, groups)) < total * _SCANNED_ROW_BYTES
         if len(addresses) > 0.8 * total and are_small:
-            table = self._scan(groups, columns)
-            scanned = table["_rowaddr"].to_numpy().view(np.int64)
-            return table if np.array_equal(scanned, addresses) else table.take(np.searchsorted(scanned, addresses))
+            table, positions, first = self._scan(groups, columns), np.empty_like(addresses), 0
+            for number, members in groups.items():
+                positions[members] = self._live_rows(number, addresses[members]) + first
+                first += self.fragments[number].num_rows
+            if first != len(table):
+                raise copies.damaged(self.folder, f"{self.home} has {len(table)} rows where its manifest lists {first}")
+            is_as_scanned = len(positions) == len(table) and (positions[1:] > positions[:-1]).all()
+            return table if is_as_scanned else table.take(positions)
         if (addresses[1:] <= addresses[:-1]).any():  # Older releases of Lance panic at some rows that are out of order.
             ordered, places = np.unique(addresses, return_inverse=True)
             return self._take_stored(ordered, by_fragment(ordered), columns).take(places)
@@ -295,9 +307,11 @@ class Rows:
         """The addresses of the rows that are not deleted, in order."""
         return np.sort(self._fragment_indexes([fragment])[0].addresses, kind="stable")
 
-    def _scan(self, fragments: Collection[int], columns: list[str]) -> pa.Table:
+    def _scan(self, fragments: Collection[int], columns: list[str], with_addresses: bool = False) -> pa.Table:
         chosen = [self.dataset.get_fragment(number) for number in fragments]
-        return self.dataset.scanner(columns, fragments=chosen, with_row_address=True, batch_size=1 << 16).to_table()
+        return self.dataset.scanner(
+            columns, fragments=chosen, with_row_address=with_addresses, batch_size=1 << 16
+        ).to_table()
 
     def batches(self, addresses: np.ndarray, columns: Sequence[str]) -> Iterator[pa.Table]:
         """`take`, a few MB at a time."""
