@@ -14,7 +14,7 @@ from rollstore.schema.layout import starts_of
 from rollstore.train.items import as_keys
 from rollstore.train.reader import from_tensor
 from rollstore.train.rng import fill_uniform, key_of
-from rollstore.train.sumtree import LARGEST, Tree, as_numbers, descend, set_leaves
+from rollstore.train.sumtree import LARGEST, Tree, as_numbers, set_leaves
 
 
 @kernel
@@ -119,21 +119,18 @@ class Priorities:
 
     def draw(self, key: int, position: int, count: int, beta: float) -> tuple[np.ndarray, np.ndarray]:
         """Slots, and their importance weights over the largest among them."""
-        nodes, total = self.tree.nodes, self.total()
-        masses, slots, weights = np.empty(count), np.empty(count, np.int64), np.empty(count, np.float32)
-        fill_uniform(key, position, total, masses)
-        descend(nodes, self.tree.levels, masses, slots)
-        _weigh(nodes, slots, beta, weights)
-        return slots, weights
+        masses = np.empty(count)
+        fill_uniform(key, position, self.total(), masses)
+        slots = self.tree.find(masses)
+        return slots, self.weights(slots, beta)
 
     def draw_among(self, among: np.ndarray, key: int, position: int, count: int) -> np.ndarray:
         """As the slots of `draw`, if all others had no priority."""
-        tree, masses, found = Tree(self.tree.nodes[among]), np.empty(count), np.empty(count, np.int64)
+        tree, masses = Tree(self.tree.nodes[among]), np.empty(count)
         if not tree.nodes[-1]:
             raise InputError("cannot draw: every window that fits has priority 0, and so is eps")
         fill_uniform(key, position, float(tree.nodes[-1]), masses)
-        descend(tree.nodes, tree.levels, masses, found)
-        return among[found]
+        return among[tree.find(masses)]
 
     def weights(self, slots: np.ndarray, beta: float) -> np.ndarray:
         weights = np.empty(len(slots), np.float32)
@@ -183,8 +180,8 @@ class PartPriorities:
         indices, favour = np.empty(count, np.int64), np.empty(count)
         for at in np.bincount(numbers).nonzero()[0].tolist():
             rows, tree = (numbers == at).nonzero()[0], self.parts[at].tree
-            total, slots = self.parts[at].total(), np.empty(len(rows), np.int64)
-            descend(tree.nodes, tree.levels, fractions[rows] * total, slots)
+            total = self.parts[at].total()
+            slots = tree.find(fractions[rows] * total)
             indices[rows] = slots + (self._bounds[at - 1] if at else 0)
             favour[rows] = tree.nodes[slots] / total * tree.count
         return indices, ((favour.min() / favour) ** beta).astype(np.float32)

@@ -21,9 +21,10 @@ def set_leaves(nodes: np.ndarray, levels: np.ndarray, indices: np.ndarray, value
         if indices[i] >= 0:
             nodes[indices[i]] = values[i]
     for level in range(1, len(levels)):
-        previous = -1
-        for i in range(len(indices)):
-            node = indices[i] >> (3 * level)
+        previous, count = -1, (levels[level] - levels[level - 1]) // FAN
+        is_all = count <= len(indices)  # Near the root, the same few nodes would be added up again and again.
+        for i in range(count if is_all else len(indices)):
+            node = i if is_all else indices[i] >> (3 * level)
             if node >= 0 and node != previous:
                 at = np.uint64(levels[level - 1] + node * FAN)
                 total = 0.0
@@ -34,21 +35,24 @@ def set_leaves(nodes: np.ndarray, levels: np.ndarray, indices: np.ndarray, value
 
 
 @kernel
-def descend(nodes: np.ndarray, levels: np.ndarray, masses: np.ndarray, found: np.ndarray) -> None:
-    """A level at a time for the whole batch, so that cache misses overlap. It uses up `masses`."""
+def _descend(nodes: np.ndarray, levels: np.ndarray, masses: np.ndarray, found: np.ndarray, sums: np.ndarray) -> None:
+    """A level at a time for the whole batch, so that cache misses overlap.
+
+    sums: zeros, for the running sums of a node's children. Picking one by its place takes no branch to mispredict.
+    """
     for i in range(len(found)):
         found[i] = 0
     for level in range(len(levels) - 2, -1, -1):
         below = np.int64(nodes.ctypes.data) + 8 * levels[max(level - 1, 0)]
         for i in range(len(found)):
             at = np.uint64(levels[level] + found[i] * FAN)
-            mass, running, before, chosen = masses[i], 0.0, 0.0, 0
+            mass, running, chosen = masses[i], 0.0, 0
             for child in range(FAN - 1):
                 running += nodes[at + np.uint64(child)]
-                passed = running <= mass
-                before = running if passed else before
-                chosen += passed
-            while chosen and nodes[at + np.uint64(chosen)] == 0:  # rounding overshot the last value that counts
+                sums[child + 1] = running
+                chosen += running <= mass
+            before = sums[np.uint64(chosen)]
+            while nodes[at + np.uint64(chosen)] == 0 and chosen:  # rounding overshot the last value that counts
                 chosen -= 1
                 before = -np.inf
             masses[i] = mass - before
@@ -86,6 +90,12 @@ class Tree:
         if (wrong := values[~((values >= 0) & (values <= LARGEST))]).size:
             raise InputError(f"values must be from 0 to {LARGEST:g}, got {wrong[0]}")
         set_leaves(self.nodes, self.levels, indices, values)
+
+    def find(self, masses: np.ndarray) -> np.ndarray:
+        """The leaf at which the running sum passes each mass. It uses up `masses`."""
+        found = np.empty(len(masses), np.int64)
+        _descend(self.nodes, self.levels, masses, found, np.zeros(FAN))
+        return found
 
 
 class SumTree:
@@ -147,9 +157,7 @@ class SumTree:
             raise InputError("cannot draw: every value is 0")
         if (wrong := masses[~((masses >= 0) & (masses <= self.total))]).size:
             raise InputError(f"masses must be from 0 to the total, {self.total}, got {wrong[0]}")
-        found = np.empty(masses.size, np.int64)
-        descend(self._tree.nodes, self._tree.levels, masses.flatten(), found)
-        return found.reshape(masses.shape)
+        return self._tree.find(masses.flatten()).reshape(masses.shape)
 
     def __repr__(self) -> str:
         return f"SumTree({len(self):,} values, total {self.total:g})"
