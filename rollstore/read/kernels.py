@@ -12,6 +12,7 @@ from rollstore.read.addresses import int32_at, int64_at, memcpy, memset, prefetc
 from rollstore.schema.compiled import inlined, kernel
 
 _AHEAD = 12  # items whose memory is on its way while one is copied
+_AT_ONCE = 256  # items whose windows are asked for together; the processor remembers the pages of no more
 _HEAD = 256  # the bytes of each window that are asked for before any is copied
 _OBJECT_HEADER = object.__basicsize__  # the bytes that every Python object begins with
 
@@ -80,11 +81,12 @@ def window_job(
     for array, dtype, tail in ((rows, np.int32, (3,)), (pages, np.int64, (2,)), (offsets, np.int64, ())):
         assert array.dtype == dtype and array.shape[1:] == tail and array.flags.c_contiguous
     assert len(offsets)
+    assert _data_of(id(offsets)) == offsets.ctypes.data  # A numpy that lays out arrays otherwise must not get further.
     places = [rows.ctypes.data, len(rows), pages.ctypes.data, len(pages), itemsize, offsets.ctypes.data, len(offsets)]
     return [*places, bool((np.diff(offsets) == 1).all()), later, out, mask]
 
 
-@inlined
+@kernel
 def _data_of(array: int) -> int:
     """Where the values of the array with this `id` lie. It is `PyArray_DATA`, which is part of numpy's ABI."""
     return int64_at(array + _OBJECT_HEADER)
@@ -103,27 +105,41 @@ def gather_windows(
     batch = len(episodes)
     if len(steps) != batch or len(later) != batch or sources.shape != (len(jobs), batch):
         return 0
-    # The reads are scattered and each misses the cache. Asking for all of them first lets the misses overlap.
-    for job in range(len(jobs)):
-        for i in range(batch):
-            if not 0 <= episodes[i] < jobs[job, ROW_COUNT]:
-                return job
-            prefetch(jobs[job, ROWS] + 12 * episodes[i])
-    for job in range(len(jobs)):
-        _find_runs(jobs[job], episodes, later if jobs[job, IS_LATER] else steps, sources[job])
-    for job in range(len(jobs)):
-        at, width = later if jobs[job, IS_LATER] else steps, jobs[job, WIDTH]
-        size, target = jobs[job, ITEMSIZE] * width, _data_of(outs[jobs[job, OUT]])
-        mask = _data_of(outs[jobs[job, MASK]]) if jobs[job, MASK] >= 0 else 0
-        if mask:
-            memset(mask, 1, batch * width)
-        if _copy_runs(target, sources[job], size):
-            continue
-        for i in range(batch):
-            own_mask = mask + i * width if mask else 0
-            if not sources[job, i] and not _copy_clamped(jobs[job], episodes[i], at[i], target + i * size, own_mask):
+    # The reads are scattered and each misses the cache. Asking for many of them first lets the misses overlap.
+    for start in range(0, batch, _AT_ONCE):
+        some = slice(start, min(start + _AT_ONCE, batch))
+        for job in range(len(jobs)):
+            for episode in episodes[some]:
+                if not 0 <= episode < jobs[job, ROW_COUNT]:
+                    return job
+                prefetch(jobs[job, ROWS] + 12 * episode)
+        for job in range(len(jobs)):
+            at = later if jobs[job, IS_LATER] else steps
+            _find_runs(jobs[job], episodes[some], at[some], sources[job, some])
+        for job in range(len(jobs)):
+            at = later if jobs[job, IS_LATER] else steps
+            if not _copy_windows(jobs[job], episodes[some], at[some], sources[job, some], outs, start):
                 return job
     return -1
+
+
+@kernel
+def _copy_windows(
+    job: np.ndarray, episodes: np.ndarray, steps: np.ndarray, sources: np.ndarray, outs: np.ndarray, first: int
+) -> bool:
+    """Into the rows of the job's outputs from `first` on."""
+    width, size = job[WIDTH], job[ITEMSIZE] * job[WIDTH]
+    target = _data_of(outs[job[OUT]]) + first * size
+    mask = _data_of(outs[job[MASK]]) + first * width if job[MASK] >= 0 else 0
+    if mask:
+        memset(mask, 1, len(episodes) * width)
+    if _copy_runs(target, sources, size):
+        return True
+    for i in range(len(episodes)):
+        own_mask = mask + i * width if mask else 0
+        if not sources[i] and not _copy_clamped(job, episodes[i], steps[i], target + i * size, own_mask):
+            return False
+    return True
 
 
 @kernel

@@ -6,7 +6,7 @@ item gets the real thing, and the batch is then put together from the items as t
 """
 
 import copy
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +19,7 @@ from rollstore.train.crossing import send_small_tensors_by_value
 from rollstore.train.joining import first_item, join_items
 from rollstore.train.padding import Item, Joining
 from rollstore.train.rng import Place
+from rollstore.train.series import Series
 
 
 class Draw(list[int]):
@@ -26,14 +27,22 @@ class Draw(list[int]):
 
     frames: under `memory=`, where the decoded frames of its blocks are kept.
     place: where it lies in its sampler's order, for a dataset that draws random numbers.
+    series: the draws that were worked out with it, and its number among them. It does not go to workers.
     """
 
-    place: Place | None = None
+    __slots__ = ("_drawn", "array", "frames", "place", "sent", "series", "weights")
 
-    def __init__(self, array: np.ndarray, weights: np.ndarray | None = None, frames: FrameWindow | None = None) -> None:
+    def __init__(
+        self,
+        array: np.ndarray,
+        weights: np.ndarray | None = None,
+        frames: FrameWindow | None = None,
+        series: tuple[Series, int] | None = None,
+        place: Place | None = None,
+    ) -> None:
         self._drawn = array.tolist()
-        super().__init__(self._drawn)
-        self.array, self.weights, self.frames = array, weights, frames
+        self.extend(self._drawn)
+        self.array, self.weights, self.frames, self.series, self.place = array, weights, frames, series, place
         self.sent: list[bool] = []
 
     @property
@@ -44,7 +53,14 @@ class Draw(list[int]):
     def __reduce__(self) -> tuple[Any, ...]:
         self.sent[:] = [True]  # so its sampler knows that workers draw ahead
         array = self.array if self.is_as_drawn else np.array(self, np.int64)
-        return Draw, (array, weights_of(self), self.frames), {"place": self.place}
+        return Draw, (array, weights_of(self), self.frames, None, self.place)
+
+
+def draws_of(indices: np.ndarray, edges: list[int], windows: Iterable[FrameWindow | None]) -> Iterator[Draw]:
+    """A draw between each two edges."""
+    series = Series(indices, edges)
+    for number, frames in zip(range(len(edges) - 1), windows, strict=False):
+        yield Draw(indices[edges[number] : edges[number + 1]], None, frames, (series, number))
 
 
 def weights_of(indices: object) -> np.ndarray | None:

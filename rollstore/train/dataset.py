@@ -41,6 +41,9 @@ class Batched(torch.utils.data.Dataset):
     def _read(self, indices: np.ndarray, weights: np.ndarray | None) -> Any:
         raise NotImplementedError
 
+    def _read_drawn(self, draw: Draw) -> Any:
+        return self._read(draw.array, draw.weights)
+
     def _find(self, keys: np.ndarray) -> np.ndarray:
         """The index of each key, and -1 for an unknown episode."""
         raise NotImplementedError
@@ -56,9 +59,9 @@ class Batched(torch.utils.data.Dataset):
         token = current_place.set(indices.place)
         try:
             if indices.frames is None:
-                return self._read(indices.array, indices.weights)
+                return self._read_drawn(indices)
             with indices.frames.in_use():
-                return self._read(indices.array, indices.weights)
+                return self._read_drawn(indices)
         finally:
             current_place.reset(token)
 
@@ -99,6 +102,13 @@ class Dataset(Batched):
         batch = reader.batch(*items.locate(indices), weights)
         return self._transform(batch) if self._transform else batch
 
+    def _read_drawn(self, draw: Draw) -> Any:
+        if not draw.series:
+            return self._read(draw.array, draw.weights)
+        (series, number), (_, items, reader) = draw.series, self._core
+        batch = series.batch(number, items, reader)
+        return self._transform(batch) if self._transform else batch
+
     def _find(self, keys: np.ndarray) -> np.ndarray:
         return self._core.items.find(self._core.selection.ids, keys)
 
@@ -122,5 +132,6 @@ def _as_indices(indices: Indices) -> np.ndarray:
     if array.ndim == 2 and len(array) and isinstance(indices[0], Draw):
         raise InputError(_NOT_ONE)
     if array.ndim != 1 or not len(array) or array.dtype.kind not in "iu":
-        raise InputError(f"expected a list of one or more integer indices, got {array.dtype} of shape {array.shape}")
+        given = f"{array.dtype} of shape {array.shape}" if array.size else "none; is the dataset empty?"
+        raise InputError(f"expected a list of one or more integer indices, got {given}")
     return np.ascontiguousarray(array, np.int64)

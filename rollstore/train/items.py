@@ -30,8 +30,11 @@ def _locate(
         steps[i] = indices[i] + (total if indices[i] < 0 else 0)
         episodes[i] = guide[steps[i] >> shift]
     for i in range(len(indices)):
-        low, high = episodes[i], guide[(steps[i] >> shift) + 1]
-        while low < high:  # seldom more than a round: a guide entry spans about one episode
+        low = episodes[i]
+        for _ in range(2):  # A guide entry spans one or two episodes. These steps take no branch to mispredict.
+            low += starts[low + 1] <= steps[i]
+        high = guide[(steps[i] >> shift) + 1] if starts[low + 1] <= steps[i] else low
+        while low < high:
             middle = (low + high + 1) >> 1
             low, high = (middle, high) if starts[middle] <= steps[i] else (low, middle - 1)
         episodes[i] = low

@@ -11,8 +11,9 @@ import torch
 
 from rollstore import posix
 from rollstore.read import advice, decoded, faults
+from rollstore.read.arrays import ArrayColumn
 from rollstore.read.clocks import Rule
-from rollstore.read.columns import HERE, Column, ImageOptions, Runs
+from rollstore.read.columns import HERE, Column, ImageOptions, Runs, ScalarColumn
 from rollstore.read.documents import Decoder
 from rollstore.read.episode_set import EpisodeSet
 from rollstore.read.remote_pages import advice_only
@@ -39,6 +40,7 @@ from rollstore.train.padding import Batch, Joining, Pad, mask_name
 from rollstore.train.pressure import Pressure
 from rollstore.train.ragged import RaggedPlaces
 
+_KEY_BYTES = 16
 _SHARED = frozenset({torch.float16, torch.float32, torch.float64, torch.int64})  # the usual dtypes that numpy has too
 
 
@@ -51,6 +53,7 @@ class Reader:
     joining: Joining
     by_time: ByTime | None = None
     as_entry: Callable[[np.ndarray], Any] | None = None  # in place of `to_tensor`
+    row_bytes = 0  # about those of an item, if batches may be read together and split
     _tasks: Column | None
     _ragged: list[BatchField]
     _texts: list[str]  # the entries that may hold documents
@@ -88,6 +91,21 @@ class Reader:
         self._tasks = self.step_tasks()
         self._is_plain = self.joining.is_evident and self._tasks is None
         self._pressure = Pressure()
+        self.row_bytes = self._row_bytes() if self._is_plain and self.has_rows() else 0
+
+    def has_rows(self) -> bool:
+        """Whether an item has the same values and shapes in every batch."""
+        return False
+
+    def _row_bytes(self) -> int:
+        """Frames and text are slow to read anyway, and a bucket's cache judges each batch. So they make it 0."""
+        size = _KEY_BYTES
+        for field in self.fields:
+            if not isinstance(field.column, ScalarColumn | FlagColumn) and type(field.column) is not ArrayColumn:
+                return 0
+            offsets = self.offsets_of(field)
+            size += field.column.spec.itemsize * (1 if offsets is None else len(offsets))
+        return size
 
     def choose(self, fields: Iterable[str] | None) -> dict[str, str]:
         """The `sources`. Unasked, the columns that go by steps, and the user's own attributes."""

@@ -106,6 +106,9 @@ class TransitionReader(Reader):
         self._stacked_masks = [each.mask for each in windows if each.mask and each.offsets is stack]
         self._arrays = WindowGather(windows)
 
+    def has_rows(self) -> bool:
+        return self.goals is None  # Goals are drawn for each batch.
+
     def outputs(self) -> list[BatchField]:
         return [*self.fields, *self._next.values(), *(self._hindsight.outputs if self._hindsight else ())]
 

@@ -94,6 +94,9 @@ class WindowReader(Reader):
     def _is_masked(self, field: BatchField) -> bool:
         return field.masked or (self._pad and field.name in self._offsets)
 
+    def has_rows(self) -> bool:
+        return True
+
     def offsets_of(self, field: BatchField) -> np.ndarray:
         return self._offsets.get(field.name, HERE)
 

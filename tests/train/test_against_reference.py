@@ -25,7 +25,7 @@ def case(request, store, read_path, cache):
 
 def compare(data, items, rng):
     assert len(data) == len(items)
-    indices = [*rng.permutation(len(items)), *rng.integers(len(items), size=9)]
+    indices = [*rng.permutation(len(items)), *rng.integers(len(items), size=260)]  # more than are gathered at once
     assert_same(without_full_masks(data.batch(indices)), without_full_masks(reference.batch(items, indices)))
     assert_same(rs.collate([data[index] for index in indices[:5]]), data.batch(indices[:5]))
 

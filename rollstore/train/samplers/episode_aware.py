@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
+from itertools import repeat
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -12,7 +13,7 @@ from rollstore.read.demand import fits
 from rollstore.read.memory import giving_back
 from rollstore.schema.errors import InputError, number, one_of, whole_number
 from rollstore.schema.layout import cut_at, ramps, starts_of
-from rollstore.train.collate import Draw
+from rollstore.train.collate import Draw, draws_of
 from rollstore.train.dataset import Batched, Dataset, DatasetCore
 from rollstore.train.episodes import EpisodeReader
 from rollstore.train.items import Items
@@ -140,7 +141,7 @@ class EpisodeAwareSampler(Sampler):
         (full, tail), step = self._tail(self._items.total - done, self._world), max(_AT_ONCE // size, 1)
         for first in range(start, full, step):
             places = np.arange(first, min(first + step, full))[:, None] * stride + self._rank * size + np.arange(size)
-            yield from map(Draw, at(places.reshape(-1)).reshape(-1, size))
+            yield from draws_of(at(places.reshape(-1)), list(range(0, places.size + 1, size)), repeat(None))
         for batch in range(max(start - full, 0) * self._world + self._rank, len(tail) - 1, self._world):
             yield Draw(at(np.arange(*tail[batch : batch + 2])))
 
@@ -178,10 +179,11 @@ class EpisodeAwareSampler(Sampler):
             for first in range(start, shard.rounds, step):
                 edges = shard.edges(np.arange(first, min(first + step, shard.rounds) + 1))
                 units, within = shard.units(int(edges[0]), int(edges[-1])), (edges - edges[0]).tolist()
-                units = units if self._units else self._indices_of(units)
+                if not self._units:
+                    yield from draws_of(self._indices_of(units), within, prefetcher.windows(edges))
+                    continue
                 for low, high, window in zip(within, within[1:], prefetcher.windows(edges), strict=False):
-                    batch = units[low:high]
-                    yield Draw(self._units.members(batch) if self._units else batch, frames=window)
+                    yield Draw(self._units.members(units[low:high]), frames=window)
 
     def _announce(self, firsts: np.ndarray, stops: np.ndarray) -> Kept:
         """These ranges of units."""
