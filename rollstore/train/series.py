@@ -14,7 +14,8 @@ from rollstore.train.items import Items
 from rollstore.train.reader import Reader, to_tensor
 
 # What is read together should fit the processor's cache. It is also what a batch that is kept can keep alive.
-_MOST_BYTES, _MOST_BATCHES = 1 << 20, 32
+_MOST_BYTES = 1 << 20
+_LEAST_BATCHES, _MOST_BATCHES = 8, 32  # Splitting fewer costs as much as it saves.
 
 
 class Series:
@@ -32,7 +33,7 @@ class Series:
         start, stop = self.edges[number : number + 2]
         is_in_order = reader.row_bytes and self._expected.get(reader) == number
         count = min(_MOST_BYTES // (reader.row_bytes * (stop - start)), _MOST_BATCHES) if is_in_order else 1
-        if count > 1:
+        if count >= _LEAST_BATCHES:
             with suppress(RollstoreError, IndexError):  # An error is for the batch that has its cause.
                 return self._read_ahead(number, count, items, reader)
         self._expected[reader] = number + 1
