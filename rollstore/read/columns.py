@@ -66,7 +66,7 @@ class Column:
         """`[B, K, ...]` entries at `steps + offsets`, clamped to the episode, and a mask of those not clamped."""
         wanted = steps[:, None] + offsets
         entries = np.minimum(np.maximum(wanted, 0), np.maximum(self.counts[episodes], 0)[:, None] - 1)
-        values = self.at(np.repeat(episodes, len(offsets)), entries.reshape(-1))
+        values = self.at(episodes.repeat(len(offsets)), entries.reshape(-1))
         return values.reshape(*wanted.shape, *values.shape[1:]), (entries == wanted) & (entries >= 0)
 
     def picked(self, episodes: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:

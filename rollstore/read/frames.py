@@ -154,7 +154,7 @@ class FrameColumn(Column):
 
     def at(self, episodes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         images = self.images
-        out, slots = _empty_frames(self.spec, entries, images), np.flatnonzero(entries >= 0)
+        out, slots = _empty_frames(self.spec, entries, images), (entries >= 0).nonzero()[0]
         if (window := decoded.current.get()) and out.dtype != object:
             slots = keeping.fill(window, self, self.bases[episodes[slots]] + entries[slots], slots, out)
             if not len(slots):
@@ -168,13 +168,11 @@ class FrameColumn(Column):
     def _decode_in_bulk(self, episodes: np.ndarray, entries: np.ndarray, slots: np.ndarray, out: np.ndarray) -> bool:
         from rollstore.read import pictures  # numba takes a second to load
 
-        order = np.argsort(self.bases[episodes] + entries)
-        pages, offsets, frames = self.locate(episodes[order], entries[order]).T
-        is_new = np.ones(len(order), bool)
-        is_new[1:] = (pages[1:] != pages[:-1]) | (offsets[1:] != offsets[:-1])
-        wanted = np.column_stack([is_new.cumsum() - 1, frames, slots[order]])
+        numbers = self.bases[episodes] + entries
+        wanted, places = np.empty((len(slots), 3), np.int64), np.empty((2, len(slots)), np.int64)
+        count = pictures.by_chunk(numbers, numbers.argsort(), slots, self.starts, self.clips, wanted, places)
         decode = partial(pictures.decode, wanted=wanted, out=out)
-        return pages.min() >= 0 and self.pages.lend_blobs(pages[is_new], offsets[is_new], decode)
+        return count > 0 and self.pages.lend_blobs(places[0, :count], places[1, :count], decode)
 
     def _decode_by_chunk(self, episodes: np.ndarray, entries: np.ndarray, slots: np.ndarray, out: np.ndarray) -> None:
         # chunk -> frame -> the slots that want it
@@ -277,8 +275,9 @@ def _empty_frames(spec: Spec, entries: np.ndarray, images: ImageOptions) -> np.n
     if not (shape := _decoded_shape(spec, images)):
         return np.full(len(entries), None, object)
     shape = (len(entries), *shape)
-    out = memory.empty_bytes(math.prod(shape) * spec.numpy.itemsize).view(spec.numpy).reshape(shape)
-    out[np.flatnonzero(entries < 0)] = 0
+    out = np.ndarray(shape, spec.numpy, memory.empty_bytes(math.prod(shape) * spec.numpy.itemsize))
+    if len(blanks := (entries < 0).nonzero()[0]):
+        out[blanks] = 0
     return out
 
 

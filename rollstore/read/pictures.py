@@ -19,6 +19,33 @@ _TASK_BYTES = 1 << 20  # of pictures, so that what is expanded is still in the p
 _ZSTD = pa.Codec("zstd")  # Unlike zstandard's, it expands several frames in one call, into one buffer.
 
 
+@kernel
+def by_chunk(
+    numbers: np.ndarray,
+    order: np.ndarray,
+    slots: np.ndarray,
+    starts: np.ndarray,
+    clips: np.ndarray,
+    wanted: np.ndarray,
+    places: np.ndarray,
+) -> int:
+    """Fill in `wanted` for frames of a `FrameColumn`. Returns the number of their chunks, or 0 if one is missing.
+
+    order: sorts `numbers`. places: int64 `[2, n]`: gets the page and the offset of each chunk.
+    """
+    count = 0
+    for i in range(len(order)):
+        number = numbers[order[i]]
+        clip = np.searchsorted(starts, number, "right") - 1
+        if clip < 0 or clips[clip, 0] < 0:
+            return 0
+        if not count or clips[clip, 0] != places[0, count - 1] or clips[clip, 1] != places[1, count - 1]:
+            places[0, count], places[1, count] = clips[clip, 0], clips[clip, 1]
+            count += 1
+        wanted[i, 0], wanted[i, 1], wanted[i, 2] = count - 1, clips[clip, 2] + number - starts[clip], slots[order[i]]
+    return count
+
+
 def decode(extents: np.ndarray, wanted: np.ndarray, out: np.ndarray) -> bool:
     """False if something is damaged. The plain way can then tell what.
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 from rollstore import posix
@@ -31,10 +31,10 @@ def run_all(tasks: Sequence[Callable[[], object]], is_heavy: bool) -> None:
     try:
         _work(shared)
     finally:
-        futures = [future for future in futures if not future.cancel()]  # On a busy machine some have not begun.
-        wait(futures)  # Tasks write to bare addresses, so none may outlast the call, even if another has failed.
-    for future in futures:
-        future.result()
+        # On a busy machine some have not begun. The others write to bare addresses, so none may outlast the call.
+        errors = [future.exception() for future in futures if not future.cancel()]
+    for error in filter(None, errors):
+        raise error
 
 
 def _work(tasks: Iterator[Callable[[], object]]) -> None:

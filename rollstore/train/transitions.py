@@ -169,7 +169,7 @@ class TransitionReader(Reader):
         """Both observations at once, so that a frame which both need is decoded once."""
         following, batch = self._next[field.name], len(episodes)
         both = np.concatenate([steps, later])
-        values, mask = column.window(np.tile(episodes, 2), both, self._stack)
+        values, mask = column.window(np.concatenate([episodes, episodes]), both, self._stack)
         mask = self._stack_mask(mask, both) if field.is_sparse and len(self._stack) > 1 else mask[:, -1]
         values = values[:, 0] if len(self._stack) == 1 else values
         out[field.name], out[following.name] = values[:batch], values[batch:]
