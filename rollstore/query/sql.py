@@ -17,7 +17,7 @@ from rollstore.query.conversations import MessagesView, ToolCallsView
 from rollstore.query.entries import axis_views, steps_view
 from rollstore.query.findings import findings_views
 from rollstore.query.scan import Scan, mentions
-from rollstore.query.statements import is_query, ranked_columns
+from rollstore.query.statements import check_condition, is_query, ranked_columns
 from rollstore.query.views import EpisodesView, View
 from rollstore.schema.errors import QueryError, ranges, suggest
 from rollstore.schema.layout import find
@@ -41,11 +41,13 @@ def run_sql(
     warn: Callable[[str], None] = warnings.warn,
     among: np.ndarray | None = None,
     condense: Callable[[pa.RecordBatchReader], pa.Table] | None = None,
+    condition: str | None = None,
 ) -> pa.Table:
     """seconds: a time limit. warn: is told where NaN may have changed the result.
 
     among: the ids of the only episodes that the query sees.
     condense: makes the result from rows that come a batch at a time. A join then keeps only its right side in memory.
+    condition: a part of the query that someone else typed, and that must be no more than a condition.
     """
     if not isinstance(query, str):
         raise QueryError(f"expected SQL text, got {type(query).__name__}")
@@ -64,8 +66,6 @@ def run_sql(
 
         timer = threading.Timer(seconds or 0, stop)
         try:
-            if not is_query(connection, query):
-                raise QueryError("expected one SELECT, PIVOT or EXPLAIN of one: SQL only reads the store")
             for name, view in views.items():
                 connection.register(name, view)
             if axes:
@@ -78,6 +78,11 @@ def run_sql(
                 f"set temp_directory = {_literal(spill)}; set enable_progress_bar = false; set TimeZone = 'UTC';"
                 "set enable_external_access = false; set lock_configuration = true"
             )
+            # Text from outside is not even parsed until the connection is locked down.
+            if condition is not None:
+                check_condition(connection, condition)
+            if not is_query(connection, query):
+                raise QueryError("expected one SELECT, PIVOT or EXPLAIN of one: SQL only reads the store")
             if seconds:
                 timer.start()
             rows = connection.sql(query, params=_plain(parameters))

@@ -36,12 +36,11 @@ def parameter_names(condition: str) -> set[str]:
         return set(statements[0].named_parameters)
 
 
-def check_condition(text: str) -> None:
+def check_condition(connection: duckdb.DuckDBPyConnection, text: str) -> None:
     """It must parse both as it stands and in brackets. Then it can neither close those nor add a clause."""
     try:
-        with duckdb.connect(config={"enable_external_access": False, "threads": 1}) as connection:
-            connection.extract_statements(f"from episodes where {text}\n;")
-            connection.extract_statements(f"from episodes where ({text}\n)")
+        connection.extract_statements(f"from episodes where {text}\n;")
+        connection.extract_statements(f"from episodes where ({text}\n)")
     except duckdb.Error as error:
         is_unfinished = re.search(r"at end of input|\nLINE \d+: ;", str(error))
         raise QueryError(UNFINISHED if is_unfinished else str(error)) from None

@@ -189,8 +189,9 @@ class Version:
             if overlay := self._overlay(index, name):
                 rows, addresses = overlay
                 values = one_array(rows.take(addresses, [name])[name])
-                which = np.where(addresses < 0, -1, np.arange(len(values)))
-                columns[name] = _laid_over(columns[name], values, which) if name in columns else values
+                if name in columns:
+                    values = _laid_over(columns[name], values, np.where(addresses < 0, -1, np.arange(len(values))))
+                columns[name] = values
             elif name not in columns:
                 columns[name] = pa.nulls(len(index.ids), self.specs[name].entry_type)
         return {name: columns[name] for name in names}

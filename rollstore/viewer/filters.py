@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from rollstore.query import search
 from rollstore.query.sql import run_sql
-from rollstore.query.statements import UNFINISHED, check_condition
+from rollstore.query.statements import UNFINISHED
 from rollstore.schema.errors import InputError, QueryError, suggest
 from rollstore.storage.version import Version
 
@@ -84,10 +84,9 @@ def _after_column(typed: str, names: Collection[str]) -> str | None:
 
 def _by_condition(version: Version, typed: str, source: str) -> Matches:
     notes: list[str] = []
-    chosen = f"from {source} where ({typed}\n)"
+    query = f"select id, ({typed}\n) from {source} where ({typed}\n)"
     try:
-        check_condition(typed)
-        found = run_sql(version, f"select id, ({typed}\n) {chosen}", seconds=SQL_SECONDS, warn=notes.append)
+        found = run_sql(version, query, seconds=SQL_SECONDS, warn=notes.append, condition=typed)
     except QueryError as error:
         raise QueryError(_about(typed, str(error))) from None
     if found.schema.types[1] != pa.bool_():
