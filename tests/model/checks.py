@@ -108,6 +108,12 @@ def transitions(found, episodes, n_step, frame_stack):
     _same_batch(data.batch(indices), reference.batch(items, list(indices)))
     _same_batch(data.at(keys_of(items)[::-1]), reference.batch(items, range(len(items))[::-1]))
 
+    numbers = [name for name in timed(episodes) if name in ("reward", POSITION)]  # These are read several at a time.
+    data = rs.Transitions(found, n_step, GAMMA, frame_stack, fields=numbers)
+    items = transition_items(episodes, numbers, n_step, frame_stack)
+    for draw in rs.EpisodeAwareSampler(data, len(data) // 4 + 1, shuffle=True):
+        _same_batch(data.batch(draw), reference.batch(items, list(draw)))
+
 
 def selected_steps(store, episodes, name, modulus):
     """The items are those at which the condition is true, and their windows still reach the other steps."""
