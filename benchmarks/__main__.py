@@ -9,10 +9,7 @@ from benchmarks.harness import TOOLS, verdict
 
 OTHERS = ("growth", "startup", "upkeep", "serving", "bucket", "commits", "check", "clocks", "demonstration")
 OTHERS += ("collators", "beyond", "scattered", "video", "pusht", "shuffle", "imports", "sharing", "hindsight")
-OTHERS += ("sequences",)
-OTHERS += ("viewer_table",)
-OTHERS += ("viewer_playback",)
-OTHERS += ("sb3_dqn", "sb3_atari")
+OTHERS += ("sequences", "viewer_table", "viewer_playback", "sb3_dqn", "sb3_atari")
 
 
 def draw(path: Path, results: list[tuple[peers.Row, float]]) -> None:

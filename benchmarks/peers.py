@@ -38,6 +38,7 @@ RACES: dict[str, tuple[Callable[[Path], None], list[Row]]] = {
             Row("the same, from `ReplayBuffer`", "ours.uniform_replay", "cpprb", "others.cpprb"),
             Row(_LOADER, "ours.uniform_loader", "cpprb", "others.cpprb", 2),
             Row(_LOADER, "ours.uniform_loader", "bare numpy", "others.numpy", 1 / 1.5),
+            Row("the same, with its own `shuffle=True`", "ours.uniform_shuffled", "cpprb", "others.cpprb"),
         ],
     ),
     "workers": (

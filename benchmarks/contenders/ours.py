@@ -59,6 +59,11 @@ def uniform_loader(folder: Path) -> Contender:
     return _checking(_endless(torch.utils.data.DataLoader(data, batch_sampler=sampler)).__next__)
 
 
+def uniform_shuffled(folder: Path) -> Contender:
+    data = rs.Transitions(rs.open(folder / "steps").select())
+    return _checking(_endless(torch.utils.data.DataLoader(data, sources.BATCH, shuffle=True, drop_last=True)).__next__)
+
+
 def uniform_workers(folder: Path) -> Contender:
     return _checking(_drawing(rs.Transitions(rs.open(folder / "steps").select()), sources.BATCH, workers="2"))
 
