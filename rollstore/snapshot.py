@@ -115,6 +115,7 @@ class Snapshot:
 
         If `score` or `by` goes by steps, as `reward` and `step` do, each episode gets an array with a value for each
         step. What has no score, or NaN, gets 0 and does not count in its group. So does a step that is not selected.
+        If nothing has a score, there is a warning.
 
         Args:
             score: A name or an SQL expression.

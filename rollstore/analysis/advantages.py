@@ -1,5 +1,6 @@
 """GRPO's advantages: the score of each episode, or of each step, against those of its group."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -51,6 +52,12 @@ def advantages(
         own = groups.labelled(key, terms[key].values, terms[key].present)[rows[key]]
         labels = np.unique(labels * (own.max() + 1) + own, return_inverse=True)[1]
     result, scored = np.zeros(len(scores)), ~np.isnan(scores)
+    if len(scores) and not scored.any():
+        warnings.warn(
+            f"no selected {'step' if is_per_step else 'episode'} has a value of {score!r}, so every advantage is 0; "
+            "if the scores have another name, give it as score=",
+            stacklevel=3,
+        )
     result[scored] = _against_groups(scores[scored], labels[scored], scale, ddof, eps)
     return np.split(result, starts_of(selection.lengths)[1:-1]) if is_per_step else result.tolist()
 

@@ -1,8 +1,9 @@
 """Storing what readers yield. Bad records, doubles, interruption and the choice of columns are handled here alone."""
 
+import copy
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +21,7 @@ from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, TEXT, Field, Spec
 from rollstore.schema.sparse import Sparse
 from rollstore.schema.spelling import argument
-from rollstore.store import database_of
+from rollstore.store import Store, database_of
 from rollstore.write import clocks
 from rollstore.write.builder import EpisodeBuilder
 from rollstore.write.catalog import default_axis
@@ -31,32 +32,69 @@ Adder = Callable[[Sink, Sequence[Episode], Progress], object]
 _WARNINGS = 20
 
 
-def run_import(readers: Sequence[Reader], request: Request, sink: Sink, add: Adder | None = None) -> None:
-    """Store every record and close the sink. If `request.progress` is stopped, it ends between two records."""
+def run_import(
+    readers: Sequence[Reader],
+    request: Request,
+    make_sink: Callable[[Store], Sink] = lambda store: Sink(database_of(store)),
+    add: Adder | None = None,
+) -> None:
+    """Store every record. If `request.progress` is stopped, it ends between two records.
+
+    A new store is made once a record has been read, or at the end if the source has none.
+    """
     sources, (number, total) = [], request.shard
-    with posix.returning_memory(), closing(sink):
+    with posix.returning_memory(), closing(inlet := _Inlet(request, make_sink)):
         for at, read in enumerate(readers):
             # Shards take turns at coming first, since each file may hold only one episode.
             sources.append(source := read(replace(request, shard=Shard((number + at) % total, total))))
-            sink.facts = source.facts
+            inlet.expect(source)
             request.progress.layouts += {source.layout}.difference(request.progress.layouts, [""])
-            for spec in source.specs:
-                sink.catalog.expect(spec)
-                if spec.is_clock:
-                    _adopt_clock(sink, spec, request)
             name = request.source_name and f"{request.source_name}/{source.file}".rstrip("/")
             named = replace(request, source_name=name)
             with closing(source.records):
                 for record in source.records:
                     if request.progress.is_stopped:
                         return
-                    _add_record(sink, record, named, add or add_episodes)
+                    _add_record(inlet, record, named, add or add_episodes)
                     request.progress.report((at + record.done) / len(readers))
+        if request.progress.has_skipped_all and not request.existing:
+            return
+        catalog = inlet.opened().catalog
     if request.shard == WHOLE:
-        for name in sink.catalog.unused() if request.progress.episodes else ():
+        for name in catalog.unused() if request.progress.episodes else ():
             request.progress.note(f"no field has the name {name!r} in the store, so its codec or Field was not used")
         for source in sources:
             source.finish()
+
+
+class _Inlet:
+    """An import's sink. Opening it makes a new store, so for such a store that waits until the sink is needed."""
+
+    def __init__(self, request: Request, make_sink: Callable[[Store], Sink]) -> None:
+        self._request, self._make_sink = request, make_sink
+        self._waiting: list[Source] = []
+        self.sink = make_sink(request.existing) if request.existing else None
+
+    def expect(self, source: Source) -> None:
+        """The records that follow are this source's."""
+        self._waiting.append(source)
+        if self.sink:
+            self.opened()
+
+    def opened(self) -> Sink:
+        sink = self.sink = self.sink or self._make_sink(self._request.target)
+        while self._waiting:
+            source = self._waiting.pop(0)
+            sink.facts = source.facts
+            for spec in source.specs:
+                sink.catalog.expect(spec)
+                if spec.is_clock:
+                    _adopt_clock(sink, spec, self._request)
+        return sink
+
+    def close(self) -> None:
+        if self.sink:
+            self.sink.close()
 
 
 def _adopt_clock(sink: Sink, spec: Spec, request: Request) -> None:
@@ -73,12 +111,25 @@ def _adopt_clock(sink: Sink, spec: Spec, request: Request) -> None:
         note(f"{spec.label} is a clock in the source, so it is now one for all episodes of the store")
 
 
-def _add_record(sink: Sink, record: Record, request: Request, add: Adder) -> None:
+def _add_record(inlet: _Inlet, record: Record, request: Request, add: Adder) -> None:
+    episodes = None
+    if inlet.sink:
+        inlet.sink.check()
+    with _blamed(record, request):
+        if not (inlet.sink and _is_stored(inlet.sink, record.source_key, request.progress)):
+            episodes = [_as_requested(episode, request) for episode in record.load()]
+    if episodes is not None:
+        sink = inlet.opened()  # If this fails, the record is not to blame.
+        with _blamed(record, request):
+            add(sink, episodes, request.progress)
+
+
+@contextmanager
+def _blamed(record: Record, request: Request) -> Iterator[None]:
+    """An `InputError` gets the record's place, or with `skip_bad` is only counted."""
     progress = request.progress
-    sink.check()
     try:
-        if not _is_stored(sink, record.source_key, progress):
-            add(sink, [_as_requested(episode, request) for episode in record.load()], progress)
+        yield
     except RequestError as error:
         raise InputError(f"{record.place}: {error}") from None
     except InputError as error:
@@ -87,7 +138,7 @@ def _add_record(sink: Sink, record: Record, request: Request, add: Adder) -> Non
             raise InputError(f"{record.place}: {error} ({advice})") from None
         progress.note(BAD_RECORD)
         if progress.notes[BAD_RECORD] <= _WARNINGS:
-            warnings.warn(f"skipped {record.place}: {error}", stacklevel=3)
+            warnings.warn(f"skipped {record.place}: {error}", stacklevel=5)
 
 
 def _as_requested(episode: Episode, request: Request) -> Episode:
@@ -139,6 +190,17 @@ def _build(sink: Sink, episode: Episode, progress: Progress) -> EpisodeBuilder:
     if (metadata := episode.metadata(leftovers)) is not None:
         builder.set({}, {"metadata": metadata})
     return builder
+
+
+def note_leftovers(sink: Sink, episode: Episode) -> None:
+    """Give an episode the notes about `metadata` that storing it would, without the cost of converting its fields."""
+    known, timed = sink.catalog.known, [each for each in episode.candidates if each.axis != EPISODE]
+    placed = {each.replaces for each in timed if each.column in known and known[each.column].axis != EPISODE}
+    light = copy.copy(episode)  # It shares the list of notes.
+    light.fields, light.attributes = {}, dict(episode.attributes)
+    light.extras = {name: value for name, value in episode.extras.items() if name not in placed}
+    light.candidates = [each for each in episode.candidates if each.axis == EPISODE]
+    _build(sink, light, Progress())
 
 
 def _entries(sink: Sink, name: str, value: Any, progress: Progress) -> Any:

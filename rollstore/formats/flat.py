@@ -8,6 +8,7 @@ import numpy as np
 
 from rollstore.formats.interface import Episode, Records, Request
 from rollstore.formats.mapping import FieldMap, matching
+from rollstore.formats.progress import ANEW
 from rollstore.formats.rollout import ENDS, NEXT, Rollout, to_episode, usual_names
 from rollstore.formats.rows import BLOCK_BYTES, Rows
 from rollstore.schema.errors import InputError
@@ -107,7 +108,7 @@ class Flat:
         if "truncated" in flags:
             return
         ways = (argument("map", {role: "NAME"}) for role in ("truncated", "episode"))
-        advice = f"{' or '.join(ways)} tells where episodes end"
+        advice = f"{' or '.join(ways)} tells where episodes end{ANEW}"
         unmapped = {name: [column] for column, name in usual_names(self._columns).items()}
         if pairs := list(self._observed_twice(self._roles)) or list(self._observed_twice(unmapped)):
             breaks = np.concatenate([_breaks(*pair) for pair in pairs])

@@ -1,5 +1,6 @@
 """What a format is. Its reader yields plain data, and leaves skipping, doubles and storing to the driver."""
 
+import os
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,9 +16,9 @@ from rollstore.read.selection import Selection
 from rollstore.read.sparse import SparseColumn
 from rollstore.schema.documents import with_pictures
 from rollstore.schema.errors import InputError, ranges
-from rollstore.schema.field import EPISODE, STEP, Spec
+from rollstore.schema.field import BUILTIN, EPISODE, STEP, Spec
 from rollstore.schema.sparse import MISSING, SIZE
-from rollstore.store import Store
+from rollstore.store import Store, database_of, open
 
 _BOOKKEEPING = ("id", "length", "created_at", "source_key", "source")
 
@@ -90,11 +91,19 @@ class Source:
     file: str = ""  # its name, if it is one of a folder's files; the registry fills it in
 
 
+@dataclass
+class NewStore:
+    """A store that is made only when it is needed, so that an import which fails before then leaves nothing."""
+
+    path: str | os.PathLike[str]
+    made: Store | None = None
+
+
 @dataclass(frozen=True)
 class Request:
     """What an import asks of a reader."""
 
-    target: Store
+    destination: Store | NewStore
     progress: Progress
     only: Collection[int] | None = None  # the source's numbers of the episodes to take
     skip_bad: bool = False
@@ -106,6 +115,23 @@ class Request:
     fetch: Callable[[Iterable[Path]], None] = lambda _: (
         None
     )  # downloads files, or patterns with `*`, if they are remote
+
+    @property
+    def existing(self) -> Store | None:
+        """The store to import into, unless it is yet to be made."""
+        return self.destination.made if isinstance(self.destination, NewStore) else self.destination
+
+    @property
+    def target(self) -> Store:
+        """The store to import into. Asking for it makes it."""
+        if isinstance(new := self.destination, Store):
+            return new
+        new.made = new.made or open(new.path, create=True)
+        return new.made
+
+    def known_specs(self) -> dict[str, Spec]:
+        """The columns that the store has now."""
+        return database_of(self.existing).specs() if self.existing else dict(BUILTIN)
 
     def is_mine(self, number: int) -> bool:
         return number % self.shard.total == self.shard.number

@@ -110,4 +110,5 @@ def _found(pattern: str, usual: Mapping[str, str]) -> dict[str, str]:
 
 def _unknown(option: str, pattern: str, columns: Collection[str]) -> RequestError:
     listed = ", ".join(list(columns)[:_LISTED]) + ", ..." * (len(columns) > _LISTED)
-    return RequestError(f"{option} finds nothing{suggest(pattern, columns)} (the source has {listed})")
+    near = suggest(pattern, columns, or_all=False)
+    return RequestError(f"{option} finds nothing{near} (the source has {listed})")

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from rollstore.formats.driver import add_episodes
+from rollstore.formats.driver import add_episodes, note_leftovers
 from rollstore.formats.interface import Episode
 from rollstore.formats.progress import ALREADY_THERE, Progress
 from rollstore.formats.rollout import count_of
@@ -28,6 +28,7 @@ class Preview:
                 self._tried |= given
                 self._origins = episode.origins | self._origins
             else:
+                note_leftovers(sink, episode)
                 counted.notes.update(episode.notes)
             if (key := episode.attributes.get("source_key")) in self._keys:
                 progress.note(ALREADY_THERE)

@@ -14,6 +14,8 @@ ALREADY_THERE = "episode was already there"
 BAD_RECORD = "bad record skipped"
 FILES_MISSING = "episode skipped, since its files are missing"
 NOT_FOUND = "episode is listed but missing"
+# It ends every note that advises other arguments, since an import that is run again skips what it has stored.
+ANEW = " (episodes that are already stored must be deleted first, or use a new store)"
 
 
 @dataclass

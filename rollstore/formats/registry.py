@@ -118,8 +118,9 @@ def _files(folder: Path) -> list[Path]:
         inner = in_order(path for path in folder.glob("[!.]*") if path.is_dir())
         advice = f". Folders inside it are not searched: give the dataset's own, such as {inner[0]}" if inner else ""
         raise InputError(
-            f"{folder} is no LeRobot dataset (meta/info.json), Minari dataset (data/metadata.json) or store "
-            f"({MARKER}), and holds no logs in .json and no files that end in {', '.join(SUFFIXES)}{advice}"
+            f"{folder} is no LeRobot dataset (meta/info.json), Minari dataset (data/metadata.json), RLDS dataset "
+            f"(features.json), zarr group or store ({MARKER}), and holds no logs in .json and no files that end in "
+            f"{', '.join(SUFFIXES)}{advice}"
         )
     datasets = [path for path in found if not path.name.lower().endswith(tables.TEXT_SUFFIXES)]
     # Beside logs, arrays are checkpoints and the like. Beside anything else, a CSV file is a list of labels.

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollstore.formats.progress import ANEW
 from rollstore.schema.errors import InputError, number
 from rollstore.schema.spelling import either
 
@@ -159,4 +160,4 @@ def _largest_subset(scores: Scores) -> Weights | None:
 
 
 def _advice() -> str:
-    return either("rewards={NAME: WEIGHT}", "--reward NAME=WEIGHT") + " chooses the columns"
+    return either("rewards={NAME: WEIGHT}", "--reward NAME=WEIGHT") + f" chooses the columns{ANEW}"

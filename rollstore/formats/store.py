@@ -32,7 +32,6 @@ from rollstore.storage.version import Version
 from rollstore.store import Store, database_of, open
 from rollstore.write.annotations import annotate
 from rollstore.write.facts import DEFAULT_RATES
-from rollstore.write.sink import Sink
 
 _HELD_BYTES = 16 << 20  # of one field of an episode
 
@@ -46,7 +45,7 @@ class Copy(NamedTuple):
 
 
 def read(store: Store, request: Request) -> Source:
-    if store.path == request.target.path:
+    if request.existing and store.path == request.existing.path:
         raise InputError(f"{store.path} cannot be merged into itself")
     return _read_version(database_of(store).version(), request)
 
@@ -57,7 +56,7 @@ def write(export: Export) -> None:
     version = Database(origin.folder).bound(origin.identity).version(origin.versions)
     request = Request(target, export.progress, only=set(export.selection.ids.tolist()))
     with export.progress.stopped_by_signals():
-        run_import([partial(_read_version, version)], request, Sink(database_of(target)))
+        run_import([partial(_read_version, version)], request)
 
 
 def _read_version(version: Version, request: Request) -> Source:

@@ -10,8 +10,9 @@ from rollstore import codecs
 from rollstore.envs.making import EnvMaker
 from rollstore.envs.play import EnvRunner
 from rollstore.formats import hub
+from rollstore.formats.interface import NewStore
 from rollstore.formats.mapping import FieldMap
-from rollstore.formats.progress import Progress, ProgressCallback, Summary
+from rollstore.formats.progress import ALREADY_THERE, Progress, ProgressCallback, Summary
 from rollstore.formats.recognition import refuse_pointer
 from rollstore.formats.registry import SUFFIXES
 from rollstore.formats.rewards import checked_weights
@@ -22,7 +23,7 @@ from rollstore.jobs.workers import check_portable
 from rollstore.schema import names
 from rollstore.schema.errors import InputError, one_of, require, whole_number
 from rollstore.schema.field import Field
-from rollstore.schema.spelling import argument
+from rollstore.schema.spelling import argument, either
 from rollstore.storage.backends.bucket import is_url
 from rollstore.storage.database import MARKER
 from rollstore.store import Store, open
@@ -58,7 +59,7 @@ def ingest(
 ) -> Summary:
     """Play an environment or import a dataset into a store, and return a `Summary`.
 
-    Running an import again doubles nothing.
+    Running an import again doubles nothing. It leaves the episodes that are stored as they are, whatever its arguments.
 
     Args:
         store: A store, or the path of one, which is made if it is missing.
@@ -116,17 +117,21 @@ def ingest(
         found = found.absolute() if ray and isinstance(found, Path) else found
         job = Import(found, numbers, skip_bad, codec, fields, weights, FieldMap(map, without), _checked(attributes))
         job.readers()  # An unknown format is refused before a store is made.
+    given = {"map": map, "without": without, "rewards": rewards, "attributes": attributes, "codec": codec}
+    shaping = [name for name, value in given.items() if value] + [either("fields", "codec")] * bool(fields)
+    counted = Progress(progress)
     if dry_run:
-        return _preview(store, job, Progress(progress))
+        _preview(store, job, counted)
+        _note_unapplied(shaping, counted)
+        return counted.summary()
     if ray:
         require("ray", "ray")
-    counted = Progress(progress)
     try:
-        target = store if isinstance(store, Store) else open(store, create=True)
         if ray or workers not in (None, 1):
-            ingest_on_workers(target, job, workers, ray, counted)
+            ingest_on_workers(_opened(store), job, workers, ray, counted)
         else:
-            _ingest_here(target, job, counted)
+            _ingest_here(store, job, counted)
+        _note_unapplied(shaping, counted)
     finally:
         counted.report(1, now=True)
     if counted.has_skipped_all:
@@ -145,20 +150,46 @@ def _checked(attributes: Mapping[str, Any] | None, taken: Iterable[str] = ()) ->
     return flat
 
 
-def _preview(store: Store | str | os.PathLike[str], job: EnvRunner | Import, progress: Progress) -> Summary:
+def _note_unapplied(arguments: list[str], progress: Progress) -> None:
+    """Else an import that is run again with corrected arguments would look as if it had mended the episodes."""
+    if listed := " and ".join(map(argument, dict.fromkeys(arguments))):
+        progress.note(
+            f"stored episode was left as it is, without applying {listed}; "
+            "to import it anew, delete it first or use a new store",
+            progress.notes[ALREADY_THERE],
+        )
+
+
+def _preview(store: Store | str | os.PathLike[str], job: EnvRunner | Import, progress: Progress) -> None:
     if not isinstance(store, Store) and (is_url(store) or (Path(store).expanduser() / MARKER).exists()):
         store = open(store)
     with progress.stopped_by_signals():
         preview(job, store if isinstance(store, Store) else None, progress)
-    return progress.summary()
 
 
-def _ingest_here(target: Store, job: EnvRunner | Import, progress: Progress) -> None:
-    with progress.stopped_by_signals():
-        if isinstance(job, EnvRunner):
-            collect(job, target, progress, Budget(Block.whole(job)), lambda: progress.is_stopped)
-        else:
+def _opened(store: Store | str | os.PathLike[str]) -> Store:
+    return store if isinstance(store, Store) else open(store, create=True)
+
+
+def _ingest_here(store: Store | str | os.PathLike[str], job: EnvRunner | Import, progress: Progress) -> None:
+    if isinstance(job, EnvRunner):
+        played = _opened(store)
+        with progress.stopped_by_signals():
+            collect(job, played, progress, Budget(Block.whole(job)), lambda: progress.is_stopped)
+    else:
+        target = NewStore(store) if not isinstance(store, Store) and _is_vacant(store) else _opened(store)
+        with progress.stopped_by_signals():
             job.run(target, progress)
+
+
+def _is_vacant(path: str | os.PathLike[str]) -> bool:
+    """Whether it is a missing or empty folder. What is wrong with any other place is said before the source is read."""
+    if os.fspath(path).startswith("s3:/") or is_url(path):
+        return False
+    try:
+        return not os.listdir(os.path.expanduser(path))
+    except (OSError, ValueError) as error:
+        return isinstance(error, FileNotFoundError)
 
 
 def _stored(source: Store | str | os.PathLike[str]) -> Path | Store | hub.HubSource | None:

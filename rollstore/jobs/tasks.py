@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from rollstore.envs.play import EnvRunner
 from rollstore.formats.driver import Reader, run_import
 from rollstore.formats.hub import HubSource
-from rollstore.formats.interface import WHOLE, Request, Shard
+from rollstore.formats.interface import WHOLE, NewStore, Request, Shard
 from rollstore.formats.mapping import FieldMap
 from rollstore.formats.preview import Preview
 from rollstore.formats.progress import Progress, Summary
@@ -38,10 +38,12 @@ class Import:
         source = self.source.local() if isinstance(self.source, HubSource) else self.source
         return readers_for(source, self.only is not None, self.rewards is not None, self.field_map, self.skip_bad)
 
-    def run(self, target: Store, progress: Progress, shard: Shard = WHOLE, stager: Stager | None = None) -> None:
-        run_import(self.readers(), self._request(target, progress, shard), _sink(target, self, stager))
+    def run(
+        self, target: Store | NewStore, progress: Progress, shard: Shard = WHOLE, stager: Stager | None = None
+    ) -> None:
+        run_import(self.readers(), self._request(target, progress, shard), partial(_sink, job=self, stager=stager))
 
-    def _request(self, target: Store, progress: Progress, shard: Shard = WHOLE) -> Request:
+    def _request(self, target: Store | NewStore, progress: Progress, shard: Shard = WHOLE) -> Request:
         options = self.rewards, self.field_map, self.attributes
         request = Request(target, progress, self.only, self.skip_bad, shard, *options)
         if isinstance(self.source, HubSource) and not self.source.is_store:
@@ -49,7 +51,7 @@ class Import:
         return request
 
     def preview(self, scratch: Store, progress: Progress, preview: Preview) -> None:
-        run_import(self.readers(), self._request(scratch, progress), _sink(scratch, self, None), preview.add)
+        run_import(self.readers(), self._request(scratch, progress), partial(_sink, job=self), preview.add)
 
     def finish(self, target: Store) -> None:
         """What is left to do once every shard is committed."""
@@ -158,7 +160,7 @@ def collect(
     budget.report(progress)
 
 
-def _sink(target: Store, job: EnvRunner | Import, stager: Stager | None, ids: range = range(0)) -> Sink:
+def _sink(target: Store, job: EnvRunner | Import, stager: Stager | None = None, ids: range = range(0)) -> Sink:
     seconds = 3600 if stager else FLUSH_SECONDS  # Staged files are of no use until their task ends.
     database, codec = database_of(target), job.codec
     return Sink(database, job.fields, None, seconds, appender=stager, ids=ids, image_codec=codec, is_live=False)

@@ -21,6 +21,7 @@ from rollstore.query.statements import check_condition, is_query, ranked_columns
 from rollstore.query.views import EpisodesView, View
 from rollstore.schema.errors import QueryError, ranges, suggest
 from rollstore.schema.layout import find
+from rollstore.schema.spelling import argument
 from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
 
@@ -31,6 +32,11 @@ SETTINGS: dict[str, Any] = {
 }
 _AXIS_VIEW = "_rollstore_axis_{}"
 _CONDENSED_ROWS = 1 << 17
+# DuckDB's errors for a list where one value belongs, in a comparison, a cast or a function.
+_LIST_AS_VALUE = re.compile(
+    r"(Binder|Conversion) Error: (Cannot (compare|mix) values|Unimplemented type for cast|No function matches)"
+    r".*\[\d*\]"
+)
 
 
 def run_sql(
@@ -157,6 +163,12 @@ def _explained(message: str, columns: list[str], has_entries: bool) -> str:
         return (
             f"{listed[1]}() takes numbers, and got lists. In episodes a field is a list of its steps, and in steps a "
             f"vector is one: select from steps, pick an element as in x[1], or use list_{listed[1]}(x)"
+        )
+    if _LIST_AS_VALUE.match(message):
+        return (
+            f"{message.splitlines()[0]}\nIn episodes a field is a list of its steps: use a value of the whole episode, "
+            f"such as total_reward or list_max(x), or choose steps with {argument('steps')} or from the view steps. "
+            "In steps a vector is a list: pick an element as in x[1]"
         )
     return message.removeprefix("Invalid Input Error: ") if "there is no axis" in message else message
 

@@ -26,12 +26,12 @@ class StorageError(RollstoreError):
     """The store could not be opened, read or written."""
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, or else all of them."""
+def suggest(name: str, known: Iterable[str], or_all: bool = True) -> str:
+    """The end of a message about an unknown name: the nearest known one, or else, with `or_all`, all of them."""
     names = sorted(known)
     if close := difflib.get_close_matches(str(name), names, n=1):
         return f"; did you mean {close[0]!r}?"
-    return f"; there are: {', '.join(names)}" if names else ""
+    return f"; there are: {', '.join(names)}" if names and or_all else ""
 
 
 def ranges(numbers: Sequence[int], most: int | None = 20) -> str:

@@ -48,8 +48,8 @@ def only_rate(defaults: tuple[float, ...]) -> float:
 
 
 def unknown_rate(episode: int, defaults: Collection[float], otherwise: str) -> InputError:
-    has = f"several: {list(defaults)}" if defaults else "none (a writer takes it as facts={'fps': ...})"
+    has = f"several: {list(defaults)}" if defaults else "none (store.writer(facts={'fps': 30}).close() sets it)"
     return InputError(
         f"this needs the frame rate of episode {episode}, which does not say, and the store has {has}; "
-        f"annotate fps, as by store.annotate('fps', {{{episode}: 30.0}}), or {otherwise}"
+        f"annotate fps, as by store.annotate('fps', 'select id, 30.0 from episodes where CONDITION'), or {otherwise}"
     )

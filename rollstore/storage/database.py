@@ -109,7 +109,11 @@ class Database:
         folder = self.folder
         present = [name for name in folder.names() if not name.startswith(".") and name != "lost+found"]
         if os.path.isfile(folder.uri) or (present and HOME not in present):
-            raise StorageError(f"{folder.uri} is not a rollstore store: it has other content and no {MARKER}")
+            importing = either("rollstore.ingest(store, source)", "`rollstore ingest STORE SOURCE`")
+            raise StorageError(
+                f"{folder.uri} is not a rollstore store: it has other content and no {MARKER}. If it is a dataset in "
+                f"another format, import it as the source of {importing}"
+            )
         if not allowed and self.episodes.exists():
             raise StorageError(f"{folder.path(MARKER)} is missing; opening with create=True writes it again")
         if not allowed:

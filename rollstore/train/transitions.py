@@ -1,6 +1,6 @@
 """`Transitions`: n-step transitions with stacked frames."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,12 +10,13 @@ from rollstore.read.clocks import Rule
 from rollstore.read.columns import HERE, Column, Runs
 from rollstore.read.episode_set import EpisodeSet
 from rollstore.read.selection import Selection
+from rollstore.schema import names
 from rollstore.schema.compiled import kernel
 from rollstore.schema.errors import InputError, number, suggest, whole_number
-from rollstore.schema.field import OBSERVATION, STEP, TEXT, is_float
+from rollstore.schema.field import OBSERVATION, STEP, TEXT, Spec, is_float
 from rollstore.snapshot import Snapshot, selection_of
 from rollstore.train.dataset import Dataset, Transform
-from rollstore.train.fields import BatchField, Gathered
+from rollstore.train.fields import BatchField, Gathered, readable
 from rollstore.train.goals.draws import GoalDraws
 from rollstore.train.goals.hindsight import Hindsight, Outlook
 from rollstore.train.goals.options import Goals
@@ -70,6 +71,9 @@ class TransitionReader(Reader):
 
     def choose(self, fields: Iterable[str] | None) -> dict[str, str]:
         """`terminated` is always there, as that of the transition."""
+        if fields is not None:
+            fields = names.renames(fields)
+            _refuse_made(fields.values(), readable(self.episodes))
         return {name: stored for name, stored in super().choose(fields).items() if not name == stored == "terminated"}
 
     def plan(self) -> None:
@@ -189,6 +193,20 @@ class TransitionReader(Reader):
         _discount(rewards.astype(np.float64).reshape(*rewards.shape[:2], -1), steps, later, self._powers, total)
         total = total.reshape(len(rewards), *rewards.shape[2:])
         return total.astype(rewards.dtype) if is_float(rewards.dtype) else total
+
+
+def _refuse_made(asked: Iterable[str], specs: Mapping[str, Spec]) -> None:
+    """A batch's own entries are not in the store, and the nearest stored name would be poor advice."""
+
+    def under(name: str) -> list[Spec]:
+        return [spec for each, spec in specs.items() if f"{each}/".startswith(f"{name}/")]
+
+    for name in (name for name in asked if not under(name)):
+        own = name.removeprefix("next_")
+        if name in ("discount", "key"):
+            raise InputError(f"{name!r} is not stored, and comes by itself in every batch; leave it out of fields=")
+        if any(spec.axis == OBSERVATION for spec in under(own)):
+            raise InputError(f"{name!r} is not stored, and comes by itself with {own!r}; name only that in fields=")
 
 
 def _is_reward(field: BatchField) -> bool:

@@ -35,6 +35,19 @@ class Facts:
             for columns, rate in zip(episodes, rates, strict=True):
                 columns.setdefault(FPS.name, rate[FPS.name])
 
+    def declare(self, facts: Mapping[str, Any]) -> list[str]:
+        """For a writer that has had no episode. Returns the names of the facts for which the store has other values.
+
+        Those are not listed as variants, since no episode has them.
+        """
+        if self._added or not facts:
+            return []
+        given, known = json.loads(to_json(dict(facts))), self._database.episodes.latest().facts
+        if new := {key: value for key, value in given.items() if key not in known}:
+            self._add(new)
+        self._added, listed = dict(facts), [known, *known.get("variants", [])]
+        return [key for key in given if key in known and all(each.get(key) != given[key] for each in listed)]
+
     def _add(self, given: dict[str, Any]) -> Values | None:
         """The first value of a fact stays. Facts that disagree with it are listed under "variants"."""
         rates = given.pop(DEFAULT_RATES, [given["fps"]] if is_rate(given.get("fps")) else [])

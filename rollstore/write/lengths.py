@@ -9,7 +9,9 @@ def length_of(columns: dict[str, Values], steps: int | None) -> int:
     """The number of steps, once the fields on each axis are seen to agree."""
     axes: dict[str, tuple[str, int]] = {}
     # The action or the reward says how long the episode is, so that an error blames the other field.
-    for name in (*(name for name in ("action", "reward") if name in columns), *columns):
+    # A prompt comes last, since it is the completion whose tokens are the steps.
+    leaders = (name for name in ("action", "reward") if name in columns)
+    for name in (*leaders, *sorted(columns, key=lambda name: "prompt" in name)):
         spec, entries = columns[name]
         if spec.axis != EPISODE and not spec.is_spans:
             entries = columns[SPANS + name].entries if SPANS + name in columns else entries

@@ -219,6 +219,15 @@ class Sink:
                 if not self.closed:
                     self._close()
 
+    def declare_facts(self) -> None:
+        """Store the facts even if no episode has brought them along."""
+        if not self.is_forked:
+            with self.lock:
+                kept = self._facts.declare(self.facts)
+            for name in kept:
+                said = f"the store already has another value of the fact {name!r}, and a fact keeps its first"
+                warnings.warn(f"{said}; this writer added no episode, so its value was not stored", stacklevel=3)
+
     def stop(self) -> None:
         """End the threads, whatever is not yet committed."""
         self.closed = True

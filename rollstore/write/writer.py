@@ -53,14 +53,21 @@ class Writer:
         self._sink.flush()
 
     def close(self) -> None:
-        """Flush and stop. Open episodes that have steps are kept, neither terminated nor truncated."""
+        """Flush and stop. Open episodes that have steps are kept, neither terminated nor truncated.
+
+        Facts that the store lacks are stored even if there was no episode.
+        """
         self._sink.close()
+        self._sink.declare_facts()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, *failure: object) -> None:
+        if any(failure):  # A fact keeps its first value, so a run that failed before any episode must not set it.
+            self._sink.close()
+        else:
+            self.close()
 
 
 class OpenEpisode:

@@ -1,5 +1,6 @@
 """What every import shares: names, `map`, `without`, attributes, dry runs, and formats from other packages."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import rollstore as rs
 from rollstore.formats import plugins, rows
 from rollstore.formats.mapping import FieldMap
 from rollstore.formats.rollout import Rollout, to_episode
-from tests.support import cli
+from tests.support import cli, sample
 
 PLUGIN = Path(__file__).with_name("plugin")
 
@@ -170,3 +171,49 @@ def test_every_value_in_a_list_of_arrays_counts_towards_the_key():
 def test_a_plugin_may_give_tensors():
     entries = plugins._entries("action", torch.arange(5000))
     assert np.array_equal(entries.between(0, 5000), np.arange(5000))
+
+
+@pytest.mark.parametrize(
+    ("name", "rules"),
+    [("npz-imitation-cartpole", {"truncated": "terminal"}), ("hdf5-robosuite-lift", {"observation": "states"})],
+)
+def test_advice_to_map_says_that_stored_episodes_do_not_change(tmp_path, name, rules):
+    path = sample(f"public/{name}")
+    first = rs.ingest(tmp_path / "store", path)
+    assert any(f"map={rules}" in note and "must be deleted first" in note for note in first.notes)
+    for dry_run in (True, False):
+        notes = rs.ingest(tmp_path / "store", path, map=rules, dry_run=dry_run).notes
+        assert [n for note, n in notes.items() if "without applying map=;" in note] == [first.episodes]
+    rs.open(tmp_path / "store").delete("true")
+    again = rs.ingest(tmp_path / "store", path, map=rules)
+    assert again.episodes == first.episodes and not any("map=" in note for note in again.notes)
+
+
+def test_an_import_that_fails_before_its_first_episode_makes_no_store(source, tmp_path, monkeypatch):
+    path, store = source(steps()), tmp_path / "new/store"
+    with pytest.raises(rs.InputError, match="finds nothing") as raised:
+        rs.ingest(store, path, map={"observation": "zzz"})
+    assert str(raised.value).count("rewards") == 1
+    (log := tmp_path / "1.jsonl").write_text('{"input": "a", "output": "b", "score": 1, "step": 1}\n')
+    with pytest.raises(rs.InputError, match="rewards= is wrong"):
+        rs.ingest(store, log, rewards=["style"])
+    with pytest.warns(UserWarning, match="skipped"), pytest.raises(rs.InputError, match="every record is bad"):
+        rs.ingest(store, log, rewards=["style"], skip_bad=True)
+    (file := tmp_path / "a.hdf5").write_bytes(b"\x89HDF")
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    with pytest.raises(rs.RollstoreError, match=r"rollstore\[hdf5\]"):
+        rs.ingest(store, file)
+    with pytest.raises(rs.InputError, match="partial download"):
+        rs.ingest(store, sample("public/lerobot-g1-v2.1"))
+    assert not store.parent.exists()
+    assert rs.ingest(store, path).episodes == len(rs.open(store)) == 1
+
+
+def test_a_dry_run_counts_what_every_episode_keeps_in_metadata(tmp_path):
+    rows = [
+        {"input": "a", "output": str(at), "score": 1, "step": 1, "level": level, "parts": [{"a": at}]}
+        for at, level in enumerate([1, 2, "high", 4])
+    ]
+    (log := tmp_path / "1.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    planned, done = (rs.ingest(tmp_path / "store", log, dry_run=dry_run).notes for dry_run in (True, False))
+    assert planned == done and done["episode kept 'parts' in metadata"] == 4

@@ -13,7 +13,6 @@ from rollstore.formats.interface import Request, Shard
 from rollstore.formats.mapping import FieldMap
 from rollstore.formats.progress import Progress
 from rollstore.formats.registry import readers_for
-from rollstore.write.sink import Sink
 from tests.support import assert_holds, picture, sample
 
 TABLE = """episode,step,obs_0,obs_1,action,reward,done,level
@@ -180,7 +179,7 @@ def test_shards_together_give_everything(store, tmp_path, is_exported):
     progress = Progress()
     for number in range(3):
         request = Request(store, progress, shard=Shard(number, 3))
-        run_import(readers_for(path, False, False, FieldMap()), request, Sink(rs.store.database_of(store)))
+        run_import(readers_for(path, False, False, FieldMap()), request)
     assert (len(store), progress.notes["episode was already there"]) == (2, 0)
 
 

@@ -109,3 +109,10 @@ def test_links_and_commands_exist(page):
     for _, code in blocks(page, "console"):
         for name, *arguments in (shlex.split(line, True) for line in re.findall(r"^\$ rollstore (.*)", code, re.M)):
             typer.main.get_command(app).commands[name].make_context(name, with_ray_address(arguments))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_that_needs_pygame_says_how_to_install_it(page):
+    code = "".join(code for _, code in blocks(page, *RUNNERS))
+    if re.search(r"CartPole.*(--pixels|pixels=True|rgb_array)|pettingzoo.classic", code):
+        assert re.search(r"pip install .*(pygame|classic-control)", page.read_text())

@@ -1,5 +1,7 @@
 """Mistakes that users make across the API get an error that says what to do, and change nothing."""
 
+import json
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -16,6 +18,15 @@ def with_writer(store, *episodes):
             writer.add({"action": [1]}, **attributes)
 
 
+def with_tokens(store, **fields):
+    with store.writer() as writer:
+        writer.add(fields)
+
+
+def transitions(store, *fields):
+    rs.Transitions(store.select(), fields=fields)
+
+
 def with_sampler(store, **options):
     data = rs.Transitions(store.select())
     next(iter(DataLoader(data, sampler=rs.EpisodeAwareSampler(data, 2), **options)))
@@ -29,6 +40,15 @@ def with_sampler(store, **options):
         (lambda store: store.delete(""), "expected an SQL condition"),
         (lambda store: store.select("select id from episodes"), r"id in \(select"),
         (lambda store: store.select("id = ?", 3), "parameters are a list"),
+        (lambda store: store.select("reward > 0"), "total_reward.*steps="),
+        (lambda store: store.select("reward = 0"), "total_reward.*steps="),
+        (lambda store: store.select("reward between 0 and 1"), "total_reward.*steps="),
+        (lambda store: store.delete("abs(reward) > 1"), "total_reward.*steps="),
+        (lambda store: transitions(store, "observation", "next_observation"), "by itself with 'observation'"),
+        (lambda store: transitions(store, "action", "discount"), "'discount' is not stored, and comes by itself"),
+        (lambda store: transitions(store, "next_action"), "no field or attribute 'next_action'"),
+        (lambda store: with_tokens(store, prompt_ids=[1, 2, 3], completion_ids=[4, 5]), "{'prompt_ids': Field"),
+        (lambda store: with_tokens(store, completion_ids=[4, 5], prompt_ids=[1, 2, 3]), "{'prompt_ids': Field"),
         (lambda store: store.select()[0:1], "cannot be sliced"),
         (lambda store: store.annotate("mark", {0: {"a": (1, 2)}}), "give it as a list"),
         (lambda store: with_writer(store, {"messages": [{"role": ("user",)}]}), "give it as a list"),
@@ -93,3 +113,20 @@ def test_where_means_what_it_does_in_a_query(store):
     cli("delete", store.path, "--yes", "--where", "unnest(reward) > 0", code=1)
     cli("delete", store.path, "--yes", "--where", "kind = 'number' and answer::int > 5")
     assert store.select().ids.tolist() == [1]
+
+
+def test_a_dataset_in_place_of_a_store_points_to_ingest(tmp_path):
+    (tmp_path / "meta").mkdir()
+    with pytest.raises(rs.StorageError, match=r"not a rollstore store.*rollstore\.ingest"):
+        rs.open(tmp_path)
+    with pytest.raises(rs.InputError, match="RLDS dataset"):
+        rs.ingest(tmp_path / "store", tmp_path / "meta")
+
+
+def test_documents_are_compared_in_sql_as_the_docs_say(store):
+    turns = [{"role": "user", "content": "a b"}]
+    with store.writer() as writer:
+        writer.add({}, messages=turns)
+    assert len(store.select("json(messages) = json(?)", [json.dumps(turns)])) == 1
+    assert len(store.select("json(messages) like '%}]'")) == 1
+    assert store.sql("select messages->>'$[#-1].content' as last from episodes")["last"].to_pylist() == ["a b"]

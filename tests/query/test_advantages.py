@@ -138,3 +138,14 @@ def test_only_an_expression_needs_duckdb(store, tmp_path):
         assert not {"duckdb", "lance"} & set(sys.modules)
         print(snapshot.advantages("-length", scale=False))"""
     assert run_python(code, tmp_path / "snapshot").stdout.strip() == "{0: 1.0, 1: -1.0}"
+
+
+def test_having_no_score_at_all_is_warned_of(store, recwarn):
+    with store.writer() as writer:
+        for score in (0.0, 1.0):
+            writer.add({"action": [1]}, score=score, group_id=0)
+    assert store.select().advantages("score", scale=False) == {0: -0.5, 1: 0.5}
+    assert not [each for each in recwarn if "advantage" in str(each.message)]
+    with pytest.warns(UserWarning, match="no selected episode has a value of 'total_reward'.*score=") as warned:
+        assert store.select().advantages() == {0: 0, 1: 0}
+    assert warned[0].filename == __file__

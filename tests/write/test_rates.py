@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -118,3 +119,24 @@ def test_every_episode_has_the_automatic_attribute(store):
     assert snapshot.stats("fps").mean == 20
     with rs.ReplayBuffer(store, fields=["fps"], seed=0) as replay:
         assert set(replay.sample(64)["fps"].tolist()) == {30, 10}
+
+
+@pytest.mark.parametrize("remedy", [r"store\.writer\(.*?\)\.close\(\)", r"store\.annotate\(.*?\)"])
+def test_each_remedy_for_an_unknown_rate_mends_every_episode(store, remedy):
+    with store.writer() as writer:
+        writer.add(STEPS)
+        writer.add(STEPS)
+    with pytest.raises(rs.InputError, match="needs the frame rate") as raised:
+        rs.Windows(store.select(), {"action": [0.1]}, unit="seconds")
+    eval(re.search(remedy, str(raised.value))[0].replace("CONDITION", "true"), {"store": store})
+    assert rs.Windows(store.select(), {"action": [0.1]}, unit="seconds").batch([0, 9])["action"].tolist() == [[3], [3]]
+
+
+def test_a_writer_without_episodes_adds_only_new_facts_and_only_if_it_ends_well(store):
+    with pytest.raises(KeyError), store.writer(facts={"fps": 5}):
+        raise KeyError
+    assert store.facts == {}
+    filled(store, 30)
+    with pytest.warns(UserWarning, match="another value of the fact 'fps'"):
+        store.writer(facts={"fps": 10, "robot": "arm"}).close()
+    assert (store.facts, rates(store), store.verify()) == ({"fps": 30, "robot": "arm"}, [30], [])

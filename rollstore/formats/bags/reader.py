@@ -17,7 +17,6 @@ from rollstore.formats.interface import Episode, Record, Records, Request, Sourc
 from rollstore.formats.recognition import refuse_pointer
 from rollstore.formats.rollout import Rollout
 from rollstore.schema.errors import InputError, require
-from rollstore.store import database_of
 
 SUFFIXES = ".mcap", ".bag", ".db3"
 _METADATA, _ROOT_KEY = "metadata.yaml", "rosbag2_bagfile_information"
@@ -124,7 +123,7 @@ def _load(bag: Path, number: int, key: str | None, request: Request, files: Exit
     unread = [*contents.topics, *map(prefix, contents.topics)]
     rollout = Rollout("bag", number, {}, attributes=attributes, extras=extras, notes=notes, unread=unread)
     rollout.key = key or _key(paths)
-    return [assemble(topics, rollout, field_map, database_of(request.target).specs())]
+    return [assemble(topics, rollout, field_map, request.known_specs())]
 
 
 def _is_unlisted(path: Path, listed: list[Path]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from rollstore.formats.hdf5.file import Node, unpacked
 from rollstore.formats.hdf5.groups import Layout, found_in, left_out, numbered_records
 from rollstore.formats.interface import Request
+from rollstore.formats.progress import ANEW
 from rollstore.formats.rollout import Rollout, count_of
 from rollstore.schema.errors import InputError
 from rollstore.schema.rates import is_rate
@@ -38,10 +39,10 @@ def recognise(path: Path, root: Node, request: Request) -> Layout | None:
         is_observed = any(column.partition("/")[0] == "obs" for column in columns)
         if "states" in columns and not is_observed and not request.field_map:
             remedy = argument("map", {"observation": "states"})
-            rollout.notes.append(f"episode has no observations; {remedy} takes the simulator's states")
+            rollout.notes.append(f"episode has no observations; {remedy} takes the simulator's states{ANEW}")
         if "dones" in columns and not has_dones and not request.field_map and request.is_mine(0):
             has_dones = True
-            request.progress.note(f"{_DONES}; {argument('map', {'truncated': 'dones'})} says so")
+            request.progress.note(f"{_DONES}; {argument('map', {'truncated': 'dones'})} says so{ANEW}")
 
     notes = left_out(root, ["data", "mask"]) + left_out(data, list(keys.values()))
     if (name := _writer(described)) == "LIBERO":

@@ -38,7 +38,7 @@ def detect(path: Path) -> bool:
 def read(path: Path, request: Request) -> Source:
     meta = (LanceMetadata if is_lance(path) else Metadata)(path, request.fetch)
     wanted = {name: each for name, each in meta.features.items() if not request.field_map.leaves_out(name)}
-    depth.check_units(wanted, request.target.facts)
+    depth.check_units(wanted, request.existing.facts if request.existing else {})
     return Source(_records(meta, request), {"fps": meta.fps, "lerobot": meta.info}, layout=meta.layout)
 
 

@@ -14,6 +14,7 @@ from rollstore.formats.interface import Episode, Request, Source
 from rollstore.formats.mapping import FieldMap, RequestError
 from rollstore.formats.npz import dreamer
 from rollstore.formats.npz.members import Npz
+from rollstore.formats.progress import ANEW
 from rollstore.formats.rollout import ENDS, NEXT, Rollout, to_episode, usual_name, usual_names
 from rollstore.formats.rows import Rows
 from rollstore.schema.errors import InputError
@@ -125,7 +126,7 @@ def _imitation(arrays: dict[str, Rows], field_map: FieldMap) -> _Cut:
         return Rollout("imitation", number, columns)
 
     remedy = argument("map", {"truncated": "terminal"})
-    note = f"source's 'terminal' is also set at a time limit; if that ended them, use {remedy}"
+    note = f"source's 'terminal' is also set at a time limit; if that ended them, use {remedy}{ANEW}"
     others = {name: rows for name, rows in arrays.items() if len(rows) != steps}
     is_told = any(map(field_map.role, ENDS)) or field_map.leaves_out("terminal", "terminated")
     return _Cut("imitation", count, rollout, [note] * bool(ends and not is_told), others)
@@ -169,7 +170,7 @@ def _ogbench(arrays: dict[str, Rows]) -> _Cut:
     note = (
         "source has no rewards, so it is taken for OGBench's: 'terminals' marks a truncated episode's final "
         f"observation, whose void action is left out; with {argument('map', {'terminated': 'terminals'})} "
-        "that row is a step"
+        f"that row is a step{ANEW}"
     )
     others = {name: rows for name, rows in arrays.items() if len(rows) != count}
     return _Cut("OGBench", len(edges) - 1, rollout, [note], others)
@@ -203,5 +204,5 @@ def _one_episode(file: Npz, arrays: dict[str, Rows], path: Path, field_map: Fiel
         if column in arrays and arrays[column].shape == (1,):
             columns[column] = as_numbers(arrays[column])
     remedy = argument("map", {"episode": "NAME"})
-    note = f"file has no flags, so it is taken for one episode; {remedy} tells where episodes end"
+    note = f"file has no flags, so it is taken for one episode; {remedy} tells where episodes end{ANEW}"
     return _Cut(_PLAIN, 1, lambda _: Rollout("npz", label, columns, {}, attributes, extras), [note] * (not flags))

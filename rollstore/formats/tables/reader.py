@@ -14,6 +14,7 @@ from rollstore.formats.files import blaming, head, reading, whole
 from rollstore.formats.frames import digest, from_files
 from rollstore.formats.interface import Episode, Request, Source
 from rollstore.formats.mapping import FieldMap
+from rollstore.formats.progress import ANEW
 from rollstore.formats.recognition import binary_kind
 from rollstore.formats.rollout import ENDS, Rollout, rename, to_episode, usual_name
 from rollstore.formats.tables.columns import MAIN, aligned, plan_of, root_of, spelt
@@ -27,7 +28,6 @@ from rollstore.schema.field import EPISODE, OBSERVATION, RAW, STEP, Spec
 from rollstore.schema.layout import spans
 from rollstore.schema.sparse import MISSING, Sparse, spans_of
 from rollstore.schema.spelling import argument
-from rollstore.store import database_of
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 
@@ -65,7 +65,7 @@ class _Steps:
         self._blocks = list(spans(np.diff(found.starts), table.block_rows))
         self._held: tuple[slice, dict[str, pa.Array]] = slice(0, 0), {}
         counter = self._plan.step if found.counts_steps else None
-        known = database_of(request.target).specs()
+        known = request.known_specs()
         fields = aligned(self._plan.fields, known, notes)
         self._fields = {name: columns for name, columns in fields.items() if columns != counter}
         self._labels = {
@@ -174,7 +174,7 @@ class _Steps:
         if all(episode.attributes.get(name) for name in ENDS):
             notes.append(
                 "episode is both terminated and truncated; "
-                f"if its done flag means any end, {argument('without')} drops it"
+                f"if its done flag means any end, {argument('without')} drops it{ANEW}"
             )
         # The key must not depend on what the user has mapped or left out. Labels are part of the content, and the
         # number of a labelled episode changes when the table grows.
