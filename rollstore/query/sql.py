@@ -166,7 +166,7 @@ def _explained(message: str, columns: list[str], has_entries: bool) -> str:
         )
     if _LIST_AS_VALUE.match(message):
         return (
-            f"{message.splitlines()[0]}\nIn episodes a field is a list of its steps: use a value of the whole episode, "
+            f"{message}\nIn episodes a field is a list of its steps: use a value of the whole episode, "
             f"such as total_reward or list_max(x), or choose steps with {argument('steps')} or from the view steps. "
             "In steps a vector is a list: pick an element as in x[1]"
         )
