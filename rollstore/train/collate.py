@@ -30,8 +30,6 @@ class Draw(list[int]):
     series: the draws that were worked out with it, and its number among them. It does not go to workers.
     """
 
-    __slots__ = ("_drawn", "array", "frames", "place", "sent", "series", "weights")
-
     def __init__(
         self,
         array: np.ndarray,

@@ -103,9 +103,10 @@ class Dataset(Batched):
         return self._transform(batch) if self._transform else batch
 
     def _read_drawn(self, draw: Draw) -> Any:
-        if not draw.series:
+        _, items, reader = self._core
+        if not (draw.series and reader.row_bytes):
             return self._read(draw.array, draw.weights)
-        (series, number), (_, items, reader) = draw.series, self._core
+        series, number = draw.series
         batch = series.batch(number, items, reader)
         return self._transform(batch) if self._transform else batch
 

@@ -1,6 +1,8 @@
 """A sampler's small batches are read several at a time. That must not show."""
 
+import gc
 import io
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import rollstore as rs
+from rollstore.train.dataset import core_of
 from rollstore.train.reader import Reader
 from tests.support import assert_same, fill, random_store, sparse_store
 
@@ -86,6 +89,24 @@ def test_two_datasets_and_several_threads_can_share_draws(store):
     with ThreadPoolExecutor(3) as pool:
         pairs = list(pool.map(lambda draw: [near.batch(draw), far.batch(draw)], draws))
     assert_same(pairs, [list(pair) for pair in zip(alone(near, draws), alone(far, draws), strict=True)])
+
+
+def test_a_batch_for_training_is_untouched_by_an_earlier_one_for_inference(store):
+    data = rs.Transitions(fill(store, [40]))
+    batches = iter(DataLoader(data, batch_sampler=rs.EpisodeAwareSampler(data, 2)))
+    with torch.inference_mode():
+        next(batches), next(batches)
+    assert not next(batches)["reward"].is_inference()
+
+
+def test_draws_that_are_kept_do_not_keep_a_snapshot(store):
+    data = rs.Transitions(fill(store, [40]))
+    draws, selection = list(rs.EpisodeAwareSampler(data, 2)), weakref.ref(core_of(data).selection)
+    draws[0].label = "for validation"
+    assert [len(data.batch(draw)["key"]) for draw in draws[:3]] == [2, 2, 2]
+    del data
+    gc.collect()
+    assert selection() is None
 
 
 def test_damage_stops_only_the_batch_that_has_it(store):
