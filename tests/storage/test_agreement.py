@@ -107,7 +107,7 @@ def test_no_check_takes_a_long_episode_whole(store, monkeypatch):
     monkeypatch.setattr("rollstore.query.scan._BATCH_BYTES", 10_000)
     read, take, scan = [], Rows.take, Rows._scan
     monkeypatch.setattr(Rows, "take", lambda *given: read.append(take(*given)) or read[-1])
-    monkeypatch.setattr(Rows, "_scan", lambda *given: read.append(scan(*given)) or read[-1])
+    monkeypatch.setattr(Rows, "_scan", lambda *given, **named: read.append(scan(*given, **named)) or read[-1])
     query = "select sum(len(points)) from steps"
     assert (store.verify(), rs.open(store.path, check=True).sql(query)[0][0].as_py()) == ([], 9005)
     assert max(table.nbytes for table in read) < 10_000
