@@ -21,9 +21,12 @@ class Pressure:
         self._last = 0, -1  # the episode and the step that were read last
         self._has_warned = False
 
+    def is_short_of_memory(self) -> bool:
+        return maps.is_scarce() or self._read > maps.File.mapped + _SLACK
+
     def is_worth_announcing(self, episodes: np.ndarray, steps: np.ndarray) -> bool:
         """A scan does better with the system's read-ahead, and so does data that will stay once it is read."""
-        if self._calm >= _CALM or not (maps.is_scarce() or self._read > maps.File.mapped + _SLACK):
+        if self._calm >= _CALM or not self.is_short_of_memory():
             return False
         (episode, step), self._last = self._last, (int(episodes[-1]), int(steps[-1]))
         onward, ahead = np.diff(episodes, prepend=episode), np.diff(steps, prepend=step)

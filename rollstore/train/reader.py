@@ -161,6 +161,10 @@ class Reader:
                 needs.append(Need(column, around(column, steps, offsets), len(offsets)))
         return needs
 
+    def has_room_ahead(self) -> bool:
+        """Where memory is short, the scattered pages of many batches would be evicted before they are copied."""
+        return bool(decoded.current.get()) or not self._pressure.is_short_of_memory()
+
     def batch(self, episodes: np.ndarray, steps: np.ndarray, weights: np.ndarray | None = None) -> dict[str, Any]:
         pressure = self._pressure
         if pressure.unwatched > 0 or decoded.current.get():  # With a window, the sampler has announced the reads.

@@ -42,7 +42,7 @@ class Series:
             return batch
         start, stop = self._edges[number : number + 2]
         count = min(_MOST_BYTES // (reader.row_bytes * (stop - start)), _MOST_BATCHES)
-        if ahead.expected == number and count >= _LEAST_BATCHES:
+        if ahead.expected == number and count >= _LEAST_BATCHES and reader.has_room_ahead():
             with suppress(RollstoreError, IndexError):  # An error is for the batch that has its cause.
                 first, *later = self._read(self._edges[number : number + count + 1], items, reader)
                 ahead.ready.update(enumerate(later, number + 1))

@@ -82,6 +82,16 @@ def test_nothing_is_read_ahead_for_a_loop_that_skips_draws(store, gathers):
     assert gathers == [2] * 8
 
 
+def test_beyond_memory_only_what_a_sampler_has_announced_is_read_ahead(store, gathers, monkeypatch):
+    monkeypatch.setattr("rollstore.read.maps.is_scarce", lambda: True)
+    data = rs.Transitions(fill(store, [64]))
+    for memory, sizes in ((None, [2] * 32), (1e6, [2, 62])):
+        gathers.clear()
+        for draw in rs.EpisodeAwareSampler(data, 2, shuffle=True, memory=memory):
+            data.batch(draw)
+        assert gathers == sizes
+
+
 def test_two_datasets_and_several_threads_can_share_draws(store):
     snapshot = fill(store, [300, 200])
     near, far = rs.Transitions(snapshot), rs.Transitions(snapshot, n_step=4, transform=lambda batch: batch["reward"])
