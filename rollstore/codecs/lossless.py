@@ -83,7 +83,6 @@ def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray], 
     word = _word(size)
     mask_bytes = (size // word.itemsize + 7) // 8
     first = None
-    apply = loops.fastest(_apply_changes, size * len(frames))
     for frame, target in zip(frames, out, strict=True):
         words = target.reshape(-1).view(word)
         data = zstd.expand(container.part(chunk, frame), size)
@@ -96,6 +95,7 @@ def decode(chunk: memoryview, frames: Sequence[int], out: Sequence[np.ndarray], 
             if first.nbytes != size:
                 raise ValueError("a chunk's first frame is not whole")
         words[:] = first
+        apply = loops.fastest(_apply_changes, size)  # A camera's frames are whole, and so never wait for numba.
         if not apply(np.frombuffer(data, np.uint8, mask_bytes), np.frombuffer(data, word, -1, mask_bytes), words):
             raise ValueError("a frame's changes do not match its mask")
 

@@ -143,11 +143,12 @@ def test_numba_is_loaded_once_enough_has_been_decoded_by_either_loop():
     program = """if True:
         import sys, numpy as np
         from rollstore.codecs import loops, lossless
-        loops.WORTH_BYTES = 3000
+        loops.WORTH_BYTES = 4200
         depth = np.arange(1000, dtype=np.uint16).reshape(1, 20, 50)
-        for frames in (depth, np.ones((1, 20, 25), np.uint8), depth):
-            lossless.decode(memoryview(lossless.encode(frames)), [0], out := np.empty_like(frames))
+        camera = np.random.default_rng(0).integers(256, size=(9, 20, 25), dtype=np.uint8)  # It needs neither loop.
+        for frames in (depth, np.ones((2, 20, 25), np.uint8), camera, depth):
+            lossless.decode(memoryview(lossless.encode(frames)), range(len(frames)), out := np.empty_like(frames))
             print(np.array_equal(out, frames) and "numba" in sys.modules)
     """
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment(), text=True)
-    assert printed.split() == ["False", "False", "True"]
+    assert printed.split() == ["False", "False", "False", "True"]
