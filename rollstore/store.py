@@ -23,8 +23,8 @@ from rollstore.storage import repair as repairing
 from rollstore.storage import tags, upkeep
 from rollstore.storage.backends.bucket import backend_at
 from rollstore.storage.database import Database
+from rollstore.storage.index import Index
 from rollstore.storage.marker import format_of
-from rollstore.storage.rows import Index
 from rollstore.storage.verify import Damage, verify
 from rollstore.storage.version import Version
 from rollstore.write import renaming

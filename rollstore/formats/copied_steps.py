@@ -8,7 +8,7 @@ import numpy as np
 from rollstore.formats.progress import Progress
 from rollstore.read.loading import load
 from rollstore.schema.field import EPISODE, RAW, Spec
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.trims import FOLLOWING
 from rollstore.storage.version import Version
 

@@ -27,7 +27,7 @@ from rollstore.schema.messages import STEP_MESSAGES
 from rollstore.schema.sparse import Sparse
 from rollstore.storage import annotations
 from rollstore.storage.database import Database
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.version import Version
 from rollstore.store import Store, database_of, open
 from rollstore.write.annotations import annotate

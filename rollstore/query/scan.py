@@ -13,7 +13,7 @@ from rollstore.read.loading import load
 from rollstore.read.selection import Selection
 from rollstore.schema.field import CHECKSUM, EPISODE, PRIVATE, RAW, TEXT, Spec
 from rollstore.schema.layout import COUNT, find, spans, starts_of
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.version import Version
 
 _BATCH_BYTES = 16 << 20

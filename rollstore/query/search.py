@@ -20,7 +20,7 @@ from rollstore.schema.errors import InputError, suggest
 from rollstore.schema.field import BUILTIN, EPISODE, RAW, TEXT, is_float
 from rollstore.schema.layout import find
 from rollstore.schema.spelling import argument
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.version import Version
 
 _BLOCK = 1024

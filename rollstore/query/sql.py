@@ -22,7 +22,7 @@ from rollstore.query.views import EpisodesView, View
 from rollstore.schema.errors import QueryError, ranges, suggest
 from rollstore.schema.layout import find
 from rollstore.schema.spelling import argument
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.version import Version
 
 SETTINGS: dict[str, Any] = {

@@ -15,7 +15,7 @@ from rollstore.read.sparse import SparseColumn
 from rollstore.schema.arrow import is_present, list_counts, list_values, scalar_values
 from rollstore.schema.field import EPISODE, ID, TEXT, Spec
 from rollstore.schema.layout import COUNT, PAGE, starts_of
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.shared import locate
 from rollstore.storage.version import Version
 

@@ -19,7 +19,7 @@ from rollstore.schema.field import OBSERVATION, TRIM, Spec
 from rollstore.schema.rates import FPS
 from rollstore.schema.renames import Renames
 from rollstore.storage.database import Database
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.trims import TRIMS
 from rollstore.storage.version import Version
 from rollstore.train.priorities import Priorities, stored_priorities

@@ -15,7 +15,8 @@ from rollstore.schema.layout import COUNT, find, starts_of
 from rollstore.schema.renames import is_dropped
 from rollstore.schema.sparse import SIZE, lengths_in, misplaced
 from rollstore.storage.checks import pieces
-from rollstore.storage.rows import Index, Rows
+from rollstore.storage.index import Index
+from rollstore.storage.rows import Rows
 from rollstore.storage.shared import SAME_AS, ids_in, shared_names
 from rollstore.storage.trims import RECORDED, START, STOP
 from rollstore.storage.version import Version

@@ -17,8 +17,9 @@ from rollstore.schema.layout import COUNT, Layout, Page, starts_of
 from rollstore.schema.layout import spans as groups
 from rollstore.schema.slices import number_lists, sliced_clips, sliced_layout, sliced_lists
 from rollstore.schema.sparse import FIRST, MISSING, SIZE, lengths_in
+from rollstore.storage.index import Index
 from rollstore.storage.pages import locate_rows
-from rollstore.storage.rows import Index, Rows
+from rollstore.storage.rows import Rows
 from rollstore.storage.trims import FOLLOWING, START, STOP, Trims, over_annotated, over_recorded
 
 _AT_ONCE = 1 << 18  # entries

@@ -13,8 +13,9 @@ from rollstore.schema.renames import is_dropped
 from rollstore.storage.checks import pieces
 from rollstore.storage.checksums import remainders, with_checksums
 from rollstore.storage.database import Database
+from rollstore.storage.index import Index
 from rollstore.storage.pages import entry_bytes
-from rollstore.storage.rows import Index, Rows
+from rollstore.storage.rows import Rows
 from rollstore.storage.shared import SAME_AS, originals, shared_names
 from rollstore.storage.table import Table
 from rollstore.storage.version import ANNOTATION, MEDIA, REFERRED, SHARED, Version

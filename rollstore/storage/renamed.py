@@ -11,7 +11,8 @@ from rollstore.schema.field import CHECKSUM
 from rollstore.schema.layout import Layout
 from rollstore.schema.renames import Renames, is_dropped
 from rollstore.storage.checksums import checksums, remainders
-from rollstore.storage.rows import Index, Rows
+from rollstore.storage.index import Index
+from rollstore.storage.rows import Rows
 from rollstore.storage.version import EPISODES, MEDIA
 
 

@@ -26,7 +26,8 @@ from rollstore.storage.backends.base import LEASES, Backend
 from rollstore.storage.checksums import checksums
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
-from rollstore.storage.rows import Rows, by_fragment
+from rollstore.storage.index import by_fragment
+from rollstore.storage.rows import Rows
 from rollstore.storage.table import Table
 
 _RELEASE_SECONDS = 2.0  # In a bucket, a thread removes a lease a moment after its writer has closed.

@@ -15,9 +15,10 @@ from rollstore.storage import aside, structure, upkeep
 from rollstore.storage.checksums import with_checksums
 from rollstore.storage.database import Database
 from rollstore.storage.failures import is_damage, reported
+from rollstore.storage.index import Index, by_fragment
 from rollstore.storage.merging import unreferenced
 from rollstore.storage.renamed import followed_rows
-from rollstore.storage.rows import Index, Rows, by_fragment, files_of
+from rollstore.storage.rows import Rows, files_of
 from rollstore.storage.table import Table
 from rollstore.storage.verify import Damage, Findings, RowCheck, intact_in_file, readable, verify
 from rollstore.storage.version import ANNOTATION, EPISODES, MEDIA, REFERRED

@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -17,7 +16,7 @@ from lance.file import LanceFileReader
 from rollstore.schema.arrow import one_array
 from rollstore.schema.errors import StorageError
 from rollstore.schema.field import CHECKSUM, RAW, Spec, is_described
-from rollstore.schema.layout import COUNT, PAGE, Layout, find, spans
+from rollstore.schema.layout import COUNT, PAGE, Layout, spans
 from rollstore.schema.rates import STATED_KEY, facts_key
 from rollstore.schema.renames import Renames, summed_name
 from rollstore.storage import cache, copies
@@ -26,30 +25,14 @@ from rollstore.storage.checks import RowChecks
 from rollstore.storage.checksums import holds, remainders
 from rollstore.storage.decoded import cached_column
 from rollstore.storage.failures import reported
+from rollstore.storage.index import Groups, Index, by_fragment, in_id_order
 from rollstore.storage.pages import entry_bytes, map_column
 
 BATCH_BYTES = 4 << 20  # With larger ones, the allocator keeps hundreds of MB after a few merges.
 LARGE_ROW_BYTES = 32 << 20  # Such a row is checked in pieces, since Lance reads it only whole.
 _SCANNED_ROW_BYTES = 1 << 20
-_LONG_RUN = 1000  # rows, which take longer to sort than a run takes in Python
-Groups = dict[int, np.ndarray | slice]
 FragmentKey = tuple[int | str, ...]
 _warned: set[tuple[str, str]] = set()
-
-
-class Index(NamedTuple):
-    """Rows in id order. An address is a fragment's number times 2**32, plus the physical row in it."""
-
-    ids: np.ndarray
-    addresses: np.ndarray
-
-    def take(self, rows: np.ndarray | slice) -> "Index":
-        return Index(self.ids[rows], self.addresses[rows])
-
-    def lookup(self, ids: np.ndarray) -> np.ndarray:
-        """The address of each id, and -1 where there is none."""
-        at = find(self.ids, ids)
-        return np.where(at < 0, -1, self.addresses[at]) if len(self.ids) else at
 
 
 class Known(NamedTuple):
@@ -57,27 +40,6 @@ class Known(NamedTuple):
 
     indexes: dict[FragmentKey, Index]
     checked: set[FragmentKey]
-
-
-def _sorted(index: Index) -> Index:
-    return index if (index.ids[1:] > index.ids[:-1]).all() else index.take(np.argsort(index.ids, kind="stable"))
-
-
-def by_fragment(addresses: np.ndarray) -> Groups:
-    """Which of the addresses lie in each fragment: as slices where they are together, which is usual and quicker."""
-    numbers = np.ascontiguousarray(addresses, "<i8").view("<i4")[1::2]
-    changes = np.flatnonzero(numbers[1:] != numbers[:-1]) + 1
-    edges = [0, *changes.tolist(), len(numbers)] if len(numbers) else [0]
-    runs: Groups = dict(zip(numbers[edges[:-1]].tolist(), map(slice, edges, edges[1:]), strict=True))
-    if len(runs) < len(edges) - 1 < len(numbers) // _LONG_RUN:  # Some fragment has several runs, and they are long.
-        parts = defaultdict(list)
-        for number, run in zip(numbers[edges[:-1]].tolist(), map(slice, edges, edges[1:]), strict=True):
-            parts[number].append(run)
-        runs |= {number: np.r_[*each] for number, each in parts.items() if len(each) > 1}
-    elif len(runs) < len(edges) - 1:
-        order = np.argsort(numbers, kind="stable")
-        runs = {number: order[run] for number, run in by_fragment(addresses[order]).items()}
-    return {number: runs[number] for number in sorted(runs) if number >= 0}
 
 
 def _is_mapped(field: pa.Field) -> bool:
@@ -213,7 +175,7 @@ class Rows:
 
     def index_of(self, fragments: Collection[int]) -> Index:
         ids, addresses = zip(np.zeros((2, 0), np.int64), *self._fragment_indexes(fragments), strict=True)
-        return _sorted(Index(np.concatenate(ids), np.concatenate(addresses)))
+        return in_id_order(Index(np.concatenate(ids), np.concatenate(addresses)))
 
     def lookup(self, ids: np.ndarray) -> np.ndarray:
         """As `index.lookup`, at a cost that does not grow with the number of rows."""
@@ -239,7 +201,7 @@ class Rows:
     def read_index(self, fragments: Collection[int]) -> Index:
         with self._reading(fragments):
             table = self._scan(fragments, ["id"], with_addresses=True)
-        return _sorted(Index(table["id"].to_numpy(), table["_rowaddr"].to_numpy().view(np.int64)))
+        return in_id_order(Index(table["id"].to_numpy(), table["_rowaddr"].to_numpy().view(np.int64)))
 
     @contextmanager
     def _reading(self, fragments: Collection[int]) -> Iterator[None]:

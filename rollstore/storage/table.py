@@ -19,7 +19,8 @@ from rollstore.schema.field import Spec
 from rollstore.storage import copies, forks
 from rollstore.storage.backends.base import HOME, Backend, Entry
 from rollstore.storage.failures import is_damage, reported
-from rollstore.storage.rows import Known, Rows, by_fragment, files_of
+from rollstore.storage.index import by_fragment
+from rollstore.storage.rows import Known, Rows, files_of
 
 # The last version in which fixed-width values are plain bytes.
 FILE_FORMAT = "2.0"

@@ -17,9 +17,10 @@ from rollstore.storage import aside, leases, renaming
 from rollstore.storage.cleanup import VERSIONS_KEPT, clean, is_cluttered
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
+from rollstore.storage.index import by_fragment
 from rollstore.storage.merging import merge_equal, unreferenced
 from rollstore.storage.renamed import without_dropped
-from rollstore.storage.rows import Rows, by_fragment
+from rollstore.storage.rows import Rows
 from rollstore.storage.shared import originals
 from rollstore.storage.table import Table
 from rollstore.storage.version import REFERRED

@@ -15,7 +15,8 @@ from rollstore.storage.agreement import Agreement, Part, Problems, Sound, sound_
 from rollstore.storage.checksums import holds
 from rollstore.storage.database import Database
 from rollstore.storage.failures import is_damage, reported
-from rollstore.storage.rows import BATCH_BYTES, LARGE_ROW_BYTES, Index, Rows, files_of
+from rollstore.storage.index import Index
+from rollstore.storage.rows import BATCH_BYTES, LARGE_ROW_BYTES, Rows, files_of
 from rollstore.storage.trims import TRIMS
 from rollstore.storage.version import EPISODES, MEDIA, REFERRED, SHARED, Version
 

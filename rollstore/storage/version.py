@@ -19,8 +19,9 @@ from rollstore.storage import copies
 from rollstore.storage.checks import EpisodeChecks, Referred
 from rollstore.storage.cuts import Cuts
 from rollstore.storage.decoded import cached_column
+from rollstore.storage.index import Index, by_fragment
 from rollstore.storage.origin import Origin
-from rollstore.storage.rows import Index, Rows, by_fragment
+from rollstore.storage.rows import Rows
 from rollstore.storage.shared import ids_in, locate, overlaid_specs, rows_behind, shared_names
 from rollstore.storage.trims import TRIMS, Trims
 

@@ -9,7 +9,7 @@ from rollstore.read.loading import load
 from rollstore.schema import documents
 from rollstore.schema.field import TEXT
 from rollstore.schema.messages import ROLES, messages_in
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.version import Version
 from rollstore.viewer import opened
 

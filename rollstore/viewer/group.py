@@ -13,7 +13,7 @@ from rollstore.read.loading import load
 from rollstore.read.selection import Selection
 from rollstore.schema.field import TEXT
 from rollstore.schema.messages import ROLES, Turn, text_of
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.version import Version
 
 PAGE_ROWS = 100

@@ -10,7 +10,7 @@ from rollstore.read.selection import Selection
 from rollstore.schema.errors import RollstoreError
 from rollstore.schema.field import CHECKSUM
 from rollstore.schema.messages import ROLES
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.version import Version
 from rollstore.store import Store, database_of
 from rollstore.viewer.replies import HEADERS

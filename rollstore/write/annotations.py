@@ -15,7 +15,7 @@ from rollstore.schema.values import cast
 from rollstore.storage import annotations, widening
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.version import Version
 from rollstore.write import labels
 from rollstore.write.catalog import Catalog, default_axis

@@ -12,7 +12,7 @@ from rollstore.schema.errors import InputError, whole_number
 from rollstore.schema.field import OBSERVATION, STEP, Spec
 from rollstore.schema.slices import within
 from rollstore.schema.sparse import MISSING, SIZE, Sparse
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.trims import TO_THE_END, TRIMS
 from rollstore.storage.version import Version
 from rollstore.write.entries import check_clock

@@ -19,7 +19,7 @@ from rollstore.schema.values import cast
 from rollstore.storage import annotations
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.version import Version
 
 Patch = tuple[np.ndarray, np.ndarray]  # the numbers of some of an episode's entries, and their values

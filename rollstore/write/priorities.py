@@ -17,8 +17,8 @@ from rollstore.schema.sparse import MISSING
 from rollstore.storage import annotations
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
+from rollstore.storage.index import Index
 from rollstore.storage.origin import Origin
-from rollstore.storage.rows import Index
 from rollstore.storage.trims import TRIMS
 from rollstore.storage.version import Version
 from rollstore.write.annotations import checked_name

@@ -8,8 +8,8 @@ from rollstore.schema.field import CHECKSUM, ID, RAW, TIMESTAMP
 from rollstore.schema.layout import spans
 from rollstore.storage import trims
 from rollstore.storage.database import Database
+from rollstore.storage.index import Index
 from rollstore.storage.renaming import Totals
-from rollstore.storage.rows import Index
 from rollstore.storage.version import Version
 from rollstore.write.trimmed_endings import REWARD, TOTAL, sums_of
 

@@ -11,7 +11,7 @@ from rollstore.schema.errors import InputError
 from rollstore.schema.field import EPISODE, OBSERVATION, STEP
 from rollstore.schema.sparse import is_missing
 from rollstore.schema.values import cast, widened
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.version import Version
 from rollstore.write.catalog import default_axis
 

@@ -11,7 +11,7 @@ from rollstore.schema.clocks import OTHER_ZERO, clocks_of
 from rollstore.schema.field import STEP, Spec
 from rollstore.schema.layout import COUNT, ramps, spans, starts_of
 from rollstore.schema.rates import FPS, unknown_rate
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.trims import RATE, range_of
 from rollstore.storage.version import Version
 

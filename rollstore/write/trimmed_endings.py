@@ -10,7 +10,7 @@ from rollstore.schema.arrow import is_present, list_counts, list_values
 from rollstore.schema.field import EPISODE, RAW, Spec, is_float
 from rollstore.schema.layout import COUNT, spans, starts_of
 from rollstore.storage.cuts import Cuts
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.trims import Trims, over_annotated, over_recorded
 from rollstore.storage.version import Version
 

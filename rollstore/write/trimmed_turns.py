@@ -7,7 +7,7 @@ from rollstore.read.selection import Selection
 from rollstore.schema.errors import InputError
 from rollstore.schema.field import STEP, TEXT
 from rollstore.schema.messages import RESTART, ROLES, STEP_MESSAGES
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.version import Version
 
 _OPENINGS, _CLOSINGS = ("messages", "prompt", "input"), ("completion", "output")

@@ -13,7 +13,7 @@ from rollstore.schema.field import TRIM, Spec
 from rollstore.storage import annotations, marker, trims
 from rollstore.storage.database import Database
 from rollstore.storage.failures import reported
-from rollstore.storage.rows import Index
+from rollstore.storage.index import Index
 from rollstore.storage.trims import RECORDED, START, STOP
 from rollstore.storage.version import Version
 from rollstore.write.selected import check_same_steps, checked_ids

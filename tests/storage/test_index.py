@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rollstore.storage.rows import by_fragment
+from rollstore.storage.index import by_fragment
 
 
 @pytest.mark.parametrize("longest", [2, 50, 9000])
